@@ -1,0 +1,1 @@
+"""Plan and run a case: environments, worker processes and devices."""
