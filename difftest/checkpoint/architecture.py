@@ -1,0 +1,114 @@
+"""The transformers class that a checkpoint loads into, and where each of its tensors goes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from difftest.checkpoint.schemes import weight_of
+from difftest.errors import CouldNotTest
+
+_AUTO_CLASSES = {
+    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
+    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+    "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES",
+}
+
+
+def model_class(config: Any, trust_remote_code: bool = False) -> Any:
+    """The Auto class for ``config``, which is a transformers config or the content of config.json."""
+    read = config.get if isinstance(config, dict) else lambda key: getattr(config, key, None)
+    model_type, remote = read("model_type"), read("auto_map") or {}
+    offered = [auto for auto in (*_AUTO_CLASSES, "AutoModel") if auto in remote and hasattr(transformers, auto)]
+    if offered and trust_remote_code:
+        return getattr(transformers, offered[0])
+    if known := builtin_classes(model_type):
+        # A type such as gemma3 or qwen3_5 has both a multimodal class and a text-only one.
+        named = [auto for auto, name in known.items() if name in (read("architectures") or ())]
+        return getattr(transformers, (named or list(known))[0])
+    if offered:
+        raise CouldNotTest(f'Model type "{model_type}" needs the checkpoint\'s own code. Set trust_remote_code.')
+    raise CouldNotTest(f'transformers {transformers.__version__} has no text generation class for "{model_type}".')
+
+
+def builtin_classes(model_type: Any) -> dict[str, str]:
+    """Auto class to model class, both by name, for the text generators that transformers has for ``model_type``."""
+    tables = {auto: getattr(modeling_auto, table, {}) for auto, table in _AUTO_CLASSES.items()}
+    return {auto: table[model_type] for auto, table in tables.items() if str(model_type) in table}
+
+
+def parameter_names(model: Any, tensor_names: Iterable[str]) -> dict[str, list[str]]:
+    """For each tensor, the parameters or buffers of ``model`` that it loads into: none if loading skips it.
+
+    A tensor is not listed under the other names of a tied parameter.
+    """
+    router = Router(model)
+    names = {}
+    for name in tensor_names:
+        route = router.route(name)
+        if not route.targets and (weight := weight_of(name)):
+            route = router.route(weight)
+        names[name] = list(route.targets)
+    return names
+
+
+@dataclass(frozen=True)
+class Route:
+    targets: tuple[str, ...] = ()
+    converter: Any = None
+    """The transformers converter that merges, splits or transposes the tensor on its way."""
+    pattern: str | None = None
+    """Which of the converter's sources the tensor is."""
+
+
+class Router:
+    """Follows a tensor's name through the conversions that ``from_pretrained`` applies."""
+
+    def __init__(self, model: Any) -> None:
+        self.state = model.state_dict(keep_vars=True)
+        self._prefix = getattr(model, "base_model_prefix", "")
+        transforms = _transforms(model)
+        self._patterns = {} if transforms else getattr(model, "_checkpoint_conversion_mapping", None) or {}
+        self._renamings = [transform for transform in transforms if not hasattr(transform, "operations")]
+        self._converters = [transform for transform in transforms if hasattr(transform, "operations")]
+
+    def route(self, name: str) -> Route:
+        renamed = self._renamed(name)
+        for converter in self._converters:
+            converted, pattern = converter.rename_source_key(renamed)
+            if pattern is not None:
+                first = converter.target_patterns[0]
+                if targets := self._present(converted.replace(first, other) for other in converter.target_patterns):
+                    return Route(targets, converter, pattern)
+                break
+        return Route(self._present([renamed]) or self._present([name]))
+
+    def _renamed(self, name: str) -> str:
+        for renaming in self._renamings:
+            name, _ = renaming.rename_source_key(name)
+        for pattern, replacement in self._patterns.items():
+            name, hits = re.subn(pattern, replacement, name)
+            if hits:
+                break
+        return name
+
+    def _present(self, names: Iterable[str]) -> tuple[str, ...]:
+        """A base model's tensors load into a model with a head, and the reverse."""
+        found = []
+        for name in names:
+            spellings = (name, f"{self._prefix}.{name}", name.removeprefix(f"{self._prefix}."))
+            found += [spelling for spelling in spellings if spelling in self.state][:1]
+        return tuple(found)
+
+
+def _transforms(model: Any) -> list[Any]:
+    try:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+    except ImportError:  # transformers 4 has only _checkpoint_conversion_mapping
+        return []
+    return list(get_model_conversion_mapping(model))

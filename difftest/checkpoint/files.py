@@ -1,0 +1,110 @@
+"""A checkpoint's local folder, and what its config and headers say. Imports no torch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from difftest.checkpoint.folder import (
+    CONFIG,
+    INDEX,
+    listing,
+    pickle_names,
+    read_json,
+    shard_names,
+    side_files,
+    weight_map,
+)
+from difftest.checkpoint.layers import in_first_layers, layer_count, text_section
+from difftest.checkpoint.safetensors_file import DamagedFile, TensorHeader, read_header
+from difftest.errors import BadUsage, CouldNotTest
+
+__all__ = ["TensorHeader", "fetch", "headers", "local_folder", "read_config", "stored_dtype"]
+
+FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+def fetch(model: str, revision: str | None = None, *, layers: int | None = None) -> Path:
+    """The local folder of a folder or a hub id.
+
+    With ``layers``, shards that hold only later layers may be left out, so pass the result to ``first_layers``.
+    """
+    if folder := local_folder(model):
+        return folder
+    from difftest.checkpoint import hub
+
+    try:
+        repository = hub.repository(model, revision)
+        if CONFIG not in repository.files:
+            raise BadUsage(f"{model} has no {CONFIG} on the hub, so it is not a transformers checkpoint.")
+        small = [*side_files(repository.files), INDEX]
+        weights = _weight_files(repository.download(small), repository.files, layers)
+        return repository.download([*small, *weights])
+    except hub.Unreachable:
+        if folder := hub.cached(model, revision):
+            weights = _weight_files(folder, listing(folder), layers)
+            if weights and all((folder / name).is_file() for name in weights):
+                return folder
+        raise
+
+
+def local_folder(model: str) -> Path | None:
+    """None if ``model`` can only be a hub id."""
+    path = Path(model).expanduser()
+    try:
+        if model and path.is_dir():
+            return path.resolve()
+        if path.is_file():
+            raise BadUsage(f"{model} is a file. Name the checkpoint's folder, which holds {CONFIG}.")
+    except OSError as error:
+        raise BadUsage(f"{model}: {error.strerror}.") from error
+    if model.startswith((".", "/", "~")):
+        raise BadUsage(f"{model}: no such folder.")
+    return None
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).exists():
+        raise BadUsage(f"{folder} has no {CONFIG}, so it is not a transformers checkpoint.")
+    try:
+        return read_json(folder / CONFIG)
+    except ValueError as error:
+        raise CouldNotTest(f"{folder / CONFIG} {error}.") from error
+
+
+def headers(folder: Path) -> dict[str, TensorHeader]:
+    """Every tensor whose header can be read. Reporting an absent or damaged shard is the job of ``check``."""
+    tensors: dict[str, TensorHeader] = {}
+    for shard in shard_names(listing(folder), weight_map(folder)):
+        try:
+            tensors |= read_header(folder / shard, shard)
+        except DamagedFile as damage:
+            tensors |= damage.tensors
+    return tensors
+
+
+def stored_dtype(folder: Path) -> str:
+    """``float32``, ``bfloat16`` or ``float16``."""
+    config = read_config(folder)
+    for section in (config, text_section(config), *(value for value in config.values() if isinstance(value, dict))):
+        for key in ("dtype", "torch_dtype"):
+            if (dtype := str(section.get(key)).removeprefix("torch.")) in FLOATS.values():
+                return dtype
+    elements: Counter[str] = Counter()
+    for header in headers(folder).values():
+        if header.dtype in FLOATS:
+            elements[FLOATS[header.dtype]] += header.size
+    return elements.most_common(1)[0][0] if elements else "float32"
+
+
+def _weight_files(folder: Path, names: Collection[str], layers: int | None) -> list[str]:
+    index = weight_map(folder)
+    shards = shard_names(names, index)
+    if not shards:
+        pickles = pickle_names(names)
+        return [*pickles, *(name for name in names if pickles and name == "pytorch_model.bin.index.json")]
+    if layers is not None and set(shards) == set(index.values()) and layers < (layer_count(read_config(folder)) or 0):
+        return sorted({index[name] for name in in_first_layers(index, layers)})
+    return shards

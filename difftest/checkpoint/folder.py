@@ -1,0 +1,81 @@
+"""Which files of a checkpoint folder are what."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+_SMALL = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".vocab", ".bpe", ".spm", ".codes")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Raises ``ValueError`` with the end of a sentence that starts with the file's name."""
+    try:
+        text = path.read_text(encoding="utf-8")
+        content = json.loads(text)
+    except OSError as error:
+        raise ValueError(f"cannot be read: {error.strerror}") from error
+    except json.JSONDecodeError as error:
+        if text.startswith("version https://git-lfs"):
+            raise ValueError("is a Git LFS pointer; run `git lfs pull`") from error
+        raise ValueError(f"is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})") from error
+    except (UnicodeDecodeError, RecursionError) as error:
+        raise ValueError("is not valid JSON") from error
+    if not isinstance(content, dict):
+        raise ValueError("is not a JSON object")
+    return content
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def listing(folder: Path) -> list[str]:
+    """Relative names, down to one subfolder, without hidden ones."""
+    paths = (path.relative_to(folder) for path in [*folder.glob("*"), *folder.glob("*/*")] if path.is_file())
+    return sorted(path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts))
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """Tensor name to shard. Empty if there is no usable index."""
+    try:
+        shards = read_json(folder / INDEX).get("weight_map")
+    except ValueError:
+        return {}
+    if isinstance(shards, dict) and all(_stays_inside(shard) for shard in shards.values()):
+        return shards
+    return {}
+
+
+def shard_names(names: Collection[str], index: dict[str, str]) -> list[str]:
+    """The safetensors files that make up the model, in transformers' order of preference. Some may be absent."""
+    if SINGLE in names and SINGLE not in index.values():
+        return [SINGLE]
+    if index:
+        return sorted(set(index.values()))
+    found = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+    return sorted([name for name in found if name.startswith("model")] or found)
+
+
+def pickle_names(names: Collection[str]) -> list[str]:
+    return sorted(name for name in names if name.startswith("pytorch_model") and name.endswith(".bin"))
+
+
+def side_files(names: Collection[str]) -> list[str]:
+    """Configs, tokenizer, templates, processor and remote code: all that loading reads besides the weights."""
+    return [
+        name
+        for name in names
+        if name.endswith((".py", ".jinja") if "/" in name else _SMALL) and not name.endswith(".index.json")
+    ]
+
+
+def _stays_inside(shard: Any) -> bool:
+    if not isinstance(shard, str) or not shard or "\0" in shard:
+        return False
+    return not PurePosixPath(shard).is_absolute() and ".." not in PurePosixPath(shard).parts

@@ -1,0 +1,113 @@
+"""The layout of a safetensors file, read and copied without torch.
+
+The safetensors library opens only whole, sound files. Here a damaged file must be described, and a header may come
+from the hub without its data.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+LENGTH = struct.Struct("<Q")
+LARGEST_HEADER = 100_000_000  # the format's own limit
+LFS_POINTER = b"version https://git-lfs"
+_CHUNK = 1 << 24
+
+
+@dataclass(frozen=True)
+class TensorHeader:
+    shape: tuple[int, ...]
+    dtype: str
+    """As safetensors spells it: ``BF16``, ``F8_E4M3``, ``I32``."""
+    file: str
+    """The shard's name inside the checkpoint."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class DamagedFile(Exception):
+    """Its text completes a sentence that starts with the file's name."""
+
+    def __init__(self, code: str, problem: str, tensors: dict[str, TensorHeader] | None = None) -> None:
+        super().__init__(problem)
+        self.code = code
+        self.tensors = tensors or {}
+
+
+def read_header(path: Path, name: str | None = None) -> dict[str, TensorHeader]:
+    try:
+        entries, start = _entries(path)
+        size = path.stat().st_size
+    except OSError as error:
+        raise DamagedFile("unreadable-file", f"cannot be read: {error.strerror}") from error
+    tensors = {key: TensorHeader(tuple(e["shape"]), e["dtype"], name or path.name) for key, e in entries.items()}
+    promised = start + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+    if size < promised:
+        raise DamagedFile("truncated-file", f"is cut short: it has {size:,} of {promised:,} bytes", tensors)
+    if size > promised:
+        raise DamagedFile("damaged-file", f"has {size:,} bytes where its header accounts for {promised:,}", tensors)
+    return tensors
+
+
+def copy_tensors(source: Path, names: Iterable[str], target: Path) -> None:
+    """Write a file with only ``names``, in constant memory."""
+    entries, start = _entries(source)
+    # The source's order keeps every tensor aligned to its dtype.
+    kept = sorted(names, key=lambda name: entries[name]["data_offsets"])
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in kept:
+        first, last = entries[name]["data_offsets"]
+        header[name] = {**entries[name], "data_offsets": [end, end + last - first]}
+        end += last - first
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with source.open("rb") as reader, target.open("wb") as writer:
+        writer.write(LENGTH.pack(len(text)) + text)
+        for name in kept:
+            first, last = entries[name]["data_offsets"]
+            reader.seek(start + first)
+            for offset in range(first, last, _CHUNK):
+                writer.write(reader.read(min(_CHUNK, last - offset)))
+
+
+def _entries(path: Path) -> tuple[dict[str, Any], int]:
+    """Each tensor's entry, and the offset at which the data starts."""
+    with path.open("rb") as file:
+        lead = file.read(len(LFS_POINTER))
+        if lead == LFS_POINTER:
+            raise DamagedFile("lfs-pointer", "is a Git LFS pointer, not the weights")
+        if len(lead) < LENGTH.size:
+            raise DamagedFile("truncated-file", f"is cut short: it has {len(lead)} bytes")
+        (length,) = LENGTH.unpack_from(lead)
+        if length > LARGEST_HEADER:
+            raise DamagedFile("damaged-file", "is not a safetensors file")
+        file.seek(LENGTH.size)
+        text = file.read(length)
+    if len(text) < length:
+        raise DamagedFile("truncated-file", "is cut short, inside its header")
+    try:
+        entries = {name: entry for name, entry in json.loads(text).items() if name != "__metadata__"}
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise DamagedFile("damaged-file", "has a header that is not a JSON object") from error
+    for name, entry in entries.items():
+        if not _is_entry(entry):
+            raise DamagedFile("damaged-file", f"has a malformed header entry for {name}")
+    return entries, LENGTH.size + length
+
+
+def _is_entry(entry: Any) -> bool:
+    if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
+        return False
+    shape, offsets = entry.get("shape"), entry.get("data_offsets")
+    if not isinstance(shape, list) or not isinstance(offsets, list) or len(offsets) != 2:
+        return False
+    return all(isinstance(number, int) and number >= 0 for number in shape + offsets)

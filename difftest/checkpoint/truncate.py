@@ -1,0 +1,62 @@
+"""A checkpoint with only its first text layers. Imports no torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from difftest.checkpoint.files import headers, read_config
+from difftest.checkpoint.folder import CONFIG, INDEX, listing, shard_names, side_files, weight_map, write_json
+from difftest.checkpoint.layers import in_first_layers, keep_layers, layer_count, text_layers
+from difftest.checkpoint.safetensors_file import DamagedFile, copy_tensors, read_header
+from difftest.errors import BadUsage, CouldNotTest
+
+
+def first_layers(folder: Path, layers: int, out: Path) -> Path:
+    """``out``, filled with links into ``folder``; or ``folder`` itself if it has no more than ``layers`` layers."""
+    if layers < 1:
+        raise BadUsage(f"layers must be 1 or more, not {layers}.")
+    config, index = read_config(folder), weight_map(folder)
+    shards = shard_names(listing(folder), index)
+    # The index also names the tensors of shards that were not downloaded.
+    places = {name: shard for name, shard in index.items() if shard in shards}
+    places |= {name: header.file for name, header in headers(folder).items()}
+    numbers = text_layers(places)
+    if not numbers:
+        raise CouldNotTest(f"{folder}: `layers` needs safetensors weights with numbered layers, and found none.")
+    count = layer_count(config) or max(numbers.values()) + 1
+    if layers >= count:
+        return folder
+    kept = {name: places[name] for name in in_first_layers(places, layers)}
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        for name in side_files(listing(folder)):
+            if name != CONFIG:
+                _vacated(out / name).symlink_to((folder / name).resolve())
+        size = sum(_write_shard(folder / shard, kept, out / shard) for shard in sorted(set(kept.values())))
+        if index:
+            write_json(_vacated(out / INDEX), {"metadata": {"total_size": size}, "weight_map": kept})
+        write_json(_vacated(out / CONFIG), keep_layers(config, range(layers), count))
+    except OSError as error:
+        raise CouldNotTest(f"Cannot write the first {layers} layers to {out}: {error.strerror}.") from error
+    return out
+
+
+def _write_shard(source: Path, kept: dict[str, str], target: Path) -> int:
+    if not source.exists():
+        return 0  # still in the index, so that check reports it
+    try:
+        stored = list(read_header(source))
+    except DamagedFile:
+        stored = []  # linked as it is, for the same reason
+    if all(name in kept for name in stored):
+        _vacated(target).symlink_to(source.resolve())
+    else:
+        copy_tensors(source, [name for name in stored if name in kept], _vacated(target))
+    return target.stat().st_size
+
+
+def _vacated(path: Path) -> Path:
+    """Writing through a link left by an earlier call would change the original checkpoint."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    return path
