@@ -1,0 +1,91 @@
+"""One YAML file's keys, laid over the defaults above it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from difftest.case import locations, values
+from difftest.case.document import read_document
+from difftest.case.inputs import read_inputs
+from difftest.case.model import Expectation, Options, Requires, Setup, Tiny, Tolerance
+from difftest.case.place import Place
+from difftest.case.setups import REFERENCE, known_engines, read_engines, read_reference, setup_name
+from difftest.case.wording import describe, unknown
+
+FORMAT = 1
+
+
+class _Plain(Options):
+    dtype: values.Dtypes = (None,)
+
+
+_KEYS = ("format", "model", "engines", "reference", "inputs", "expect", *_Plain.model_fields)
+
+
+@dataclass(frozen=True)
+class Draft:
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Those of a case that some file gave."""
+    setups: dict[str, Setup] = field(default_factory=dict)
+    """Every set-up that was defined on the way, by name."""
+
+
+def read_plain(data: dict[str, Any], place: Place) -> dict[str, Any]:
+    data = {key: value for key, value in data.items() if key in _Plain.model_fields}
+    for key, model in (("tolerance", Tolerance), ("requires", Requires)):
+        if key in data:
+            data[key] = (place / key).parse(model, data[key])
+    plain = place.parse(_Plain, data)
+    return {"dtypes" if key == "dtype" else key: getattr(plain, key) for key in data}
+
+
+def read_case_file(path: Path, defaults: Draft) -> Draft:
+    document, place = read_document(path)
+    if document is None:
+        return defaults
+    if isinstance(document, dict):
+        _check_format(document.get("format", FORMAT), place / "format")
+    data = place.mapping(document, _KEYS)
+    fields, setups = read_plain(data, place), dict(defaults.setups)
+    if "model" in data:
+        fields["model"] = _model(data["model"], place / "model")
+    if "engines" in data:
+        fields["engines"] = read_engines(data["engines"], place / "engines", defaults.setups)
+        setups |= {setup.name: setup for setup in fields["engines"]}
+    if "reference" in data:
+        fields["reference"] = setups[REFERENCE] = read_reference(data["reference"], place / "reference", setups)
+    if "inputs" in data:
+        fields["inputs"] = read_inputs(data["inputs"], place / "inputs")
+    if "expect" in data:
+        fields["expect"] = _expectations(data["expect"], place / "expect", setups)
+    return Draft(defaults.fields | fields, setups)
+
+
+def _check_format(value: Any, place: Place) -> None:
+    if isinstance(value, bool) or not str(value).isdecimal() or int(value) < 1:
+        raise place.invalid(f"expected {FORMAT}, found {describe(value)}.")
+    if int(value) > FORMAT:
+        raise place.error(f"this file has format {value}, and this difftest reads format {FORMAT}. Upgrade difftest.")
+
+
+def _model(value: Any, place: Place) -> str | Tiny:
+    if isinstance(value, dict):
+        return place.parse(Tiny, value)
+    if not isinstance(value, str):
+        raise place.invalid(f"expected a hub id, a folder or {{tiny: MODEL_TYPE}}, found {describe(value)}.")
+    return locations.checkpoint(value, place)
+
+
+def _expectations(value: Any, place: Place, setups: dict[str, Setup]) -> tuple[Expectation, ...]:
+    if not isinstance(value, list):
+        return (_expectation(value, place, setups),)
+    return tuple(_expectation(item, place / index, setups) for index, item in enumerate(value))
+
+
+def _expectation(value: Any, place: Place, setups: dict[str, Setup]) -> Expectation:
+    expectation = place.parse(Expectation, value)
+    names = [name for name in setups if name != REFERENCE]
+    name = setup_name(expectation.engine)
+    if name not in names and name not in known_engines():
+        raise (place / "engine").error(unknown("engine or set-up", name, [*names, *known_engines()]))
+    return expectation.model_copy(update={"engine": name if name in names else known_engines()[name]})

@@ -1,0 +1,162 @@
+"""YAML to plain values and the line of each, within limits that a hostile or broken file cannot pass."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from difftest.case.place import Keys, Place
+from difftest.case.text_file import read_text, shown
+from difftest.case.wording import quote
+from difftest.errors import BadUsage
+
+MAX_MIB = 1
+MAX_DEPTH = 32
+MAX_VALUES = 200_000
+
+_TAG = "tag:yaml.org,2002:"
+# YAML 1.1 reads 1e-3 as text, 010 as 8 and 1:30 as 90. People mean what YAML 1.2 reads.
+_INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
+_FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_TEXT_KEYS = {"model", "revision", "version", "versions", "packages", "python", "patch", "engine", "engines", "name"}
+_TEXT_KEYS |= {"prompt", "content", "text", "file", "images", "location", "reason", "tags", "tiny"}
+
+
+class _Refused(Exception):
+    def __init__(self, mark: Any, problem: str) -> None:
+        self.line, self.problem = mark.line + 1, problem
+
+
+class _Composer(yaml.SafeLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise _Refused(self.peek_event().start_mark, f"nested deeper than the limit of {MAX_DEPTH} levels.")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
+def _keeps_its_spelling(keys: Keys) -> bool:
+    """Whether the value is text whatever it looks like: ``version: 0.30`` is not 0.3, nor ``prompt: no`` false."""
+    names = [key for key in keys if isinstance(key, str)]
+    if names[:1] == ["engines"] and len(names) > 1:
+        names = names[2:]
+    elif names[:1] in (["reference"], ["model"]) and len(names) > 1:
+        names = names[1:]
+    if not names or names[0] in ("args", "config"):
+        return False
+    return names[0] == "env" or names[-1] in _TEXT_KEYS
+
+
+def _scalar(node: yaml.ScalarNode, keys: Keys) -> Any:
+    text, kind = node.value, node.tag.removeprefix(_TAG)
+    if kind == "null":
+        return None
+    explicitly_text = node.end_mark.index - node.start_mark.index > len(text) and kind == "str" and _tagged(node)
+    if node.style or explicitly_text or _keeps_its_spelling(keys) or len(text) > 100:
+        return text
+    if kind == "bool":
+        return text.lower() in ("true", "yes", "on")
+    if _INTEGER.fullmatch(text):
+        return int(text, 16 if text.startswith("0x") else 10)
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    return float(text.replace(".", "")) if text.lower().lstrip("+-") in (".inf", ".nan") else text
+
+
+def _tagged(node: yaml.Node) -> bool:
+    return "!!str" in (node.start_mark.buffer or "")[node.start_mark.index : node.end_mark.index]
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.lines: dict[Keys, int] = {}
+        self.count = 0
+
+    def build(self, node: yaml.Node, keys: Keys = ()) -> Any:
+        self._admit(node, len(keys))
+        self.lines.setdefault(keys, node.start_mark.line + 1)
+        if isinstance(node, yaml.ScalarNode):
+            return _scalar(node, keys)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, (*keys, index)) for index, item in enumerate(node.value)]
+        entries = self._entries(node, len(keys))
+        self.lines.update({(*keys, name): key.start_mark.line + 1 for name, (key, _) in entries.items()})
+        return {name: self.build(value, (*keys, name)) for name, (_, value) in entries.items()}
+
+    def _admit(self, node: yaml.Node, depth: int) -> None:
+        self.count += 1
+        if self.count > MAX_VALUES:
+            raise _Refused(node.start_mark, f"more than the limit of {MAX_VALUES} values, with aliases expanded.")
+        if depth > MAX_DEPTH:
+            raise _Refused(node.start_mark, f"aliases nest deeper than the limit of {MAX_DEPTH} levels.")
+        plain = ("null", "bool", "int", "float", "str", "seq", "map", "timestamp", "value", "merge")
+        if node.tag.removeprefix(_TAG) not in plain:
+            raise _Refused(node.start_mark, f'a case takes no YAML tag. Quote text that starts with "!": {node.tag}')
+
+    def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        if not isinstance(node, yaml.MappingNode):
+            raise _Refused(node.start_mark, '"<<" merges only mappings.')
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for key, value in node.value:
+            self._admit(key, depth)
+            if not isinstance(key, yaml.ScalarNode):
+                raise _Refused(key.start_mark, 'a key must be text. Quote a value that starts with "{" or "[".')
+            if key.tag == _TAG + "merge":
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    self._admit(source, depth + 1)
+                    merged = self._entries(source, depth + 1) | merged
+            elif key.value in own:
+                first = own[key.value][0].start_mark.line + 1
+                raise _Refused(key.start_mark, f"duplicate key {quote(key.value)}, also on line {first}. Keep one.")
+            else:
+                own[key.value] = key, value
+        return merged | own
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> _Refused:
+    # PyYAML's own message quotes the line, which may hold a secret.
+    mark = error.problem_mark or error.context_mark
+    assert mark is not None
+    if text[mark.index : mark.index + 1] == "\t":
+        return _Refused(mark, "found a tab, which YAML does not allow here. Use spaces.")
+    if error.context and error.context_mark and error.context_mark.line != mark.line:
+        problem = f"{error.context} (line {error.context_mark.line + 1}), {error.problem}"
+    else:
+        problem = str(error.problem)
+    return _Refused(mark, f'not valid YAML: {problem}. Check the indentation, and quote text that holds ": " or "*".')
+
+
+def _only_document(text: str) -> yaml.Node | None:
+    try:
+        nodes = [node for node in yaml.compose_all(text, _Composer) if node.value != ""]
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text) from None
+    if len(nodes) > 1:
+        raise _Refused(nodes[1].start_mark, "a second YAML document. Give each case a file of its own.")
+    return nodes[0] if nodes else None
+
+
+def parse_yaml(text: str, origin: str) -> tuple[Any, dict[Keys, int]]:
+    builder = _Builder()
+    try:
+        node = _only_document(text)
+        return None if node is None else builder.build(node), builder.lines
+    except _Refused as refusal:
+        raise BadUsage(f"{origin}:{refusal.line}: {refusal.problem}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        code = f"{error.character:04X}"
+        raise BadUsage(f'{origin}:{line}: the character U+{code} must be written "\\u{code}", in quotes.') from None
+    except (ValueError, OverflowError) as error:
+        raise BadUsage(f"{origin}: not valid YAML: {error}.") from None
+
+
+def read_document(path: Path) -> tuple[Any, Place]:
+    value, lines = parse_yaml(read_text(path, MAX_MIB), shown(path))
+    return value, Place(shown(path), path.parent.resolve(), {(): 1} | lines)

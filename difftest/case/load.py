@@ -1,0 +1,60 @@
+"""From what the user names to cases that are ready to run."""
+
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+
+from difftest.case import discovery, locations
+from difftest.case.case_file import Draft, read_case_file
+from difftest.case.model import Case
+from difftest.case.overrides import Overrides, apply_overrides
+from difftest.case.place import Place
+from difftest.case.text_file import is_file, is_folder, shown
+from difftest.errors import BadUsage
+
+
+def load_case(path: Path | str, overrides: Overrides | None = None, *, name: str | None = None) -> Case:
+    source = Place(str(path), Path.cwd()).path(path)
+    draft = Draft()
+    for file in (*discovery.defaults_files(source), source):
+        draft = read_case_file(file, draft)
+    if "model" not in draft.fields:
+        raise BadUsage(f'{shown(source)}:1: the key "model" is required, as in "model: openai-community/gpt2".')
+    case = Case(name=name or discovery.unique_names([_label(source)])[0], source=source, **draft.fields)
+    return apply_overrides(case, draft, overrides or Overrides())
+
+
+def load_targets(targets: Iterable[Path | str], overrides: Overrides | None = None) -> list[Case]:
+    """A target is a case file, a folder of cases, a checkpoint folder or a hub id."""
+    found = list(dict.fromkeys(item for target in targets for item in _expand(str(target))))
+    names = discovery.unique_names([_label(item) for item in found])
+    return [
+        load_case(item, overrides, name=name)
+        if isinstance(item, Path)
+        else apply_overrides(Case(name=name, model=item), Draft(), overrides or Overrides())
+        for item, name in zip(found, names, strict=True)
+    ]
+
+
+def _label(item: Path | str) -> PurePath:
+    return item.parent / item.stem if isinstance(item, Path) else PurePath(item)
+
+
+def _expand(target: str) -> Iterable[Path | str]:
+    """Case files as paths, and models as text."""
+    if not target.strip():
+        raise BadUsage("a target is empty. Give a case file, a folder of cases, a checkpoint folder or a hub id.")
+    place = Place(target, Path.cwd())
+    path = place.path(target)
+    if is_folder(path):
+        if discovery.is_checkpoint(path):
+            return [str(path)]
+        if files := discovery.case_files(path):
+            return files
+        raise place.error("this folder holds neither case files (*.yaml) nor a checkpoint (config.json).")
+    if is_file(path):
+        if not discovery.is_yaml(path):
+            raise place.error("a case file ends in .yaml or .yml. For a checkpoint, give its folder.")
+        return [path]
+    if locations.is_hub_id(target) or "://" in target:
+        return [locations.checkpoint(target, place)]
+    raise place.error(locations.missing("file or folder", path))

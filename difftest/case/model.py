@@ -1,0 +1,117 @@
+"""A case as the runner takes it: defaults and flags applied, and every path absolute."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from difftest.case import values
+from difftest.case.values import Natural, OneOrMany, Positive, Text
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Setup(Frozen):
+    """One engine, set up one way."""
+
+    name: str
+    engine: str
+    args: dict[str, Any] = Field(default_factory=dict)
+    env: values.Environment = Field(default_factory=dict, repr=False)
+    python: Path | None = None
+    """Symbolic links are kept, since a virtual environment's interpreter is one."""
+    version: values.Release | None = None
+    packages: Annotated[tuple[Text, ...], OneOrMany] = ()
+    patch: Text | None = None
+    """``/absolute/file.py:function``"""
+    model: Text | None = None
+    """For the reference only: the original that a quantised upload is held against."""
+
+
+class Input(Frozen):
+    name: Text
+    prompt: Text | None = None
+    messages: values.Messages | None = None
+    token_ids: values.TokenIds | None = None
+    completion_ids: values.TokenIds | None = None
+    images: Annotated[tuple[Path, ...], OneOrMany] = ()
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if [self.prompt, self.messages, self.token_ids].count(None) != 2:
+            raise ValueError('an input needs exactly one of "prompt", "messages" and "token_ids".')
+        return self
+
+
+class Tiny(Frozen):
+    """A seeded small checkpoint of one model type."""
+
+    tiny: Text
+    config: dict[str, Any] = Field(default_factory=dict)
+
+
+class Expectation(Frozen):
+    """A known divergence."""
+
+    engine: Text
+    """A set-up's name, or an engine's."""
+    versions: values.Releases | None = None
+    stage: values.StageName | None = None
+    location: Text | None = None
+    """A glob over transformers' names."""
+    reason: str = ""
+
+    @model_validator(mode="after")
+    def _names_a_cause(self) -> Self:
+        if self.stage is None and self.location is None:
+            raise ValueError('a known divergence needs a "stage", a "location" or both, or it would excuse any fault.')
+        return self
+
+
+class Tolerance(Frozen):
+    kl: values.Amount | None = None
+    top1: values.Share | None = None
+
+    @model_validator(mode="after")
+    def _sets_a_limit(self) -> Self:
+        if self.kl is None and self.top1 is None:
+            raise ValueError('give "kl", "top1" or both.')
+        return self
+
+
+class Requires(Frozen):
+    gpus: Natural = 0
+
+
+class Options(Frozen):
+    """The keys whose meaning does not depend on the file that holds them."""
+
+    revision: Text | None = None
+    layers: Positive | None = None
+    tensor_parallel: Positive = 1
+    modalities: values.Modalities | None = None
+    """None: all that the model has."""
+    decode_steps: Natural = 8
+    tolerance: Tolerance | None = None
+    requires: Requires = Requires()
+    timeout: values.Seconds = 900
+    tags: values.Tags = ()
+    trust_remote_code: bool = False
+
+
+class Case(Options):
+    name: str
+    """Unique within a run, and safe in a file name."""
+    source: Path | None = None
+    model: str | Tiny
+    """An absolute folder, a hub id, or a checkpoint to build."""
+    dtypes: values.Dtypes = (None,)
+    """None: the checkpoint's."""
+    engines: tuple[Setup, ...] | None = None
+    """None: whichever of vLLM and SGLang are available."""
+    reference: Setup = Setup(name="reference", engine="hf")
+    inputs: tuple[Input, ...] | None = None
+    """None: built from the checkpoint's config."""
+    expect: tuple[Expectation, ...] = ()

@@ -1,0 +1,119 @@
+"""Flags, which win over what the files say."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from difftest.case import locations
+from difftest.case.case_file import Draft, read_plain
+from difftest.case.document import parse_yaml
+from difftest.case.inputs import Entry, build_inputs, file_entries
+from difftest.case.model import Case, Setup
+from difftest.case.place import Place
+from difftest.case.setups import DEFAULT_ENGINES, REFERENCE, known_engines, read_engines, setup_name
+from difftest.case.wording import quote, unknown
+
+_PLAIN_FLAGS = {
+    "dtype": "--dtype",
+    "layers": "--layers",
+    "tensor_parallel": "--tp",
+    "revision": "--revision",
+    "trust_remote_code": "--trust-remote-code",
+    "decode_steps": "--decode-steps",
+    "timeout": "--timeout",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overrides:
+    engines: Sequence[str] = ()
+    """Here and in ``dtypes``, an item may hold several names with commas between."""
+    dtypes: Sequence[str] = ()
+    layers: int | None = None
+    tensor_parallel: int | None = None
+    prompts: Sequence[str] = ()
+    inputs: Path | None = None
+    args: Sequence[str] = ()
+    """``ENGINE.KEY=VALUE``"""
+    reference_model: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool | None = None
+    decode_steps: int | None = None
+    timeout: float | None = None
+    available: Callable[[Setup], bool] = lambda setup: True
+    """Picks the default engines of a case that names none, when ``args`` forces them to be spelt out."""
+
+
+def apply_overrides(case: Case, draft: Draft, overrides: Overrides) -> Case:
+    update = _plain(overrides) | _inputs(overrides)
+    if overrides.engines:
+        flag = f"--engines, for {case.name}" if case.source else "--engines"
+        update["engines"] = read_engines(",".join(overrides.engines), _flag(flag), draft.setups)
+    if overrides.reference_model is not None:
+        model = locations.checkpoint(overrides.reference_model, _flag("--reference-model"))
+        update["reference"] = case.reference.model_copy(update={"model": model})
+    case = case.model_copy(update=update)
+    return _with_args(case, overrides) if overrides.args else case
+
+
+def _flag(name: str) -> Place:
+    return Place(name, Path.cwd())
+
+
+def _plain(overrides: Overrides) -> dict[str, Any]:
+    dtypes = [name for item in overrides.dtypes for name in item.split(",")]
+    given = vars(overrides) | {"dtype": dtypes or None}
+    update: dict[str, Any] = {}
+    for key, flag in _PLAIN_FLAGS.items():
+        if given[key] is not None:
+            update |= read_plain({key: given[key]}, _flag(flag))
+    return update
+
+
+def _inputs(overrides: Overrides) -> dict[str, Any]:
+    entries: list[Entry] = [
+        ({"prompt": text}, _flag("--prompt"), f"prompt-{number}") for number, text in enumerate(overrides.prompts, 1)
+    ]
+    if overrides.inputs is not None:
+        entries += file_entries(locations.existing_file(overrides.inputs, _flag("--inputs")))
+    return {"inputs": build_inputs(entries)} if entries else {}
+
+
+def _with_args(case: Case, overrides: Overrides) -> Case:
+    engines = case.engines or tuple(Setup(name=name, engine=name) for name in DEFAULT_ENGINES)
+    setups = {setup.name: setup for setup in (*engines, case.reference)}
+    named: set[str] = set()
+    for text in overrides.args:
+        names, keys, value = _parse_arg(text, setups)
+        named.update(names)
+        for name in names:
+            setups[name] = setups[name].model_copy(update={"args": _assign(setups[name].args, keys, value)})
+    reference = setups.pop(REFERENCE)
+    if case.engines is None and named == {REFERENCE}:
+        return case.model_copy(update={"reference": reference})
+    kept = [setup for setup in setups.values() if case.engines or setup.name in named or overrides.available(setup)]
+    return case.model_copy(update={"reference": reference, "engines": tuple(kept)})
+
+
+def _parse_arg(text: str, setups: dict[str, Setup]) -> tuple[list[str], list[str], Any]:
+    address, equals, value = text.partition("=")
+    # A set-up's name may hold dots, as in "vllm-0.34".
+    target = max((name for name in setups if address.startswith(name + ".")), key=len, default=address.split(".")[0])
+    keys = address[len(target) + 1 :].split(".")
+    if not equals or not all(keys):
+        raise _flag("--arg").error(f"expected ENGINE.KEY=VALUE, such as vllm.block_size=16, found {quote(address)}.")
+    engine = known_engines().get(target.lower())
+    names = [name for name, setup in setups.items() if name == setup_name(target) or setup.engine == engine]
+    if not names:
+        problem = f"{quote(target)} is not among the engines of this run: {', '.join(setups)}."
+        raise _flag("--arg").error(problem if engine else unknown("engine", target, setups))
+    if len(names) > 1 and REFERENCE in names:
+        names.remove(REFERENCE)
+    parsed = parse_yaml(value, f"--arg {address}")[0] if value else ""
+    return names, [keys[0].replace("-", "_"), *keys[1:]], parsed
+
+
+def _assign(args: Any, keys: list[str], value: Any) -> dict[str, Any]:
+    current = args if isinstance(args, dict) else {}
+    return current | {keys[0]: _assign(current.get(keys[0]), keys[1:], value) if keys[1:] else value}

@@ -1,0 +1,93 @@
+"""Where a value came from, so that its errors name the line and its paths start from the right folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from difftest.case.wording import describe, unknown
+from difftest.errors import BadUsage
+
+Keys = tuple[str | int, ...]
+Model = TypeVar("Model", bound=BaseModel)
+
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "path": "a path",
+    "dict": "a mapping of keys to values",
+    "model": "a mapping of keys to values",
+    "tuple": "a list",
+}
+_BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less than"}
+
+
+@dataclass(frozen=True)
+class Place:
+    origin: str
+    """A file as the user knows it, or a flag."""
+    folder: Path
+    lines: Mapping[Keys, int] = field(default_factory=dict)
+    keys: Keys = ()
+
+    def __truediv__(self, key: str | int) -> Place:
+        return replace(self, keys=(*self.keys, key))
+
+    def error(self, problem: str) -> BadUsage:
+        prefixes = (self.keys[:length] for length in range(len(self.keys), -1, -1))
+        line = next((self.lines[keys] for keys in prefixes if keys in self.lines), None)
+        return BadUsage(f"{self.origin}:{line}: {problem}" if line else f"{self.origin}: {problem}")
+
+    def invalid(self, problem: str) -> BadUsage:
+        """An error that also names the key, for a problem that does not say what it is about."""
+        names = ".".join(key for key in self.keys if isinstance(key, str))
+        return self.error(f"{names}: {problem}" if names else problem)
+
+    def path(self, text: str | Path) -> Path:
+        if "\0" in str(text):
+            raise self.invalid("a path cannot hold a NUL character.")
+        # pathlib's forms either follow symbolic links or raise on an unknown "~user".
+        return Path(os.path.normpath(self.folder / os.path.expanduser(text)))  # noqa: PTH111
+
+    def mapping(self, value: Any, known: Iterable[str]) -> dict[str, Any]:
+        """The entries of ``value``, less those that were left empty."""
+        if not isinstance(value, dict):
+            raise self.invalid(f"expected a mapping of keys to values, found {describe(value)}.")
+        names = list(known)
+        for key in value:
+            if key not in names:
+                raise (self / key).error(unknown("key", key, names))
+        return {key: item for key, item in value.items() if item is not None}
+
+    def parse(self, model: type[Model], value: Any) -> Model:
+        try:
+            return model.model_validate(self.mapping(value, model.model_fields))
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise replace(self, keys=self.keys + first["loc"]).invalid(_problem(first)) from None
+
+
+def _problem(error: ErrorDetails) -> str:
+    kind, context = error["type"], error.get("ctx", {})
+    # What stands where "env" wants a mapping is likely NAME=secret.
+    found = "." if "env" in error["loc"] else f", found {describe(error['input'])}."
+    if kind == "value_error":
+        return str(context["error"])
+    if kind == "missing":
+        return "this key is required."
+    if kind.endswith("too_short"):
+        return "this cannot be empty. Give a value, or leave the key out."
+    for bound, words in _BOUNDS.items():
+        if bound in context:
+            return f"expected {words} {context[bound]:g}{found}"
+    expected = _EXPECTED.get(kind.partition("_")[0])
+    return f"expected {expected}{found}" if expected else f"{error['msg']}{found}"

@@ -1,0 +1,107 @@
+"""The ``engines`` and ``reference`` keys."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+from difftest.case import locations
+from difftest.case.model import Setup
+from difftest.case.place import Place
+from difftest.case.wording import describe, quote, unknown
+
+DEFAULT_ENGINES = ("vllm", "sglang")
+REFERENCE = "reference"
+
+_KEYS = ("engine", "args", "env", "python", "version", "packages", "patch")
+_NAME = re.compile(r"\w[\w.+-]{0,63}")
+
+
+@cache
+def known_engines() -> dict[str, str]:
+    """Each engine by its spellings in lower case."""
+    added = {entry.name.lower(): entry.name for entry in entry_points(group="difftest.engines")}
+    return added | {"vllm": "vllm", "sglang": "sglang", "hf": "hf", "transformers": "hf"}
+
+
+def setup_name(text: str) -> str:
+    return text.lower() if text.lower() in known_engines() else text
+
+
+def read_engines(value: Any, place: Place, defined: Mapping[str, Setup]) -> tuple[Setup, ...]:
+    setups: dict[str, Setup] = {}
+    for text, body, at in _entries(value, place):
+        name = setup_name(text)
+        if name in setups:
+            raise at.error(f"{quote(name)} is listed twice. Give each set-up a name of its own.")
+        if name == REFERENCE or not _NAME.fullmatch(name):
+            raise at.error(f'{describe(name)} cannot name a set-up. Use letters, digits and _.+-, but not "reference".')
+        setups[name] = _setup(name, name, at.mapping({} if body is None else body, _KEYS), at, defined)
+    if not setups:
+        raise place.invalid("this cannot be empty. Name an engine, or leave the key out.")
+    return tuple(setups.values())
+
+
+def read_reference(value: Any, place: Place, defined: Mapping[str, Setup]) -> Setup:
+    """``defined`` may hold the default reference, which a mapping without ``engine`` builds on."""
+    if isinstance(value, str):
+        setup = _setup(REFERENCE, setup_name(value), {}, place, defined)
+    else:
+        fallback = REFERENCE if REFERENCE in defined else "transformers"
+        setup = _setup(REFERENCE, fallback, place.mapping(value, (*_KEYS, "model")), place, defined)
+    if setup.engine != "hf":
+        raise (place / "engine").error(f'the reference must be "hf". List {quote(setup.engine)} under "engines".')
+    return setup
+
+
+def _entries(value: Any, place: Place) -> list[tuple[str, Any, Place]]:
+    if isinstance(value, dict):
+        return [(name, body, place / name) for name, body in value.items()]
+    if isinstance(value, str):
+        return [(name, None, place) for name in value.replace(",", " ").split()]
+    if isinstance(value, list):
+        flat = [item for item in value if isinstance(item, str) or (isinstance(item, dict) and "engine" not in item)]
+        if len(flat) == len(value):
+            return [entry for index, item in enumerate(value) for entry in _entries(item, place / index)]
+    raise place.invalid("expected a list of names, or a mapping such as {chunked: {engine: vllm, args: {...}}}.")
+
+
+def _setup(name: str, lookup: str, body: dict[str, Any], place: Place, defined: Mapping[str, Setup]) -> Setup:
+    base = defined.get(lookup) if "engine" not in body else None
+    engine = base.engine if base else _engine(lookup, body, place, defined)
+    own = _with_absolute_paths(place.parse(Setup, body | {"name": name, "engine": engine}), place)
+    if own.python and (own.version or own.packages):
+        raise (place / "python").error('"python" names an environment, and "version" or "packages" another. Keep one.')
+    return _extend(base, own) if base else own
+
+
+def _engine(name: str, body: dict[str, Any], place: Place, defined: Mapping[str, Setup]) -> str:
+    word = str(body.get("engine", name))
+    if word.lower() in known_engines():
+        return known_engines()[word.lower()]
+    if "engine" in body:
+        raise (place / "engine").error(unknown("engine", word, known_engines()))
+    names = [*known_engines(), *(other for other in defined if other != REFERENCE)]
+    advice = ' A set-up with a name of its own needs the key "engine".' if body else ""
+    raise place.error(unknown("engine", word, names) + advice)
+
+
+def _with_absolute_paths(setup: Setup, place: Place) -> Setup:
+    resolved = {
+        "python": setup.python and locations.interpreter(str(setup.python), place / "python"),
+        "packages": tuple(locations.package(text, place / "packages" / i) for i, text in enumerate(setup.packages)),
+        "patch": setup.patch and locations.patch(setup.patch, place / "patch"),
+        "model": setup.model and locations.checkpoint(setup.model, place / "model"),
+    }
+    return setup.model_copy(update={key: value for key, value in resolved.items() if value})
+
+
+def _extend(base: Setup, own: Setup) -> Setup:
+    update = {key: getattr(own, key) for key in own.model_fields_set}
+    update |= {"args": base.args | own.args, "env": base.env | own.env}
+    if own.python:
+        update |= {"version": None, "packages": ()}
+    elif own.version or own.packages:
+        update["python"] = None
+    return base.model_copy(update=update)

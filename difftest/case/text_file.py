@@ -1,0 +1,38 @@
+"""Read a text file in whichever Unicode encoding an editor saved it."""
+
+import json
+import os
+from pathlib import Path
+
+from difftest.errors import BadUsage
+
+
+def shown(path: Path) -> str:
+    """The path as the user would type it here."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def is_file(path: Path) -> bool:
+    """Unlike pathlib's, this never raises on a name that is too long."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def read_text(path: Path, max_mib: int) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(max_mib * 2**20 + 1)
+    except OSError as error:
+        raise BadUsage(f"{shown(path)}: cannot be read: {error.strerror}.") from None
+    if len(raw) > max_mib * 2**20:
+        raise BadUsage(f"{shown(path)}: larger than the limit of {max_mib} MiB.")
+    encoding = json.detect_encoding(raw)
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise BadUsage(f"{shown(path)}:{line}: not valid Unicode text. Save the file as UTF-8.") from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,35 @@
+"""The phrases that errors about a case have in common."""
+
+import difflib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+
+def quote(text: object) -> str:
+    return json.dumps(str(text), ensure_ascii=False)
+
+
+def describe(value: Any) -> str:
+    if value is None:
+        return "nothing"
+    if isinstance(value, dict):
+        return "a mapping"
+    if isinstance(value, list | tuple):
+        return "a list"
+    if isinstance(value, str):
+        return quote(value if len(value) <= 60 else value[:57] + "...")
+    return str(value).lower()[:60]
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    by_lower = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower()[:100], by_lower, n=1)
+    return by_lower[matches[0]] if matches else None
+
+
+def unknown(kind: str, word: str, known: Iterable[str]) -> str:
+    names = list(dict.fromkeys(known))
+    match = closest(word, names)
+    advice = f"Did you mean {quote(match)}?" if match else f"Choose from: {', '.join(names)}."
+    return f"unknown {kind} {describe(word)}. {advice}"
