@@ -1,0 +1,55 @@
+"""Carries the stock CUDA wheel of SGLang on a CPU, as an out-of-tree platform. See docs/cpu-route.md."""
+
+import os
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+ENVIRONMENT = {
+    "DIFFTEST_CPU_ROUTE": "1",
+    "SGLANG_PLATFORM": "difftest_cpu",
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TORCH_COMPILE_DISABLE": "1",  # some functions are compiled even in eager mode
+    "SGLANG_ROPE_CACHE_FP32": "1",  # as on CUDA
+}
+
+
+def platform_plugin() -> str | None:
+    if os.environ.get("DIFFTEST_CPU_ROUTE") != "1":
+        return None
+    from difftest.engines import triton_interpreter
+
+    triton_interpreter.install()  # SGLang asks for its platform before it imports a kernel
+    return f"{__name__}.platform:CpuRoutePlatform"
+
+
+@cache
+def install() -> None:
+    """Import what a scheduler needs and apply every repair. Starts no thread, so the caller may fork afterwards."""
+    from difftest.engines import triton_interpreter
+
+    triton_interpreter.install()
+    from difftest.engines.sglang.cpu import repairs
+
+    repairs.install()
+
+
+def engine_args(dtype: str, tensor_parallel: int) -> dict[str, Any]:
+    """Also sets the variables that this one engine's processes must inherit."""
+    os.environ["SGLANG_MAMBA_CONV_DTYPE"] = dtype  # otherwise bfloat16, whatever the model's dtype
+    # SGLang wants a NUMA node or a list of cores for each rank. It binds to them only on its own CPU platform.
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * tensor_parallel)
+    return {"device": "cpu", "attention_backend": "torch_native"}
+
+
+def substitutes(model: "torch.nn.Module") -> list[str]:
+    """What difftest computes in place of a GPU kernel for this model."""
+    return ["paged attention"]
+
+
+def blind_spots(model: "torch.nn.Module") -> dict[str, str]:
+    """Modules whose output this route gets wrong. There are none: what a substitute cannot do, it refuses."""
+    return {}

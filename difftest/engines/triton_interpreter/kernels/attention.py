@@ -1,0 +1,94 @@
+"""Softmax attention for one sequence, accumulated in float32 as the GPU kernels do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+_SCORES_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Which keys a query sees."""
+
+    causal: bool = True
+    reach: int | None = None
+    """The largest distance from a query to a key that it sees: a window of W tokens reaches W - 1."""
+    spans: Sequence[tuple[int, int]] = ()
+    """Inclusive ranges of positions, such as an image's, whose tokens all see each other."""
+    spans_keep_reach: bool = False
+
+    def visible(self, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        """Positions [queries, 1] and [keys] -> [queries, keys]."""
+        distance = query - key
+        seen = distance >= 0 if self.causal else torch.ones_like(distance, dtype=torch.bool)
+        if self.reach is not None:
+            seen &= distance.abs() <= self.reach
+        for first, last in self.spans:
+            inside = (query >= first) & (query <= last) & (key >= first) & (key <= last)
+            if self.spans_keep_reach and self.reach is not None:
+                inside &= distance <= self.reach
+            seen |= inside
+        return seen
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How the product of a query and a key becomes a weight."""
+
+    scale: float
+    soft_cap: float | None = None
+    sinks: torch.Tensor | None = None  # [heads]
+    alibi_slopes: torch.Tensor | None = None  # [heads]
+    alibi_sqrt: bool = False
+
+    def weights(self, products: torch.Tensor, distance: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+        """[heads, queries, keys], overwritten -> the same shape."""
+        scores = products.mul_(self.scale)
+        if self.soft_cap:
+            scores = scores.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
+        if self.alibi_slopes is not None:
+            penalty = distance.clamp(min=0).sqrt() if self.alibi_sqrt else distance
+            scores -= self.alibi_slopes.float()[:, None, None] * penalty
+        scores.masked_fill_(~visible, -torch.inf)
+        if self.sinks is None:
+            return scores.softmax(-1)
+        sinks = self.sinks.float()[:, None, None].expand(-1, scores.shape[1], 1)
+        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+
+
+def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, mask: Mask) -> torch.Tensor:
+    """[queries, heads, dim] over [keys, kv_heads, dim] -> [queries, heads, value_dim].
+
+    The queries are the last tokens of the sequence. Keys that no query sees are never read: their pages may be freed.
+    """
+    (queries, heads, _), keys = query.shape, len(key)
+    output = query.new_zeros(queries, heads, value.shape[-1])
+    step = max(1, _SCORES_AT_ONCE // max(1, heads * keys))
+    key_positions = torch.arange(keys)
+    for start in range(0, queries if keys else 0, step):
+        rows = query[start : start + step]
+        positions = torch.arange(len(rows))[:, None] + (keys - queries + start)
+        visible = mask.visible(positions, key_positions)
+        seen = visible.any(0).nonzero()[:, 0]
+        span = slice(int(seen[0]), int(seen[-1]) + 1)
+        products = _grouped_matmul(rows.float().transpose(0, 1), key[span].float().permute(1, 2, 0))
+        weights = scoring.weights(products, positions - key_positions[span], visible[:, span])
+        output[start : start + step] = _weighted_sum(weights, value[span].float(), visible[:, span])
+    return output
+
+
+def _grouped_matmul(per_head: torch.Tensor, per_group: torch.Tensor) -> torch.Tensor:
+    """[heads, m, k] @ [kv_heads, k, n] -> [heads, m, n]."""
+    heads, rows, inner = per_head.shape
+    return (per_head.reshape(len(per_group), -1, inner) @ per_group).view(heads, rows, -1)
+
+
+def _weighted_sum(weights: torch.Tensor, value: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+    """A value that is not finite spoils only the queries that see it, so that a fault shows where it starts."""
+    broken = ~value.isfinite()
+    output = _grouped_matmul(weights, value.masked_fill(broken, 0).transpose(0, 1))
+    if broken.any():
+        output[_grouped_matmul(visible.float().expand_as(weights), broken.float().transpose(0, 1)) > 0] = torch.nan
+    return output.transpose(0, 1)

@@ -1,0 +1,50 @@
+"""Carries the stock CUDA wheel of vLLM on a CPU, as an out-of-tree platform. See docs/cpu-route.md."""
+
+import os
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+ENVIRONMENT = {
+    "DIFFTEST_CPU_ROUTE": "1",
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",  # unless this is empty, vLLM turns Triton off for want of a driver
+    "TORCHDYNAMO_DISABLE": "1",  # some functions are compiled even in eager mode
+}
+
+
+def platform_plugin() -> str | None:
+    if os.environ.get("DIFFTEST_CPU_ROUTE") != "1":
+        return None
+    from difftest.engines import triton_interpreter
+
+    triton_interpreter.install()  # vLLM asks for its platform before it imports a kernel
+    return f"{__name__}.platform.CpuRoutePlatform"
+
+
+@cache
+def install() -> None:
+    """Import what a worker needs and apply every repair. Starts no thread, so the caller may fork afterwards."""
+    from difftest.engines import triton_interpreter
+
+    triton_interpreter.install()
+    from difftest.engines.vllm.cpu import repairs
+
+    repairs.install()
+
+
+def engine_args(dtype: str, tensor_parallel: int) -> dict[str, Any]:
+    """The platform makes every choice that this route needs."""
+    return {}
+
+
+def substitutes(model: "torch.nn.Module") -> list[str]:
+    """What difftest computes in place of a GPU kernel for this model."""
+    return ["paged attention"]
+
+
+def blind_spots(model: "torch.nn.Module") -> dict[str, str]:
+    """Modules whose output this route gets wrong. There are none: what a substitute cannot do, it refuses."""
+    return {}

@@ -1,0 +1,89 @@
+"""Paged attention in PyTorch, over TRITON_ATTN's cache layout and metadata.
+
+What it does not cover (a quantised cache, encoders, per-request masks) goes to TRITON_ATTN's interpreted kernel.
+"""
+
+from typing import Any
+
+import torch
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
+
+from difftest.engines.triton_interpreter.kernels.attention import Mask, Scoring, attend
+
+
+def paged_rows(cache: torch.Tensor, blocks: torch.Tensor, length: int) -> torch.Tensor:
+    """[blocks, heads, block_size, width] -> a copy of one request's [length, heads, width].
+
+    Both the tensor and the metadata's table count in the kernel's blocks, which may be smaller than the manager's.
+    """
+    positions, size = torch.arange(length), cache.shape[2]
+    return cache[blocks[positions // size].long(), :, positions % size]
+
+
+class PagedAttention(TritonAttentionImpl):
+    def _has_plain_cache(self) -> bool:
+        return self.attn_type == AttentionType.DECODER and self.kv_cache_dtype in ("auto", "float16", "bfloat16")
+
+    def do_kv_cache_update(
+        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
+    ) -> None:
+        if not self._has_plain_cache():
+            super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
+            return
+        rows = (slot_mapping >= 0).nonzero()[:, 0]  # padding has no slot
+        slots, size = slot_mapping[rows], kv_cache.shape[2]
+        kv_cache[slots // size, :, slots % size] = torch.cat([key[rows], value[rows]], -1).to(kv_cache.dtype)
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: Any,
+        output: torch.Tensor,
+        **fused: Any,
+    ) -> torch.Tensor:
+        if not self._covers(attn_metadata) or any(option is not None for option in fused.values()):
+            return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, **fused)
+        scoring = Scoring(self.scale, self.logits_soft_cap, self.sinks, self.alibi_slopes, self.use_alibi_sqrt)
+        starts = attn_metadata.query_start_loc.tolist()
+        for request, length in enumerate(attn_metadata.seq_lens.tolist()):
+            rows = slice(starts[request], starts[request + 1])
+            cached = paged_rows(kv_cache, attn_metadata.block_table[request], length)
+            keys, values = cached[..., : self.head_size], cached[..., self.head_size :]
+            output[rows] = attend(query[rows], keys, values, scoring, self._mask(layer, attn_metadata, request))
+        return output
+
+    def _covers(self, metadata: Any) -> bool:
+        return (
+            metadata is not None
+            and self._has_plain_cache()
+            and metadata.causal is True
+            and metadata.rswa_window is None
+            and self.chunk_lookback < 0
+        )
+
+    def _mask(self, layer: Any, metadata: Any, request: int) -> Mask:
+        reach, spans = self.sliding_window[0], metadata.mm_prefix_range_tensor
+        return Mask(
+            reach=reach if reach >= 0 else None,
+            spans=[] if spans is None else [(first, last) for first, last in spans[request].tolist() if first < last],
+            spans_keep_reach=getattr(layer, "mm_prefix_clamp_sliding_window", False),
+        )
+
+
+class PagedBackend(TritonAttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"  # vLLM looks the name up in a closed enum
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return PagedAttention
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return True

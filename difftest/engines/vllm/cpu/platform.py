@@ -1,0 +1,91 @@
+"""An out-of-tree platform: vLLM takes its GPU code paths, since its `is_cpu()` ones call kernels this wheel lacks."""
+
+from typing import Any
+
+import psutil
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from difftest.errors import CouldNotTest
+
+
+class CpuRoutePlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = f"{__package__}.worker.CpuRouteWorker"
+        parallel.disable_custom_all_reduce = True
+        vllm_config.scheduler_config.async_scheduling = False
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
+        name = selected_backend and selected_backend.name
+        if name in (None, "CUSTOM"):
+            return f"{__package__}." + ("mla.MlaBackend" if attn_selector_config.use_mla else "attention.PagedBackend")
+        if name == "TRITON_ATTN" and not attn_selector_config.use_mla:
+            return selected_backend.get_path()
+        raise CouldNotTest(
+            f"vLLM's attention backend {name} cannot run this model on a CPU. "
+            "Leave attention_backend out, or run on a GPU."
+        )
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:
+        from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
+
+        return CPUSDPAMLAPrefillBackend
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "cpu"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return psutil.virtual_memory().total
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> int:
+        return psutil.Process().memory_info().rss
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 1
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def current_stream(cls) -> Any:
+        return torch.cuda.current_stream()  # vLLM's placeholder
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled kernels are all for CUDA."""
+
+    @classmethod
+    def set_device(cls, device: Any) -> None:
+        """There is only one."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """vLLM has already seeded the CPU's generator."""
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        """The GPU runner, which this platform uses, allows several attention modules in one layer."""
