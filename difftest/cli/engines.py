@@ -1,0 +1,34 @@
+"""`difftest engines`: list, install and remove the engines' environments."""
+
+from typing import Annotated
+
+import typer
+
+from difftest.runner.environments import commands
+
+app = typer.Typer(help="List the engines' environments, or install or remove those that difftest manages.")
+
+Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="An engine, as vllm or vllm==0.34.0.")]
+
+
+def _say(line: str) -> None:
+    typer.echo("".join(character if character.isprintable() else repr(character)[1:-1] for character in line))
+
+
+@app.callback(invoke_without_command=True)
+def show(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        for line in commands.listing():
+            _say(line)
+
+
+@app.command()
+def install(names: Names) -> None:
+    """Install engines into difftest's cache."""
+    commands.install_named(names, _say)
+
+
+@app.command()
+def remove(names: Names) -> None:
+    """Remove environments from difftest's cache. A name without a version removes all of that engine's."""
+    commands.remove_named(names, _say)

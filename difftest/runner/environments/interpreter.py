@@ -1,0 +1,62 @@
+"""Ask an interpreter whether it has an engine, without importing the engine."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from difftest.errors import CouldNotTest
+
+# A checkout on PYTHONPATH, or a build published under another name, has the module and not the distribution.
+# A mere folder of that name, in the current directory or as a namespace package, is not the engine.
+_QUESTION = """
+import sys
+sys.path = [entry for entry in sys.path if entry]
+from importlib import metadata, util
+try:
+    version = metadata.version(sys.argv[1])
+except metadata.PackageNotFoundError:
+    spec = util.find_spec(sys.argv[1].replace("-", "_").replace(".", "_"))
+    version = "unknown" if spec and spec.origin else ""
+print("\\nversion=%s" % version)
+"""
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    python: Path  # never resolved: following a virtual environment's link would leave that environment
+    origin: str  # where it came from, in words for the user
+
+
+def installed_version(python: Path, distribution: str, pythonpath: str | None = None) -> str | None:
+    """None if it lacks the distribution. Raises CouldNotTest if it is not a working interpreter."""
+    return _ask(python, distribution, os.environ.get("PYTHONPATH", "") if pythonpath is None else pythonpath)
+
+
+@cache
+def _ask(python: Path, distribution: str, pythonpath: str) -> str | None:
+    if not python.exists():
+        raise CouldNotTest(f"{python} does not exist")
+    if python.is_dir():
+        raise CouldNotTest(f"{python} is a folder, not an interpreter such as {python / 'bin' / 'python'}")
+    try:
+        answer = subprocess.run(
+            [python, "-c", _QUESTION, distribution],
+            env={**os.environ, "PYTHONPATH": pythonpath},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=120,
+            check=False,
+        )
+    except OSError as error:
+        raise CouldNotTest(f"{python} does not start ({error.strerror})") from error
+    except subprocess.TimeoutExpired as error:
+        raise CouldNotTest(f"{python} did not answer in {error.timeout:.0f} s") from error
+    found = re.search(r"^version=(.*)$", answer.stdout, re.MULTILINE)
+    if not found:
+        said = answer.stderr.strip().splitlines() or [f"exit code {answer.returncode}"]
+        raise CouldNotTest(f"{python} is not a working Python interpreter ({said[-1]})")
+    return found[1] or None
