@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
@@ -40,6 +43,38 @@ def builtin_classes(model_type: Any) -> dict[str, str]:
     """Auto class to model class, both by name, for the text generators that transformers has for ``model_type``."""
     tables = {auto: getattr(modeling_auto, table, {}) for auto, table in _AUTO_CLASSES.items()}
     return {auto: table[model_type] for auto, table in tables.items() if str(model_type) in table}
+
+
+def meta_model(config: Any, trust_remote_code: bool = False) -> Any:
+    """The architecture with shapes but no values, which costs the same whatever its size."""
+    with torch.device("meta"):
+        auto = model_class(config, trust_remote_code)
+        return auto.from_config(config, trust_remote_code=trust_remote_code, attn_implementation="eager")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence what transformers says about configs that are only being tried out."""
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def first_line(error: BaseException) -> str:
+    """One line on an exception from transformers, whose validators put the substance in the cause."""
+    while "validat" in type(error).__name__.lower() and error.__cause__:
+        error = error.__cause__
+    text = " ".join(str(error).split())[:300]
+    return text if isinstance(error, ValueError | OSError) and text else f"{type(error).__name__}: {text}"
 
 
 def parameter_names(model: Any, tensor_names: Iterable[str]) -> dict[str, list[str]]:

@@ -19,7 +19,7 @@ _NUMBERED = re.compile(r"(.*?)\.(\d+)\.")
 _INDEX_LIST = re.compile(r"layers$|layers?_(ids?|idxs?|indices|indexes|list)$|att(n|ention)_(idxs?|indices)$")
 _THRESHOLD = re.compile(r"first_k_dense|max_window_layers|dense_layers$|layer_start_index$|first_dense")
 _NOT_PER_LAYER = re.compile(
-    r"token|architectures|section|_factor$|limit|range|mean$|std$|patch|image|vision|kernel|grid|quantization|^rope_"
+    r"token|label|architectures|section|_factor$|limit|range|mean$|std$|patch|image|vision|kernel|grid|quantization|^rope_"
     r"(parameters|scaling)$"
 )
 

@@ -1,0 +1,73 @@
+"""Which layers a small checkpoint keeps."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from difftest.checkpoint.layers import LAYER_COUNTS, numbered, per_layer_values, text_layers
+
+TOWER_DEPTH = 2
+_MOST_VARIANTS = 4
+
+
+def kinds(section: dict[str, Any], count: int, facts: Mapping[str, Hashable]) -> list[Hashable]:
+    """A signature per text layer, from its settings and from ``facts`` about its tensors or modules, by name."""
+    own: list[set[Hashable]] = [set() for _ in range(count)]
+    for name, layer in text_layers(facts).items():
+        if layer < count:
+            own[layer].add((re.sub(r"\.\d+\.", ".N.", name), facts[name]))
+    for key, values in per_layer_values(section, count).items():
+        # A list with a different figure for most layers is a schedule, not a kind.
+        if len(set(map(repr, values))) <= _MOST_VARIANTS:
+            for layer, value in enumerate(values):
+                own[layer].add((key, repr(value)))
+    return [frozenset(each) for each in own]
+
+
+def one_of_each(signatures: Sequence[Hashable], at_least: int = 2) -> list[int]:
+    """The first layer of each kind, made up to ``at_least`` with the earliest others."""
+    firsts = sorted({signatures.index(signature) for signature in signatures})
+    others = [layer for layer in range(len(signatures)) if layer not in firsts]
+    return sorted(firsts + others[: max(0, at_least - len(firsts))])
+
+
+def shallow_tower(section: dict[str, Any], depth: int = TOWER_DEPTH) -> dict[str, Any]:
+    """New values for a vision or audio tower with no more than ``depth`` blocks."""
+    key = depth_key(section)
+    if key is None or section[key] <= depth:
+        return {}
+    changes: dict[str, Any] = {key: depth}
+    for name, value in section.items():
+        if isinstance(value, list | tuple) and value and re.search(r"(indexes|indices|idxs)$", name):
+            changes[name] = [depth - 1]
+        elif isinstance(value, list | tuple) and len(value) == section[key] and re.search("layer|block", name):
+            changes[name] = list(value[-depth:])
+    return changes
+
+
+def depth_key(section: dict[str, Any]) -> str | None:
+    names = (*LAYER_COUNTS, "depth", "layers", "encoder_layers")
+    found = (key for key in section if key in names or key.endswith("_num_hidden_layers"))
+    return next((key for key in found if type(section[key]) is int), None)
+
+
+def feature_layers(config: dict[str, Any], depth: int = TOWER_DEPTH) -> dict[str, Any]:
+    """New values for the keys that pick a tower's blocks from outside it."""
+
+    def within(layer: int) -> int:
+        return max(-depth, min(layer, depth - 1))
+
+    picks = {key: value for key, value in config.items() if re.search(r"(feature|select)_layers?$", key)}
+    return {
+        key: within(value) if isinstance(value, int) else [within(layer) for layer in value]
+        for key, value in picks.items()
+        if value is not None
+    }
+
+
+def renumbered(name: str, layer: int) -> str:
+    place = numbered(name)
+    assert place is not None
+    return f"{place[0]}.{layer}.{name.removeprefix(f'{place[0]}.{place[1]}.')}"

@@ -1,0 +1,200 @@
+"""A small checkpoint of a transformers architecture, from nothing but its name."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from difftest.checkpoint.architecture import builtin_classes, first_line, meta_model, model_class, quietly
+from difftest.checkpoint.folder import CONFIG, SINGLE, read_json, write_json
+from difftest.checkpoint.keys import merged, with_value
+from difftest.checkpoint.layers import LAYER_COUNTS, keep_layers, layer_count, text_path, text_section
+from difftest.checkpoint.tiny import families
+from difftest.checkpoint.tiny.defaults import VOCABULARY, is_derived, own_names, small_settings
+from difftest.checkpoint.tiny.depth import kinds, one_of_each
+from difftest.checkpoint.tiny.processor import image_tokens, vision_processor
+from difftest.checkpoint.tiny.rotary import fitted_rotary
+from difftest.checkpoint.tiny.tokenizer import byte_tokenizer
+from difftest.checkpoint.tiny.weights import reseed
+from difftest.errors import BadUsage, CouldNotTest, DifftestError
+
+Config = dict[str, Any]
+
+_MOST_PARAMETERS = 500_000_000
+_LONGEST_PREFIX = 6
+
+
+def write(model_type: str, given: Config, out: Path) -> None:
+    model_type, implied = families.ALIASES.get(model_type, (model_type, {}))
+    if not builtin_classes(model_type):
+        raise BadUsage(_unknown_type(model_type))
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    try:
+        with quietly(), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            _write(config_class, own_names(config_class, merged(implied, given)), out)
+    except DifftestError:
+        raise
+    except OSError as error:
+        raise CouldNotTest(f"Cannot write a tiny {model_type} to {out}: {first_line(error)}") from error
+    except Exception as error:  # config classes and constructors reject settings with exceptions of every type
+        if given:
+            raise BadUsage(
+                f"transformers cannot build a tiny {model_type} with this config: {first_line(error)}"
+            ) from error
+        raise CouldNotTest(
+            f"difftest cannot shrink the defaults of {model_type}: {first_line(error)}\n"
+            "Give the sizes under `config`, or start from a real checkpoint with `difftest tiny`."
+        ) from error
+
+
+def _write(config_class: Any, given: Config, out: Path) -> None:
+    tower = (given.get("vision_config") or {}).get("model_type", "")
+    given = merged(families.TOWERS.get((config_class.model_type, tower), {}), given)
+    settings = small_settings(config_class, given)
+    settings = _with_few_layers(config_class, settings, given)
+    draft = _configured(config_class, settings, given)
+    model = meta_model(draft)
+    _refuse_large(model)
+    saved = draft.to_dict()
+    settings = merged(settings, _in_text(saved, fitted_rotary(text_section(saved), model)))
+    vocabulary = text_section(saved).get("vocab_size") or VOCABULARY
+    if saved.get("vision_config"):
+        settings = merged(settings, image_tokens(saved))
+        class_token = any(re.search("class_embedding|cls_token", name) for name in model.state_dict())
+        described = _configured(config_class, settings, given).to_dict()
+        processor, token_ids = vision_processor(described, vocabulary, class_token)
+        settings = merged(settings, token_ids)
+    else:
+        processor = byte_tokenizer(vocabulary)
+    config = _configured(config_class, settings, given)
+    model = model_class(config).from_config(config, dtype=torch.float32)
+    reseed(model)
+    model.to(getattr(torch, given.get("dtype") or given.get("torch_dtype") or "float32")).save_pretrained(out)
+    processor.save_pretrained(out)
+    _as_published(out, given)
+
+
+def _configured(config_class: Any, settings: Config, given: Config) -> Any:
+    arguments = merged(settings, given)
+    text = text_section(arguments)
+    if "rope_scaling" in text_section(given) or "rope_theta" in text_section(given):
+        # The older spelling is read only in the absence of the newer.
+        ours = text_section(settings).get("rope_parameters", {})
+        if ours and text.get("rope_parameters") == ours:
+            theta = {"rope_theta": text["rope_theta"]} if "rope_theta" in text else {}
+            text["rope_parameters"] = ours | (text.pop("rope_scaling", None) or {}) | theta
+    return config_class(**copy.deepcopy(arguments))
+
+
+def _with_few_layers(config_class: Any, settings: Config, given: Config) -> Config:
+    """Settings for one layer of each kind, or for as many layers as ``given`` asks for."""
+    default = config_class(**copy.deepcopy(settings))
+    path, count = text_path(default.to_dict()), layer_count(default.to_dict())
+    if count is None:
+        return settings
+    text_class = type(_at(default, path))
+    theirs = own_names(text_class, _at(given, path))
+    listed = [len(value) for key, value in theirs.items() if _lists_layers(key, value)]
+    wanted = layer_count(theirs) or next(iter(listed), None)
+    if wanted and (listed or wanted >= count):
+        deep, kept = default, [layer % count for layer in range(wanted)]
+    else:
+        probed = {key: value for key, value in theirs.items() if key not in LAYER_COUNTS}
+        deep = _configured(config_class, settings, _replaced(given, path, probed))
+        kept = _layers_to_keep(deep, count, wanted)
+    before = text_section(deep.to_dict())
+    after = keep_layers(before, kept, count)
+    if any(after.get(key) != before.get(key) for key in theirs if key not in LAYER_COUNTS) and not listed:
+        kept = list(range(wanted or kept[-1] + 1))  # the given settings number the layers, so none may move
+        after = keep_layers(before, kept, count)
+    # While the layers are a prefix, the class derives its own lists, and so follows the given settings.
+    moved = kept != list(range(len(kept))) and not listed
+    ours = _at(settings, path)
+    changes = {
+        key: value
+        for key, value in after.items()
+        if value != before.get(key) and (moved or key in ours or key in LAYER_COUNTS or not is_derived(text_class, key))
+    }
+    return _replaced(settings, path, ours | changes)
+
+
+def _lists_layers(key: str, value: Any) -> bool:
+    return isinstance(value, list | str) and bool(re.search(r"layer_types$|block_type$|override_pattern$", key))
+
+
+def _layers_to_keep(config: Any, count: int, wanted: int | None) -> list[int]:
+    model = meta_model(config)
+    facts: dict[str, Hashable] = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    for name, module in model.named_modules():
+        flags = [(key, value) for key, value in vars(module).items() if isinstance(value, bool) or "window" in key]
+        facts[f"{name}."] = repr((type(module).__name__, flags))
+    signatures = kinds(text_section(config.to_dict()), count, facts)
+    firsts = one_of_each(signatures, wanted or 2)
+    # A prefix agrees with every rule of the form "each nth layer", in transformers and in the engines.
+    if firsts[-1] < (wanted or _LONGEST_PREFIX):
+        return list(range(wanted or firsts[-1] + 1))
+    periodic = any(
+        re.search("period|interval|freq$", key) and type(v) is int and v > 1 for key, v in vars(config).items()
+    )
+    if periodic or len(firsts) > (wanted or count):
+        return list(range(wanted or firsts[-1] + 1))
+    return firsts
+
+
+def _at(config: Any, path: tuple[str, ...]) -> Any:
+    for key in path:
+        config = (config.get(key) or {}) if isinstance(config, dict) else getattr(config, key)
+    return config
+
+
+def _replaced(config: Config, path: tuple[str, ...], section: Config) -> Config:
+    return with_value(config, ".".join(path), section) if path else section
+
+
+def _in_text(config: Config, changes: Config) -> Config:
+    return _replaced({}, text_path(config), changes)
+
+
+def _refuse_large(model: Any) -> None:
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    if sum(sizes.values()) > _MOST_PARAMETERS:
+        largest = max(sizes, key=lambda name: sizes[name])
+        raise ValueError(f"it would have {sum(sizes.values()):,} parameters, {sizes[largest]:,} of them in {largest}.")
+
+
+def _as_published(out: Path, given: Config) -> None:
+    config = read_json(out / CONFIG)
+    text = text_section(config)
+    if restate := families.RESTATED.get(text.get("model_type", "")):
+        text.update({key: value for key, value in restate(text).items() if key not in text})
+    # Saving leaves out a key that only the engines read if transformers consumed it.
+    text.update({key: value for key, value in text_section(given).items() if key == "full_attention_interval"})
+    if text is not config and (classes := builtin_classes(text.get("model_type")).get("AutoModelForCausalLM")):
+        text["architectures"] = text.get("architectures") or [classes]  # SGLang finds the text model by this
+    if architectures := given.get("architectures") or families.ARCHITECTURES.get(config["model_type"]):
+        config["architectures"] = [architectures] if isinstance(architectures, str) else architectures
+    write_json(out / CONFIG, config)
+    # transformers 4 knows this class only by its older name, which transformers 5 knows too.
+    tokenizer = out / "tokenizer_config.json"
+    write_json(tokenizer, read_json(tokenizer) | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    if renames := families.renames(config):
+        tensors = {name: tensor.clone() for name, tensor in load_file(out / SINGLE).items()}
+        for pattern, replacement in renames:
+            tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+        save_file(tensors, out / SINGLE, metadata={"format": "pt"})
+
+
+def _unknown_type(model_type: str) -> str:
+    known = [name for name in [*transformers.CONFIG_MAPPING.keys(), *families.ALIASES] if builtin_classes(name)]
+    close = difflib.get_close_matches(model_type.lower(), [*known, *families.ALIASES], n=1, cutoff=0.5)
+    hint = f'Did you mean "{close[0]}"?' if close else 'Give the model_type of a config.json, such as "llama".'
+    return f'transformers {transformers.__version__} has no text generator of the type "{model_type}". {hint}'

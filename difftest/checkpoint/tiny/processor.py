@@ -1,0 +1,124 @@
+"""A vision model's own processor class, set up to fit a small tower."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from typing import Any
+
+import transformers
+from transformers.models.auto import image_processing_auto, processing_auto, video_processing_auto
+
+from difftest.checkpoint.tiny import families
+from difftest.checkpoint.tiny.defaults import PATCHES_A_SIDE, TOKEN_KEY
+from difftest.checkpoint.tiny.tokenizer import byte_tokenizer, chat_template
+
+Config = dict[str, Any]
+
+_LITERAL = re.compile(r"""["'](<[\w|/:\-]+>|\[[A-Z_]+\])["']""")
+_OWN_ROLES = {"pad", "bos", "eos", "unk", "sep", "cls", "mask"}
+_TILES = 6
+
+
+def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tuple[Any, Config]:
+    """The processor for ``config``, and the ids of its placeholder tokens by config key."""
+    tower = config.get("vision_config") or {}
+    # A general wrapper, such as LLaVA, borrows the processor of a tower that has its own.
+    family = tower["model_type"] if (config["model_type"], tower.get("model_type")) in families.TOWERS else None
+    family = family or config["model_type"]
+    processor_class = getattr(transformers, processing_auto.PROCESSOR_MAPPING_NAMES[family])
+    roles = {key: match[1] for key in config if (match := TOKEN_KEY.match(key)) and match[1] not in _OWN_ROLES}
+    tokenizer = _tokenizer(processor_class, vocabulary, [f"<|{role}|>" for role in roles.values()])
+    facts = _facts(config, tower, class_token)
+    taken = inspect.signature(processor_class.__init__).parameters
+    arguments = {name: facts[name] for name in taken if name in facts}
+    arguments |= {name: tokenizer for name in taken if name.endswith("tokenizer")}
+    for name, table in (
+        ("image_processor", image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES),
+        ("video_processor", video_processing_auto.VIDEO_PROCESSOR_MAPPING_NAMES),
+    ):
+        if name in taken:
+            arguments[name] = _media_processor(table[family], facts)
+    if "feature_extractor" in taken:
+        extractors = transformers.models.auto.feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES
+        arguments["feature_extractor"] = getattr(transformers, extractors[family])()
+    processor = processor_class(**arguments)
+    tokens = {role: _token(processor, role) for role in roles.values()}
+    image = str(getattr(processor, "image_token", "") or "")
+    if "vision_start" in tokens:
+        image = tokens["vision_start"] + image + tokens.get("vision_end", "")
+    processor.chat_template = tokenizer.chat_template = chat_template(image)
+    return processor, {key: tokenizer.convert_tokens_to_ids(tokens[role]) for key, role in roles.items()}
+
+
+def image_tokens(config: Config) -> Config:
+    """New values for the keys that state how many tokens an image becomes."""
+    count = _facts(config, config.get("vision_config") or {}, False)["image_seq_length"]
+    return {key: count for key in ("image_seq_length", "mm_tokens_per_image") if config.get(key)}
+
+
+def _tokenizer(processor_class: Any, vocabulary: int, fallbacks: list[str]) -> Any:
+    """With every token that the processor spells out, and every one that it expects the tokenizer to name."""
+    source = inspect.getsource(inspect.getmodule(processor_class) or processor_class)
+    asked = set(re.findall(r"tokenizer\.(\w+)_token\b", source)) - _OWN_ROLES
+    optional = set(re.findall(r"""(?:has|get)attr\(\s*tokenizer,\s*["'](\w+)_token["']""", source))
+    named = {f"{role}_token": f"<{role}_token>" for role in sorted(asked - optional)}
+    tiles = [f"<row_{row + 1}_col_{column + 1}>" for row in range(_TILES) for column in range(_TILES)]
+    spelled = [*sorted(set(_LITERAL.findall(source))), *(tiles if "<row_" in source else []), *fallbacks]
+    return byte_tokenizer(vocabulary, spelled, named | families.TOKENS.get(processor_class.__name__, {}))
+
+
+def _token(processor: Any, role: str) -> str:
+    vocabulary = processor.tokenizer.get_vocab()
+    named = [getattr(owner, f"{role}_token", None) for owner in (processor.tokenizer, processor)]
+    return next(str(token) for token in (*named, f"<|{role}|>") if str(token) in vocabulary)
+
+
+def _facts(config: Config, tower: Config, class_token: bool) -> Config:
+    """What processors need to know of the model, under the names that they use."""
+    both = {key: value for key, value in (tower | config).items() if value is not None}
+    patch = _side(both.get("patch_size", 16))
+    side = _side(both.get("image_size", PATCHES_A_SIDE * patch))
+    merge = _side(both.get("spatial_merge_size", both.get("merge_kernel_size", 1)))
+    pooling = both.get("scale_factor", 1) / both.get("downsample_ratio", 1)
+    tokens = int(side // patch / pooling) ** 2
+    if "mm_tokens_per_image" in config:
+        tokens = min(config["mm_tokens_per_image"], max(1, tokens // 4))
+    shared = ("temporal_patch_size", "vision_feature_select_strategy", "image_grid_pinpoints", "downsample_factor")
+    return {key: both[key] for key in shared if key in both} | {
+        "side": side,
+        "patch_size": patch,
+        "merge_size": merge,
+        "spatial_merge_size": merge,
+        "image_seq_length": tokens,
+        "image_seq_len": tokens,
+        "num_image_tokens": tokens,
+        "num_additional_image_tokens": int(class_token),
+    }
+
+
+def _media_processor(names: Any, facts: Config) -> Any:
+    names = list(names.values()) if isinstance(names, dict) else [names] if isinstance(names, str) else list(names)
+    media_class = getattr(transformers, min(filter(None, names), key=len))  # the shortest is the default backend
+    default = media_class().to_dict()
+    settings = {key: facts[key] for key in facts if default.get(key) is not None}
+    if isinstance(default.get("patch_size"), dict):
+        settings["patch_size"] = dict.fromkeys(default["patch_size"], facts["patch_size"])
+    for key in ("size", "crop_size", "max_image_size"):
+        if isinstance(default.get(key), dict):
+            tiled = key == "size" and "max_image_size" in default
+            settings[key] = _fitted_size(default[key], facts["side"] * (2 if tiled else 1), facts)
+    if "image_seq_length" in inspect.getsource(media_class):
+        settings["image_seq_length"] = facts["image_seq_length"]
+    return media_class(**settings)
+
+
+def _fitted_size(size: dict[str, int], side: int, facts: Config) -> dict[str, int]:
+    if size.get("shortest_edge") and (size.get("longest_edge") or 0) > 10_000:  # these are areas, despite their names
+        cell = facts["patch_size"] * facts["merge_size"]
+        return {"shortest_edge": (2 * cell) ** 2, "longest_edge": (6 * cell) ** 2}
+    return {key: side for key, value in size.items() if value is not None}
+
+
+def _side(size: Any) -> int:
+    return size if isinstance(size, int) else size[0]

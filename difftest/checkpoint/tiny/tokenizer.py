@@ -1,0 +1,56 @@
+"""A byte-level tokenizer that needs no training and no download."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from difftest.errors import BadUsage
+
+_PAD, _BOS, _EOS, _ROLE = "<|pad|>", "<|begin|>", "<|end|>", "<|role|>"
+_LETTERS = "etaoinshrdlcumwf"
+_SPACE = "\u0120"  # a space, in the byte-level alphabet
+
+_TEMPLATE = """\
+{{- bos_token -}}
+{%- for message in messages -%}
+  {{- '<|role|>' + message.role + '\\n' -}}
+  {%- if message.content is string -%}
+    {{- message.content -}}
+  {%- else -%}
+    {%- for item in message.content -%}
+      {{- item.text if item.type == 'text' else 'PLACEHOLDER' -}}
+    {%- endfor -%}
+  {%- endif -%}
+  {{- eos_token -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+  {{- '<|role|>assistant\\n' -}}
+{%- endif -%}
+"""
+
+
+def chat_template(image: str = "") -> str:
+    return _TEMPLATE.replace("PLACEHOLDER", image)
+
+
+def byte_tokenizer(size: int, special: Iterable[str] = (), named: dict[str, str] | None = None) -> Any:
+    """Ids 0, 1 and 2 pad, begin and end. ``named`` tokens become attributes, such as ``tokenizer.image_token``."""
+    reserved = list(dict.fromkeys([_PAD, _BOS, _EOS, _ROLE, *(named or {}).values(), *special]))
+    tokens = [*reserved, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    if size < len(tokens):
+        raise BadUsage(f"vocab_size is {size}, but a tiny checkpoint's tokenizer needs {len(tokens)} or more.")
+    merges = [(first, second) for first in _SPACE + _LETTERS for second in _LETTERS][: size - len(tokens)]
+    tokens += ["".join(pair) for pair in merges]
+    core = Tokenizer(models.BPE(dict(zip(tokens, range(size), strict=False)), merges))
+    core.add_special_tokens(reserved)
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.post_processor = processors.TemplateProcessing(single=f"{_BOS} $A", special_tokens=[(_BOS, 1)])
+    core.decoder = decoders.ByteLevel()
+    # Left unset, the unknown token is added beyond the vocabulary by some tokenizer classes.
+    roles = {"pad_token": _PAD, "unk_token": _PAD, "bos_token": _BOS, "eos_token": _EOS}
+    extra = {"extra_special_tokens": named} if named else {}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat_template(), **roles, **extra)
