@@ -47,8 +47,9 @@ def small_settings(config_class: Any, given: Section) -> Section:
 def own_names(config_class: Any, given: Section) -> Section:
     """``given`` under the class's own names: GPT-2 takes ``hidden_size`` for ``n_embd``."""
     aliases = getattr(config_class, "attribute_map", {})
+    aliases = {name: alias for alias, name in aliases.items()} | aliases
     taken = inspect.signature(config_class.__init__).parameters
-    return {key if key in taken else aliases.get(key, key): value for key, value in given.items()}
+    return {aliases[key] if key not in taken and aliases.get(key) in taken else key: v for key, v in given.items()}
 
 
 def is_derived(config_class: Any, key: str) -> bool:
@@ -76,7 +77,7 @@ def _given_for(wanted: Any, config: Any, given: Section) -> Section:
 def _section(default: Any, given: Section, text: tuple[int | None, int], *, tower: bool, nested: bool) -> Section:
     cls, subs = type(default), sub_configs(default)
     given = own_names(cls, given)
-    old = {key: value for key, value in default.to_dict().items() if key not in subs}
+    old = own_names(cls, {key: value for key, value in default.to_dict().items() if key not in subs})
     if not tower and "num_key_value_heads" in old and not old.get("kv_lora_rank"):
         old["num_key_value_heads"] = 2  # whatever the default, nearly every release shares its keys between heads
     hidden, heads = _attention(old, given, tower)
@@ -110,7 +111,7 @@ def _parent_choices(default: Any) -> Section:
     except Exception:  # some parts cannot be built without arguments
         own = {}
     chosen = {key: value for key, value in default.to_dict().items() if own.get(key) != value and key[0] != "_"}
-    return chosen | ({"model_type": default.model_type} if default.model_type else {})
+    return own_names(type(default), chosen) | ({"model_type": default.model_type} if default.model_type else {})
 
 
 def _head_sizes(old: Section) -> Section:
