@@ -47,11 +47,11 @@ ENGINES = {
     "hf": Entry(
         "transformers",
         companions=("accelerate", "num2words", "numpy", "pillow", "safetensors", "torch", "torchvision"),
-        cpu_gigabytes=6,
-        gpu_gigabytes=6,
+        cpu_gigabytes=7,
+        gpu_gigabytes=7,
     ),
-    "vllm": Entry("vllm", "0.35.0", ("num2words",), _VLLM_KERNELS, cpu_gigabytes=8, gpu_gigabytes=10),
-    "sglang": Entry("sglang", "1.0.1", ("num2words",), _SGLANG_KERNELS, cpu_gigabytes=7, gpu_gigabytes=12),
+    "vllm": Entry("vllm", "0.35.0", ("num2words",), _VLLM_KERNELS, cpu_gigabytes=8, gpu_gigabytes=11),
+    "sglang": Entry("sglang", "1.0.1", ("num2words",), _SGLANG_KERNELS, cpu_gigabytes=8, gpu_gigabytes=12),
 }
 
 
