@@ -17,6 +17,8 @@ _STEERING = (
 )
 # uv runs in another directory than the one that these may be relative to.
 _PATHS = ("UV_CACHE_DIR", "UV_CONFIG_FILE", "SSL_CERT_FILE", "SSL_CLIENT_CERT")
+# pip trusts the system's certificates, and uv only when told: by the second name in its earlier releases.
+_SYSTEM_CERTS = ("UV_SYSTEM_CERTS", "UV_NATIVE_TLS")
 _INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL")
 _INDEX_KEYS = {"index", "index-url", "extra-index-url", "no-index"}
 
@@ -49,7 +51,7 @@ def _connection(pip: dict[str, str]) -> dict[str, str]:
     return {
         "SSL_CERT_DIR" if bundle and Path(bundle).is_dir() else "SSL_CERT_FILE": os.path.expanduser(bundle),  # noqa: PTH111
         "SSL_CLIENT_CERT": pip.get("client-cert", ""),
-        "UV_NATIVE_TLS": "" if bundle or "UV_SYSTEM_CERTS" in os.environ else "1",  # pip trusts the system's store
+        **dict.fromkeys(_SYSTEM_CERTS, "" if bundle or os.environ.keys() & _SYSTEM_CERTS else "1"),
         "UV_INSECURE_HOST": " ".join(pip.get("trusted-host", "").split()),
         "UV_HTTP_TIMEOUT": timeout if timeout.isdecimal() else "",
         "HTTP_PROXY": pip.get("proxy", ""),
