@@ -2,9 +2,8 @@
 
 from difftest.case.discovery import case_files, is_case_file, unique_names
 from difftest.case.load import load_case, load_targets
-from difftest.case.model import Case, Expectation, Input, Requires, Setup, Tiny, Tolerance
+from difftest.case.model import DEFAULT_ENGINES, Case, Expectation, Input, Requires, Setup, Tiny, Tolerance
 from difftest.case.overrides import Overrides
-from difftest.case.setups import DEFAULT_ENGINES
 
 __all__ = [
     "DEFAULT_ENGINES",

@@ -1,4 +1,4 @@
-"""YAML to plain values and the line of each, within limits that a hostile or broken file cannot pass."""
+"""YAML to plain values and the line of each, within limits that a broken file cannot pass."""
 
 import re
 from pathlib import Path
@@ -56,8 +56,7 @@ def _scalar(node: yaml.ScalarNode, keys: Keys) -> Any:
     text, kind = node.value, node.tag.removeprefix(_TAG)
     if kind == "null":
         return None
-    explicitly_text = node.end_mark.index - node.start_mark.index > len(text) and kind == "str" and _tagged(node)
-    if node.style or explicitly_text or _keeps_its_spelling(keys) or len(text) > 100:
+    if node.style or _tagged_as_text(node) or _keeps_its_spelling(keys) or len(text) > 100:
         return text
     if kind == "bool":
         return text.lower() in ("true", "yes", "on")
@@ -68,7 +67,7 @@ def _scalar(node: yaml.ScalarNode, keys: Keys) -> Any:
     return float(text.replace(".", "")) if text.lower().lstrip("+-") in (".inf", ".nan") else text
 
 
-def _tagged(node: yaml.Node) -> bool:
+def _tagged_as_text(node: yaml.Node) -> bool:
     return "!!str" in (node.start_mark.buffer or "")[node.start_mark.index : node.end_mark.index]
 
 
@@ -110,7 +109,8 @@ class _Builder:
             if key.tag == _TAG + "merge":
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     self._admit(source, depth + 1)
-                    merged = self._entries(source, depth + 1) | merged
+                    for name, entry in self._entries(source, depth + 1).items():
+                        merged.setdefault(name, entry)
             elif key.value in own:
                 first = own[key.value][0].start_mark.line + 1
                 raise _Refused(key.start_mark, f"duplicate key {quote(key.value)}, also on line {first}. Keep one.")
@@ -125,6 +125,11 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> _Refused:
     assert mark is not None
     if text[mark.index : mark.index + 1] == "\t":
         return _Refused(mark, "found a tab, which YAML does not allow here. Use spaces.")
+    lines = enumerate(text.split("\n")[: mark.line + 1], start=1)
+    if number := next((n for n, line in lines if re.match(r" *(-|[\w.-]+:)?\xa0", line)), None):
+        return _Refused(
+            yaml.Mark("", 0, number - 1, 0, None, 0), "found a no-break space, as web pages have. Use a plain space."
+        )
     if error.context and error.context_mark and error.context_mark.line != mark.line:
         problem = f"{error.context} (line {error.context_mark.line + 1}), {error.problem}"
     else:

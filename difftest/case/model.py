@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from difftest.case import values
 from difftest.case.values import Natural, OneOrMany, Positive, Text
 
+DEFAULT_ENGINES = ("vllm", "sglang")
+
 
 class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -115,3 +117,8 @@ class Case(Options):
     inputs: tuple[Input, ...] | None = None
     """None: built from the checkpoint's config."""
     expect: tuple[Expectation, ...] = ()
+
+    @property
+    def candidates(self) -> tuple[Setup, ...]:
+        """The set-ups that may run: those named, or else every default engine, available or not."""
+        return self.engines or tuple(Setup(name=name, engine=name) for name in DEFAULT_ENGINES)

@@ -11,7 +11,7 @@ from difftest.case.document import parse_yaml
 from difftest.case.inputs import Entry, build_inputs, file_entries
 from difftest.case.model import Case, Setup
 from difftest.case.place import Place
-from difftest.case.setups import DEFAULT_ENGINES, REFERENCE, known_engines, read_engines, setup_name
+from difftest.case.setups import REFERENCE, known_engines, read_engines, setup_name
 from difftest.case.wording import quote, unknown
 
 _PLAIN_FLAGS = {
@@ -81,8 +81,7 @@ def _inputs(overrides: Overrides) -> dict[str, Any]:
 
 
 def _with_args(case: Case, overrides: Overrides) -> Case:
-    engines = case.engines or tuple(Setup(name=name, engine=name) for name in DEFAULT_ENGINES)
-    setups = {setup.name: setup for setup in (*engines, case.reference)}
+    setups = {setup.name: setup for setup in (*case.candidates, case.reference)}
     named: set[str] = set()
     for text in overrides.args:
         names, keys, value = _parse_arg(text, setups)

@@ -11,7 +11,6 @@ from difftest.case.model import Setup
 from difftest.case.place import Place
 from difftest.case.wording import describe, quote, unknown
 
-DEFAULT_ENGINES = ("vllm", "sglang")
 REFERENCE = "reference"
 
 _KEYS = ("engine", "args", "env", "python", "version", "packages", "patch")

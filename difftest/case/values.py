@@ -8,7 +8,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from difftest.case.wording import closest, describe, quote, unknown
+from difftest.case.wording import describe, quote, unknown
 from difftest.findings import Stage
 
 _DTYPES = {
@@ -17,6 +17,7 @@ _DTYPES = {
     **dict.fromkeys(["float16", "fp16", "f16", "half"], "float16"),
 }
 _MODALITIES = {"text": "text", "image": "image", "images": "image"}
+_PYTEST_MARKERS = ("skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings", "timeout")
 
 
 def _listed(value: Any) -> Any:
@@ -48,8 +49,7 @@ def _dtype(value: Any) -> str | None:
     if value is None or word == "auto":
         return None
     if word not in _DTYPES:
-        hint = ' Did you mean "auto"?' if closest(word, ["auto"]) else ""
-        raise ValueError(f"unknown dtype {describe(value)}. Choose from: float32, bfloat16, float16, auto.{hint}")
+        raise ValueError(f"unknown dtype {describe(value)}. Choose from: float32, bfloat16, float16, auto.")
     return _DTYPES[word]
 
 
@@ -82,18 +82,20 @@ def _specifier(text: str) -> str:
 def _tag(text: str) -> str:
     if not re.fullmatch(r"[^\W_][\w.+-]*", text):
         raise ValueError(f"{quote(text)} cannot be a tag. Use letters, digits and _.+- as in [nightly, large-model].")
+    if text in _PYTEST_MARKERS:
+        raise ValueError(f"{quote(text)} cannot be a tag, since pytest would act on it. Choose another word.")
     return text
 
 
-def _environment(variables: dict[str, str]) -> dict[str, str]:
-    for name, value in variables.items():
-        if not name or "=" in name or "\0" in name + value:
+def _environment(variables: Any) -> Any:
+    for name, value in variables.items() if isinstance(variables, dict) else ():
+        if not name or "=" in name or "\0" in f"{name}{value}":
             raise ValueError(f"{quote(name.partition('=')[0])} cannot be set like that. Write NAME: value.")
     return variables
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(message.get("role"), str):
+    if not isinstance(message.get("role"), str) or not message["role"].strip():
         raise ValueError('a message needs a "role", as in {role: user, content: Hello}.')
     if not isinstance(message.get("content"), str | list) and "tool_calls" not in message:
         raise ValueError('a message needs "content" that is text or a list of parts.')
@@ -118,4 +120,4 @@ StageName = Annotated[Stage, BeforeValidator(_one_of("stage", {stage.value: stag
 Release = Annotated[str, AfterValidator(_version)]
 Releases = Annotated[Text, AfterValidator(_specifier)]
 Tags = Annotated[tuple[Annotated[str, AfterValidator(_tag)], ...], OneOrMany, AfterValidator(_distinct)]
-Environment = Annotated[dict[str, str], AfterValidator(_environment)]
+Environment = Annotated[dict[str, str], BeforeValidator(_environment)]

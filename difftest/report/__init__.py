@@ -1,0 +1,1 @@
+"""Render results: ``report.json`` and the terminal view."""

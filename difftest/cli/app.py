@@ -1,0 +1,38 @@
+"""The commands, by name."""
+
+from typing import Annotated
+
+import typer
+
+from difftest import __version__
+from difftest.cli import engines, run
+from difftest.cli.exits import Commands
+
+app = typer.Typer(
+    cls=Commands,
+    help="Load one checkpoint into transformers, vLLM and SGLang, and name the first divergence.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"difftest {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+app.command()(run.run)
+app.add_typer(engines.app, name="engines")

@@ -1,0 +1,56 @@
+"""Every way that a command ends. Exit code 1 means "diverged", so nothing else may end with it."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+from typer.core import TyperGroup
+
+from difftest.errors import DifftestError, ExitCode
+from difftest.report.screen import Screen
+
+
+class Stopped(KeyboardInterrupt):
+    """Like Ctrl-C, any signal to stop unwinds the stack, so that engines are closed on the way."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Typer would end each of these its own way: the last two with exit code 1."""
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt as stop:
+            _end("Interrupted.", 128 + getattr(stop, "number", signal.SIGINT))
+        except (EOFError, BrokenPipeError):
+            _end(unforeseen(), ExitCode.COULD_NOT_TEST)
+
+
+def run_and_exit(app: Callable[..., Any]) -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
+    try:
+        app(prog_name="difftest")
+    except DifftestError as error:
+        _end(str(error), error.exit_code)
+    except Exception:
+        _end(unforeseen(), ExitCode.COULD_NOT_TEST)
+
+
+def unforeseen() -> str:
+    return traceback.format_exc() + "This is a fault in difftest, and says nothing about the checkpoint."
+
+
+def _stop(number: int, frame: FrameType | None) -> NoReturn:
+    raise Stopped(number)
+
+
+def _end(message: str, code: int) -> NoReturn:
+    Screen(sys.stderr).say(message)
+    sys.exit(int(code))

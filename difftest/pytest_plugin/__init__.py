@@ -1,0 +1,71 @@
+"""``pytest cases/``: one test per case, dtype and engine.
+
+Every pytest session beside difftest imports this module, so the rest is imported only once a case turns up.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from difftest.pytest_plugin.recorder import Recorder
+
+_FOLDERS = pytest.StashKey[list[Path]]()
+_DEFAULT_FOLDER = "cases"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("difftest_cases", "Folders whose YAML files are difftest cases.", "args", [_DEFAULT_FOLDER])
+    group = parser.getgroup("difftest")
+    group.addoption("--difftest-out", metavar="DIR", type=Path, help="Folder for report.json and the logs.")
+    group.addoption("--difftest-install", action="store_true", help="Install missing engines.")
+    group.addoption("--difftest-engines", metavar="NAME,...", action="append", help="Engines or set-ups to run.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(parser: pytest.Parser) -> Generator[None]:
+    """A project may have a --require-gpu of its own. Ours is added last, and gives way to it."""
+    yield
+    if not any("--require-gpu" in option.names() for group in _groups(parser) for option in group.options):
+        parser.getgroup("difftest").addoption(
+            "--require-gpu", action="store_true", help="Fail difftest's cases rather than run them on a CPU."
+        )
+
+
+def _groups(parser: pytest.Parser) -> list[pytest.OptionGroup]:
+    # pytest has no public way to ask whether an option exists before it parses the command line.
+    return [*parser._groups, parser._anonymous]
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_FOLDERS] = _case_folders(config)
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Recorder(config), "difftest-recorder")
+
+
+def _case_folders(config: pytest.Config) -> list[Path]:
+    folders = [config.rootpath / name for name in config.getini("difftest_cases")]
+    if config.inipath is None and config.getini("difftest_cases") == [_DEFAULT_FOLDER]:
+        # With no configuration file, pytest's root follows the arguments, and may be the cases' folder itself.
+        given = (config.invocation_params.dir / argument.partition("::")[0] for argument in config.args)
+        near = (path for start in given for path in (start, *start.parents))
+        folders += [path for path in near if path.name == _DEFAULT_FOLDER and _no_project_between(path, config)]
+    return list(dict.fromkeys(Path(os.path.normpath(folder)) for folder in folders))
+
+
+def _no_project_between(folder: Path, config: pytest.Config) -> bool:
+    """A project that merely lies somewhere under a folder named "cases" has none for that reason."""
+    inside = (path for path in (config.rootpath, *config.rootpath.parents) if path.is_relative_to(folder))
+    return not any((path / name).exists() for path in inside if path != folder for name in (".git", "setup.py"))
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    folders = parent.config.stash[_FOLDERS]
+    if file_path.suffix.lower() not in (".yaml", ".yml") or not any(map(file_path.is_relative_to, folders)):
+        return None
+    from difftest.pytest_plugin.items import collect
+
+    return collect(file_path, parent, folders)

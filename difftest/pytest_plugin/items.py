@@ -1,0 +1,129 @@
+"""A case file as a pytest collector, and each of its dtypes and engines as a test."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from difftest.case import Case, is_case_file
+from difftest.errors import BadUsage, DifftestError
+from difftest.findings import CaseResult, Verdict
+from difftest.pytest_plugin.recorder import MESSAGE
+from difftest.pytest_plugin.session import CaseSession
+from difftest.report.json_file import to_json
+from difftest.report.results import named, untested
+from difftest.report.screen import inert
+from difftest.report.terminal import case_view, engine_view
+
+_SESSION = pytest.StashKey[CaseSession]()
+
+
+def collect(path: Path, parent: pytest.Collector, folders: list[Path]) -> CaseFile | None:
+    if not any(is_case_file(path, folder) for folder in folders):
+        return None
+    config = parent.config
+    if _SESSION not in config.stash:
+        config.stash[_SESSION] = CaseSession(config, folders)
+        config.pluginmanager.register(config.stash[_SESSION], "difftest-session")
+        config.pluginmanager.register(_Messages(), "difftest-messages")
+    return CaseFile.from_parent(parent, path=path)
+
+
+def conclude(result: CaseResult) -> None:
+    """Ends the current test as the verdict of the result's one engine says."""
+    (engine,) = result.engines
+    if engine.verdict == Verdict.SKIPPED:
+        pytest.skip(inert(engine.reason or "skipped"))
+    if engine.verdict == Verdict.EXPECTED:
+        pytest.xfail(inert(engine.reason or engine_view(engine)[0].plain))
+    if engine.verdict != Verdict.MATCH:
+        # The first line is all that pytest's short summary shows.
+        lines = [engine_view(engine)[0].plain, "", *(line.plain for line in case_view(result, unicode=False))]
+        pytest.fail("\n".join(lines).rstrip(), pytrace=False)
+
+
+class CaseFile(pytest.File):
+    def collect(self) -> Iterator[CaseTest]:
+        try:
+            case = self.config.stash[_SESSION].load(self.path)
+        except DifftestError as error:
+            raise self.CollectError(inert(str(error))) from None
+        for tag in case.tags:
+            self.config.addinivalue_line("markers", f"{tag}: a tag of difftest cases")
+            self.add_marker(tag)
+        for dtype in case.dtypes:
+            for setup in case.candidates:
+                name = f"{setup.name}[{dtype}]" if dtype else setup.name
+                yield CaseTest.from_parent(self, name=name, case=case, dtype=dtype, engine=setup.name)
+
+
+class CaseTest(pytest.Item):
+    def __init__(self, *, case: Case, dtype: str | None, engine: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.case, self.dtype, self.engine = case, dtype, engine
+        self.result = untested(case, dtype, only=engine)
+        self.bad_usage = False
+
+    def runtest(self) -> None:
+        shared = self.config.stash[_SESSION]
+        self.result = untested(self.case, self.dtype, only=self.engine)
+        try:
+            self.result = named(shared.runner.run(self.case, self.dtype, only=self.engine), self.case)
+        except DifftestError as error:
+            self.bad_usage = isinstance(error, BadUsage)
+            self.result = untested(self.case, self.dtype, str(error), only=self.engine)
+        conclude(shared.secrets.hide(self.result))
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if excinfo.errisinstance(pytest.fail.Exception):
+            return super().repr_failure(excinfo)
+        # The native style leaves out arguments and locals, which hold the case's environment.
+        text = self.config.stash[_SESSION].secrets.hide(str(excinfo.getrepr(style="native")))
+        return inert(text, keep="\n")
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"{self.case.name} {self.name}"
+
+    def entry(self) -> tuple[str, str, Any]:
+        run = f"{self.case.name}/{self.dtype}"
+        return f"{run}/{self.engine}", run, to_json(self.config.stash[_SESSION].secrets.hide(self.result))
+
+
+class _Messages:
+    """Puts on pytest's reports what the recorder needs."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        report = yield
+        if isinstance(collector, CaseFile):
+            setattr(report, MESSAGE, "{}")
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if not isinstance(item, CaseTest) or item.config.getoption("setuponly", False):
+            return report
+        message = self._plan(item.session)
+        if report.when == "setup" and report.skipped:
+            item.result.engines[0].verdict = Verdict.SKIPPED
+            item.result.engines[0].reason = "Skipped by a pytest marker or hook."
+        if report.when == "call" or report.skipped:
+            message |= {"result": item.entry(), "bad_usage": item.bad_usage}
+        if report.skipped and isinstance(report.longrepr, tuple):
+            report.longrepr = (str(item.path), 1, report.longrepr[2])
+        if message:
+            setattr(report, MESSAGE, json.dumps(message))
+        return report
+
+    def _plan(self, session: pytest.Session) -> dict[str, Any]:
+        shared = session.config.stash[_SESSION]
+        if shared.plan_sent:
+            return {}
+        shared.plan_sent = True
+        tests = [item for item in session.items if isinstance(item, CaseTest)]
+        return {"plan": [test.entry() for test in tests], "only_cases": len(tests) == len(session.items)}

@@ -1,0 +1,96 @@
+"""Gather results into one report and one exit code.
+
+All it knows comes on test reports, since under pytest-xdist those are all that reaches this process.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from difftest.errors import DifftestError, ExitCode
+from difftest.findings import CaseResult, exit_code
+from difftest.report.folder import DEFAULT_PARENT, make_folder, timestamp
+
+if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
+
+MESSAGE = "difftest_message"
+"""The attribute of a report that holds JSON with any of ``plan``, ``only_cases``, ``result`` and ``bad_usage``."""
+
+
+class Recorder:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.asked: Path | None = config.getoption("difftest_out")
+        self.tests: dict[str, tuple[str, CaseResult]] = {}
+        """For each test, the run that it belongs to and its result so far."""
+        self.only_cases = True
+        self.bad_usage = False
+        self.report: Path | None = None
+
+    @cached_property
+    def out(self) -> Path:
+        return make_folder(self.asked, self.config.invocation_params.dir if self.asked else self.config.rootpath)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        # The folder cannot be claimed yet, since there may be no case. The process id keeps it apart.
+        self.asked = self.asked or self.config.rootpath / DEFAULT_PARENT / f"{timestamp()}-{os.getpid()}"
+        node.workerinput["difftest_out"] = str(self.config.invocation_params.dir / self.asked)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed and hasattr(report, MESSAGE):
+            self.bad_usage = True
+        elif report.failed:
+            self.only_cases = False
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not hasattr(report, MESSAGE):
+            return
+        from difftest.report.json_file import from_json, write_report
+
+        message = json.loads(getattr(report, MESSAGE))
+        self.only_cases &= message.get("only_cases", True)
+        self.bad_usage |= message.get("bad_usage", False)
+        for test, run, result in message.get("plan", ()):
+            self.tests.setdefault(test, (run, from_json(result)))
+        if "result" in message:
+            test, run, result = message["result"]
+            self.tests[test] = run, from_json(result)
+        try:
+            self.report = write_report(self.out, self.results())
+        except DifftestError as error:
+            pytest.exit(str(error), returncode=error.exit_code)
+
+    def results(self) -> list[CaseResult]:
+        from difftest.report.results import merge
+
+        runs: dict[str, list[CaseResult]] = {}
+        for run, result in self.tests.values():
+            runs.setdefault(run, []).append(result)
+        return [merge(parts) for parts in runs.values()]
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        # pytest-xdist reports -x as an interruption.
+        failed_enough = 0 < (self.config.getoption("maxfail") or 0) <= session.testsfailed
+        finished = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        ran_its_course = exitstatus in finished or (exitstatus == pytest.ExitCode.INTERRUPTED and failed_enough)
+        if self.bad_usage and (ran_its_course or exitstatus == pytest.ExitCode.USAGE_ERROR):
+            session.exitstatus = int(ExitCode.USAGE)
+        elif self.tests and self.only_cases and ran_its_course:
+            session.exitstatus = int(exit_code(self.results())) or exitstatus
+
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+        if self.report:
+            from difftest.report.screen import inert
+            from difftest.report.terminal import summary
+
+            terminalreporter.write_sep("-", "difftest")
+            terminalreporter.write_line(f"In all: {summary(self.results())}.")
+            terminalreporter.write_line(inert(f"Report: {self.report}"))

@@ -1,0 +1,74 @@
+"""What the cases of one pytest process share: their names, their secrets and the runner."""
+
+import signal
+import sys
+import threading
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from difftest.case import Case, Overrides, case_files, load_case, unique_names
+from difftest.report.folder import make_folder
+from difftest.report.screen import Screen, inert
+from difftest.report.secrets import Secrets
+
+if TYPE_CHECKING:
+    from difftest.runner import Runner
+
+
+class CaseSession:
+    def __init__(self, config: pytest.Config, folders: list[Path]) -> None:
+        self.config, self.folders = config, folders
+        self.cases: list[Case] = []
+        self.plan_sent = False
+        self._cleanup = ExitStack()
+
+    def load(self, path: Path) -> Case:
+        overrides = Overrides(engines=self.config.getoption("difftest_engines") or ())
+        self.cases.append(load_case(path, overrides, name=self._names.get(path)))
+        return self.cases[-1]
+
+    @cached_property
+    def _names(self) -> dict[Path, str]:
+        """From all cases and not only the selected ones, so that a case keeps its id whatever runs with it."""
+        files = list(dict.fromkeys(file for folder in self.folders if folder.is_dir() for file in case_files(folder)))
+        return dict(zip(files, unique_names([file.parent / file.stem for file in files]), strict=True))
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        """Read only once collection is over."""
+        return Secrets(self.cases)
+
+    @cached_property
+    def runner(self) -> "Runner":
+        from difftest.runner import Runner
+
+        out = self._out()
+        self._unwind_on_sigterm()
+        self._cleanup.callback(self.secrets.hide_in_logs, out)
+        runner = Runner(
+            out,
+            consent=lambda question: self.config.getoption("difftest_install"),
+            progress=lambda line: Screen(sys.stderr).say(inert(self.secrets.hide(line))),
+            require_gpu=bool(self.config.getoption("--require-gpu", False)),
+        )
+        return self._cleanup.enter_context(runner)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._cleanup.close()
+
+    def _out(self) -> Path:
+        if worker := getattr(self.config, "workerinput", None):
+            # Two workers may each run the reference of one case, and must not share its log.
+            return make_folder(Path(worker["workerid"]), Path(worker["difftest_out"]))
+        return self.config.pluginmanager.get_plugin("difftest-recorder").out  # type: ignore[union-attr]
+
+    def _unwind_on_sigterm(self) -> None:
+        """Otherwise a cancelled CI job would leave its engines running."""
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            self._cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,55 @@
+"""Write to a terminal or a pipe so that text stays text."""
+
+import os
+import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+_DIRECTION_OVERRIDES = set(map(chr, [*range(0x202A, 0x202F), *range(0x2066, 0x206A)]))
+
+
+def inert(text: str, *, keep: str = "") -> str:
+    """Spells out each character that a terminal would act on, except those in ``keep``."""
+    return "".join(ascii(char)[1:-1] if char not in keep and _acts(char) else char for char in text)
+
+
+def _acts(char: str) -> bool:
+    return unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") or char in _DIRECTION_OVERRIDES
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with 1, which means "diverged"."""
+        raise BrokenPipeError
+
+
+class Screen:
+    def __init__(self, stream: TextIO) -> None:
+        self.console = _Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    @property
+    def unicode(self) -> bool:
+        return self.console.encoding.startswith("utf")
+
+    def encodable(self, text: str) -> str:
+        return text.encode(self.console.encoding, "backslashreplace").decode(self.console.encoding)
+
+    def say(self, text: str, end: str = "\n") -> None:
+        self.show([Text(inert(text, keep="\n"))], end)
+
+    def show(self, lines: Iterable[Text], end: str = "\n") -> None:
+        try:
+            for line in lines:
+                plain = self.encodable(line.plain)
+                self.console.print(line if plain == line.plain else Text(plain), end=end)
+        except OSError:
+            self._discard_output()
+
+    def _discard_output(self) -> None:
+        """The reader has gone, as after `| head`. The report and the exit code still count."""
+        with suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), self.console.file.fileno())

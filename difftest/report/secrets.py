@@ -1,0 +1,85 @@
+"""Keep secrets out of what a run writes, wherever an engine echoes them."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote
+
+from difftest.case import Case
+from difftest.errors import CouldNotTest
+
+MASK = "[redacted]"
+
+_SECRET_NAME = re.compile(
+    r"secret|passw|passphrase|credential|cookie|authorization"
+    r"|(token|key)(?![a-z])|(?<![a-z])(auth|pass|pat|pwd?|dsn|sas|keys|creds|jwt|bearer|signature|webhook)(?![a-z])",
+    re.IGNORECASE,
+)
+_SECRET_PARTS = re.compile(
+    r"://[^/\s:@]*:([^/\s]+)@|://([^/\s:@]{16,})@|[?&;][\w-]*(?:token|key|secret|password|sig|signature)=([^&;\s]+)"
+    r"|\b(?:Bearer|Basic) (\S{8,})"
+    r"|\b((?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|AKIA|ASIA|AIza|eyJ)[\w.-]{12,})"
+)
+_SWITCHES = {"true", "false", "none", "null", "auto", "enabled", "disabled"}
+_VOCABULARY = {"code", "severity", "at_fault", "phase", "dtype", "engine"}
+
+T = TypeVar("T")
+
+
+class Secrets:
+    def __init__(self, cases: Iterable[Case], inherited: Mapping[str, str] = os.environ) -> None:
+        # A short value from the shell is more likely a setting, and masking it would garble tensor names.
+        values = set(_secrets_in(inherited, shortest=8))
+        for case in cases:
+            for setup in (*case.candidates, case.reference):
+                values.update(_secrets_in(setup.env, shortest=4))
+                texts = {key: value for key, value in setup.args.items() if isinstance(value, str)}
+                values.update(_secrets_in(texts | {"packages": " ".join(setup.packages)}, shortest=8))
+        spellings = sorted({spelling for value in values for spelling in _spellings(value)}, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, spellings))) if spellings else None
+
+    def hide(self, value: T) -> T:
+        """A copy of some text or of a result, with each secret masked."""
+        return self._hide(value) if self._pattern else value
+
+    def hide_in_logs(self, out: Path) -> None:
+        """Logs are uploaded with the report that they lie beside."""
+        if not self._pattern:
+            return
+        for log in (path for path in (out / "logs").rglob("*") if path.is_file() and not path.is_symlink()):
+            try:
+                text = log.read_bytes().decode(errors="surrogateescape")
+                if self._pattern.search(text):
+                    log.write_bytes(self.hide(text).encode(errors="surrogateescape"))
+            except OSError as error:
+                raise CouldNotTest(f"{log}: cannot mask the secrets that it may hold: {error.strerror}.") from None
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, str) and not isinstance(value, Enum) and self._pattern:
+            return self._pattern.sub(MASK, value)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = (field.name for field in dataclasses.fields(value) if field.name not in _VOCABULARY)
+            return dataclasses.replace(value, **{name: self._hide(getattr(value, name)) for name in names})
+        if isinstance(value, dict):
+            return {key: self._hide(item) for key, item in value.items()}
+        return [self._hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _secrets_in(variables: Mapping[str, str], shortest: int) -> Iterator[str]:
+    for name, value in variables.items():
+        found = [part for match in _SECRET_PARTS.finditer(value) for part in match.groups() if part]
+        points_at_a_file = value.startswith("/") and os.path.lexists(value)
+        if _SECRET_NAME.search(name) and value.lower() not in _SWITCHES and not points_at_a_file:
+            found += [value.strip(), *(line.strip() for line in value.splitlines() if len(line.strip()) >= 8)]
+        yield from (part for part in found if len(part) >= shortest)
+
+
+def _spellings(value: str) -> set[str]:
+    """As it may stand in a repr, in JSON or in a URL."""
+    encoded = quote(value, safe="", errors="replace")
+    return {value, repr(value)[1:-1], json.dumps(value)[1:-1], encoded, unquote(value)}

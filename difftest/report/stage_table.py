@@ -1,0 +1,75 @@
+"""The table of engines by stage."""
+
+from dataclasses import dataclass
+
+from rich.text import Text
+
+from difftest.findings import EngineResult, Stage, Verdict
+from difftest.report.screen import inert
+
+
+@dataclass(frozen=True)
+class Mark:
+    symbol: str
+    ascii: str
+    style: str
+    meaning: str
+
+    def shown(self, unicode: bool) -> str:
+        return self.symbol if unicode else self.ascii
+
+
+AGREES = Mark("✓", "ok", "green", "agrees")
+DIFFERS = Mark("✗", "X", "bold red", "differs")
+MINOR = Mark("!", "!", "yellow", "a consequence or a warning")
+NOTHING = Mark("·", ".", "dim", "nothing compared")
+
+VERDICT_STYLES = {
+    Verdict.MATCH: "green",
+    Verdict.EXPECTED: "yellow",
+    Verdict.SKIPPED: "dim",
+    Verdict.DIVERGED: "bold red",
+    Verdict.CRASHED: "bold red",
+    Verdict.ERROR: "bold yellow",
+}
+
+_NEED_A_LOADED_MODEL = (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)
+
+
+def label(engine: EngineResult) -> str:
+    release = f"{engine.engine} {engine.version}" if engine.version else engine.engine
+    return inert(release if engine.name == engine.engine else f"{engine.name} ({release})")
+
+
+def mark(engine: EngineResult, stage: Stage) -> Mark:
+    findings = [finding for finding in engine.findings if finding.stage == stage]
+    if any(f.severity == "error" and (not f.consequence or f is engine.first_divergence) for f in findings):
+        return DIFFERS
+    if findings:
+        return MINOR
+    evidence = (stage, *_NEED_A_LOADED_MODEL) if stage == Stage.LOAD else (stage,)
+    return AGREES if any(engine.coverage.get(name) for name in evidence) else NOTHING
+
+
+def stage_table(engines: list[EngineResult], unicode: bool) -> list[Text]:
+    """Empty if no engine compared anything. The checkpoint's own files get a column only when they are at issue."""
+    stages = [
+        stage
+        for stage in Stage
+        if stage != Stage.CHECKPOINT or any(mark(engine, stage) in (DIFFERS, MINOR) for engine in engines)
+    ]
+    rows = [[mark(engine, stage) for stage in stages] for engine in engines]
+    used = {cell for row in rows for cell in row}
+    if used <= {NOTHING}:
+        return []
+    labels = [Text(label(engine)) for engine in engines]
+    width = max(text.cell_len for text in labels)
+    lines = [Text(" " * width + "".join(f"  {stage}" for stage in stages))]
+    for engine, line, row in zip(engines, labels, rows, strict=True):
+        line.align("left", width)
+        for stage, cell in zip(stages, row, strict=True):
+            line.append("  " + cell.shown(unicode).center(len(stage)), cell.style)
+        lines.append(line.append(f"  {engine.verdict}", VERDICT_STYLES[engine.verdict]))
+    if legend := [f"{cell.shown(unicode)} {cell.meaning}" for cell in (MINOR, NOTHING) if cell in used]:
+        lines.append(Text(" " * (width + 2) + "   ".join(legend), "dim"))
+    return lines
