@@ -18,13 +18,17 @@ def is_yaml(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES
 
 
+def is_defaults(path: Path) -> bool:
+    return path.stem == _DEFAULTS and is_yaml(path)
+
+
 def is_checkpoint(folder: Path) -> bool:
     return is_file(folder / "config.json") or any(folder.glob("*.safetensors"))
 
 
 def is_case_file(path: Path, folder: Path) -> bool:
     """Whether ``path`` is one of the cases of ``folder``. A checkpoint kept among them may have YAML of its own."""
-    if not is_yaml(path) or path.stem == _DEFAULTS or not path.is_relative_to(folder):
+    if not is_yaml(path) or is_defaults(path) or not path.is_relative_to(folder):
         return False
     inside = path.relative_to(folder)
     if any(part.startswith(".") for part in inside.parts):
@@ -55,7 +59,7 @@ def defaults_files(case: Path) -> list[Path]:
         found = here + found
         if os.path.lexists(folder / ".git"):
             break
-    return [path for path in found if path != case]
+    return found
 
 
 def unique_names(paths: Sequence[PurePath]) -> list[str]:

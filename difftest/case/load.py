@@ -26,6 +26,8 @@ def load_case(path: Path | str, overrides: Overrides | None = None, *, name: str
 def load_targets(targets: Iterable[Path | str], overrides: Overrides | None = None) -> list[Case]:
     """A target is a case file, a folder of cases, a checkpoint folder or a hub id."""
     found = list(dict.fromkeys(item for target in targets for item in _expand(str(target))))
+    if not found:
+        raise BadUsage("no case was named: difftest.yaml only holds defaults. Give a case file, or its folder.")
     names = discovery.unique_names([_label(item) for item in found])
     return [
         load_case(item, overrides, name=name)
@@ -54,7 +56,8 @@ def _expand(target: str) -> Iterable[Path | str]:
     if is_file(path):
         if not discovery.is_yaml(path):
             raise place.error("a case file ends in .yaml or .yml. For a checkpoint, give its folder.")
-        return [path]
+        # A shell's cases/*.yaml takes in the defaults too.
+        return [] if discovery.is_defaults(path) else [path]
     if locations.is_hub_id(target) or "://" in target:
         return [locations.checkpoint(target, place)]
     raise place.error(locations.missing("file or folder", path))

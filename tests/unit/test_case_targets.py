@@ -132,3 +132,10 @@ def test_an_argument_for_one_engine_does_not_demand_the_other():
 def test_bad_flags(overrides, message):
     with pytest.raises(BadUsage, match=message):
         load_targets(["a/b"], overrides)
+
+
+def test_the_defaults_are_never_a_case():
+    write({"difftest.yaml": "model: a/b", "a.yaml": "layers: 1"})
+    assert [case.name for case in load_targets(["a.yaml", "difftest.yaml"])] == ["a"]
+    with pytest.raises(BadUsage, match="only holds defaults"):
+        load_targets(["difftest.yaml"])
