@@ -47,7 +47,9 @@ def engine_args(dtype: str, tensor_parallel: int) -> dict[str, Any]:
 
 def substitutes(model: "torch.nn.Module") -> list[str]:
     """What difftest computes in place of a GPU kernel for this model."""
-    return ["paged attention"]
+    from difftest.engines.sglang.cpu import inventory
+
+    return inventory.substitutes(model)
 
 
 def blind_spots(model: "torch.nn.Module") -> dict[str, str]:

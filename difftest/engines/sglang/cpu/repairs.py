@@ -2,10 +2,24 @@
 
 import importlib
 
+from difftest.engines.triton_interpreter.gaps import refusing_gpu_code
+
 # Each forked engine would otherwise import these again. The registry imports every model file.
 _PRELOADED = ("sglang.srt.entrypoints.engine", "sglang.srt.models.registry")
 
 
 def install() -> None:
+    from difftest.engines.sglang.cpu import attention, moe, quantised, recurrent
+
+    # Model files bind some of the replaced functions at import, so they are imported last.
+    for part in (recurrent, attention, moe, quantised):
+        part.install()
     for name in _PRELOADED:
         importlib.import_module(name)
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from difftest.engines.sglang.cpu import models
+
+    models.install()
+    for name in ("__init__", "forward"):
+        setattr(ModelRunner, name, refusing_gpu_code(getattr(ModelRunner, name)))

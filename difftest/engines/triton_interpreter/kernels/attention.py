@@ -15,6 +15,8 @@ class Mask:
     causal: bool = True
     reach: int | None = None
     """The largest distance from a query to a key that it sees: a window of W tokens reaches W - 1."""
+    chunk: int | None = None
+    """If set, a query sees only keys in its own run of this many positions."""
     spans: Sequence[tuple[int, int]] = ()
     """Inclusive ranges of positions, such as an image's, whose tokens all see each other."""
     spans_keep_reach: bool = False
@@ -23,6 +25,8 @@ class Mask:
         """Positions [queries, 1] and [keys] -> [queries, keys]."""
         distance = query - key
         seen = distance >= 0 if self.causal else torch.ones_like(distance, dtype=torch.bool)
+        if self.chunk is not None:
+            seen &= query // self.chunk == key // self.chunk
         if self.reach is not None:
             seen &= distance.abs() <= self.reach
         for first, last in self.spans:

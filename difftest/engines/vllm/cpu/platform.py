@@ -1,11 +1,12 @@
 """An out-of-tree platform: vLLM takes its GPU code paths, since its `is_cpu()` ones call kernels this wheel lacks."""
 
-from typing import Any
+from typing import Any, get_args
 
 import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from difftest.engines.triton_interpreter.kernels import quantised
 from difftest.errors import CouldNotTest
 
 
@@ -25,6 +26,14 @@ class CpuRoutePlatform(Platform):
         vllm_config.scheduler_config.async_scheduling = False
 
     @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        from vllm.model_executor.layers.quantization import QuantizationMethods
+
+        # A plugin's method brings its own matmul, which may well run here.
+        if quant in get_args(QuantizationMethods) and quant not in ("fp8", "compressed-tensors"):
+            raise quantised.refusal(f'the quantisation method "{quant}"')
+
+    @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
         name = selected_backend and selected_backend.name
         if name in (None, "CUSTOM"):
@@ -38,9 +47,9 @@ class CpuRoutePlatform(Platform):
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:
-        from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
+        from difftest.engines.vllm.cpu.mla import LatentPrefill
 
-        return CPUSDPAMLAPrefillBackend
+        return LatentPrefill
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

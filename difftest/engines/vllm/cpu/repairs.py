@@ -20,5 +20,9 @@ def install() -> None:
     importlib.import_module("vllm.v1.worker.cpu.shm")
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.device_index = lambda index: contextlib.nullcontext()  # type: ignore[assignment,misc]
+    from difftest.engines.vllm.cpu import mla, moe, quantised, recurrent
+
+    for part in (recurrent, mla, moe, quantised):
+        part.install()
     for name in _PRELOADED:
         importlib.import_module(name)

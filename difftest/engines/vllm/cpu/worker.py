@@ -8,12 +8,18 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from difftest.engines.triton_interpreter.gaps import refusing_gpu_code
 from difftest.engines.vllm import cpu
 
 _DEFAULT_CACHE_BYTES = 256 << 20
 
 
 class CpuRouteWorker(Worker):
+    load_model = refusing_gpu_code(Worker.load_model)
+    initialize_from_config = refusing_gpu_code(Worker.initialize_from_config)
+    execute_model = refusing_gpu_code(Worker.execute_model)
+    sample_tokens = refusing_gpu_code(Worker.sample_tokens)
+
     def init_device(self) -> None:
         cpu.install()
         from vllm.v1.worker.gpu.model_runner import GPUModelRunner

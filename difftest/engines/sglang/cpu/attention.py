@@ -1,0 +1,115 @@
+"""SGLang's torch_native backend, made to honour what a layer asks of a GPU backend.
+
+As shipped it ignores soft caps, sinks and chunks, reads a sliding layer's pool with the full pool's slots, and
+mistakes MLA's expanded prefill for the absorbed form. Its cache writes are kept; the attention itself is replaced.
+"""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.radix_attention import AttentionType
+from sglang.srt.layers.rotary_embedding import factory
+
+from difftest.engines.triton_interpreter.kernels.attention import Mask, Scoring, attend
+from difftest.errors import CouldNotTest
+
+
+def install() -> None:
+    # The name stays, because SGLang goes by it to leave out Triton kernels that only do bookkeeping.
+    register_attention_backend("torch_native")(PagedAttention)
+    # On the CPU device, MLA models ask for a rotary embedding that knows one kind of scaling.
+    factory.get_rope_cpu = lambda *settings: factory.get_rope(*settings[:-1])
+
+
+class PagedAttention(TorchNativeAttnBackend):
+    def __init__(self, model_runner: Any) -> None:
+        super().__init__(model_runner)
+        self._is_latent = model_runner.use_mla_backend
+        self._chunk = model_runner.model_config.attention_chunk_size
+
+    def forward_extend(
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **asked: Any
+    ) -> torch.Tensor:
+        scoring, counts = _scoring(layer, asked), list(forward_batch.extend_seq_lens_cpu)
+        if self._is_latent and not save_kv_cache:
+            if any(forward_batch.extend_prefix_lens_cpu):
+                raise _refusal(layer, "expanded keys over a cached prefix")
+            return self._attend(q, counts, zip(k.split(counts), v.split(counts), strict=True), layer, scoring)
+        super().forward_extend(q.contiguous(), k, v, layer, forward_batch, save_kv_cache)
+        return self._attend(q, counts, self._cached(layer, forward_batch), layer, scoring)
+
+    def forward_decode(
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **asked: Any
+    ) -> torch.Tensor:
+        scoring = _scoring(layer, asked)
+        super().forward_decode(q.contiguous(), k, v, layer, forward_batch, save_kv_cache)
+        return self._attend(q, [1] * forward_batch.batch_size, self._cached(layer, forward_batch), layer, scoring)
+
+    def _keep_buffers(self, query: Any, output: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> None:
+        """The parent calls this once it has stored the new rows, with the layer's [slots, heads, dim] buffers."""
+        self._buffers = keys, values
+
+    _run_sdpa_forward_extend = _run_sdpa_forward_decode = _keep_buffers
+
+    def _cached(self, layer: Any, batch: Any) -> Any:
+        keys, values = self._buffers
+        if keys.element_size() == 1 and {layer.k_scale_float, layer.v_scale_float} - {None, 1.0}:
+            raise _refusal(layer, "a scaled FP8 cache")
+        for request, length in enumerate(batch.seq_lens.tolist()):
+            encoded = 0 if batch.encoder_lens is None else int(batch.encoder_lens[request])
+            span = slice(0, encoded) if layer.is_cross_attention else slice(encoded, encoded + length)
+            slots = self._in_pool(layer, self.req_to_token_pool.req_to_token[batch.req_pool_indices[request], span])
+            yield keys[slots], values[slots]
+
+    def _in_pool(self, layer: Any, slots: torch.Tensor) -> torch.Tensor:
+        pool = self.token_to_kv_pool
+        if not self.use_sliding_window_kv_pool or not pool.layers_mapping[layer.layer_id][1]:
+            return slots.long()
+        if not hasattr(self, "runner_ids"):  # before 1.0
+            return pool.translate_loc_from_full_to_swa(slots.long()).long()
+        from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+
+        return self.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots.long()).long()
+
+    def _attend(self, q: torch.Tensor, counts: list[int], sequences: Any, layer: Any, scoring: Scoring) -> torch.Tensor:
+        queries, mask = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim), self._mask(layer)
+        output = q.new_zeros(len(queries), layer.tp_q_head_num, layer.v_head_dim)
+        start = 0
+        for count, (keys, values) in zip(counts, sequences, strict=True):
+            output[start : start + count] = attend(queries[start : start + count], keys, values, scoring, mask)
+            start += count
+        return output.view_as(q) if layer.qk_head_dim == layer.v_head_dim else output.flatten(1)
+
+    def _mask(self, layer: Any) -> Mask:
+        if layer.is_cross_attention:
+            return Mask(causal=False)
+        reach = layer.sliding_window_size  # models pass their window less one
+        return Mask(
+            causal=layer.attn_type == AttentionType.DECODER,
+            reach=reach if reach is not None and reach > -1 else None,
+            chunk=self._chunk if layer.use_irope else None,
+        )
+
+
+def _scoring(layer: Any, asked: dict[str, Any]) -> Scoring:
+    unknown = [name for name, value in asked.items() if name != "sinks" and value is not None and value is not False]
+    if layer.xai_temperature_len > 0:
+        unknown.append("a temperature that depends on length")
+    if layer.logit_cap and layer.logit_capping_method != "tanh":
+        unknown.append(f"capping by {layer.logit_capping_method}")
+    if layer.pos_encoding_mode != "NONE":
+        unknown.append(f"the position encoding {layer.pos_encoding_mode}")
+    if getattr(layer, "window_anchor_at_start", False):
+        unknown.append("an anchored window")
+    if unknown:
+        raise _refusal(layer, ", ".join(unknown))
+    return Scoring(layer.scaling, layer.logit_cap, asked.get("sinks"))
+
+
+def _refusal(layer: Any, feature: str) -> CouldNotTest:
+    return CouldNotTest(
+        f"The attention of layer {layer.layer_id} asks for {feature}, which difftest's CPU attention lacks. "
+        "Try args: {attention_backend: triton}, or run on a GPU."
+    )

@@ -1,0 +1,32 @@
+"""Names what is substituted in a built model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
+from sglang.srt.runtime_context import attention_backends
+
+from difftest.engines.sglang.cpu.quantised import FP8_METHODS, INTEGER_METHODS, matmul_of
+from difftest.engines.triton_interpreter.kernels.quantised import FP8_NAME, INTEGER_NAME
+
+
+def substitutes(model: Any) -> list[str]:
+    is_float32 = all(p.dtype == torch.float32 for p in model.parameters() if p.is_floating_point())
+    return list(dict.fromkeys(name for module in model.modules() for name in _names(module, is_float32)))
+
+
+def _names(module: Any, is_float32: bool) -> Iterator[str]:
+    if isinstance(module, RadixAttention) and "torch_native" in attention_backends():
+        yield "paged attention"
+    if isinstance(module, RadixLinearAttention) and is_float32:
+        yield "float32 linear-attention prefill (16-bit on a GPU)"
+    method = matmul_of(module)
+    if isinstance(method, UnquantizedFusedMoEMethod):
+        yield "expert matmuls"
+    if isinstance(method, FP8_METHODS):
+        yield FP8_NAME
+    if isinstance(method, INTEGER_METHODS):
+        yield INTEGER_NAME

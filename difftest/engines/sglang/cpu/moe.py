@@ -1,0 +1,98 @@
+"""Mixture of experts: PyTorch in place of the Triton runner, which is what unquantised experts get on CUDA.
+
+SGLang's own fallback drops the routed scale, and knows fewer activations than the runner.
+"""
+
+import ast
+import inspect
+from functools import cache, partial
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+from sglang.srt.layers.moe.topk import TopK
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from difftest.engines.triton_interpreter.kernels import experts
+from difftest.errors import CouldNotTest
+
+
+def install() -> None:
+    UnquantizedFusedMoEMethod.forward_native = _run_experts
+    register_module_module_registration_hook(_note_who_scales)
+    route = TopK.forward_native
+
+    def route_in_float32(self: Any, hidden_states: Any, router_logits: Any, **options: Any) -> Any:
+        """The GPU kernels widen the logits. Scores rounded to 16 bits would tie and choose other experts."""
+        is_fused = self.topk_config.custom_routing_function is None
+        return route(self, hidden_states, router_logits.float() if is_fused else router_logits, **options)
+
+    TopK.forward_native = route_in_float32
+
+
+def _run_experts(self: Any, layer: Any, dispatch_output: Any) -> Any:
+    x, routing, config = dispatch_output.hidden_states, dispatch_output.topk_output, self.moe_runner_config
+    if config.no_combine:
+        raise CouldNotTest("difftest has no CPU version of experts whose outputs stay apart. Run this model on a GPU.")
+    run = experts.Experts(
+        layer.w13_weight,
+        layer.w2_weight,
+        _activation(config),
+        getattr(layer, "w13_weight_bias", None),
+        getattr(layer, "w2_weight_bias", None),
+        config.apply_router_weight_on_input,
+    )
+    output = run(x, routing.topk_weights, routing.topk_ids)
+    if config.routed_scaling_factor is not None and not getattr(layer, "scaled_by_its_block", False):
+        output *= config.routed_scaling_factor
+    return StandardCombineInput(hidden_states=output.to(x.dtype))
+
+
+def _activation(config: Any) -> experts.Activation:
+    name, alpha, limit = config.activation.removesuffix("_rounded"), config.gemm1_alpha, config.gemm1_clamp_limit
+    if not config.is_gated:
+        if name == "relu2":
+            return lambda x: experts.POINTWISE[name](experts.soft_capped(x, limit))
+        if name in ("silu", "gelu"):
+            return experts.POINTWISE[name]
+    elif name == "silu":
+        return _swiglu(config)
+    elif name == "situ":
+        return partial(experts.situ, gate_cap=4.0 if alpha is None else alpha, up_cap=limit)
+    elif name in ("gelu", "gelu_tanh") and alpha is None and limit is None:
+        return partial(experts.gated, experts.POINTWISE[name])
+    raise CouldNotTest(f'difftest has no CPU version of the expert activation "{name}". Run this model on a GPU.')
+
+
+def _swiglu(config: Any) -> experts.Activation:
+    alpha, limit = config.gemm1_alpha, config.gemm1_clamp_limit
+    if alpha is not None:
+        interleaved = config.gate_up_interleaved
+        return partial(experts.swiglu_clamped_before, limit=limit, alpha=alpha, beta=1.0, interleaved=interleaved)
+    if limit is not None:
+        return partial(experts.swiglu_clamped_after, limit=limit)
+    if config.swiglu_limit is not None:
+        return partial(experts.swiglu_clamped_before, limit=config.swiglu_limit)
+    return partial(experts.gated, experts.POINTWISE["silu"])
+
+
+def _note_who_scales(block: torch.nn.Module, name: str, child: Any) -> None:
+    if isinstance(child, FusedMoE):
+        child.scaled_by_its_block = any(map(_scales_off_cuda, type(block).__mro__))
+
+
+@cache
+def _scales_off_cuda(block: type) -> bool:
+    """Some blocks leave the routed scale to the kernel on CUDA only, and apply it themselves elsewhere.
+
+    No attribute says which do, and scaling twice would be a false alarm, so this looks for that branch.
+    """
+    if not block.__module__.startswith("sglang."):
+        return False
+    return any(
+        "not _is_cuda" in ast.unparse(node.test) and "routed_scaling_factor" in ast.unparse(node.body[0])
+        for node in ast.walk(ast.parse(inspect.getsource(block)))
+        if isinstance(node, ast.If)
+    )

@@ -1,0 +1,51 @@
+"""Tells a failure of the CPU route from a failure of the engine, and lends one module a changed view of another."""
+
+import traceback
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from difftest.errors import CouldNotTest
+
+_GPU_PACKAGES = ("sgl_", "flashinfer", "flash_attn", "deep_gemm", "deep_ep", "tilelang", "cutlass")
+_NO_GPU = ("no NVIDIA driver", "No CUDA GPUs", "not compiled with CUDA", "active drivers", "arguments from the 'CPU'")
+
+
+class Overlay:
+    """An object with a few attributes changed. Everyone else goes on seeing the original."""
+
+    def __init__(self, original: Any, **changed: Any) -> None:
+        vars(self).update(changed, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+def refusing_gpu_code(function: Callable) -> Callable:
+    """Code that needs a GPU ends as "could not test": to call it a crash would blame the engine for our route."""
+
+    @wraps(function)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            if not _wants_a_gpu(error, frame.line or ""):
+                raise
+            traceback.print_exc()
+            raise CouldNotTest(
+                f"This model reaches code that difftest cannot run on a CPU: {type(error).__name__} in {frame.name} "
+                f"({str(error).partition(chr(10))[0][:200] or frame.line}). Run it on a GPU."
+            ) from None
+
+    return guarded
+
+
+def _wants_a_gpu(error: Exception, line: str) -> bool:
+    if isinstance(error, ImportError):
+        return (error.name or "").startswith(_GPU_PACKAGES)
+    if isinstance(error, AttributeError):
+        return str(error).startswith("'_OpNamespace'")  # a compiled operator that was never loaded
+    if isinstance(error, AssertionError) and "is_cuda" in line:
+        return True
+    return type(error).__name__ == "InterpreterError" or any(phrase in str(error) for phrase in _NO_GPU)

@@ -1,0 +1,88 @@
+"""The routed experts of a mixture-of-experts layer, and the choice among them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.nn.functional import gelu, linear, relu, silu
+
+Activation = Callable[[torch.Tensor], torch.Tensor]
+
+POINTWISE: dict[str, Activation] = {
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+    "relu2": lambda x: relu(x).square(),
+}
+
+
+def gated(activation: Activation, x: torch.Tensor) -> torch.Tensor:
+    gate, up = x.chunk(2, -1)
+    return activation(gate) * up
+
+
+def swiglu_clamped_before(
+    x: torch.Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0, interleaved: bool = False
+) -> torch.Tensor:
+    """The gate is clamped before its SiLU, as in gpt-oss and DeepSeek-V4."""
+    gate, up = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
+
+
+def swiglu_clamped_after(x: torch.Tensor, limit: float) -> torch.Tensor:
+    """The gate is clamped after its SiLU, as in Step-3.5."""
+    gate, up = x.chunk(2, -1)
+    return silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+
+
+def situ(x: torch.Tensor, gate_cap: float, up_cap: float | None) -> torch.Tensor:
+    """Soft caps in place of clamps, as in Kimi-K3."""
+    gate, up = x.chunk(2, -1)
+    return soft_capped(gate, gate_cap) * gate.sigmoid() * soft_capped(up, up_cap)
+
+
+def soft_capped(x: torch.Tensor, cap: float | None) -> torch.Tensor:
+    return x if cap is None else (x / cap).tanh() * cap
+
+
+@dataclass(frozen=True)
+class Experts:
+    up: torch.Tensor  # [experts, width, hidden]; where gated, the width holds the gate too
+    down: torch.Tensor  # [experts, hidden, intermediate]
+    activation: Activation
+    up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
+    weigh_input: bool = False
+
+    def __call__(self, x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        """[tokens, hidden] and two [tokens, k] -> their weighted sum in float32. Expert -1 is on another rank."""
+        total = torch.zeros(len(x), self.down.shape[1], dtype=torch.float32)
+        for expert in chosen[chosen >= 0].unique().tolist():
+            rows, slots = (chosen == expert).nonzero(as_tuple=True)
+            total.index_add_(0, rows, self._run(expert, x[rows], weights[rows, slots, None].float()))
+        return total
+
+    def _run(self, expert: int, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        inner = _project(x * weight if self.weigh_input else x, self.up, self.up_bias, expert)
+        inner = self.activation(inner.to(x.dtype).float()).to(x.dtype)
+        output = _project(inner, self.down, self.down_bias, expert)
+        return output if self.weigh_input else output * weight
+
+
+def _project(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
+    return linear(x.float(), weight[expert].float(), None if bias is None else bias[expert].float())
+
+
+def choose(
+    scores: torch.Tensor, count: int, bias: torch.Tensor | None, renormalize: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """[tokens, experts] -> weights and experts, [tokens, count]. The bias sways the choice, never the weight."""
+    # Stable, since the GPU kernels break a tie towards the lower index.
+    chosen = (scores if bias is None else scores + bias).argsort(dim=-1, descending=True, stable=True)[:, :count]
+    weights = scores.gather(1, chosen)
+    if renormalize:
+        total = weights.sum(-1, keepdim=True)
+        weights = weights / total.masked_fill(total == 0, 1)
+    return weights, chosen

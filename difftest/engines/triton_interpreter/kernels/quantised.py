@@ -1,0 +1,62 @@
+"""Turns quantised weights back into floats, so that an ordinary matmul can stand in for a quantised one."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.functional import linear
+
+from difftest.errors import CouldNotTest
+
+FP8_NAME = "FP8 matmuls (weight-only: activations are not quantised)"
+INTEGER_NAME = "packed-integer matmuls"
+
+
+def refusal(method: str) -> CouldNotTest:
+    return CouldNotTest(
+        f"difftest has no CPU matmul for {method}: only for linears in FP8 or in compressed-tensors' weight-only "
+        "integers. Run this checkpoint on a GPU."
+    )
+
+
+def matmul(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """As in Marlin, the weight is rounded to the activations' dtype and the activations stay as they are."""
+    return linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def from_packed_integers(
+    packed: torch.Tensor,
+    scale: torch.Tensor,
+    bits: int,
+    zero_point: torch.Tensor | None = None,
+    column_groups: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """compressed-tensors' layout: int32 [out, in * bits / 32] with scales [out, groups] -> float32 [out, in].
+
+    Zero points are packed along the other axis. `column_groups`, [in], is there if the groups are not contiguous.
+    """
+    if 32 % bits:
+        raise refusal(f"{bits}-bit weights")
+    codes = _unpack(packed, bits)
+    if column_groups is None:
+        column_groups = torch.arange(codes.shape[1]) // (codes.shape[1] // scale.shape[1])
+    groups = column_groups.long()
+    zero = 1 << (bits - 1) if zero_point is None else _unpack(zero_point.T, bits).T[: len(codes), groups]
+    return (codes - zero) * scale.float()[:, groups]
+
+
+def _unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32)
+    return ((packed[..., None] >> shifts) & ((1 << bits) - 1)).flatten(-2)
+
+
+def from_fp8(
+    weight: torch.Tensor, scale: torch.Tensor, shard_widths: Sequence[int], block: Sequence[int] | None = None
+) -> torch.Tensor:
+    """FP8 [out, in] -> float32. There is a scale for each block, each row, each fused shard, or the whole."""
+    rows, columns = weight.shape
+    scale = scale.float()
+    if block is not None:
+        return weight.float() * scale[torch.arange(rows) // block[0]][:, torch.arange(columns) // block[1]]
+    if scale.numel() == len(shard_widths):
+        scale = scale.flatten().repeat_interleave(torch.tensor(shard_widths))
+    return weight.float() * scale.reshape(-1, 1)

@@ -1,0 +1,37 @@
+"""Names what is substituted in a built model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from difftest.engines.triton_interpreter.kernels.quantised import FP8_NAME, INTEGER_NAME
+from difftest.engines.vllm.cpu.attention import PagedAttention
+from difftest.engines.vllm.cpu.mla import LatentAttention
+from difftest.engines.vllm.cpu.moe import ExpertMatmuls
+from difftest.engines.vllm.cpu.quantised import Fp8Matmul, IntegerMatmul
+
+_NAMES = {
+    PagedAttention: "paged attention",
+    LatentAttention: "latent attention",
+    ExpertMatmuls: "expert matmuls",
+    IntegerMatmul: INTEGER_NAME,
+    Fp8Matmul: FP8_NAME,
+}
+
+
+def substitutes(model: Any) -> list[str]:
+    found = {type(part) for module in _modules(model) for part in _parts(module)}
+    return [name for kind, name in _NAMES.items() if kind in found]
+
+
+def _modules(model: Any) -> Iterator[Any]:
+    for module in model.modules():
+        yield module
+        # The transformers backend may keep its attention layers outside the module tree.
+        yield from getattr(module, "attention_instances", {}).values()
+
+
+def _parts(module: Any) -> Iterator[Any]:
+    yield getattr(module, "impl", None)
+    for owner in (getattr(module, "quant_method", None), getattr(module, "scheme", None)):
+        yield owner
+        yield from getattr(owner, "__dict__", {}).values()  # each kind of owner has its own name for its kernel

@@ -1,0 +1,77 @@
+"""Quantised linears: vLLM builds, shards and loads the parameters, and these kernels dequantise and multiply."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearKernel
+from vllm.model_executor.kernels.linear.scaled_mm.marlin import MarlinFP8ScaledMMLinearKernel
+from vllm.model_executor.layers.quantization.compressed_tensors import schemes
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.platforms.interface import PlatformEnum
+
+from difftest.engines.triton_interpreter.kernels import quantised
+
+
+def install() -> None:
+    linear.register_linear_kernel(IntegerMatmul, PlatformEnum.OOT, "mp")
+    linear.register_linear_kernel(Fp8Matmul, PlatformEnum.OOT, "fp8")
+    # register_linear_kernel does not reach these tables in every release.
+    linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.OOT] = [Fp8Matmul]
+    linear._POSSIBLE_WFP8A16_KERNELS[PlatformEnum.OOT] = [Fp8Matmul]
+    CompressedTensorsConfig._check_scheme_supported = staticmethod(_is_supported)
+    choose = CompressedTensorsConfig._get_scheme_from_parts
+    CompressedTensorsConfig._get_scheme_from_parts = lambda *args, **kwargs: _checked(choose(*args, **kwargs))
+
+
+def _is_supported(min_capability: int, error: bool = True, match_exact: bool = False) -> bool:
+    """Pass for a card without FP8. vLLM then picks its weight-only scheme, which requantises no fused shards."""
+    return not match_exact and min_capability < schemes.CompressedTensorsW8A8Fp8.get_min_capability()
+
+
+def _checked(scheme: Any) -> Any:
+    if not isinstance(scheme, schemes.CompressedTensorsWNA16 | schemes.CompressedTensorsW8A16Fp8):
+        raise quantised.refusal(type(scheme).__name__)
+    return scheme
+
+
+class IntegerMatmul(MPLinearKernel):
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, None]:
+        return True, None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """Nothing is repacked."""
+        if self.w_q_name != "weight_packed":
+            raise quantised.refusal(type(layer.quant_method).__name__)
+
+    def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        weight = quantised.from_packed_integers(
+            layer.weight_packed.data,
+            layer.weight_scale.data,
+            self.config.weight_type.size_bits,
+            layer.weight_zero_point.data if self.config.zero_points else None,
+            layer.weight_g_idx.data if getattr(self.config, "has_g_idx", False) else None,
+        )
+        return quantised.matmul(x, weight, bias)
+
+
+class Fp8Matmul(MarlinFP8ScaledMMLinearKernel):
+    """A kind of Marlin, so that vLLM prepares the layer for a weight-only kernel."""
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
+        return True, None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """Nothing is repacked."""
+
+    def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        block = layer.weight_block_size
+        stored = layer.weight.data if block else layer.weight.data.T  # vLLM transposes all but block weights
+        scale = layer.weight_scale_inv if hasattr(layer, "weight_scale_inv") else layer.weight_scale
+        return quantised.matmul(x, quantised.from_fp8(stored, scale.data, layer.logical_widths, block), bias)
