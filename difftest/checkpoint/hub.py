@@ -9,10 +9,18 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import (
+    are_progress_bars_disabled,
+    disable_progress_bars,
+    enable_progress_bars,
+    validate_repo_id,
+)
 
 from difftest.checkpoint.folder import CONFIG
+from difftest.checkpoint.safetensors_file import DamagedFile, TensorHeader, read_header
 from difftest.errors import BadUsage, CouldNotTest, DifftestError
+
+_SMALL_FILE = 100_000
 
 
 class Unreachable(CouldNotTest):
@@ -23,11 +31,38 @@ class Unreachable(CouldNotTest):
 class Repository:
     name: str
     revision: str | None
-    files: list[str]
+    sizes: dict[str, int | None]
+
+    @property
+    def files(self) -> list[str]:
+        return list(self.sizes)
+
+    def header(self, file: str) -> dict[str, TensorHeader]:
+        """Read with a range request, so that its cost does not depend on the file's size."""
+        size = self.sizes[file]
+        if size is not None and size < _SMALL_FILE:  # such as a Git LFS pointer that was committed as text
+            return read_header(self.download([file]) / file, file)
+        with _explained(self.name, self.revision):
+            try:
+                found = huggingface_hub.parse_safetensors_file_metadata(self.name, file, revision=self.revision).tensors
+            except errors.SafetensorsParsingError:
+                found = None
+        if found is None:
+            raise DamagedFile("damaged-file", "has no readable safetensors header")
+        tensors = {name: TensorHeader(tuple(entry.shape), entry.dtype, file) for name, entry in found.items()}
+        data = max((entry.data_offsets[1] for entry in found.values()), default=0)
+        if size is not None and size <= data:
+            raise DamagedFile("truncated-file", f"is cut short: it has {size:,} of over {data:,} bytes", tensors)
+        return tensors
 
     def download(self, files: list[str]) -> Path:
-        with _explained(self.name, self.revision):
+        """Only the weights are worth a progress bar."""
+        quiet = not any(file.endswith((".safetensors", ".bin")) and not self._has(file) for file in files)
+        with _explained(self.name, self.revision), _bars_hidden(quiet):
             return Path(huggingface_hub.snapshot_download(self.name, revision=self.revision, allow_patterns=files))
+
+    def _has(self, file: str) -> bool:
+        return isinstance(huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision), str)
 
 
 def repository(model: str, revision: str | None) -> Repository:
@@ -38,13 +73,25 @@ def repository(model: str, revision: str | None) -> Repository:
     if huggingface_hub.constants.HF_HUB_OFFLINE:
         raise Unreachable(f'"{model}" is not a folder, is not fully in the hub cache, and HF_HUB_OFFLINE is set.')
     with _explained(model, revision):
-        info = huggingface_hub.model_info(model, revision=revision, timeout=30)
-    return Repository(model, revision, [file.rfilename for file in info.siblings or []])
+        info = huggingface_hub.model_info(model, revision=revision, timeout=30, files_metadata=True)
+    return Repository(model, revision, {file.rfilename: file.size for file in info.siblings or []})
 
 
 def cached(model: str, revision: str | None) -> Path | None:
     config = huggingface_hub.try_to_load_from_cache(model, CONFIG, revision=revision)
     return Path(config).parent if isinstance(config, str) else None
+
+
+@contextmanager
+def _bars_hidden(hide: bool) -> Iterator[None]:
+    hide = hide and not are_progress_bars_disabled()
+    if hide:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hide:
+            enable_progress_bars()
 
 
 @contextmanager

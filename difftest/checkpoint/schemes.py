@@ -1,16 +1,47 @@
-"""How quantisation formats name their tensors. Imports no torch."""
+"""What a quantisation config promises, and how its format names tensors. Imports no torch."""
 
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from difftest.checkpoint.layers import text_section
+from difftest.checkpoint.layers import text_path, text_section
+from difftest.checkpoint.safetensors_file import TensorHeader
+
+MODELLED = ("compressed-tensors", "fp8", "gptq", "awq")
+"""The methods whose layouts difftest knows."""
+ESTABLISHED = (
+    *("aqlm", "auto-round", "bitnet", "bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit", "eetq", "fbgemm_fp8"),
+    *("fp_quant", "higgs", "hqq", "modelopt", "modelopt_fp4", "modelopt_fp8", "mxfp4", "mxfp8", "quanto", "quark"),
+    *("spqr", "torchao", "vptq", "w4afp8", "w8a8_fp8", "w8a8_int8"),
+)
+"""Other methods that transformers or an engine ships with."""
 
 _SIDE = re.compile(
-    r"(?P<module>.+)\.(?P<role>qweight|qzeros|scales|g_idx|SCB|(weight|input|output|activation)[._]\w[\w.]*|scale)"
+    r"(?P<module>.+)\.(qweight|qzeros|scales|g_idx|SCB|(weight|input|output|activation)[._]\w[\w.]*|scale)"
 )
-_STACKED_SIDE = re.compile(r"(?P<parameter>.+?)_(?P<role>blocks|scales|scale|scale_inv|weight_scale|input_scale)")
+_STACKED_SIDE = re.compile(r"(?P<parameter>.+?)_(blocks|scales|scale|scale_inv|weight_scale|input_scale)")
+_EXEMPTIONS = ("ignore", "ignored_layers", "modules_to_not_convert")
+
+
+class UnknownLayout(Exception):
+    """Its text names the layout."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How one weight, [out, in], is stored."""
+
+    layout: Literal["packed", "plain", "gptq", "awq"]
+    bits: int
+    key: str = ""
+    """Where the settings are, below the quantisation config."""
+    floating: bool = False
+    symmetric: bool = True
+    block: tuple[int | None, int | None] | None = None
+    """The rows and columns that share a scale. None within it means all of them; None for it, one scale or one a row."""
 
 
 def quantization_config(config: dict[str, Any]) -> tuple[str, Any] | None:
@@ -19,7 +50,23 @@ def quantization_config(config: dict[str, Any]) -> tuple[str, Any] | None:
         if config.get(key) is not None:
             return key, config[key]
     nested = text_section(config).get("quantization_config")
-    return None if nested is None else ("text_config.quantization_config", nested)
+    return None if nested is None else (".".join((*text_path(config), "quantization_config")), nested)
+
+
+def method_of(settings: Any) -> str | None:
+    if not isinstance(settings, dict):
+        return None
+    if method := settings.get("quant_method"):
+        return str(method).lower().replace("compressed_tensors", "compressed-tensors")
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return "bitsandbytes"
+    return "modelopt" if "quant_algo" in settings else None
+
+
+def has_own_layout(config: dict[str, Any]) -> bool:
+    """The checkpoint uses an established method whose tensors difftest cannot vouch for."""
+    found = quantization_config(config)
+    return found is not None and method_of(found[1]) in ESTABLISHED
 
 
 def weight_of(name: str) -> str | None:
@@ -29,3 +76,72 @@ def weight_of(name: str) -> str | None:
     if match := _STACKED_SIDE.fullmatch(name):
         return match["parameter"]
     return None
+
+
+def is_cache_scale(name: str) -> bool:
+    return bool(re.search(r"\.(k|v|q|kv|prob)_(scale|zero_point)$", name))
+
+
+def holds_codes(header: TensorHeader) -> bool:
+    """A matrix of narrow integers or floats, which means nothing without its scales."""
+    return len(header.shape) >= 2 and header.dtype.startswith(("I8", "U8", "I16", "I32", "U32", "F8", "F6", "F4"))
+
+
+def is_exempt(settings: dict[str, Any], spellings: Sequence[str]) -> bool:
+    """Whether the config leaves a module in floats, under any of the names that it goes by."""
+    entries = [entry for key in _EXEMPTIONS for entry in settings.get(key) or ()]
+    if method_of(settings) == "compressed-tensors":
+        return any(_matches(entry, spellings) for entry in entries)
+    return any(f".{entry}." in f".{name}." for entry in entries for name in spellings)
+
+
+def scheme_for(settings: dict[str, Any], spellings: Sequence[str]) -> Scheme | None:
+    """The scheme of a linear module, exemptions aside. None if the config quantises no such weight."""
+    method = method_of(settings)
+    if method == "compressed-tensors":
+        return _compressed(settings, spellings)
+    if method == "fp8":
+        block = settings.get("weight_block_size")
+        return Scheme("plain", 8, floating=True, block=(block[0], block[1]) if block else None)
+    variant = str(settings.get("checkpoint_format") or settings.get("version") or method).lower()
+    if method not in MODELLED or variant not in ("gptq", "gptq_v2", "awq", "gemm") or settings.get("dynamic"):
+        raise UnknownLayout(f"{method} ({'per-module settings' if settings.get('dynamic') else variant})")
+    group = settings.get("group_size", settings.get("q_group_size", -1))
+    bits = settings.get("bits", settings.get("w_bit", 4))
+    return Scheme("gptq" if method == "gptq" else "awq", bits, block=(1, group if group > 0 else None))
+
+
+def _compressed(settings: dict[str, Any], spellings: Sequence[str]) -> Scheme | None:
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense" or settings.get("transform_config"):
+        raise UnknownLayout("compressed-tensors with sparse or rotated weights")
+    groups = settings.get("config_groups") or {}
+    if not all(isinstance(group, dict) for group in groups.values()):
+        raise UnknownLayout("compressed-tensors with preset schemes")
+    by_name = (key for key, group in groups.items() if any(_matches(t, spellings) for t in group.get("targets", ())))
+    by_class = (key for key, group in groups.items() if "Linear" in group.get("targets", ()))
+    key = next(by_name, None) or next(by_class, None)
+    weights = groups[key].get("weights") if key else None
+    form = (groups[key].get("format") if key else None) or settings.get("format")
+    if not weights or form == "dense":
+        return None
+    if form not in ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"):
+        raise UnknownLayout(f"compressed-tensors ({form})")
+    strategy = weights.get("strategy") or ("group" if (weights.get("group_size") or 0) > 0 else "channel")
+    blocks = {"tensor": (None, None), "channel": (1, None), "group": (1, weights.get("group_size"))}
+    blocks["block"] = tuple(weights.get("block_structure") or ())  # type: ignore[assignment]
+    if len(blocks.get(strategy, ())) != 2:
+        raise UnknownLayout(f"compressed-tensors (strategy {strategy})")
+    return Scheme(
+        "packed" if form == "pack-quantized" else "plain",
+        weights.get("num_bits", 8),
+        f"config_groups.{key}.weights.",
+        floating=weights.get("type") == "float",
+        symmetric=weights.get("symmetric", True),
+        block=blocks[strategy],
+    )
+
+
+def _matches(entry: str, spellings: Sequence[str]) -> bool:
+    if entry.startswith("re:"):
+        return any(re.match(entry[3:], name) for name in spellings)
+    return entry in spellings

@@ -90,7 +90,7 @@ def _section(default: Any, given: Section, text: tuple[int | None, int], *, towe
     settings = _parent_choices(default) if nested else {}
     settings |= {key: value for key, value in sizes.items() if key in settings or not is_derived(cls, key)}
     if not tower:
-        settings |= _unset_counts(old, sizes) | _token_ids(old) | feature_layers(old)
+        settings |= _unset_counts(old, sizes, hidden // heads) | _token_ids(old) | feature_layers(old)
     for key, sub in subs.items():
         in_tower = tower or bool(TOWER.search(key) or re.search("vq|perceiver|qformer|codec", key))
         settings[key] = _section(sub, given.get(key) or {}, text, tower=in_tower, nested=True)
@@ -159,9 +159,12 @@ def _widths_of_the_text(old: Section, text: tuple[int | None, int], own: str | N
     }
 
 
-def _unset_counts(old: Section, sizes: Section) -> Section:
+def _unset_counts(old: Section, sizes: Section, head: int) -> Section:
     """Counts that a class leaves unset, although it does not work them out either."""
-    counts = {"num_experts_per_tok": 2} if old.get("num_experts_per_tok", 0) is None else {}
+    usual = {"num_experts_per_tok": 2, "head_dim": head}
+    counts = {key: value for key, value in usual.items() if old.get(key, 0) is None}
+    if old.get("is_decoder") is False:
+        counts["is_decoder"] = True
     if "num_key_value_heads" in old:
         counts["num_key_value_heads"] = sizes.get("num_key_value_heads", old["num_key_value_heads"])
     return counts

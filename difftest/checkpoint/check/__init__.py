@@ -1,0 +1,27 @@
+"""The checkpoint stage: do the files agree with each other? Reads JSON and safetensors headers only."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from difftest.checkpoint.check.result import CheckResult
+
+__all__ = ["CheckResult", "check"]
+
+
+def check(
+    model: str,
+    *,
+    revision: str | None = None,
+    modalities: Sequence[str] | None = None,
+    reference_model: str | None = None,
+    trust_remote_code: bool = False,
+) -> CheckResult:
+    """Raises only if ``model`` or ``reference_model`` cannot be found. A malformed checkpoint gives findings."""
+    from difftest.checkpoint.contents import read_contents
+
+    contents = read_contents(model, revision)
+    original = read_contents(reference_model, tensors=False) if reference_model else None
+    from difftest.checkpoint.check.sequence import run_checks
+
+    return run_checks(contents, original, modalities, trust_remote_code)

@@ -1,0 +1,140 @@
+"""What differs from the original model's files. A change may be meant, so each is a warning."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from typing import Any
+
+from difftest.checkpoint.check import wording
+from difftest.checkpoint.check.processor import IMAGES, WHOLE
+from difftest.checkpoint.check.result import CheckResult
+from difftest.checkpoint.check.subject import Subject
+from difftest.checkpoint.check.template import templates
+from difftest.checkpoint.check.tokenizer import GENERATION, SETTINGS, VOCABULARY, token_ids
+from difftest.checkpoint.contents import Contents
+from difftest.checkpoint.folder import CONFIG
+from difftest.checkpoint.keys import leaves
+
+_BOOKKEEPING = re.compile(
+    r"(^|\.)(_\w+|transformers_version|quantization_config|compression_config|added_tokens_decoder|chat_template"
+    r"|name_or_path|is_local|local_files_only|backend)(\.|$)"
+)
+# The same setting, as transformers 4 and 5 spell it.
+_RESPELT = (
+    (r"torch_dtype$", "dtype"),
+    (r"rope_(scaling|parameters)\.(rope_)?type$", "rope_type"),
+    (r"rope_(scaling|parameters)\.", ""),
+    (r"_token\.content$", "_token"),
+)
+_SAYS_NOTHING = (None, "default", {}, [])
+_MOST_KEYS = 12
+
+
+def check_changes(subject: Subject, result: CheckResult) -> None:
+    ours, theirs = subject.contents, subject.original
+    if theirs is None:
+        return
+    if not theirs.config:
+        result.gap(f"The original has no readable {CONFIG}, so changes from it were not listed.")
+        return
+    for file in (CONFIG, GENERATION, SETTINGS):
+        _settings(file, ours.json(file), theirs.json(file), result)
+    _settings(WHOLE if WHOLE in ours.files else IMAGES, _processor(ours), _processor(theirs), result)
+    _vocabulary(ours, theirs, result)
+    _template(ours, theirs, result)
+
+
+def _processor(contents: Contents) -> dict[str, Any]:
+    """transformers 5 nests in one file what transformers 4 spread over three."""
+    parts = {"image_processor": IMAGES, "video_processor": "video_preprocessor_config.json"}
+    return {key: contents.json(file) for key, file in parts.items() if contents.json(file)} | contents.json(WHOLE)
+
+
+def _settings(file: str, ours: dict[str, Any], theirs: dict[str, Any], result: CheckResult) -> None:
+    if not theirs:
+        return
+    result.checked += 1
+    if not ours:
+        result.warning(
+            "lost-file", f"The original has the settings of {file}, and this checkpoint has none.", file=file
+        )
+        return
+    now, before = _comparable(ours), _comparable(theirs)
+    changes = [
+        ("lost-key", key, f"{file} has lost `{key}`, which is {wording.value(value)} in the original.")
+        if name not in now
+        else (
+            "changed-key",
+            now[name][0],
+            f"`{key}` in {file} is {wording.value(now[name][1])}; the original has {wording.value(value)}.",
+        )
+        for name, (key, value) in before.items()
+        if name not in now or now[name][1] != value
+    ]
+    for code, key, message in changes[:_MOST_KEYS]:
+        result.warning(code, message, file=file, key=key)
+    if rest := [key for _, key, _ in changes[_MOST_KEYS:]]:
+        result.warning("changed-key", f"Also lost or changed in {file}: {', '.join(rest)}.", file=file, key=rest[0])
+    if new := {key: value for name, (key, value) in now.items() if name not in before}:
+        listed = wording.some([f"`{key}: {wording.value(value)}`" for key, value in new.items()], _MOST_KEYS)
+        result.warning(
+            "added-key", f"{file} has keys that the original lacks: {listed}.", file=file, key=next(iter(new))
+        )
+
+
+def _comparable(content: dict[str, Any]) -> dict[str, tuple[str, Any]]:
+    """By a spelling that does not depend on the release of transformers: the key as written, and its value."""
+    settings = {}
+    for key, value in leaves(content):
+        name = key
+        for old, new in _RESPELT:
+            name = re.sub(old, new, name)
+        empty = value in _SAYS_NOTHING and (value is not None or "rope" in key or "token" in key)
+        if not _BOOKKEEPING.search(key) and not empty and not re.search(r"_token\.\w+$", name):
+            settings[name] = (key, value)
+    return settings
+
+
+def _vocabulary(ours: Contents, theirs: Contents, result: CheckResult) -> None:
+    now, before = ({**ordinary, **added} for ordinary, added in (token_ids(ours), token_ids(theirs)))
+    if not now or not before:
+        return
+    result.checked += 1
+    if moved := [token for token in before | now if now.get(token) != before.get(token)]:
+        listed = wording.some([wording.value(token) for token in moved])
+        message = f"Against the original, {wording.count(len(moved), 'token')} came, went or changed id: {listed}."
+        result.warning("changed-tokenizer", message, file=VOCABULARY)
+    if not ours.json(VOCABULARY) or not theirs.json(VOCABULARY):
+        return
+    steps = {step: (ours.json(VOCABULARY).get(step), theirs.json(VOCABULARY).get(step)) for step in _STEPS}
+    steps["model.merges"] = (_merges(ours), _merges(theirs))
+    for step, (new, old) in steps.items():
+        if new != old:
+            message = f"`{step}` in {VOCABULARY} is {wording.value(new)}; the original has {wording.value(old)}."
+            result.warning("changed-tokenizer", message, file=VOCABULARY, key=step)
+
+
+_STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder", "truncation", "padding")
+
+
+def _merges(contents: Contents) -> list[str]:
+    merges = contents.json(VOCABULARY)["model"].get("merges") or []
+    return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+
+
+def _template(ours: Contents, theirs: Contents, result: CheckResult) -> None:
+    file, now = next(iter(templates(ours).items()), (None, ""))
+    their_file, before = next(iter(templates(theirs).items()), (None, ""))
+    if file and not their_file:
+        result.warning("changed-template", f"{file} has a chat template, and the original has none.", file=file)
+    elif their_file and not file:
+        result.warning(
+            "lost-template", f"The original has a chat template in {their_file}. It is lost.", file=their_file
+        )
+    elif now.strip() != before.strip():
+        lines = difflib.unified_diff(before.splitlines(), now.splitlines(), n=0, lineterm="")
+        shown = [line[:120] for line in list(lines)[3:] if not line.startswith("@@")][:4]
+        result.warning(
+            "changed-template", f"The chat template in {file} differs from the original's:", *shown, file=file
+        )

@@ -1,0 +1,131 @@
+"""Is there a config, and does transformers build a model from it?"""
+
+from __future__ import annotations
+
+import difflib
+import re
+from typing import Any
+
+import transformers
+
+from difftest.checkpoint.architecture import first_line
+from difftest.checkpoint.check import wording
+from difftest.checkpoint.check.result import CheckResult
+from difftest.checkpoint.check.subject import Subject
+from difftest.checkpoint.contents import Contents
+from difftest.checkpoint.fit.blueprint import draw
+from difftest.checkpoint.folder import CONFIG
+from difftest.checkpoint.keys import leaves
+from difftest.errors import CouldNotTest
+
+_READ_BY_LOADERS = (
+    CONFIG,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
+_UNCHECKED = "Tensor names and shapes were not held against the architecture"
+
+
+def check_config(subject: Subject, result: CheckResult) -> None:
+    contents = subject.contents
+    for file in (file for file in _READ_BY_LOADERS if file in contents.files):
+        result.checked += 1
+        if problem := contents.json_problem(file):
+            result.error("lfs-pointer" if "LFS" in problem else "invalid-json", f"{file} {problem}.", file=file)
+        elif file.endswith("config.json"):
+            _remote_files(subject, file, result)
+    config = contents.config
+    if CONFIG not in contents.files:
+        result.error("missing-config", f"There is no {CONFIG}. Copy it from the original model.", file=CONFIG)
+    elif contents.json_problem(CONFIG):
+        result.gap(f"{_UNCHECKED}, since {CONFIG} cannot be read.")
+    elif not isinstance(config.get("model_type"), str) and not config.get("auto_map"):
+        message = f"{CONFIG} has no `model_type`, by which every loader picks the config class."
+        result.error("invalid-config", message, file=CONFIG, key="model_type")
+    else:
+        _build(subject, result)
+        _architectures(config, result)
+
+
+def _build(subject: Subject, result: CheckResult) -> None:
+    config = subject.contents.config
+    try:
+        subject.blueprint = draw(subject.contents, subject.trust_remote_code)
+    except CouldNotTest as reason:
+        if not config.get("auto_map"):
+            close = difflib.get_close_matches(config["model_type"], transformers.CONFIG_MAPPING.keys(), 1, 0.85)
+            hint = f'Did you mean "{close[0]}"?' if close and close[0] != config["model_type"] else ""
+            lines = (str(reason), hint or "A newer transformers, or an engine's own code, may have one.")
+            result.not_installed("unknown-architecture", *lines, file=CONFIG, key="model_type")
+        result.gap(f"{_UNCHECKED}. {reason}")
+    except Exception as error:  # config classes and constructors reject settings with exceptions of every type
+        cause = first_line(error)
+        if isinstance(error, ImportError) or config.get("auto_map"):
+            # The checkpoint's own code may want other packages, or take settings that transformers' class does not.
+            result.not_installed(
+                "cannot-build", f"The model cannot be built in this installation: {cause}", file=CONFIG
+            )
+        else:
+            message = f"transformers {transformers.__version__} cannot build a model from {CONFIG}: {cause}"
+            result.error("invalid-config", message, file=CONFIG, key=_key_named(config, cause))
+        result.gap(f"{_UNCHECKED}, since it could not be built.")
+
+
+def _key_named(config: dict[str, Any], cause: str) -> str | None:
+    words = set(re.findall(r"\w+", cause))
+    settings = dict(leaves(config))
+    by_name = (key for key in settings if key.rpartition(".")[2] in words and "_" in key)
+    by_value = (key for key, value in settings.items() if isinstance(value, str) and f"'{value}'" in cause)
+    return next(by_name, None) or next(by_value, None)
+
+
+def _architectures(config: dict[str, Any], result: CheckResult) -> None:
+    names, place = config.get("architectures"), {"file": CONFIG, "key": "architectures"}
+    if not isinstance(names, list) or not names:
+        result.warning(
+            "no-architectures", f"{CONFIG} has no `architectures` list, by which the engines pick a class.", **place
+        )
+        return
+    if config.get("auto_map") or config["model_type"] not in transformers.CONFIG_MAPPING:
+        return
+    named = getattr(transformers, str(names[0]), None)
+    theirs = getattr(getattr(named, "config_class", None), "model_type", None)
+    if named is None:
+        message = f"transformers {transformers.__version__} has no class {names[0]}. An engine may have one."
+        result.not_installed("unknown-architecture", message, **place)
+    elif theirs and theirs not in (value for key, value in leaves(config) if key.endswith("model_type")):
+        result.warning(
+            "architecture-mismatch",
+            f'`architectures` names {names[0]}, a "{theirs}" class, but `model_type` is "{config["model_type"]}".',
+            "transformers goes by the type and the engines by the class, so they may build different models.",
+            **place,
+        )
+
+
+def _remote_files(subject: Subject, file: str, result: CheckResult) -> None:
+    absent = _absent_modules(subject.contents, subject.contents.json(file).get("auto_map"))
+    if absent:
+        report = result.error if subject.trust_remote_code else result.warning
+        report(
+            "missing-remote-code",
+            f"`auto_map` in {file} names code that the checkpoint lacks: {wording.some(absent)}.",
+            "Copy it from the original model, or remove `auto_map`.",
+            file=file,
+            key="auto_map",
+        )
+
+
+def _absent_modules(contents: Contents, auto_map: Any) -> list[str]:
+    entries = auto_map.values() if isinstance(auto_map, dict) else [auto_map]
+    classes = [name for entry in entries for name in (entry if isinstance(entry, list) else [entry])]
+    # A name with "--" points into another repository.
+    modules = {f"{name.rpartition('.')[0]}.py" for name in classes if isinstance(name, str) and "--" not in name}
+    return sorted(modules - set(contents.files))

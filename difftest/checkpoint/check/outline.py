@@ -1,0 +1,85 @@
+"""What headers alone can show, for an architecture that transformers cannot build."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from difftest.checkpoint.check import wording
+from difftest.checkpoint.check.result import CheckResult
+from difftest.checkpoint.check.subject import Subject
+from difftest.checkpoint.folder import CONFIG
+from difftest.checkpoint.layers import DRAFT_COUNT, TOWER, layer_count, text_layers, text_path, text_section, text_stack
+from difftest.checkpoint.patterns import filled, in_order, numbers, pattern
+from difftest.checkpoint.safetensors_file import TensorHeader
+
+_EMBEDDINGS = re.compile(r"(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|embeddings)\.weight$")
+
+
+def check_outline(subject: Subject, result: CheckResult) -> None:
+    contents = subject.contents
+    if subject.blueprint is not None or not contents.tensors or not contents.config:
+        return
+    names = [*contents.tensors, *contents.index]
+    result.checked += len(text_layers(contents.tensors))
+    _layers(subject, names, result)
+    _experts(names, result)
+    _embeddings(subject, result)
+
+
+def embeddings(tensors: dict[str, TensorHeader]) -> str | None:
+    found = (name for name, header in tensors.items() if _EMBEDDINGS.search(name) and len(header.shape) == 2)
+    return next((name for name in found if not TOWER.search(name) and not numbers(name)), None)
+
+
+def _layers(subject: Subject, names: list[str], result: CheckResult) -> None:
+    config = subject.contents.config
+    count, stored = layer_count(config), set(text_layers(names).values())
+    if not count or not stored or (subject.contents.damage and not subject.contents.index):
+        return
+    key = ".".join((*text_path(config), "num_hidden_layers")) if "num_hidden_layers" in text_section(config) else None
+    drafts = sum(n for name, n in text_section(config).items() if DRAFT_COUNT.search(name) and type(n) is int)
+    summary = f"The config gives {wording.count(count, 'layer')}, and the files hold {len(stored)}"
+    if absent := [layer for layer in range(min(count, len(names) + 1)) if layer not in stored]:
+        stack = [f"{text_stack(names)}.{layer}" for layer in absent]
+        # A hole is a loss in any architecture. An unknown one may count its layers in some other way.
+        report = result.error if absent[0] < max(stored) or key else result.warning
+        lacking = f"{summary}: there is nothing of {wording.tensors(stack)}."
+        report("missing-tensor", lacking, file=CONFIG, key=key, location=stack[0], layer=absent[0])
+    elif max(stored) >= count + drafts:
+        result.warning("unexpected-tensor", f"{summary}.", file=CONFIG, key=key)
+
+
+def _experts(names: list[str], result: CheckResult) -> None:
+    """Within a layer, every expert has the same tensors."""
+    held: dict[tuple[int, str], set[int]] = defaultdict(set)
+    last: dict[tuple[int, str], int] = defaultdict(int)
+    for name in names:
+        if ".experts.*." in (starred := pattern(name)) and len(found := numbers(name)) == 2:
+            held[found[0], starred].add(found[1])
+            group = (found[0], starred.partition(".experts.")[0])
+            last[group] = max(last[group], min(found[1], len(names)))
+    absent = in_order(
+        filled(starred, (layer, expert))
+        for (layer, starred), experts in held.items()
+        for expert in range(last[layer, starred.partition(".experts.")[0]] + 1)
+        if expert not in experts
+    )
+    if absent:
+        message = f"Other experts of the same layer have these tensors, which are missing: {wording.tensors(absent)}."
+        result.error("missing-tensor", message, location=absent[0], layer=numbers(absent[0])[0])
+
+
+def _embeddings(subject: Subject, result: CheckResult) -> None:
+    config, tensors = subject.contents.config, subject.contents.tensors
+    if name := embeddings(tensors):
+        for key, size in zip(("vocab_size", "hidden_size"), tensors[name].shape, strict=True):
+            stated = text_section(config).get(key)
+            if type(stated) is int and stated != size:
+                result.warning(
+                    "config-mismatch",
+                    f"{name} implies {key} {size} and the config gives {stated}.",
+                    file=CONFIG,
+                    key=".".join((*text_path(config), key)),
+                    location=name,
+                )

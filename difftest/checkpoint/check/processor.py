@@ -1,0 +1,120 @@
+"""Does a multimodal architecture come with a processor that fits it?"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import transformers
+
+from difftest.checkpoint.architecture import builtin_classes
+from difftest.checkpoint.check import wording
+from difftest.checkpoint.check.result import CheckResult
+from difftest.checkpoint.check.subject import Subject
+from difftest.checkpoint.check.tokenizer import has_class, token_ids
+from difftest.checkpoint.contents import Contents
+from difftest.checkpoint.folder import CONFIG
+from difftest.checkpoint.keys import leaves
+
+IMAGES, WHOLE = "preprocessor_config.json", "processor_config.json"
+_TOWER_SECTION = re.compile(r"^((vision|visual|vit|image|audio)\w*_config|visual)$")
+_TOWER_TENSOR = re.compile(r"(^|\.)(vision_(tower|model|encoder)|visual|audio_(tower|model|encoder))\.")
+_SAME_AS = {
+    "patch_size": "patch_size",
+    "merge_size": "spatial_merge_size",
+    "temporal_patch_size": "temporal_patch_size",
+}
+
+
+def check_processor(subject: Subject, result: CheckResult) -> None:
+    contents = subject.contents
+    evidence = _multimodal(contents)
+    if evidence is None or subject.text_only:
+        return
+    result.checked += 1
+    whole = contents.json(WHOLE)
+    nested = any(key in whole for key in ("image_processor", "feature_extractor", "audio_processor", "auto_map"))
+    if IMAGES not in contents.files and not nested and (subject.blueprint or WHOLE not in contents.files):
+        names = contents.config.get("architectures")
+        name = names[0] if isinstance(names, list) and names else contents.config.get("model_type")
+        lacks = f"{WHOLE} sets up no image processor" if WHOLE in contents.files else f"no {WHOLE}"
+        result.error(
+            "missing-processor",
+            f"{name} is a multimodal architecture ({evidence}), but the checkpoint has no processor files: "
+            f"no {IMAGES}, and {lacks}.",
+            "AutoProcessor then fails, or returns the bare tokenizer, which an engine takes for the processor.",
+            "Fix: copy the processor files from the original model, or use it for text alone, with `modalities: [text]`.",
+            file=IMAGES,
+        )
+        return
+    for file in (IMAGES, WHOLE):
+        _classes(contents, file, result)
+        if subject.blueprint is not None:
+            _grid(contents, file, subject.blueprint.model.config, result)
+    _placeholder(contents, result)
+
+
+def _multimodal(contents: Contents) -> str | None:
+    """What shows that the model takes more than text."""
+    config = contents.config
+    classes = builtin_classes(config.get("model_type"))
+    text_class = classes.get("AutoModelForCausalLM")
+    if len(set(classes.values())) > 1 and config.get("architectures") == [text_class]:
+        return None
+    if section := next((key for key in config if _TOWER_SECTION.match(key) and config[key]), None):
+        return f"{CONFIG} has a `{section}`"
+    if not classes and (tensor := next((name for name in contents.tensors if _TOWER_TENSOR.search(name)), None)):
+        return f"it stores {tensor}"
+    return "transformers builds it with a vision tower" if classes and not text_class else None
+
+
+def _classes(contents: Contents, file: str, result: CheckResult) -> None:
+    settings = dict(leaves(contents.json(file)))
+    if any("auto_map" in key for key in settings) or contents.config.get("auto_map"):
+        return
+    for key, name in settings.items():
+        if key.endswith(("processor_class", "processor_type", "extractor_type")) and name and not has_class(str(name)):
+            message = f'`{key}` is "{name}", which transformers {transformers.__version__} does not have.'
+            result.not_installed("unknown-processor-class", message, file=file, key=key)
+
+
+def _grid(contents: Contents, file: str, config: Any, result: CheckResult) -> None:
+    tower = getattr(config, "vision_config", None)
+    for key, value in leaves(contents.json(file)):
+        name = key.removeprefix("image_processor.").removesuffix(".height")
+        theirs = getattr(tower, _SAME_AS[name], None) if name in _SAME_AS else None
+        # Some releases fold the merging of patches into the processor's patch size.
+        merged = type(theirs) is int and name == "patch_size" and value == theirs * _merge(config)
+        if type(value) is int and type(theirs) is int and value != theirs and not merged:
+            result.error(
+                "processor-mismatch",
+                f"`{key}` in {file} is {value}, but the vision tower is built with {_SAME_AS[name]} {theirs}.",
+                f"Fix: {wording.edit(key, theirs, True)} in {file}.",
+                file=file,
+                key=key,
+            )
+
+
+def _merge(config: Any) -> int:
+    size = getattr(config, "spatial_merge_size", 1)
+    return size if type(size) is int else 1
+
+
+def _placeholder(contents: Contents, result: CheckResult) -> None:
+    ordinary, added = token_ids(contents)
+    ids = ordinary | added
+    key = next((key for key in ("image_token_id", "image_token_index") if type(contents.config.get(key)) is int), None)
+    if not ordinary or key is None or (stated := contents.config[key]) < 0:
+        return
+    token = contents.json(WHOLE).get("image_token")
+    if isinstance(token, str) and token in ids and ids[token] != stated:
+        result.error(
+            "image-token-mismatch",
+            f"The processor marks an image with {wording.value(token)}, id {ids[token]}, but `{key}` is {stated}.",
+            f"Fix: {wording.edit(key, ids[token], True)} in {CONFIG}.",
+            file=CONFIG,
+            key=key,
+        )
+    elif stated not in added.values():
+        message = f"`{key}` is {stated}, which is not one of the tokenizer's added tokens."
+        result.warning("image-token-mismatch", message, file=CONFIG, key=key)

@@ -1,0 +1,100 @@
+"""Are the weight files whole, and does the index describe them?"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from difftest.checkpoint.check import wording
+from difftest.checkpoint.check.result import CheckResult
+from difftest.checkpoint.check.subject import Subject
+from difftest.checkpoint.contents import Contents
+from difftest.checkpoint.folder import INDEX, SINGLE, pickle_names
+
+
+def check_shards(subject: Subject, result: CheckResult) -> None:
+    contents = subject.contents
+    result.checked += len(contents.shards)
+    _damage(contents, result)
+    if INDEX in contents.files:
+        result.checked += 1
+        _index(contents, result)
+    elif contents.shards and SINGLE not in contents.shards:
+        result.error(
+            "missing-index",
+            f"The weights are in {wording.some(contents.shards)}, but there is no {INDEX}.",
+            f"transformers finds weights only through that index, or in {SINGLE}.",
+            file=INDEX,
+        )
+    elif not contents.shards and pickle_names(contents.files):
+        result.gap("The weights are pickled .bin files, which have no headers, so no tensor was checked.")
+    elif not contents.shards:
+        result.error("missing-weights", f"There is no {SINGLE}, no {INDEX} and no .bin weights.", file=SINGLE)
+    _duplicates(contents, result)
+
+
+def _damage(contents: Contents, result: CheckResult) -> None:
+    by_code = defaultdict(list)
+    for file, damage in contents.damage.items():
+        by_code[damage.code].append(file)
+    for code, (first, *others) in by_code.items():
+        result.error(
+            code,
+            f"{first} {contents.damage[first]}.",
+            f"The same kind of fault is in {wording.some(others)}." if others else "",
+            "Run `git lfs pull` in the checkpoint's folder." if code == "lfs-pointer" else "Download or save it again.",
+            file=first,
+        )
+
+
+def _index(contents: Contents, result: CheckResult) -> None:
+    if not contents.index:
+        problem = contents.json_problem(INDEX) or "has no `weight_map` from tensor names to files in this folder"
+        result.error("invalid-index", f"{INDEX} {problem}.", file=INDEX, key="weight_map")
+        return
+    if absent := sorted(set(contents.index.values()) - set(contents.files)):
+        stale = SINGLE in contents.shards and SINGLE not in contents.index.values()
+        result.error(
+            "missing-shard",
+            f"{INDEX} names {wording.count(len(absent), 'file')} that the checkpoint lacks: {wording.some(absent)}.",
+            f"The weights are in {SINGLE}, so delete the index." if stale else "Download or upload what is missing.",
+            file=absent[0],
+        )
+    read = {file for file, tensors in contents.shards.items() if tensors or file not in contents.damage}
+    astray = [name for name, file in contents.index.items() if file in read and name not in contents.shards[file]]
+    if astray:
+        first = astray[0]
+        found = f"it is in {contents.tensors[first].file}" if first in contents.tensors else "no shard holds it"
+        result.error(
+            "index-mismatch",
+            f"{INDEX} lists {wording.count(len(astray), 'tensor')} in the wrong file: {wording.tensors(astray)}.",
+            f"It puts {first} in {contents.index[first]}, but {found}. Write the index again from the shards.",
+            file=INDEX,
+            key="weight_map",
+            location=first,
+        )
+    if not absent and (unlisted := [name for name in contents.tensors if name not in contents.index]):
+        result.warning(
+            "index-mismatch",
+            f"{INDEX} leaves out {wording.count(len(unlisted), 'stored tensor')}: {wording.tensors(unlisted)}.",
+            file=INDEX,
+            key="weight_map",
+            location=unlisted[0],
+        )
+    shard_like = [file for file in contents.files if file.startswith("model-") and file.endswith(".safetensors")]
+    if stray := [file for file in shard_like if file not in contents.index.values()]:
+        result.warning("unlisted-shard", f"{INDEX} does not name {wording.some(stray)}.", file=stray[0])
+
+
+def _duplicates(contents: Contents, result: CheckResult) -> None:
+    twice = {
+        name: file for file, shard in contents.shards.items() for name in shard if contents.tensors[name].file != file
+    }
+    if twice:
+        first = next(iter(twice))
+        result.warning(
+            "duplicate-tensor",
+            f"Stored in more than one shard: {wording.tensors(twice)}.",
+            f"{first} is in {twice[first]} and {contents.tensors[first].file}. Which copy wins depends on the loader.",
+            file=twice[first],
+            location=first,
+        )

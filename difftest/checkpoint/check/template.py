@@ -1,0 +1,71 @@
+"""Does the chat template compile and render, and is there only one?"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers.utils import chat_template_utils
+
+from difftest.checkpoint.architecture import first_line
+from difftest.checkpoint.check.result import CheckResult
+from difftest.checkpoint.check.subject import Subject
+from difftest.checkpoint.check.tokenizer import SETTINGS, special_token
+from difftest.checkpoint.contents import Contents
+
+_OWN_FILE = "chat_template.jinja"
+_QUESTION = "Where is the harbour?"
+
+
+def check_template(subject: Subject, result: CheckResult) -> None:
+    found = templates(subject.contents)
+    if not found:
+        return
+    result.checked += 1
+    file, template = next(iter(found.items()))
+    place = {"file": file, "key": None if file == _OWN_FILE else "chat_template"}
+    if rivals := [other for other, text in found.items() if text.strip() != template.strip()]:
+        message = f"{file} and {rivals[0]} hold different chat templates. Which is used depends on the loader."
+        result.warning("template-conflict", message, **place)
+    try:
+        # transformers adds its own tags and filters to Jinja's sandbox, and offers no public way to only compile.
+        compiled = chat_template_utils._compile_jinja_template(template)
+    except Exception as error:
+        if not hasattr(error, "lineno"):
+            raise
+        result.error(
+            "invalid-template", f"The chat template in {file} does not compile: line {error.lineno}: {error}", **place
+        )
+        return
+    if problem := _rendering_problem(compiled, subject.contents):
+        result.warning("invalid-template", f"Given one user message, the chat template in {file} {problem}", **place)
+
+
+def templates(contents: Contents) -> dict[str, str]:
+    """The default chat template in each file that has one, the one that transformers prefers first."""
+    found = {}
+    if _OWN_FILE in contents.files:
+        found[_OWN_FILE] = (contents.folder / _OWN_FILE).read_text(encoding="utf-8", errors="replace")
+    for file in ("chat_template.json", SETTINGS, "processor_config.json"):
+        template = contents.json(file).get("chat_template")
+        if isinstance(template, list):
+            template = next((each.get("template") for each in template if each.get("name") == "default"), None)
+        if isinstance(template, str):
+            found[file] = template
+    return found
+
+
+def _rendering_problem(compiled: Any, contents: Contents) -> str | None:
+    tokens = {role: special_token(contents, role) or "" for role in ("bos_token", "eos_token", "pad_token")}
+    problems = []
+    for content in (_QUESTION, [{"type": "text", "text": _QUESTION}]):
+        try:
+            text = compiled.render(
+                messages=[{"role": "user", "content": content}], add_generation_prompt=True, **tokens
+            )
+        except Exception as error:  # a template may raise anything
+            problems.append(f"fails: {first_line(error)}")
+            continue
+        if _QUESTION in text:
+            return None
+        problems.append("leaves the message out.")
+    return problems[0]

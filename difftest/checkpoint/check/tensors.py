@@ -1,0 +1,220 @@
+"""Does every parameter get a tensor of its shape, and every tensor a parameter?"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from difftest.checkpoint.check import wording
+from difftest.checkpoint.check.result import CheckResult
+from difftest.checkpoint.check.subject import Subject
+from difftest.checkpoint.contents import Contents
+from difftest.checkpoint.fit.blueprint import Blueprint
+from difftest.checkpoint.fit.compare import Fit, compare, is_harmless
+from difftest.checkpoint.fit.explain import Fix, explain
+from difftest.checkpoint.fit.renames import Rename, breaks, find_renames
+from difftest.checkpoint.fit.stored import Stored, stored_weights
+from difftest.checkpoint.folder import CONFIG
+from difftest.checkpoint.layers import TOWER, text_layers
+from difftest.checkpoint.patterns import in_order
+from difftest.checkpoint.schemes import has_own_layout, weight_of
+
+_AT_RANDOM = "transformers fills a missing parameter at random and carries on; an engine may leave it unwritten."
+
+
+def check_tensors(subject: Subject, result: CheckResult) -> None:
+    contents, blueprint = subject.contents, subject.blueprint
+    if blueprint is None or not contents.tensors:
+        subject.weights = stored_weights(contents.tensors)
+        return
+    subject.weights = weights = _weights(contents, blueprint)
+    fit = compare(blueprint, weights)
+    result.checked += len(contents.tensors)
+    renames = find_renames(weights, fit)
+    moved = {old: new for rename in renames for old, new in rename.moved.items()}
+    renamed = {moved.get(name, name): stored for name, stored in weights.items()}
+    before, fit = fit, compare(blueprint, renamed) if moved else fit
+    fixes, subject.blueprint, fit = explain(blueprint, renamed, fit)
+    places = {
+        name: fit.placed.get(moved.get(name, name)) for name in weights if moved.get(name, name) not in fit.misshapen
+    }
+    subject.placed = {name: place for name, place in places.items() if place}
+
+    report = _Report(subject, subject.blueprint, renamed, fit, result)
+    for rename in renames:
+        report.rename(rename, before)
+    for fix in fixes:
+        report.fix(fix)
+    report.misshapen()
+    report.encoded()
+    report.missing()
+    report.unexpected()
+    report.tied()
+
+
+def _weights(contents: Contents, blueprint: Blueprint) -> dict[str, Stored]:
+    needed = {
+        name: header
+        for name, header in contents.tensors.items()
+        if not is_harmless(name) or blueprint.router.route(name).targets
+    }
+    # What the index places in an absent or unreadable shard is reported once, as that shard.
+    unread = [name for name, file in contents.index.items() if not contents.shards.get(file) and not is_harmless(name)]
+    assumed = {(name if name.rpartition(".")[2] in blueprint.leaves else weight_of(name)) or name for name in unread}
+    return dict.fromkeys(assumed, Stored(None)) | stored_weights(needed, blueprint.leaves)
+
+
+class _Report:
+    def __init__(
+        self, subject: Subject, blueprint: Blueprint, weights: dict[str, Stored], fit: Fit, result: CheckResult
+    ) -> None:
+        self.subject, self.blueprint, self.weights, self.fit, self.result = subject, blueprint, weights, fit, result
+        self.layers = text_layers([*weights, *fit.missing])
+
+    def rename(self, rename: Rename, before: Fit) -> None:
+        old, new = next(iter(rename.moved.items()))
+        parts = [part for name in rename.moved for part in self.subject.weights[name].parts]
+        if rename.old and rename.new:
+            how = f"rename `{rename.old}` to `{rename.new}` at the start of their names"
+        else:
+            how = f"remove `{rename.old}` from" if rename.old else f"put `{rename.new}` at"
+            how += " the start of their names"
+        spared = breaks(rename, before)
+        self.result.error(
+            "renamed-tensors",
+            f"{type(self.blueprint.model).__name__} does not load {wording.count(len(parts), 'tensor')}, "
+            f"because it wants other names: {old} should be {new}.",
+            f"Fix: {how}.",
+            f"Leave alone those that already load: {wording.tensors(spared)}." if spared else "",
+            f"By shape they could also be {wording.some(rename.rivals)}." if rename.rivals else "",
+            **self._place(new),
+        )
+
+    def fix(self, fix: Fix) -> None:
+        by_kind = defaultdict(set)
+        for kind, name, _ in fix.mends:
+            by_kind[kind].add(name)
+        first = in_order(by_kind["misshapen"] or by_kind["missing"] or by_kind["unexpected"])[0]
+        place = self._place(first, fix.before) | {"file": CONFIG, "key": fix.key}
+        name, change = fix.key.rpartition(".")[2], wording.edit(fix.key, fix.value, fix.stated)
+        if name == "tie_word_embeddings" and by_kind["missing"]:
+            self.result.error(
+                "missing-tensor",
+                f"{first} is not stored, and the config does not tie it to the embeddings. {_AT_RANDOM}",
+                f"Fix: save it. Or, if the model was trained with a tied head, {change} in {CONFIG}.",
+                **place,
+            )
+            return
+        theirs = f"{'gives' if fix.stated else 'implies'} {wording.value(fix.was)}"
+        self.result.error(
+            "config-mismatch",
+            f"The tensors imply {name} {wording.value(fix.value)} and the config "
+            f"{theirs if fix.stated or fix.was is not None else 'leaves it unset'}.",
+            self._shapes(by_kind["misshapen"], fix.before) if by_kind["misshapen"] else "",
+            f"Missing under the config: {wording.tensors(by_kind['missing'])}." if by_kind["missing"] else "",
+            f"Stored but not loaded: {wording.tensors(by_kind['unexpected'])}." if by_kind["unexpected"] else "",
+            f"Fix: {change} in {CONFIG}.",
+            "If the config is right, restore the missing tensors instead."
+            if not fix.mends - _only(fix, "missing")
+            else "",
+            *(f"It would fit as well to {wording.edit(key, value, True)}." for key, value in fix.alternatives[:2]),
+            **place,
+        )
+
+    def misshapen(self) -> None:
+        if names := self.fit.misshapen:
+            first = in_order(names)[0]
+            flipped = self.weights[first].shape == (self.fit.placed[first].shape or ())[::-1]
+            cause = f"{first} looks transposed." if flipped else "No single config value accounts for it."
+            self.result.error("misshapen-tensor", self._shapes(names, self.fit), cause, **self._place(first))
+
+    def encoded(self) -> None:
+        """Weights stored as something else, under names that no loader here reads."""
+        groups = defaultdict(list)
+        for name in in_order(self.fit.placed):
+            if self.weights[name].foreign:
+                groups[tuple(sorted({part.rpartition(".")[2] for part in self.weights[name].parts}))].append(name)
+        for endings, names in groups.items():
+            spelled = " and ".join(f"`.{ending}`" for ending in endings)
+            if has_own_layout(self.subject.contents.config):
+                self.result.gap(
+                    f"The shapes of {spelled} tensors, which are their quantisation method's own.", names[0]
+                )
+                continue
+            parts = [header for name in names for header in self.weights[name].parts.values()]
+            plain = len(endings) == 1 and parts[0].shape == self.fit.placed[names[0]].shape and "F" in parts[0].dtype
+            self.result.error(
+                "renamed-tensors" if plain else "unknown-weight-format",
+                f"The files hold {wording.count(len(names), 'weight')} as {spelled} in place of `.weight`: "
+                f"{wording.tensors(name.removesuffix('.weight') for name in names)}.",
+                f"transformers skips {wording.count(len(parts), 'such tensor')} and fills the weights at random.",
+                f"Fix: rename {spelled} to `.weight`."
+                if plain
+                else "Fix: convert them back to `.weight`, or load them with the plugin of the tool that wrote them.",
+                **self._place(names[0]),
+            )
+
+    def missing(self) -> None:
+        if any(not tensors for tensors in self.subject.contents.shards.values()) and not self.subject.contents.index:
+            return  # they may be in the file that cannot be read
+        tower = [name for name, place in self.fit.missing.items() if self.blueprint.in_tower(place.parameter)]
+        if text := in_order(self.fit.missing.keys() - set(tower)):
+            lacks = f"The checkpoint lacks {wording.count(len(text), 'tensor')}: {wording.tensors(text)}."
+            self.result.error("missing-tensor", lacks, _AT_RANDOM, "Fix: save it again, whole.", **self._place(text[0]))
+        if tower and not self.subject.text_only:
+            self.result.error(
+                "missing-tensor",
+                f"The checkpoint lacks {wording.count(len(tower), 'tensor')} outside the text model: "
+                f"{wording.tensors(tower)}.",
+                "Fix: copy them from the original model, or use it for text alone, with `modalities: [text]`.",
+                **self._place(in_order(tower)[0]),
+            )
+
+    def unexpected(self) -> None:
+        parts = {part: name for name in self.fit.unexpected for part in self.weights[name].parts or [name]}
+        # Releases often carry a tower's unused head, which every loader skips.
+        for report, in_tower in ((self.result.error, False), (self.result.warning, True)):
+            if names := in_order(part for part in parts if bool(TOWER.search(part)) == in_tower):
+                report(
+                    "unexpected-tensor",
+                    f"{type(self.blueprint.model).__name__} has no parameter for "
+                    f"{wording.count(len(names), 'stored tensor')}: {wording.tensors(names)}.",
+                    "transformers skips them; an engine may skip them or refuse to start.",
+                    "Fix: remove them, or correct the config if they belong to the model.",
+                    **self._place(parts[names[0]]) | {"location": names[0]},
+                )
+
+    def tied(self) -> None:
+        model = self.blueprint.model
+        embeddings = getattr(model.get_input_embeddings(), "weight", None)
+        own = next((name for name, tensor in self.blueprint.state.items() if tensor is embeddings), None)
+        stored = {place.parameter for place in self.fit.placed.values()} & self.blueprint.ties.get(own or "", set())
+        if len(stored) > 1:
+            self.result.gap("The head is tied and also stored. Headers cannot show whether the two are equal.", own)
+        elif stored and own not in stored:
+            self.result.warning(
+                "tied-head",
+                f"The head is tied, and only {stored.pop()} is stored. An engine that skips a tied head gets no embeddings.",
+                f"Fix: store it as {own}.",
+                location=own,
+                file=CONFIG,
+                key="tie_word_embeddings",
+            )
+
+    def _shapes(self, names: Collection[str], fit: Fit) -> str:
+        first = in_order(names)[0]
+        found, wanted = wording.shape(self.weights[first].shape or ()), wording.shape(fit.placed[first].shape or ())
+        others = f" In all, {len(names):,} are misshapen: {wording.tensors(names)}." if len(names) > 1 else ""
+        return f"{first} is {found} where the config gives {wanted}.{others}"
+
+    def _place(self, name: str, fit: Fit | None = None) -> dict[str, Any]:
+        fit = fit or self.fit
+        place = fit.placed.get(name) or fit.missing.get(name)
+        parts = self.weights[name].parts.values() if name in self.weights else ()
+        file = next((header.file for header in parts), next(iter(self.subject.contents.shards)))
+        return {"location": place.parameter if place else name, "layer": self.layers.get(name), "file": file}
+
+
+def _only(fix: Fix, kind: str) -> set[tuple[str, str, int]]:
+    return {fault for fault in fix.mends if fault[0] == kind}

@@ -1,0 +1,57 @@
+"""Phrases that several checks share."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from difftest.checkpoint.patterns import by_pattern, filled, numbers
+
+_MOST_SHOWN = 6
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(items: Collection[str], most: int = _MOST_SHOWN) -> str:
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(list(items)[:most]) + rest
+
+
+def tensors(names: Iterable[str]) -> str:
+    """Names by pattern: ``model.layers.{0-3}.mlp.up_proj.weight``."""
+    return some([_braced(starred, group) for starred, group in by_pattern(names).items()])
+
+
+def shape(sizes: Iterable[int | None]) -> str:
+    return f"[{', '.join('packed' if size is None else str(size) for size in sizes)}]"
+
+
+def value(content: Any) -> str:
+    text = json.dumps(content, ensure_ascii=False)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def edit(key: str, content: Any, stated: bool) -> str:
+    """An instruction such as: add `head_dim: 128` under `text_config`."""
+    section, _, name = key.rpartition(".")
+    where = f" under `{section}`" if section else ""
+    return f"{'set' if stated else 'add'} `{name}: {value(content)}`{where}"
+
+
+def _braced(starred: str, names: list[str]) -> str:
+    columns = zip(*(numbers(name) for name in names), strict=True)
+    return filled(starred, (_ranges(sorted(set(column))) for column in columns))
+
+
+def _ranges(values: list[int]) -> str:
+    runs: list[list[int]] = []
+    for number in values:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1][1:] = [number]
+        else:
+            runs.append([number])
+    text = ",".join("-".join(map(str, run)) for run in runs[:8]) + (",..." if len(runs) > 8 else "")
+    return text if len(values) == 1 else f"{{{text}}}"

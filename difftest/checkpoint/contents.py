@@ -1,0 +1,92 @@
+"""All that can be known of a checkpoint without reading, or downloading, its weights. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from difftest.checkpoint.files import local_folder
+from difftest.checkpoint.folder import CONFIG, INDEX, listing, read_json, shard_names, side_files, weight_map
+from difftest.checkpoint.safetensors_file import DamagedFile, TensorHeader, read_header
+
+
+@dataclass
+class Contents:
+    folder: Path
+    """Holds the small files. The weights of a hub checkpoint may be absent from it."""
+    files: list[str]
+    index: dict[str, str] = field(default_factory=dict)
+    shards: dict[str, dict[str, TensorHeader]] = field(default_factory=dict)
+    damage: dict[str, DamagedFile] = field(default_factory=dict)
+    _parsed: dict[str, dict[str, Any] | ValueError] = field(default_factory=dict)
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorHeader]:
+        return {name: header for shard in self.shards.values() for name, header in shard.items()}
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.json(CONFIG)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if the file is absent or malformed."""
+        content = self._parse(name)
+        return content if isinstance(content, dict) else {}
+
+    def json_problem(self, name: str) -> str | None:
+        content = self._parse(name)
+        return None if isinstance(content, dict) else str(content)
+
+    def _parse(self, name: str) -> dict[str, Any] | ValueError:
+        if name not in self._parsed:
+            try:
+                self._parsed[name] = read_json(self.folder / name) if name in self.files else {}
+            except ValueError as problem:
+                self._parsed[name] = problem
+        return self._parsed[name]
+
+
+def read_contents(model: str, revision: str | None = None, *, tensors: bool = True) -> Contents:
+    if folder := local_folder(model):
+        return _local(folder, tensors)
+    from difftest.checkpoint import hub
+
+    try:
+        repository = hub.repository(model, revision)
+        folder = repository.download([*side_files(repository.files), INDEX])
+
+        def header(shard: str) -> dict[str, TensorHeader]:
+            return read_header(folder / shard, shard) if (folder / shard).is_file() else repository.header(shard)
+
+        return _read(Contents(folder, repository.files), header if tensors else None)
+    except hub.Unreachable:
+        if cached := hub.cached(model, revision):
+            contents = _local(cached, tensors)
+            # Shards that were never downloaded would be reported as missing from the checkpoint.
+            if not tensors or (contents.shards and set(contents.index.values()) <= set(contents.files)):
+                return contents
+        raise
+
+
+def _local(folder: Path, tensors: bool) -> Contents:
+    return _read(
+        Contents(folder, listing(folder)), (lambda name: read_header(folder / name, name)) if tensors else None
+    )
+
+
+def _read(contents: Contents, header: Callable[[str], dict[str, TensorHeader]] | None) -> Contents:
+    if header is None:
+        return contents
+    contents.index = weight_map(contents.folder) if INDEX in contents.files else {}
+    present = [shard for shard in shard_names(contents.files, contents.index) if shard in contents.files]
+    with ThreadPoolExecutor(8) as pool:
+        for shard, reading in zip(present, [pool.submit(header, shard) for shard in present], strict=True):
+            try:
+                contents.shards[shard] = reading.result()
+            except DamagedFile as damage:
+                contents.shards[shard], contents.damage[shard] = damage.tensors, damage
+    return contents

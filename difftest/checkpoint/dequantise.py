@@ -1,0 +1,178 @@
+"""A float32 copy of a quantised checkpoint: the weights that an engine's kernels are meant to compute with."""
+
+from __future__ import annotations
+
+import shutil
+from collections import defaultdict
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from difftest.checkpoint.files import headers, read_config
+from difftest.checkpoint.folder import CONFIG, INDEX, SINGLE, listing, side_files, write_json
+from difftest.checkpoint.layers import text_section
+from difftest.checkpoint.safetensors_file import TensorHeader
+from difftest.checkpoint.schemes import (
+    Scheme,
+    UnknownLayout,
+    holds_codes,
+    is_cache_scale,
+    method_of,
+    quantization_config,
+    scheme_for,
+    weight_of,
+)
+from difftest.errors import CouldNotTest
+
+Parts = dict[str, torch.Tensor]
+"""One weight's tensors, by what follows the module's name."""
+
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight columns
+_KNOWN = {"weight", "weight_packed", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_shape"}
+_KNOWN |= {"weight_g_idx", "qweight", "qzeros", "scales", "scale", "g_idx"}
+
+
+def dequantised(folder: Path, out: Path) -> Path | None:
+    """``out``, or None if ``folder`` is not quantised or stores no quantised tensor."""
+    config, stored = read_config(folder), headers(folder)
+    described = quantization_config(config)
+    coded = {weight_of(name) or name for name, header in stored.items() if holds_codes(header)}
+    if described is None or not coded:
+        return None
+    shards: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for weight, parts in _grouped(stored, coded).items():
+        shards[stored[parts[0]].file][weight] = parts
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        index = {}
+        for number, weights in enumerate(shards.values(), 1):
+            file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+            tensors = {w: _float32(folder, stored, w, parts, described[1], w in coded) for w, parts in weights.items()}
+            save_file(tensors, out / file, metadata={"format": "pt"})
+            index |= dict.fromkeys(tensors, file)
+        if len(shards) > 1:
+            write_json(out / INDEX, {"metadata": {}, "weight_map": index})
+        _copy_side_files(folder, config, out)
+    except (OSError, SafetensorError) as error:
+        raise CouldNotTest(f"Cannot write a float copy of {folder} to {out}: {error}") from error
+    return out
+
+
+def _grouped(stored: dict[str, TensorHeader], coded: set[str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name in stored:
+        if not is_cache_scale(name):
+            owner = weight_of(name)
+            groups[owner if owner in coded else name].append(name)
+    return groups
+
+
+def _float32(
+    folder: Path, stored: dict[str, TensorHeader], weight: str, names: list[str], settings: Any, coded: bool
+) -> torch.Tensor:
+    parts = {}
+    for name in names:  # a weight's parts may lie in different shards
+        with safe_open(folder / stored[name].file, "pt") as shard:
+            parts[_role(weight, name)] = shard.get_tensor(name)
+    if not coded:
+        (tensor,) = parts.values()
+        return tensor.float() if tensor.is_floating_point() else tensor
+    try:
+        scheme = scheme_for(settings if isinstance(settings, dict) else {}, [weight.removesuffix(".weight")])
+        strange = [role for role in parts if role not in _KNOWN and not role.startswith(("input_", "output_", "activ"))]
+        if scheme is None or strange:
+            raise UnknownLayout(f"{method_of(settings)} with `.{(strange or list(parts))[0]}` tensors")
+        return _decoded(scheme, parts, settings).contiguous()
+    except UnknownLayout as layout:
+        raise CouldNotTest(f"{folder}: difftest cannot dequantise {weight}. It does not know {layout}.") from layout
+    except (KeyError, RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
+        raise CouldNotTest(
+            f"{folder}: the tensors of {weight} do not fit the quantisation config. `difftest check` says how."
+        ) from error
+
+
+def _role(weight: str, name: str) -> str:
+    if weight.endswith(".weight"):
+        return name.removeprefix(weight.removesuffix("weight"))
+    # Stacked experts have no module of their own: gate_up_proj, gate_up_proj_scale_inv.
+    return "weight" + name.removeprefix(weight).removeprefix("_weight")
+
+
+def _decoded(scheme: Scheme, parts: Parts, settings: dict[str, Any]) -> torch.Tensor:
+    """[out, in]"""
+    if scheme.layout == "gptq":
+        codes, zeros = _unpacked(parts["qweight"].T, scheme.bits), _unpacked(parts["qzeros"], scheme.bits).T
+        if settings.get("checkpoint_format", "gptq") == "gptq":  # which stores each zero point less one
+            zeros = (zeros + 1) % (1 << scheme.bits)
+        return _scaled(scheme, codes, parts["scales"].T, zeros, parts.get("g_idx"))
+    if scheme.layout == "awq":
+        if scheme.bits != 4:
+            raise UnknownLayout(f"awq with {scheme.bits} bits")
+        codes, zeros = (_unpacked(parts[role], 4).unflatten(1, (-1, 8)) for role in ("qweight", "qzeros"))
+        return _scaled(
+            scheme, codes[..., _AWQ_ORDER].flatten(1).T, parts["scales"].T, zeros[..., _AWQ_ORDER].flatten(1).T
+        )
+    scales = next(
+        parts[role] for role in ("weight_scale_inv", "scale", "weight_scale") if role in parts or role == "weight_scale"
+    )
+    zero_points = None if scheme.symmetric else parts["weight_zero_point"]
+    if scheme.layout == "plain":
+        if parts["weight"].is_floating_point() != scheme.floating:
+            raise UnknownLayout(f"{method_of(settings)} with {parts['weight'].dtype} weights")
+        return _scaled(scheme, parts["weight"], scales, zero_points, parts.get("weight_g_idx"))
+    middle = 1 << (scheme.bits - 1)
+    codes = _unpacked(parts["weight_packed"], scheme.bits) - middle
+    if "weight_shape" in parts:
+        rows, columns = parts["weight_shape"].tolist()
+        if ceil(columns * scheme.bits / 32) != parts["weight_packed"].shape[1] or rows != len(codes):
+            raise ValueError("weight_shape")
+        codes = codes[:, :columns]
+    if zero_points is not None and zero_points.dtype == torch.int32:  # packed down the rows
+        zero_points = _unpacked(zero_points.T, scheme.bits).T[: len(codes)] - middle
+    return _scaled(scheme, codes, scales, zero_points, parts.get("weight_g_idx"))
+
+
+def _unpacked(words: torch.Tensor, bits: int) -> torch.Tensor:
+    """[rows, words] to unsigned [rows, values], the lowest bits first."""
+    if 32 % bits or words.dtype != torch.int32:
+        raise UnknownLayout(f"{bits}-bit values packed in {words.dtype}")
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32)
+    return ((words.unsqueeze(-1) >> shifts) & ((1 << bits) - 1)).flatten(-2)
+
+
+def _scaled(
+    scheme: Scheme,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None = None,
+    groups: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """``codes`` is [..., out, in]; ``scales`` and ``zeros`` have a value per block; ``groups`` is each column's block."""
+    *stacked, rows, columns = codes.shape
+    high, wide = scheme.block or (1 if scales.shape[len(stacked) :][:1] == (rows,) else None, None)
+    grid = (*stacked, ceil(rows / (high or rows)), ceil(columns / (wide or columns)))
+    if groups is None or bool((groups < 0).any()):
+        groups = torch.arange(columns) // (wide or columns)
+
+    def spread(values: torch.Tensor) -> torch.Tensor:
+        if values.ndim == len(grid) and values.shape != grid:
+            raise ValueError("scales")
+        return values.float().reshape(grid)[..., torch.arange(rows) // (high or rows), :][..., groups.long()]
+
+    return (codes.float() if zeros is None else codes.float() - spread(zeros)) * spread(scales)
+
+
+def _copy_side_files(folder: Path, config: dict[str, Any], out: Path) -> None:
+    for name in side_files(listing(folder)):
+        if "quant" not in name or not name.endswith(".json"):
+            (out / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder / name, out / name)
+    for section in (config, text_section(config)):
+        for key in ("quantization_config", "compression_config"):
+            section.pop(key, None)
+        section.update({key: "float32" for key in ("dtype", "torch_dtype") if key in section})
+    write_json(out / CONFIG, config)
