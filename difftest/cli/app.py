@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from difftest import __version__
-from difftest.cli import engines, run
+from difftest.cli import checkpoint, engines, run
 from difftest.cli.exits import Commands
 
 app = typer.Typer(
@@ -35,4 +35,6 @@ def _options(
 
 
 app.command()(run.run)
+app.command()(checkpoint.check)
+app.command()(checkpoint.tiny)
 app.add_typer(engines.app, name="engines")
