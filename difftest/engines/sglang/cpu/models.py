@@ -1,10 +1,12 @@
-"""Places where SGLang's handling of one family goes by the name of the attention backend."""
+"""Places where SGLang treats a model otherwise than on CUDA, because of the device or of the backend's name."""
 
 from typing import Any
 from unittest.mock import patch
 
 from sglang.srt.arg_groups import model_hook
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.layers.layernorm import Gemma4RMSNorm
+from sglang.srt.model_executor import model_runner
 from sglang.srt.models.gemma4_mm import Gemma4ForConditionalGeneration
 from sglang.srt.runtime_context import attention_backends
 
@@ -15,6 +17,15 @@ from difftest.errors import CouldNotTest
 def install() -> None:
     register_resolution_hook("handle_model_specific_adjustments")(_pass_as_flash_attention)
     _refuse_causal_images()
+    # On the CPU device SGLang pads heads and widths to fit the ranks, and trips over models without attention.
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda model_config, *args, **kwargs: model_config
+    Gemma4RMSNorm.forward_native = _always_weighted_norm
+
+
+def _always_weighted_norm(self: Any, x: Any) -> Any:
+    """The fallback skips the weight of an unscaled norm. The kernel does not, and the router keeps its scale there."""
+    shift = self.scale_shift if self.with_scale else 0.0
+    return (self._norm(x.float()) * (self.weight.float() + shift)).type_as(x)
 
 
 def _pass_as_flash_attention(server_args: Any, adjust: Any) -> None:

@@ -6,10 +6,20 @@ What it does not cover (a quantised cache, encoders, per-request masks) goes to 
 from typing import Any
 
 import torch
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
+from vllm.v1.attention.ops import triton_reshape_and_cache_flash
 
+from difftest.engines.triton_interpreter.gaps import Overlay
 from difftest.engines.triton_interpreter.kernels.attention import Mask, Scoring, attend
+
+
+def install() -> None:
+    """TRITON_ATTN's cache write asks the card's generation, to size its tiles and to see that it has FP8."""
+    cuda = Overlay(torch.cuda, get_device_capability=lambda device=None: (9, 0))
+    triton_reshape_and_cache_flash.torch = Overlay(torch, cuda=cuda)
+    triton_reshape_and_cache_flash.current_platform = Overlay(current_platform, has_device_capability=lambda *_: True)
 
 
 def paged_rows(cache: torch.Tensor, blocks: torch.Tensor, length: int) -> torch.Tensor:

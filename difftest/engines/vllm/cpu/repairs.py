@@ -5,12 +5,13 @@ import importlib
 
 import torch
 
+from difftest.engines.triton_interpreter.kernels import wide_matmul
+
 # Each forked engine would otherwise import these again.
 _PRELOADED = (
     "compressed_tensors",
     "vllm.v1.engine.core",
     "vllm.v1.worker.gpu.model_runner",
-    "difftest.engines.vllm.cpu.attention",
     "difftest.engines.vllm.cpu.worker",
 )
 
@@ -20,9 +21,9 @@ def install() -> None:
     importlib.import_module("vllm.v1.worker.cpu.shm")
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.device_index = lambda index: contextlib.nullcontext()  # type: ignore[assignment,misc]
-    from difftest.engines.vllm.cpu import mla, moe, quantised, recurrent
+    from difftest.engines.vllm.cpu import attention, mla, moe, quantised, recurrent
 
-    for part in (recurrent, mla, moe, quantised):
+    for part in (wide_matmul, recurrent, attention, mla, moe, quantised):
         part.install()
     for name in _PRELOADED:
         importlib.import_module(name)
