@@ -20,7 +20,7 @@ def install() -> None:
     # vLLM's own stand-ins for streams, events and pinned memory. The runner binds them at import, so they go first.
     importlib.import_module("vllm.v1.worker.cpu.shm")
     torch.accelerator.current_device_index = lambda: 0
-    torch.accelerator.device_index = lambda index: contextlib.nullcontext()  # type: ignore[assignment,misc]
+    torch.accelerator.device_index = lambda index: contextlib.nullcontext()  # type: ignore[assignment,misc,return-value]
     from difftest.engines.vllm.cpu import attention, mla, moe, quantised, recurrent
 
     for part in (wide_matmul, recurrent, attention, mla, moe, quantised):
