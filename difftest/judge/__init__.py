@@ -1,0 +1,6 @@
+"""Reach findings from a plan, a capture and its replay. The judge knows no engine and loads no model."""
+
+from difftest.judge.evidence import Evidence
+from difftest.judge.verdict import conclude
+
+__all__ = ["Evidence", "conclude"]

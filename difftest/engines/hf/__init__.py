@@ -1,0 +1,1 @@
+"""transformers: the reference that plans a run and replays each capture, and an engine like the others."""

@@ -1,0 +1,1 @@
+"""vLLM, through `vllm.LLM`."""

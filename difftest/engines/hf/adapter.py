@@ -1,0 +1,93 @@
+"""transformers as an engine under test, as when one of its releases is held against another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from difftest.engines.base import Adapter, MediaSink, describe_processor
+from difftest.trace.capture import Launch
+from difftest.trace.plan import PlannedInput, ProcessorSetup
+
+
+class TransformersAdapter(Adapter):
+    distribution = "transformers"
+
+    @classmethod
+    def preload(cls) -> None:
+        from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, PreTrainedModel  # noqa: F401
+
+        import difftest.engines.hf.jobs  # noqa: F401
+
+    def __init__(self, launch: Launch) -> None:
+        from difftest.checkpoint.architecture import parameter_names
+        from difftest.checkpoint.files import headers
+        from difftest.engines.hf.loading import Frontend, load_model
+        from difftest.engines.observe.alignment import Holdings
+        from difftest.engines.observe.caches import CacheLayout
+        from difftest.engines.observe.probe import Probe
+
+        self._probe, self._images = Probe(rank=0), launch.images
+        self._frontend = Frontend(launch.model, launch.trust_remote_code)
+        self._model, _ = load_model(launch.model, launch.dtype, launch.trust_remote_code, launch.args)
+        with self._probe.loading(self._model, "transformers"):
+            tensors = headers(Path(launch.model)) or self._model.state_dict()
+            self._probe.holdings = Holdings(parameter_names(self._model, tensors))
+        layout = CacheLayout()
+        layout.backend = self._model.config._attn_implementation
+        self._probe.ready(self._model.device.type, None, lambda: layout)
+
+    def processor_setup(self) -> ProcessorSetup:
+        return describe_processor(self._frontend.tokenizer, self._frontend.processor if self._images else None)
+
+    def token_ids(self, planned: PlannedInput) -> list[int]:
+        from difftest.engines.hf import encoding
+
+        return encoding.token_ids(planned, self._frontend, self._images)
+
+    def generate(self, requests: Mapping[str, PlannedInput]) -> None:
+        for request, planned in requests.items():
+            self._run(request, planned.ids, planned.decode_ids or [], {})
+
+    def generate_with_images(self, request: str, planned: PlannedInput, keep: MediaSink) -> None:
+        from difftest.engines.hf import encoding
+
+        encoded = encoding.with_images(planned, self._frontend)
+        keep([encoded])
+        self._run(request, encoded["input_ids"][0].tolist(), planned.decode_ids or [], encoded)
+
+    def _run(self, request: str, prompt: list[int], decode: list[int], encoded: dict[str, Any]) -> None:
+        from difftest.engines.hf import cache, encoding
+
+        output = self._step(request, prompt, len(prompt), encoding.model_inputs(prompt, encoded, self._model))
+        for position, token in enumerate(decode, len(prompt)):
+            output = self._step(
+                request, [token], position + 1, cache.decode_inputs(self._model, output, token, position)
+            )
+
+    def _step(self, request: str, ids: list[int], end: int, inputs: dict[str, Any]) -> Any:
+        import torch
+
+        from difftest.engines.hf import cache
+        from difftest.engines.observe.caches import CacheRead
+        from difftest.engines.observe.probe import Scheduled
+
+        reads: list[CacheRead] = []
+
+        def seen(layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+            reads.extend([CacheRead(layer, "key", keys), CacheRead(layer, "value", values)])
+
+        def everything(index: int) -> Iterator[CacheRead]:
+            yield from reads
+            states = cache.states(cache.cache_of(output), self._model.config.get_text_config().num_hidden_layers)
+            yield from (CacheRead(layer, kind, state, rows=False) for layer, kind, state in states)
+
+        watch = cache.RowWatch(seen)
+        self._probe.begin([Scheduled(request, end, ids)])
+        with self._probe.flushing(), torch.no_grad(), watch.over(self._model):
+            output = self._model(**inputs)
+            self._probe.record_caches(everything)
+            self._probe.record_logits(lambda rows: output["logits"][0, rows])
+        self._probe.end()
+        return output

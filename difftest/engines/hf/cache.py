@@ -1,0 +1,89 @@
+"""Read what a transformers model puts into its cache, whether the class is the library's or the checkpoint's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from difftest.engines.hf.loading import accepts
+from difftest.engines.observe.wrapping import wrap
+
+_NAMES = ("cache", "past_key_values", "cache_params")
+_STATES = {"conv": ("conv_states", "conv_cache"), "state": ("recurrent_states", "ssm_states")}
+
+
+class RowWatch:
+    """Sees keys and values on their way in, since a sliding layer's cache keeps only its window."""
+
+    def __init__(self, seen: Callable[[int, torch.Tensor, torch.Tensor], None]) -> None:
+        """`seen(layer, keys, values)` gets [tokens, heads, width]."""
+        self._seen = seen
+        self._undo: dict[int, Callable[[], None]] = {}
+
+    @contextmanager
+    def over(self, model: torch.nn.Module) -> Iterator[None]:
+        """The model makes its own cache, so it is found among the arguments of the blocks."""
+        blocks = [block for stack in model.modules() if isinstance(stack, torch.nn.ModuleList) for block in stack]
+        with ExitStack() as hooks:
+            for block in blocks:
+                hooks.enter_context(block.register_forward_pre_hook(self._find_cache, with_kwargs=True))
+            hooks.callback(self._close)
+            yield
+
+    def _find_cache(self, module: Any, args: Any, kwargs: Any) -> None:
+        for value in (*args, *kwargs.values()):
+            is_cache = "cache" in type(value).__name__.lower() and callable(getattr(value, "update", None))
+            if is_cache and id(value) not in self._undo:
+                self._undo[id(value)] = wrap(value, "update", self._update)
+
+    def _close(self) -> None:
+        while self._undo:
+            self._undo.popitem()[1]()
+
+    def _update(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        values = [*args, *kwargs.values()]
+        tensors = [value for value in values if torch.is_tensor(value) and value.ndim == 4]
+        layer = next((value for value in values if type(value) is int), None)
+        if len(tensors) == 2 and layer is not None:
+            self._seen(layer, *(tensor[0].transpose(0, 1) for tensor in tensors))
+        return original(*args, **kwargs)
+
+
+def cache_of(output: Mapping[str, Any]) -> Any:
+    return next((output[name] for name in _NAMES if output.get(name) is not None), None)
+
+
+def decode_inputs(model: Any, output: Mapping[str, Any], token: int, position: int) -> dict[str, Any]:
+    """For the step after the one that gave `output`."""
+    inputs = {"input_ids": torch.tensor([[token]], device=model.device), "use_cache": True}
+    inputs[next((name for name in _NAMES if accepts(model, name)), _NAMES[1])] = cache_of(output)
+    if accepts(model, "cache_position"):
+        inputs["cache_position"] = torch.tensor([position], device=model.device)
+    return inputs
+
+
+def states(cache: Any, layers: int) -> Iterator[tuple[int, str, torch.Tensor]]:
+    """Copies of (layer, kind, state), with no batch axis. A conv state is [channels, kernel]."""
+    per_layer = getattr(cache, "layers", None) or []
+    for layer in range(layers):
+        for kind, names in _STATES.items():
+            for name in names:
+                held = getattr(per_layer[layer], name, None) if layer < len(per_layer) else None
+                if tensors := _tensors(held) or _tensors(_entry(getattr(cache, name, None), layer)):
+                    yield layer, kind, torch.cat([tensor[0] for tensor in tensors]).cpu()
+                    break
+
+
+def _entry(held: Any, layer: int) -> Any:
+    try:
+        return None if held is None else held[layer]
+    except LookupError:
+        return None
+
+
+def _tensors(held: Any) -> list[torch.Tensor]:
+    values = held.values() if isinstance(held, dict) else held if isinstance(held, list | tuple) else [held]
+    return [value for value in values if torch.is_tensor(value) and value.numel()]

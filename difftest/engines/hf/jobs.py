@@ -1,0 +1,51 @@
+"""What the driver asks of a session on the reference's interpreter."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from difftest.engines.hf import planning, replay, self_check
+from difftest.engines.hf.loading import Reference
+from difftest.trace import records
+from difftest.trace.capture import Capture
+from difftest.trace.plan import Brief, Plan
+
+
+def build_tiny(model_type: str, config: dict[str, Any], out: str) -> None:
+    from difftest.checkpoint.tiny import build
+
+    build(model_type, config, Path(out))
+
+
+def check(model: str, **options: Any) -> dict[str, Any]:
+    from difftest.checkpoint import check as checks
+
+    return dataclasses.asdict(checks.check(model, **options))
+
+
+def dequantise(folder: str, out: str) -> str | None:
+    from difftest.checkpoint.dequantise import dequantised
+
+    copy = dequantised(Path(folder), Path(out))
+    return None if copy is None else str(copy)
+
+
+def plan(folder: str) -> None:
+    records.write(Path(folder, "plan.json"), planning.make_plan(_reference(folder), Path(folder)))
+
+
+def measure(folder: str, root: str, job: str, released: list[str]) -> None:
+    planned, capture = records.read(Path(folder, "plan.json"), Plan), Capture(Path(root), job)
+    if planned.reference is None:
+        measured = self_check.measure(planned, capture)
+    else:
+        measured = replay.measure(_reference(folder), planned, capture, set(released))
+    records.write(capture.folder / "replay.json", measured)
+
+
+@lru_cache(maxsize=1)
+def _reference(folder: str) -> Reference:
+    return Reference(records.read(Path(folder, "brief.json"), Brief))

@@ -1,0 +1,62 @@
+"""Lay the reference's cache out as one rank of an engine holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from difftest.engines.hf.readings import misfit
+
+Arrange = Callable[[torch.Tensor], torch.Tensor]
+
+
+def arrangement(
+    kind: str, engine: torch.Tensor, reference: torch.Tensor, rank: int, ranks: int, rotary: int
+) -> Arrange | None:
+    """The best fitting of the known layouts, or None if none has the engine's shape.
+
+    Both tensors have rows or steps first. `rotary` is the width at the end of a row whose pairs may be interleaved.
+    """
+    candidates = _conv(engine, reference, ranks) if kind == "conv" else _by_head(kind, engine, rank, ranks, rotary)
+    fitting = [arrange for arrange in candidates if arrange(reference).shape == engine.shape]
+    return min(fitting, key=lambda arrange: misfit(engine, arrange(reference)), default=None)
+
+
+def _by_head(kind: str, engine: torch.Tensor, rank: int, ranks: int, rotary: int) -> Iterator[Arrange]:
+    def share(tensor: torch.Tensor) -> torch.Tensor:
+        """With fewer heads than ranks, neighbouring ranks hold the same one."""
+        heads = engine.shape[1]
+        copies = max(1, heads * ranks // tensor.shape[1])
+        return tensor.repeat_interleave(copies, 1)[:, rank * heads : (rank + 1) * heads] if ranks > 1 else tensor
+
+    def like_engine(tensor: torch.Tensor) -> torch.Tensor:
+        same_but_for_ones = [n for n in tensor.shape if n != 1] == [n for n in engine.shape if n != 1]
+        return tensor.reshape(engine.shape) if same_but_for_ones else tensor
+
+    yield lambda tensor: like_engine(share(tensor))
+    if kind == "state":
+        yield lambda tensor: like_engine(share(tensor).mT)
+    elif kind != "value" and rotary % 2 == 0:
+        yield lambda tensor: _regroup(share(tensor), rotary, (2, -1))
+        yield lambda tensor: _regroup(share(tensor), rotary, (-1, 2))
+
+
+def _regroup(tensor: torch.Tensor, width: int, shape: tuple[int, int]) -> torch.Tensor:
+    """Rotary pairs from halves to neighbours, or back. Attention is the same either way."""
+    return torch.cat([tensor[..., :-width], tensor[..., -width:].unflatten(-1, shape).mT.flatten(-2)], -1)
+
+
+def _conv(engine: torch.Tensor, reference: torch.Tensor, ranks: int) -> Iterator[Arrange]:
+    """The engines keep one column fewer than transformers, and some keep the channels last."""
+    if engine.ndim != 3 or reference.ndim != 3:
+        return
+    flipped = engine.shape[1] < engine.shape[2]
+    held = engine.mT if flipped else engine
+    columns = held.shape[2]
+    channels = torch.arange(reference.shape[1])
+    if ranks > 1 and held.shape[1] < len(channels) and columns <= reference.shape[2]:
+        # A rank has a slice of each of several projections, whose sizes only the model code knows.
+        histories = (t[..., -columns:].transpose(0, 1).flatten(1).float() for t in (held, reference))
+        channels = torch.cdist(*histories).argmin(1)
+    yield lambda tensor: tensor[:, channels, -columns:].mT if flipped else tensor[:, channels, -columns:]

@@ -1,0 +1,1 @@
+"""Observation inside the process that runs the model. It is the same for every engine and device."""

@@ -1,0 +1,65 @@
+"""Write one step's tensors to disk as they come."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from difftest.errors import Unreadable
+from difftest.findings import Gap, Stage
+from difftest.trace import records
+from difftest.trace.capture import Span, StepPart
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A blocking copy: engines overwrite their arguments and reuse their output buffers."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+class Step:
+    def __init__(self, prefix: Path, spans: list[Span], rows: int) -> None:
+        self.spans = spans
+        self.rows = rows
+        """The rows that belong to requests. Any after them are padding."""
+        self.calls: dict[str, int] = {}
+        self._prefix = prefix
+        self._parts = 0
+        self._part = StepPart(spans=spans)
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._recent: deque[tuple[str, torch.Tensor]] = deque(maxlen=6)
+
+    def add(self, key: str, copy: torch.Tensor) -> None:
+        """One module's output is mostly the next one's input, and is then stored once."""
+        for earlier, tensor in reversed(self._recent):
+            if tensor is copy or (tensor.dtype == copy.dtype and torch.equal(tensor, copy)):
+                self._part.aliases[key] = earlier
+                return
+        self._tensors[key] = copy
+        self._recent.append((key, copy))
+
+    def gap(self, stage: Stage, location: str | None, reason: str) -> None:
+        self._part.gaps.append(Gap(stage=stage, location=location, reason=reason))
+
+    @contextmanager
+    def reading(self, stage: Stage, location: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Unreadable as error:
+            self.gap(stage, location, str(error))
+
+    def flush(self) -> None:
+        if self._parts and not (self._tensors or self._part.aliases or self._part.gaps):
+            return
+        with records.atomically(Path(f"{self._prefix}-{self._parts:04}.safetensors")) as partial:
+            save_file(self._tensors, partial, metadata={"step": records.dumps(self._part)})
+        self._parts += 1
+        self._part, self._tensors = StepPart(spans=[]), {}

@@ -1,0 +1,162 @@
+"""Start SGLang and send it requests."""
+
+from __future__ import annotations
+
+import inspect
+import multiprocessing
+import os
+import tempfile
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from difftest.engines.base import (
+    MAX_BATCH,
+    Adapter,
+    MediaSink,
+    check_arguments,
+    data_url,
+    describe_processor,
+    forced_tokens,
+    messages_with,
+    on_cpu_route,
+    other_platform,
+)
+from difftest.engines.observe.wrapping import private_api, wrapped
+from difftest.engines.sglang import cpu, plugin
+from difftest.trace.capture import Launch
+from difftest.trace.plan import PlannedInput, ProcessorSetup
+
+
+class _Tokenized(BaseException):
+    """Stops a request once it has its ids. SGLang's own handlers of `Exception` let it through."""
+
+
+class SglangAdapter(Adapter):
+    distribution = "sglang"
+
+    @classmethod
+    def environment(cls, *, gpu: bool, fork: bool) -> dict[str, str]:
+        own_cpu_build = os.environ.get("SGLANG_USE_CPU_ENGINE") == "1"
+        as_shipped = gpu or own_cpu_build or other_platform("sglang.srt.platforms")
+        return {
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "HOST_IP": "127.0.0.1",
+            "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
+            "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
+            **({} if as_shipped else cpu.ENVIRONMENT),
+        }
+
+    @classmethod
+    def preload(cls) -> None:
+        plugin.register()
+        import sglang.srt.entrypoints.openai.serving_chat  # noqa: F401
+        from sglang.srt.entrypoints import engine
+
+        # Engine insists on spawn, and has no setting for it.
+        fork = multiprocessing.get_context("fork")
+        engine.mp = types.SimpleNamespace(Process=fork.Process, Pipe=fork.Pipe, set_start_method=lambda *_, **__: None)
+
+    def __init__(self, launch: Launch) -> None:
+        plugin.register()
+        from sglang.srt.entrypoints.engine import Engine
+        from sglang.srt.server_args import ServerArgs
+
+        check_arguments("sglang", launch.args, inspect.signature(ServerArgs).parameters)
+        os.environ.pop("DUMPER_SERVER_PORT", None)  # it would listen on every interface
+        if allowed := os.environ.get("SGLANG_PLUGINS"):
+            os.environ["SGLANG_PLUGINS"] = f"{allowed},difftest,difftest_cpu"
+        # A file store, so that torch.distributed listens on no port.
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/store"
+        if launch.dtype == "float32":
+            os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", "float32")  # else bfloat16, whatever the model's dtype
+        self._engine = Engine(**(_arguments(launch) | launch.args))
+        self._manager = self._engine.tokenizer_manager
+
+    def processor_setup(self) -> ProcessorSetup:
+        with private_api("the processor", "sglang"):  # Engine shows neither its tokenizer nor its processor
+            return describe_processor(self._manager.tokenizer, self._manager.processor)
+
+    def token_ids(self, planned: PlannedInput) -> list[int]:
+        async def stop(original: Any, tokenized: Any) -> None:
+            raise _Tokenized(list(tokenized.input_ids))
+
+        try:
+            self._send(self._request(planned), stop, max_new_tokens=1)
+        except _Tokenized as tokenized:
+            return list(tokenized.args[0])
+        raise AssertionError("the request went past the tokenizer manager unseen")
+
+    def generate(self, requests: Mapping[str, PlannedInput]) -> None:
+        self._engine.generate(
+            input_ids=[planned.ids for planned in requests.values()],
+            rid=list(requests),
+            sampling_params=[_sampling(planned) for planned in requests.values()],
+            custom_logit_processor=_forcing(),
+        )
+
+    def generate_with_images(self, request: str, planned: PlannedInput, keep: MediaSink) -> None:
+        async def spy(original: Any, tokenized: Any) -> Any:
+            with private_api("the processor's tensors", "sglang"):
+                items = tokenized.mm_inputs.mm_items if tokenized.mm_inputs else []
+                keep([{"pixel_values": item.feature, **item.model_specific_data} for item in items])
+            return await original(tokenized)
+
+        generation = self._request(planned)
+        generation.rid, generation.custom_logit_processor = request, _forcing()
+        self._send(generation, spy, **_sampling(planned))
+
+    def _request(self, planned: PlannedInput) -> Any:
+        from sglang.srt.managers.io_struct import GenerateReqInput
+
+        if not planned.messages:
+            return GenerateReqInput(text=planned.prompt, image_data=[*map(data_url, planned.images)] or None)
+        with private_api("the chat rendering", "sglang"):  # only the HTTP server takes a chat
+            from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
+            from sglang.srt.entrypoints.openai.serving_chat import OpenAIServingChat
+
+            convert = OpenAIServingChat(self._manager, self._engine.template_manager)._convert_to_internal_request
+        messages = messages_with(planned, lambda path: {"type": "image_url", "image_url": {"url": data_url(path)}})
+        return convert(ChatCompletionRequest(model="difftest", messages=messages))[0]
+
+    def _send(self, generation: Any, on_its_way: Any, **sampling: Any) -> None:
+        """As `Engine.generate` does, with a look at what the tokenizer manager hands to the scheduler."""
+        generation.sampling_params = sampling
+        with private_api("the tokenized request", "sglang"):
+            _ = self._manager._send_one_request
+        with wrapped(self._manager, "_send_one_request", on_its_way):
+            self._engine.loop.run_until_complete(anext(self._manager.generate_request(generation, None)))
+
+
+def _arguments(launch: Launch) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "model_path": launch.model,
+        "dtype": launch.dtype,
+        "tp_size": launch.tensor_parallel,
+        "trust_remote_code": launch.trust_remote_code,
+        "skip_tokenizer_init": not launch.has_tokenizer,
+        "disable_cuda_graph": True,
+        "disable_radix_cache": True,  # cached positions are never computed
+        "enable_custom_logit_processor": True,
+        "log_level": "info",
+        # Without these two, the pools take all free memory.
+        "max_total_tokens": max(2048, 4 * launch.max_length),
+        "max_mamba_cache_size": 6 * MAX_BATCH,
+        "max_running_requests": MAX_BATCH,
+    }
+    if launch.multimodal and not launch.images:
+        arguments["enable_multimodal"] = False
+    if on_cpu_route():
+        arguments |= cpu.engine_args(launch.dtype, launch.tensor_parallel)
+    return arguments
+
+
+def _sampling(planned: PlannedInput) -> dict[str, Any]:
+    forced = forced_tokens(planned)
+    return {"temperature": 0, "max_new_tokens": len(forced), "ignore_eos": True, "custom_params": {"forced": forced}}
+
+
+def _forcing() -> str:
+    from difftest.engines.sglang.hooks import Forcing
+
+    return str(Forcing.to_str())

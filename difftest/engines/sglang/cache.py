@@ -1,0 +1,107 @@
+"""Read SGLang's K/V and state pools. No public API shows them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from difftest.engines.observe.caches import CacheLayout, CacheRead
+from difftest.engines.observe.wrapping import private_api
+from difftest.findings import Gap, Stage
+from difftest.trace.capture import CacheShape, Span
+
+
+class Caches(CacheLayout):
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        self._runner = runner
+        self._windows: dict[int, int] = {}
+        """Attention layer -> how many earlier rows it can still read; negative for all."""
+        with private_api("the cache", "sglang"):
+            self._requests, self._pool = runner.req_to_token_pool, runner.token_to_kv_pool
+            self._state_layers = list(getattr(self._requests, "mamba_map", None) or ())
+            backend = getattr(runner.attn_backend, "full_attn_backend", runner.attn_backend)
+            self.backend = type(backend).__name__
+            self._add_attention_layers()
+            self._add_state_layers()
+
+    def read(self, slot: torch.Tensor, span: Span) -> Iterator[CacheRead]:
+        with private_api("the cache", "sglang"):
+            for layer, window in self._windows.items():
+                first = max(0, span.start - window) if window >= 0 else 0
+                rows = self._requests.req_to_token[slot, first : span.start + len(span.ids)].long()
+                if self._in_window_pool(layer):
+                    from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+
+                    rows = self._runner.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, rows)
+                yield from (CacheRead(layer, kind, held[rows]) for kind, held in self._row_pools(layer).items())
+            for layer in self._state_layers:
+                index = self._requests.get_mamba_indices(slot)
+                yield from (
+                    CacheRead(layer, k, held[index], rows=False) for k, held in self._state_pools(layer).items()
+                )
+
+    def _add_attention_layers(self) -> None:
+        from sglang.srt.layers.radix_attention import RadixAttention
+
+        for name, module in self._runner.model.named_modules():
+            # A latent layer has two of these, and the one with a single K/V head reads the cache.
+            if not isinstance(module, RadixAttention) or (self._runner.use_mla_backend and module.tp_k_head_num != 1):
+                continue
+            layer, pools = module.layer_id, self._row_pools(module.layer_id)
+            if any(held.itemsize == 1 for held in pools.values()):
+                self.leave_out_quantised(name)
+            elif any(held.ndim != 3 for held in pools.values()):
+                self.gaps.append(Gap(stage=Stage.CACHE, reason="difftest does not know this K/V pool's layout."))
+            elif layer not in self._windows:
+                window = module.sliding_window_size
+                self._windows[layer] = 0 if window < 0 and self._in_window_pool(layer) else window
+                for kind, held in pools.items():
+                    expected = [module.tp_k_head_num, module.v_head_dim if kind == "value" else module.qk_head_dim]
+                    self.shapes.append(
+                        CacheShape(layer=layer, kind=kind, allocated=[*held.shape[1:]], expected=expected)
+                    )
+
+    def _add_state_layers(self) -> None:
+        expected: dict[tuple[int, str], list[int]] = {}
+        for name, module in self._runner.model.named_modules():
+            if number := re.search(r"\.(\d+)\.", f".{name}."):
+                expected |= {(int(number[1]), kind): shape for kind, shape in _expected_states(module).items()}
+        for layer in self._state_layers:
+            for kind, held in self._state_pools(layer).items():
+                allocated, wanted = [*held.shape[1:]], expected.get((layer, kind))
+                if wanted and kind == "conv" and allocated[0] < allocated[-1]:
+                    wanted = wanted[::-1]  # some pools keep the channels last
+                self.shapes.append(CacheShape(layer=layer, kind=kind, allocated=allocated, expected=wanted))
+
+    def _in_window_pool(self, layer: int) -> bool:
+        return bool(getattr(self._pool, "layers_mapping", {}).get(layer, (0, False))[1])
+
+    def _row_pools(self, layer: int) -> dict[str, torch.Tensor]:
+        """Each [slots, heads, width]."""
+        view = self._pool.layer_router.read(layer)
+        return {"latent": view.key()} if self._runner.use_mla_backend else {"key": view.key(), "value": view.value()}
+
+    def _state_pools(self, layer: int) -> dict[str, torch.Tensor]:
+        held = self._requests.mamba_pool.mamba2_layer_cache(self._requests.mamba_map[layer])
+        pools = {"conv": next(iter(held.conv), None), "state": held.temporal}
+        return {kind: pool for kind, pool in pools.items() if pool is not None and pool.numel()}
+
+
+def _expected_states(module: Any) -> dict[str, list[int]]:
+    """From the sizes that the layer hands to its kernels, which need not be those that the pool was built from."""
+    if hasattr(module, "num_v_heads") and hasattr(module, "conv_weights"):
+        shapes = {"state": [module.num_v_heads, module.head_v_dim, module.head_k_dim]}
+        if torch.is_tensor(weight := module.conv_weights):
+            shapes["conv"] = [len(weight), weight.shape[-1] - 1]
+        return shapes
+    if hasattr(module, "ssm_state_size") and hasattr(module, "head_dim") and hasattr(module, "conv1d"):
+        weight = module.conv1d.weight
+        return {
+            "conv": [len(weight), weight.shape[-1] - 1],
+            "state": [len(module.A), module.head_dim, module.ssm_state_size],
+        }
+    return {}

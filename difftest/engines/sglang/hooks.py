@@ -1,0 +1,147 @@
+"""Tell the probe what an SGLang scheduler is doing. Its public hooks see no loading, no rows and no caches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
+
+from difftest.engines import crash
+from difftest.engines.base import on_cpu_route
+from difftest.engines.observe.probe import Probe, Router, Scheduled
+from difftest.engines.observe.wrapping import private_api, wrap, wrapped
+from difftest.engines.sglang import cpu
+from difftest.engines.sglang.cache import Caches
+from difftest.errors import CouldNotTest, Unreadable
+
+_runners: list[_Steps] = []
+
+
+class Forcing(CustomLogitProcessor):
+    """It does not claim to support uncommitted ids, so the scheduler waits and `output_ids` counts the steps."""
+
+    def __call__(self, logits: torch.Tensor, params: list[dict[str, Any]]) -> torch.Tensor:
+        for row, request in zip(logits, params, strict=True):
+            forced = request["forced"]
+            row.fill_(-torch.inf)
+            row[forced[min(len(request["__req__"].output_ids), len(forced) - 1)]] = 0
+        return logits
+
+
+@cache
+def install() -> None:
+    with private_api("the scheduler", "sglang"):
+        from sglang.srt.managers.scheduler import Scheduler
+        from sglang.srt.model_executor.model_runner import ModelRunner
+
+        wrap(Scheduler, "__init__", _start_scheduler)
+        wrap(Scheduler, "run_event_loop", crash.reporting)
+        wrap(ModelRunner, "load_model", _load_model)
+
+
+def _start_scheduler(original: Any, *args: Any, **kwargs: Any) -> None:
+    with crash.reported():
+        original(*args, **kwargs)
+        for steps in _runners:
+            steps.ready()
+
+
+def _load_model(original: Any, runner: Any) -> None:
+    if runner.is_draft_worker:
+        return original(runner)
+    with private_api("the loader", "sglang"):
+        from sglang.srt.model_loader.loader import DefaultModelLoader
+
+        _ = DefaultModelLoader.load_weights_only
+    probe = Probe(torch.distributed.get_rank(), _residual_stream)
+
+    def load_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with probe.loading(model, _implementation(model)):
+            return original(model, *args, **kwargs)
+
+    with wrapped(DefaultModelLoader, "load_weights_only", load_weights):
+        original(runner)
+    if probe.model is None:  # a loader of its own, which has already repacked the weights
+        with probe.loading(runner.model, _implementation(runner.model)):
+            pass
+    with private_api("the model runner", "sglang"):
+        _runners.append(_Steps(probe, runner))
+    return None
+
+
+def _implementation(model: Any) -> str:
+    return "transformers" if type(model).__module__.endswith(".transformers") else "native"
+
+
+def _residual_stream(output: Any, arguments: Iterable[Any]) -> torch.Tensor | None:
+    stream = next((s for value in arguments if (s := getattr(value, "residual_stream", None)) is not None), None)
+    if stream is None:
+        return None
+    try:
+        return stream.snapshot(output)  # may run a collective: every rank gets here alike
+    except (NotImplementedError, RuntimeError, AttributeError) as error:
+        raise Unreadable(f"SGLang does not show its residual stream here ({error}).") from error
+
+
+class _Steps:
+    def __init__(self, probe: Probe, runner: Any) -> None:
+        from sglang.srt.layers.logits_processor import LogitsProcessor
+        from sglang.srt.layers.moe.topk import TopK
+
+        self._probe, self._runner = probe, runner
+        self._caches: Caches | None = None
+        wrap(runner, "forward", self._forward)
+        for name, module in probe.model.named_modules():
+            if isinstance(module, TopK):
+                probe.routers.append(Router(name, module, "forward", lambda out: getattr(out, "topk_ids", None)))
+            elif isinstance(module, LogitsProcessor):
+                module.register_forward_pre_hook(self._before_logits, with_kwargs=True)
+
+    def ready(self) -> None:
+        self._caches = self._probe.ready(
+            str(self._runner.device), cpu if on_cpu_route() else None, lambda: Caches(self._runner)
+        )
+
+    def _forward(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        probe = self._probe
+        probe.begin(self._scheduled(batch))
+        if (step := probe.step) is None:
+            return original(batch, *args, **kwargs)
+        try:
+            result = original(batch, *args, **kwargs)
+            if getattr(result, "can_run_graph", False):
+                raise CouldNotTest("No hook sees into CUDA graphs. Remove the cuda_graph settings from args.")
+            if (caches := self._caches) is not None:
+                probe.record_caches(lambda index: caches.read(batch.req_pool_indices[index], step.spans[index]))
+            probe.record_sampled(result.logits_output.next_token_logits)
+            return result
+        finally:
+            probe.end()
+
+    def _scheduled(self, batch: Any) -> list[Scheduled]:
+        with private_api("a step's rows", "sglang"):
+            if not batch.rids or batch.forward_mode.is_idle():
+                return []
+            counts = [1] * len(batch.rids) if batch.forward_mode.is_decode() else batch.extend_seq_lens_cpu
+            vocabulary = self._runner.model_config.vocab_size  # an image's tokens carry its hash, far above this
+            ids = iter(token if 0 <= token < vocabulary else -1 for token in batch.input_ids.tolist())
+            requests = zip(batch.rids, batch.seq_lens.tolist(), counts, strict=False)
+            return [Scheduled(request, end, [next(ids) for _ in range(count)]) for request, end, count in requests]
+
+    def _before_logits(self, processor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        from sglang.srt.layers.logits_processor import LogitsMetadata
+
+        def compute(rows: torch.Tensor) -> torch.Tensor:
+            with private_api("the logits", "sglang"):  # the public route gives log-probabilities, as Python lists
+                given = dict(zip(("input_ids", "hidden_states", "lm_head", "logits_metadata"), args, strict=False))
+                given |= kwargs
+                hidden, batch = given["hidden_states"], given["logits_metadata"]
+                metadata = batch if isinstance(batch, LogitsMetadata) else LogitsMetadata.from_forward_batch(batch)
+                selected = hidden[rows.to(hidden.device)]
+                return processor._get_logits(selected, given["lm_head"], metadata, use_logits_buffer=False)
+
+        if self._probe.step is not None:
+            self._probe.record_logits(compute)

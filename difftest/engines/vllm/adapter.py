@@ -1,0 +1,148 @@
+"""Start vLLM and send it requests."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+import inspect
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from difftest.engines.base import (
+    MAX_BATCH,
+    Adapter,
+    MediaSink,
+    check_arguments,
+    data_url,
+    describe_processor,
+    forced_tokens,
+    messages_with,
+    on_cpu_route,
+    other_platform,
+)
+from difftest.engines.observe.wrapping import private_api
+from difftest.engines.vllm import cpu, plugin
+from difftest.errors import CouldNotTest
+from difftest.trace.capture import Launch
+from difftest.trace.plan import PlannedInput, ProcessorSetup
+
+
+class VllmAdapter(Adapter):
+    distribution = "vllm"
+
+    @classmethod
+    def environment(cls, *, gpu: bool, fork: bool) -> dict[str, str]:
+        own_cpu_build = sys.platform == "darwin" or "cpu" in importlib.metadata.version("vllm")
+        as_shipped = gpu or own_cpu_build or other_platform("vllm.platform_plugins")
+        return {
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0" if fork else "1",
+            "VLLM_WORKER_MULTIPROC_METHOD": "fork" if fork else "spawn",
+            **({} if as_shipped else cpu.ENVIRONMENT),
+        }
+
+    @classmethod
+    def preload(cls) -> None:
+        plugin.register()
+        from vllm import LLM  # noqa: F401
+
+        _inspect_models_here()
+
+    def __init__(self, launch: Launch) -> None:
+        plugin.register()
+        from vllm import LLM, EngineArgs
+
+        if allowed := os.environ.get("VLLM_PLUGINS"):
+            os.environ["VLLM_PLUGINS"] = f"{allowed},difftest,difftest_cpu"
+        known = {*inspect.signature(LLM).parameters, *(field.name for field in dataclasses.fields(EngineArgs))}
+        check_arguments("vllm", launch.args, known)
+        if launch.args.get("enforce_eager") is False:
+            raise CouldNotTest("No hook sees into CUDA graphs or compiled code. Remove enforce_eager from args.")
+        self._llm = LLM(**(_arguments(launch) | launch.args))
+
+    def processor_setup(self) -> ProcessorSetup:
+        with private_api("the processor", "vllm"):  # the public API shows only the tokenizer
+            renderer = self._llm.renderer
+            processor = renderer.mm_processor and renderer.mm_processor.info.get_hf_processor()
+            return describe_processor(renderer.tokenizer, processor)
+
+    def token_ids(self, planned: PlannedInput) -> list[int]:
+        return list(self._render(planned)["prompt_token_ids"])
+
+    def generate(self, requests: Mapping[str, PlannedInput]) -> None:
+        for request, planned in requests.items():
+            self._add(request, self._render_text({"prompt_token_ids": planned.ids}), planned)
+        self._drain()
+
+    def generate_with_images(self, request: str, planned: PlannedInput, keep: MediaSink) -> None:
+        prompt = self._render(planned)
+        with private_api("the processor's tensors", "vllm"):  # no public call returns them
+            items = [item.get_data() for items in prompt["mm_kwargs"].values() for item in items if item is not None]
+        keep(items)
+        self._add(request, prompt, planned)
+        self._drain()
+
+    def _render(self, planned: PlannedInput) -> Any:
+        if planned.messages:
+            messages = messages_with(planned, lambda path: {"type": "image_url", "image_url": {"url": data_url(path)}})
+            with private_api("the chat rendering", "vllm"):  # `LLM.chat` gives the ids only after generating
+                render = self._llm._preprocess_chat
+            return render([messages])[0]
+        from PIL import Image
+
+        images = {"multi_modal_data": {"image": [*map(Image.open, planned.images)]}} if planned.images else {}
+        return self._render_text({"prompt": planned.prompt, **images})
+
+    def _render_text(self, prompt: dict[str, Any]) -> Any:
+        with private_api("the prompt rendering", "vllm"):  # `LLM.generate` gives the ids only after generating
+            render = self._llm._preprocess_cmpl
+        return render([prompt])[0]
+
+    def _add(self, request: str, prompt: Any, planned: PlannedInput) -> None:
+        from vllm import SamplingParams
+
+        forced = forced_tokens(planned)
+        sampling = SamplingParams(
+            temperature=0, max_tokens=len(forced), ignore_eos=True, detokenize=False, trace_decode_token_ids=forced
+        )
+        self._llm.llm_engine.add_request(request, prompt, sampling)  # `LLM.generate` takes no request id
+
+    def _drain(self) -> None:
+        while self._llm.llm_engine.has_unfinished_requests():
+            self._llm.llm_engine.step()
+
+
+def _arguments(launch: Launch) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "model": launch.model,
+        "dtype": launch.dtype,
+        "tensor_parallel_size": launch.tensor_parallel,
+        "trust_remote_code": launch.trust_remote_code,
+        "skip_tokenizer_init": not launch.has_tokenizer,
+        "enforce_eager": True,
+        "enable_trace_replay": True,
+        "enable_prefix_caching": False,  # cached positions are never computed
+        "max_model_len": launch.max_length,
+        "max_num_seqs": min(MAX_BATCH, launch.args.get("max_num_batched_tokens") or MAX_BATCH),
+        "mm_processor_cache_gb": 0,
+        "use_tqdm_on_load": False,
+    }
+    if launch.multimodal:
+        arguments["limit_mm_per_prompt"] = {"image": max(launch.images, launch.max_images), "video": 0, "audio": 0}
+    if not {"gpu_memory_utilization", "kv_cache_memory_bytes"} & launch.args.keys():
+        # Given a size in bytes, vLLM uses the share only to check at start-up that so much of the card is free.
+        arguments |= {"kv_cache_memory_bytes": launch.cache_bytes, "gpu_memory_utilization": 0.1}
+    if on_cpu_route():
+        arguments |= cpu.engine_args(launch.dtype, launch.tensor_parallel)
+    return arguments
+
+
+def _inspect_models_here() -> None:
+    """vLLM inspects a new model class in a subprocess, to keep CUDA out of this one. That costs a second import."""
+    from vllm.model_executor.models import registry
+
+    if hasattr(registry, "_run_in_subprocess"):
+        registry._run_in_subprocess = lambda function: function()

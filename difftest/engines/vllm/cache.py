@@ -1,0 +1,107 @@
+"""Read vLLM's paged caches and states. No public API shows them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from difftest.engines.observe.caches import CacheLayout, CacheRead
+from difftest.engines.observe.wrapping import private_api
+from difftest.findings import Gap, Stage
+from difftest.trace.capture import CacheShape, Span
+
+_NULL_BLOCK = 0
+
+
+@dataclass(frozen=True)
+class _Layer:
+    number: int
+    module: Any
+    table: int
+    group: Any
+    """The attention group, which knows the kernel's block size."""
+    widths: dict[str, int]
+    """Kind -> its share of a row. Empty for a layer that holds states."""
+
+
+class Caches(CacheLayout):
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        self._layers: list[_Layer] = []
+        with private_api("the cache", "vllm"):
+            modules = runner.vllm_config.compilation_config.static_forward_context
+            names = {id(module): name for name, module in runner.get_model().named_modules()}
+            groups = [(table, group) for table, groups in enumerate(runner.attn_groups) for group in groups]
+            self.backend = ", ".join(sorted({group.backend.get_name() for _, group in groups})) or None
+            for table, group in groups:
+                for name in group.layer_names:
+                    self._add(names.get(id(modules[name]), name), name, modules[name], table, group)
+
+    def read(self, tables: Any, index: int, span: Span) -> Iterator[CacheRead]:
+        with private_api("the cache", "vllm"):
+            for layer in self._layers:
+                table = tables[layer.table][index : index + 1]
+                yield from _rows(layer, table, span) if layer.widths else _states(layer, table[0], span)
+
+    def _add(self, path: str, name: str, module: Any, table: int, group: Any) -> None:
+        number = re.search(r"\.(\d+)\.", f".{name}.")
+        held, widths = module.kv_cache, _widths(module)
+        if number and hasattr(module, "get_state_shape"):
+            for kind, state, shape in zip(_state_kinds(held), held, module.get_state_shape(), strict=False):
+                self.shapes.append(
+                    CacheShape(layer=int(number[1]), kind=kind, allocated=[*state.shape[1:]], expected=[*shape])
+                )
+        elif number and widths and held.dtype.is_floating_point and held.itemsize > 1:
+            heads = 1 if held.ndim == 3 else held.shape[1]
+            spare = held.shape[-1] - sum(widths.values())
+            for kind, width in widths.items():
+                expected = [1 if kind == "latent" else module.num_kv_heads, width]
+                allocated = [heads, width + spare // len(widths)]
+                self.shapes.append(CacheShape(layer=int(number[1]), kind=kind, allocated=allocated, expected=expected))
+        elif widths:
+            self.leave_out_quantised(path)
+            return
+        else:
+            self.gaps.append(Gap(stage=Stage.CACHE, reason=f"difftest cannot read a {type(module).__name__} cache."))
+            return
+        self._layers.append(_Layer(int(number[1]), module, table, group, widths))
+
+
+def _widths(module: Any) -> dict[str, int]:
+    if hasattr(module, "get_state_shape") or not hasattr(module, "head_size"):
+        return {}
+    if hasattr(module, "kv_lora_rank"):
+        return {"latent": module.head_size}
+    return {"key": module.head_size, "value": getattr(module, "head_size_v", None) or module.head_size}
+
+
+def _state_kinds(states: tuple[torch.Tensor, ...]) -> list[str]:
+    return ["state"] if len(states) == 1 and states[0].ndim > 3 else ["conv", "state"]
+
+
+def _rows(layer: _Layer, table: torch.Tensor, span: Span) -> Iterator[CacheRead]:
+    held = layer.module.kv_cache  # [blocks, heads, tokens, K|V], with any strides; MLA has no head axis
+    held = held[:, None] if held.ndim == 3 else held
+    end, window = span.start + len(span.ids), getattr(layer.module, "sliding_window", None)
+    positions = torch.arange(max(0, span.start - window + 1) if window else 0, end, device=table.device)
+    # Blocks behind a window are given away, and nulled in the table.
+    live = table[0, positions // layer.group.kv_cache_spec.block_size] != _NULL_BLOCK
+    positions = positions[len(live) - int(live.flip(0).cumprod(0).sum()) :]
+    # The table counts in the manager's blocks and the tensor in the kernel's. The conversion reuses a buffer of the
+    # runner's, which is free by now and is filled anew for each step.
+    if getattr(layer.group, "kernel_block_size", None):
+        table = layer.group.map_to_kernel_block_table(table)
+    size = held.shape[2]
+    rows = held[table[0, positions // size].long(), :, positions % size]
+    for kind, values in zip(layer.widths, rows.split([*layer.widths.values()], -1), strict=True):
+        yield CacheRead(layer.number, kind, values)
+
+
+def _states(layer: _Layer, table: torch.Tensor, span: Span) -> Iterator[CacheRead]:
+    block = table[(span.start + len(span.ids) - 1) // layer.group.kv_cache_spec.block_size]
+    for kind, state in zip(_state_kinds(layer.module.kv_cache), layer.module.kv_cache, strict=False):
+        yield CacheRead(layer.number, kind, state[block], rows=False)

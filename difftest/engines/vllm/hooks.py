@@ -1,0 +1,121 @@
+"""Tell the probe what a vLLM worker is doing. vLLM has no public hook into loading, a step's rows, or its caches."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+from difftest.engines import crash
+from difftest.engines.base import on_cpu_route
+from difftest.engines.observe.probe import Probe, Router, Scheduled
+from difftest.engines.observe.wrapping import private_api, wrap, wrapped
+from difftest.engines.vllm import cpu
+from difftest.engines.vllm.cache import Caches
+from difftest.errors import CouldNotTest
+
+
+@cache
+def install() -> None:
+    with private_api("the worker", "vllm"):
+        from vllm.v1.engine.core import EngineCore
+        from vllm.v1.worker.gpu_worker import Worker
+
+        wrap(EngineCore, "__init__", crash.reporting)
+        wrap(Worker, "load_model", _load_model)
+
+
+def _load_model(original: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    probe = Probe(worker.rank)
+
+    def load_weights(original: Any, loader: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if probe.model is not None:  # a loader's parent class, or a draft model
+            return original(loader, model, *args, **kwargs)
+        with probe.loading(model, _implementation(model)):
+            return original(loader, model, *args, **kwargs)
+
+    with crash.reported(), ExitStack() as stack:
+        for loader in _subclasses(BaseModelLoader):
+            if "load_weights" in vars(loader):
+                stack.enter_context(wrapped(loader, "load_weights", load_weights))
+        result = original(worker, *args, **kwargs)
+        if probe.model is None:
+            raise CouldNotTest("difftest cannot watch this load_format of vllm.")
+        with private_api("the model runner", "vllm"):
+            _Steps(probe, worker)
+        return result
+
+
+def _subclasses(parent: type) -> set[type]:
+    return {kind for child in parent.__subclasses__() for kind in (child, *_subclasses(child))}
+
+
+def _implementation(model: Any) -> str:
+    backend = "vllm.model_executor.models.transformers"
+    return (
+        "transformers" if any(type(m).__module__.startswith(backend) for m in (model, *model.children())) else "native"
+    )
+
+
+class _Steps:
+    def __init__(self, probe: Probe, worker: Any) -> None:
+        self._probe, self._runner = probe, worker.model_runner
+        self._caches: Caches | None = None
+        self._tables: Any = None
+        wrap(self._runner, "initialize_kv_cache", self._initialize_kv_cache)
+        wrap(self._runner, "prepare_attn", self._prepare_attn)
+        wrap(self._runner, "execute_model", self._execute_model)
+        wrap(self._runner, "sample", self._sample)
+        wrap(worker, "compile_or_warm_up_model", crash.reporting)
+        wrap(worker, "determine_available_memory", crash.reporting)
+        for name, module in probe.model.named_modules():
+            if hasattr(router := getattr(module, "router", None), "select_experts"):
+                probe.routers.append(Router(name, router, "select_experts", lambda result: result[1]))
+
+    def _initialize_kv_cache(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with crash.reported():
+            result = original(*args, **kwargs)
+        self._caches = self._probe.ready(
+            self._runner.device.type, cpu if on_cpu_route() else None, lambda: Caches(self._runner)
+        )
+        return result
+
+    def _prepare_attn(self, original: Any, batch: Any) -> Any:
+        self._tables, slots = original(batch)
+        with private_api("a step's rows", "vllm"):
+            bounds, ids, ends = batch.query_start_loc_np, batch.input_ids.tolist(), batch.seq_lens.tolist()
+            # vLLM appends a random suffix to a request's id.
+            scheduled = [
+                Scheduled(request.partition("-")[0], ends[index], ids[bounds[index] : bounds[index + 1]])
+                for index, request in enumerate(batch.req_ids)
+            ]
+        self._probe.begin(scheduled)
+        return self._tables, slots
+
+    def _execute_model(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._probe.end()
+        with crash.reported(), self._probe.flushing():
+            result = original(*args, **kwargs)
+            if (step := self._probe.step) is not None and (caches := self._caches) is not None:
+                self._probe.record_caches(lambda index: caches.read(self._tables, index, step.spans[index]))
+            return result
+
+    def _sample(self, original: Any, hidden: Any, *args: Any, **kwargs: Any) -> Any:
+        probe = self._probe
+        if probe.step is None:
+            return original(hidden, *args, **kwargs)
+
+        def compute_logits(original: Any, *args: Any, **kwargs: Any) -> Any:
+            logits = original(*args, **kwargs)
+            probe.record_sampled(logits)
+            return logits
+
+        try:
+            with crash.reported():
+                probe.record_logits(lambda rows: probe.model.compute_logits(hidden[rows.to(hidden.device)]))
+                with wrapped(probe.model, "compute_logits", compute_logits):
+                    return original(hidden, *args, **kwargs)
+        finally:
+            probe.end()

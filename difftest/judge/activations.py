@@ -1,0 +1,117 @@
+"""Given the same input, does each module give the same output?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from difftest.findings import Gap, Stage
+from difftest.judge import routing, rule
+from difftest.judge.evidence import Evidence, Outcome
+from difftest.judge.series import Scored, outcome_of
+from difftest.trace.replay import Series
+
+
+def scored(evidence: Evidence) -> list[Scored]:
+    """Every side of every point, in the order of execution for each input."""
+    dtype = evidence.plan.dtype
+    ties = {(r.input, r.point): routing.ties(r, dtype) for r in evidence.replay.routings}
+    shown = {(s.input, s.point) for s in evidence.replay.series if s.side == "out" and s.key not in evidence.misaligned}
+    silent_mixtures = {
+        (name, _block(evidence, point)): found for (name, point), found in ties.items() if (name, point) not in shown
+    }
+    pixels = pixel_inputs(evidence)
+    results = []
+    for series in evidence.replay.series:
+        if series.side in ("in", "out"):
+            found = ties.get((series.input, series.point)) if series.side == "out" else None
+            # A mixture whose output the engine does not show passes its near ties on to the rest of its block.
+            found = found or silent_mixtures.get((series.input, _block(evidence, series.point)))
+            # A processor may hand over its pixels in float16, whatever the model's dtype.
+            held = rule.coarser(dtype, "float16") if any(series is first for first in pixels) else dtype
+            score = (
+                rule.score(series, held, excused=found.excused, quiet=found.quiet)
+                if found
+                else rule.score(series, held)
+            )
+            results.append(Scored(series, score))
+    return results
+
+
+def pixel_inputs(evidence: Evidence) -> list[Series]:
+    """For each input with images: what the tower's first module is given."""
+    first = {s.input: s for s in evidence.replay.series if s.side == "in" and s.order == 0}
+    return [
+        series
+        for series in first.values()
+        if (point := evidence.plan.point_of(series.point)) and point.tower and not point.block
+    ]
+
+
+def judge(evidence: Evidence) -> Outcome:
+    blind = {point: reason for aligned in evidence.aligned for point, reason in aligned.blind.items()}
+    pixels = pixel_inputs(evidence)
+    items = [item for item in scored(evidence) if item.series.key not in evidence.misaligned]
+    previous = {id(item): before.series for before, item in zip(items, items[1:], strict=False)}
+    judged = [
+        item
+        for item in items
+        if not (item.series.side == "out" and item.series.point in blind) and not any(item.series is s for s in pixels)
+    ]
+
+    def describe(item: Scored, extent: str) -> dict[str, Any]:
+        before = previous.get(id(item))
+        return _describe(
+            evidence, item.series, before if before and before.input == item.series.input else None, extent
+        )
+
+    outcome = outcome_of(evidence, Stage.ACTIVATIONS, judged, describe)
+    outcome.gaps += [Gap(stage=Stage.ACTIVATIONS, location=point, reason=reason) for point, reason in blind.items()]
+    outcome.gaps += _gaps(evidence)
+    return outcome
+
+
+def _describe(evidence: Evidence, series: Series, before: Series | None, extent: str) -> dict[str, Any]:
+    point = evidence.plan.point_of(series.point)
+    assert point is not None
+    built = [f"Built by {aligned.classes[point.name]}" for aligned in evidence.aligned if point.name in aligned.classes]
+    if series.side == "out" and point.kind == "part":
+        lines = ["Given the same input, it gives another output than the reference.", extent, *built[:1]]
+        return {"code": "output", "location": point.name, "message": "\n".join(lines)}
+    if series.side == "out":
+        headline = "The block's output differs, by more than the parts that were compared account for."
+        return {"code": "block-output", "location": point.name, "message": "\n".join([headline, extent, *built[:1]])}
+    earlier = before and evidence.plan.point_of(before.point)
+    if not point.tower and (earlier is None or earlier.tower):
+        merged = ", with the image's features merged in," if evidence.input(series.input).images else ""
+        message = f"The embeddings that enter the first layer{merged} differ.\n{extent}"
+        return {"code": "embeddings", "location": evidence.plan.embedding, "layer": None, "message": message}
+    holder = evidence.plan.point_of((earlier and earlier.block) or point.block or point.name)
+    assert holder is not None
+    since = f" It was last compared at {earlier.name}, so the fault lies between the two." if earlier else ""
+    message = f"The value that reaches {point.name} differs.{since}\n{extent}"
+    return {"code": "between-modules", "location": holder.name, "layer": holder.layer, "message": message}
+
+
+def _block(evidence: Evidence, name: str) -> str:
+    point = evidence.plan.point_of(name)
+    return (point and point.block) or name
+
+
+def _gaps(evidence: Evidence) -> Iterator[Gap]:
+    def gap(point: str, reason: str) -> Gap:
+        inside = " It is judged with its block." if _block(evidence, point) != point else ""
+        return Gap(stage=Stage.ACTIVATIONS, location=point, reason=reason + inside)
+
+    found = {point for aligned in evidence.aligned for point in aligned.modules}
+    unaligned = {point: reason for aligned in evidence.aligned for point, reason in aligned.unaligned.items()}
+    yield from (gap(point, reason) for point, reason in unaligned.items() if point not in found)
+    for point, what in evidence.replay.silent.items():
+        if point in found:
+            yield gap(point, f"The engine did not show {what}: the module is fused away, or was not called.")
+    for key in sorted(evidence.misaligned):
+        point, _, side = key.rpartition("|")
+        yield gap(point, f"Its {side}put means something else in the engine, though what follows from it agrees.")
+    for mismatch in evidence.replay.mismatches:
+        if mismatch.side in ("in", "out"):
+            yield gap(mismatch.point, f"Its {mismatch.side}put has another shape in the engine.")

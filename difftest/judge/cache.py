@@ -1,0 +1,130 @@
+"""Same kinds, shapes and contents of K/V, latent, conv and recurrent state, in each layer?"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from difftest.checkpoint.keys import keys_with_value
+from difftest.findings import Finding, Gap, Stage
+from difftest.judge import activations, rule
+from difftest.judge.evidence import Evidence, Moment, Outcome
+from difftest.judge.series import Scored, is_cache, outcome_of
+from difftest.trace.capture import CacheShape
+
+_NAMES = {"key": "keys", "value": "values", "latent": "latent rows", "conv": "conv state", "state": "recurrent state"}
+_UNRELATED = 0.5
+_AT_LOAD = -1
+
+
+def judge(evidence: Evidence) -> Outcome:
+    dtype = evidence.plan.dtype
+    # An engine may keep a cache in a narrower dtype than the model's.
+    items = [Scored(s, rule.score(s, rule.coarser(dtype, s.dtype))) for s in evidence.replay.series if is_cache(s)]
+    foreign = _in_unknown_layouts(evidence, items)
+    judged = [
+        item
+        for item in items
+        if item.series.key not in foreign and f"{item.series.point}|in" not in evidence.misaligned
+    ]
+    outcome = outcome_of(evidence, Stage.CACHE, judged, _describe)
+    shapes = {(shape.layer, shape.kind, str(shape)): shape for ready in evidence.ready for shape in ready.caches}
+    for shape in shapes.values():
+        outcome.compared += shape.expected is not None
+        if shape.expected is not None and _sizes(shape.expected) != _sizes(shape.allocated):
+            outcome.timed.append((Moment(_AT_LOAD, shape.layer, 0, False, 0), _misshapen(evidence, shape)))
+    outcome.measures["shapes"] = _side_by_side(evidence, [*shapes.values()])
+    outcome.gaps += _gaps(evidence, items, foreign)
+    return outcome
+
+
+def _describe(item: Scored, extent: str) -> dict[str, Any]:
+    series = item.series
+    message = f"The cached {_NAMES[series.side]} of layer {series.layer} and the reference's differ.\n{extent}"
+    return {"code": f"cache-{series.side}", "location": series.point, "message": message}
+
+
+def _in_unknown_layouts(evidence: Evidence, items: list[Scored]) -> set[str]:
+    """Caches that are nothing like the reference's, while every decode step that read them was right."""
+    outputs = [item for item in activations.scored(evidence) if item.series.side == "out"]
+    decoded = {i.series.point for i in outputs if i.series.positions[-1] >= len(evidence.input(i.series.input).ids)}
+    sound = decoded - {item.series.point for item in outputs if item.score.first is not None}
+    alike = {i.series.key for i in items if not i.score.finite or statistics.median(i.series.error) < _UNRELATED}
+    return {item.series.key for item in items if item.series.point in sound} - alike
+
+
+def _sizes(shape: list[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _misshapen(evidence: Evidence, shape: CacheShape) -> Finding:
+    assert shape.expected is not None
+    lines = [
+        f"Layer {shape.layer} expects its {_NAMES[shape.kind]} as {shape.expected}, "
+        f"and the engine allocated {shape.allocated}."
+    ]
+    if held := evidence.plan.cache_shapes.get(str(shape.layer), {}).get(shape.kind):
+        lines.append(f"The reference holds {held}.")
+    key = None
+    for sizes in dict.fromkeys(
+        pair for pair in zip(shape.expected, shape.allocated, strict=False) if len(set(pair)) > 1
+    ):
+        for whose, size in zip(("layer's", "pool's"), sizes, strict=True):
+            # A rank holds its share of the heads.
+            keys = keys_with_value(evidence.config, size) or keys_with_value(
+                evidence.config, size * len(evidence.ready)
+            )
+            keys = [name for name in keys if any(word in name for word in ("head", "state", "conv", "rank"))] or keys
+            if keys:
+                key = key or keys[0]
+                lines.append(f"The {whose} {size} is the config's {' or '.join(keys)}.")
+    return Finding(
+        code="cache-shape",
+        at_fault="engine",
+        stage=Stage.CACHE,
+        location=evidence.plan.cache_point(shape.layer, shape.kind),
+        layer=shape.layer,
+        file=key and "config.json",
+        key=key,
+        message="\n".join(lines),
+    )
+
+
+def _side_by_side(evidence: Evidence, shapes: list[CacheShape]) -> list[dict[str, Any]]:
+    """Layers with the same shapes are listed together."""
+    rows: dict[str, dict[str, Any]] = {}
+    for shape in shapes:
+        held = evidence.plan.cache_shapes.get(str(shape.layer), {})
+        reference = held.get(shape.kind)
+        if shape.kind == "latent" and held.get("key", [0])[0] == 1:
+            reference = [1, held["key"][-1] + held["value"][-1]]
+        row = {"kind": shape.kind, "reference": reference, "allocated": shape.allocated, "expected": shape.expected}
+        rows.setdefault(str(row), {**row, "layers": []})["layers"].append(shape.layer)
+    return [*rows.values()]
+
+
+def _gaps(evidence: Evidence, items: list[Scored], foreign: set[str]) -> Iterator[Gap]:
+    def gap(point: str | None, reason: str) -> Gap:
+        return Gap(stage=Stage.CACHE, location=point, reason=reason)
+
+    for key in sorted(foreign):
+        point, _, kind = key.rpartition("|")
+        yield gap(point, f"The engine keeps its {_NAMES[kind]} in a form that difftest does not know. Decode agrees.")
+    mismatches = [mismatch for mismatch in evidence.replay.mismatches if mismatch.side in _NAMES]
+    for found in mismatches:
+        yield gap(
+            found.point,
+            f"The engine holds its {_NAMES[found.side]} as {found.engine}, the reference as {found.reference}.",
+        )
+    if not evidence.replay.series or evidence.crash:
+        return
+    seen = {(item.series.layer, item.series.side) for item in items} | {(m.layer, m.side) for m in mismatches}
+    for layer, kinds in evidence.plan.cache_shapes.items():
+        for kind in kinds:
+            if not {(int(layer), kind), (int(layer), "latent")} & seen:
+                yield gap(evidence.plan.cache_point(int(layer), kind), f"The engine did not show its {_NAMES[kind]}.")
+    for shape in (shape for ready in evidence.ready for shape in ready.caches):
+        if (shape.layer, shape.kind) not in seen:
+            point = evidence.plan.cache_point(shape.layer, shape.kind)
+            yield gap(point, f"The reference has no counterpart to the engine's {_NAMES[shape.kind]}.")

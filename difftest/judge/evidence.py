@@ -1,0 +1,57 @@
+"""What the judge is given, and what each stage gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from difftest.case import Tolerance
+from difftest.findings import Finding, Gap, Phase
+from difftest.trace.capture import Aligned, Crash, Loaded, Processed, Ready
+from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.replay import Replay
+
+
+@dataclass(kw_only=True)
+class Evidence:
+    plan: Plan
+    config: dict[str, Any] = field(default_factory=dict)
+    checkpoint: list[Finding] = field(default_factory=list)
+    loaded: list[Loaded] = field(default_factory=list)
+    ready: list[Ready] = field(default_factory=list)
+    aligned: list[Aligned] = field(default_factory=list)
+    processed: Processed = field(default_factory=Processed)
+    crash: Crash | None = None
+    replay: Replay = field(default_factory=Replay)
+    misaligned: set[str] = field(default_factory=set)
+    """Each ``point|side`` that turned out to mean something else in the engine than in the reference."""
+    tolerance: Tolerance | None = None
+
+    def input(self, name: str) -> PlannedInput:
+        return next(planned for planned in self.plan.inputs if planned.name == name)
+
+    def phase(self, name: str, position: int) -> Phase:
+        return "prefill" if position < len(self.input(name).ids) else "decode"
+
+
+@dataclass(frozen=True, order=True)
+class Moment:
+    """When a difference shows: by the engine's step, then down the model, then along the input."""
+
+    step: int
+    order: int
+    position: int
+    after_cache: bool
+    """A layer writes its cache before it gives its output."""
+    input: int
+
+
+@dataclass
+class Outcome:
+    findings: list[Finding] = field(default_factory=list)
+    timed: list[tuple[Moment, Finding]] = field(default_factory=list)
+    """Findings of the three stages that are ordered by time."""
+    compared: int = 0
+    gaps: list[Gap] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    measures: dict[str, Any] = field(default_factory=dict)

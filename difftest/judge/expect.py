@@ -1,0 +1,53 @@
+"""Known divergences. They are strict: any other cause fails, and so does none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from difftest.case import Expectation
+from difftest.findings import EngineResult, Finding, Stage, Verdict
+
+
+def apply(result: EngineResult, expectations: Sequence[Expectation]) -> None:
+    known = [expectation for expectation in expectations if _applies(expectation, result)]
+    if not known or result.verdict in (Verdict.ERROR, Verdict.SKIPPED):
+        return
+    causes = [finding for finding in result.findings if finding.severity == "error" and not finding.consequence]
+    others = [cause for cause in causes if not any(_matches(expectation, cause) for expectation in known)]
+    absent = [expectation for expectation in known if not any(_matches(expectation, cause) for cause in causes)]
+    if others:
+        result.reason = f'"expect" does not cover the divergence at {_place(others[0].stage, others[0].location)}.'
+    elif absent:
+        result.reason = (
+            f"The case expects a divergence at {_place(absent[0].stage, absent[0].location)}, and there is none. "
+            'If the engine is fixed, remove the entry from "expect", or limit its "versions".'
+        )
+        stage = Stage(absent[0].stage or Stage.ACTIVATIONS)
+        result.findings.append(Finding(code="expect-not-met", stage=stage, message=result.reason))
+        result.verdict = Verdict.DIVERGED if result.verdict is Verdict.MATCH else result.verdict
+    else:
+        result.verdict = Verdict.EXPECTED
+        result.reason = " ".join(dict.fromkeys(entry.reason for entry in known if entry.reason)) or None
+
+
+def _applies(expectation: Expectation, result: EngineResult) -> bool:
+    if expectation.engine not in (result.name, result.engine):
+        return False
+    try:
+        versions = SpecifierSet(expectation.versions or "")
+        return not expectation.versions or versions.contains(Version(result.version or ""), prereleases=True)
+    except InvalidVersion:
+        return False
+
+
+def _matches(expectation: Expectation, finding: Finding) -> bool:
+    in_place = expectation.location is None or fnmatchcase(finding.location or "", expectation.location)
+    return in_place and expectation.stage in (None, finding.stage)
+
+
+def _place(stage: str | None, location: str | None) -> str:
+    return f"{location} ({stage})" if stage and location else location or f"the {stage} stage"

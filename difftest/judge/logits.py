@@ -1,0 +1,71 @@
+"""Same values over the whole vocabulary? And, where differences are meant, close enough distributions?"""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from difftest.findings import Finding, Stage
+from difftest.judge import rule
+from difftest.judge.evidence import Evidence, Moment, Outcome
+from difftest.judge.series import Scored, outcome_of
+
+_AT_THE_END = Moment(1 << 30, 0, 0, True, 0)
+_RANKED = 5
+
+
+def judge(evidence: Evidence) -> Outcome:
+    series = [series for series in evidence.replay.series if series.side in ("logits", "sampled")]
+    outcome = outcome_of(
+        evidence, Stage.LOGITS, (Scored(s, rule.score(s, evidence.plan.dtype)) for s in series), _describe
+    )
+    if len(outcome.timed) > 1:  # the sampler's rows are some of the same logits
+        outcome.timed = [min(outcome.timed, key=lambda item: item[0])]
+    for mismatch in [mismatch for mismatch in evidence.replay.mismatches if mismatch.side == "logits"][:1]:
+        message = f"The engine gives {mismatch.engine} logits a token, and the reference {mismatch.reference}."
+        outcome.timed.append((_AT_THE_END, _finding(evidence, "vocabulary", message)))
+    if evidence.replay.agreements:
+        _weigh_distributions(evidence, outcome)
+    return outcome
+
+
+def _describe(item: Scored, extent: str) -> dict[str, Any]:
+    which = "The logits" if item.series.side == "logits" else "The logits that the sampler is given"
+    message = f"{which} differ, though the head was given the same input.\n{extent}"
+    return {"code": "logits", "location": item.series.point, "message": message}
+
+
+def _finding(evidence: Evidence, code: str, message: str) -> Finding:
+    return Finding(code=code, at_fault="engine", stage=Stage.LOGITS, location=evidence.plan.head, message=message)
+
+
+def _weigh_distributions(evidence: Evidence, outcome: Outcome) -> None:
+    agreements, tolerance = evidence.replay.agreements, evidence.tolerance
+    kl = statistics.fmean(value for agreement in agreements for value in agreement.kl)
+    top1 = statistics.fmean(value for agreement in agreements for value in agreement.same_top)
+    ranking = _ranking(evidence)
+    outcome.measures |= {"kl": kl, "top1": top1, "ranking": [{"location": n, "error": e} for n, e in ranking]}
+    worst = "Largest errors: " + ", ".join(f"{name} {error:.2g}" for name, error in ranking[:_RANKED]) + "."
+    outcome.notes += [f"Against the reference running alone: mean KL {kl:.3g}, top-1 agreement {top1:.1%}.", worst]
+    beyond = []
+    if tolerance and tolerance.kl is not None and not kl <= tolerance.kl:
+        beyond.append(f"Mean KL is {kl:.3g}, and the case allows {tolerance.kl:g}.")
+    if tolerance and tolerance.top1 is not None and not top1 >= tolerance.top1:
+        beyond.append(f"Top-1 agreement is {top1:.1%}, and the case asks for {tolerance.top1:.1%}.")
+    if beyond:
+        finding = _finding(evidence, "tolerance", "\n".join([*beyond, worst]))
+        outcome.timed.append((_AT_THE_END, replace(finding, at_fault="unknown")))
+
+
+def _ranking(evidence: Evidence) -> list[tuple[str, float]]:
+    """Each module's own error, given the same input, largest first."""
+    errors: dict[str, list[float]] = defaultdict(list)
+    parts = {point.name for point in evidence.plan.points if point.kind == "part"}
+    for series in evidence.replay.series:
+        if (
+            series.side == "out" and series.point in parts and series.key not in evidence.misaligned
+        ) or series.side == "logits":
+            errors[series.point] += series.error
+    return sorted(((name, rule.rms(values)) for name, values in errors.items()), key=lambda item: -item[1])

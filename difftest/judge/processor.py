@@ -1,0 +1,107 @@
+"""Same token ids, chat rendering, placeholders and pixels, by each engine's own path?"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from difftest.findings import Finding, Stage
+from difftest.judge import activations, rule
+from difftest.judge.evidence import Evidence, Outcome
+from difftest.trace.plan import PlannedInput
+from difftest.trace.replay import Series
+
+_CONTEXT = 6
+
+
+def judge(evidence: Evidence) -> Outcome:
+    outcome = Outcome(gaps=list(evidence.processed.gaps))
+    for planned in evidence.plan.inputs:
+        ids = _prompt_as_fed(evidence, planned) if planned.images else evidence.processed.ids.get(planned.name)
+        if ids is not None:
+            outcome.compared += 1
+            if ids != planned.ids:
+                outcome.findings.append(_other_ids(evidence, planned, ids))
+    _judge_media(evidence, outcome)
+    ours, theirs = evidence.plan.processor, evidence.processed.setup
+    if ours.processor and theirs.processor:
+        outcome.compared += 1
+        if differences := _differences(evidence):
+            outcome.notes.append(" ".join(differences))
+    return outcome
+
+
+def _prompt_as_fed(evidence: Evidence, planned: PlannedInput) -> list[int] | None:
+    """An image's placeholders are final only at the model, where they may carry an engine's private ids."""
+    fed = evidence.replay.fed.get(planned.name)
+    if not fed:
+        return None
+    fed = [planned.ids[at] if token == -1 and at < len(planned.ids) else token for at, token in enumerate(fed)]
+    if fed == planned.all_ids[: len(fed)] or fed[: len(planned.all_ids)] == planned.all_ids:
+        return planned.ids if len(fed) >= len(planned.ids) else None
+    decode = planned.decode_ids or []
+    ends = (end for end in range(len(fed), 0, -1) if decode and fed[end : end + len(decode)] == decode)
+    return fed[: next(ends, len(fed))]
+
+
+def _other_ids(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Finding:
+    pairs = zip(ids, planned.ids, strict=False)
+    at = next((at for at, (theirs, ours) in enumerate(pairs) if theirs != ours), min(len(ids), len(planned.ids)))
+    what = (
+        "image's placeholders or the text around them" if planned.images else "chat" if planned.messages else "prompt"
+    )
+    lines = [
+        f"The engine makes other ids of the {what}: {len(ids)} against the reference's {len(planned.ids)}.",
+        f'Input "{planned.name}": from position {at} it has {ids[at : at + _CONTEXT]}, '
+        f"and the reference {planned.ids[at : at + _CONTEXT]}.",
+    ]
+    code = "placeholders" if planned.images else "chat-ids" if planned.messages else "token-ids"
+    finding = Finding(code=code, at_fault="engine", stage=Stage.PROCESSOR, input=planned.name, position=at, message="")
+    ours, theirs = evidence.plan.processor.tokenizer, evidence.processed.setup.tokenizer
+    if ids == planned.file_ids:
+        lines.append(f"tokenizer.json sides with the engine: transformers' {ours} departs from that file.")
+        finding = replace(finding, severity="warning", at_fault="reference", file="tokenizer.json")
+    elif planned.images:
+        lines += _differences(evidence)
+    elif theirs and theirs != ours:
+        lines.append(f"The engine uses {theirs}, and the reference {ours}.")
+    return replace(finding, message="\n".join(lines))
+
+
+def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
+    problems: dict[str, list[str]] = {}
+    for mismatch in (mismatch for mismatch in evidence.replay.mismatches if mismatch.side == "media"):
+        outcome.compared += 1
+        problem = f"The engine's {mismatch.point} has {mismatch.engine}, and the reference's {mismatch.reference}."
+        problems.setdefault(mismatch.input, []).append(problem)
+    in_tower = [series for series in activations.pixel_inputs(evidence) if series.key not in evidence.misaligned]
+    for series in [*(series for series in evidence.replay.series if series.side == "media"), *in_tower]:
+        outcome.compared += 1
+        if problem := _media_problem(series, evidence.plan.dtype):
+            problems.setdefault(series.input, []).append(problem)
+    for name, lines in problems.items():
+        message = "\n".join(
+            [f'The engine\'s processor makes something else of input "{name}".', *lines, *_differences(evidence)]
+        )
+        outcome.findings.append(
+            Finding(code="pixels", at_fault="engine", stage=Stage.PROCESSOR, input=name, message=message)
+        )
+
+
+def _media_problem(series: Series, dtype: str) -> str:
+    if series.dtype not in rule.EPSILON:  # grids and sizes
+        return f"Its {series.point} differs." if any(series.error) else ""
+    score = rule.score(series, rule.coarser(rule.coarser(dtype, "float16"), series.dtype))
+    what = f"Its {series.point}" if series.side == "media" else f"What reaches {series.point}"
+    return "" if score.first is None else f"{what} is {score.size}."
+
+
+def _differences(evidence: Evidence) -> list[str]:
+    """They matter only if the ids or pixels differ, and then they tend to say why."""
+    ours, theirs = evidence.plan.processor, evidence.processed.setup
+    lines = []
+    if theirs.processor and ours.processor != theirs.processor:
+        lines.append(f"The engine uses {theirs.processor}, and the reference {ours.processor}.")
+    for key in sorted(ours.image_settings.keys() & theirs.image_settings.keys()):
+        if ours.image_settings[key] != theirs.image_settings[key]:
+            lines.append(f"Its {key} is {theirs.image_settings[key]}, and the reference's {ours.image_settings[key]}.")
+    return lines

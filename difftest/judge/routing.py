@@ -1,0 +1,89 @@
+"""A mixture of experts' routing, as a discrete choice: a near tie may go either way."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from difftest.findings import Finding, Gap, Stage
+from difftest.judge import rule
+from difftest.judge.evidence import Evidence, Moment, Outcome
+from difftest.trace.replay import Routing
+
+NEAR_TIE = 2.0
+"""In epsilons of the largest router logit."""
+FLOAT32_NEAR_TIE = 1e-5
+
+
+@dataclass(frozen=True)
+class Ties:
+    excused: set[int]
+    """Positions whose output is not compared, since the engine did, or may have, settled a near tie otherwise."""
+    quiet: set[int]
+    """Positions where the reference in the engine's dtype did."""
+    clear: list[int]
+    """The rows of flips that rounding does not account for."""
+
+
+def ties(routing: Routing, dtype: str) -> Ties:
+    limit = FLOAT32_NEAR_TIE if dtype == "float32" else NEAR_TIE * rule.EPSILON[dtype]
+    rows = range(len(routing.positions))
+    flipped = [row for row in rows if routing.flipped is None or routing.flipped[row]]
+    return Ties(
+        excused={routing.positions[row] for row in flipped if routing.margin[row] <= limit},
+        quiet={routing.positions[row] for row in rows if routing.noise_flipped[row]},
+        clear=[row for row in flipped if routing.flipped is not None and routing.margin[row] > limit],
+    )
+
+
+def judge(evidence: Evidence) -> Outcome:
+    outcome, excused, tokens = Outcome(), 0, 0
+    idle: dict[str, set[int]] = {}
+    flips: dict[str, list[tuple[Moment, Finding]]] = defaultdict(list)
+    inputs = [planned.name for planned in evidence.plan.inputs]
+    outputs = {(s.input, s.point): s for s in evidence.replay.series if s.side == "out"}
+    for routing in evidence.replay.routings:
+        output = outputs.get((routing.input, routing.point))
+        if output is None or f"{routing.point}|in" in evidence.misaligned:
+            continue
+        found = ties(routing, evidence.plan.dtype)
+        outcome.compared += routing.flipped is not None
+        excused, tokens = excused + len(found.excused), tokens + len(routing.positions)
+        idle[routing.point] = idle.get(routing.point, set(range(routing.experts))) - set(routing.reached)
+        if routing.flipped is None:
+            reason = "The engine's choice of experts cannot be read, so every near tie was left out."
+            outcome.gaps.append(Gap(stage=Stage.ACTIVATIONS, location=routing.point, reason=reason))
+        for row in found.clear[:1]:
+            position = routing.positions[row]
+            theirs, ours = routing.choices[str(position)]
+            phase = evidence.phase(routing.input, position)
+            message = (
+                f"The router sends {len(found.clear)} of {len(routing.positions)} tokens to other experts, "
+                "by a margin that rounding does not explain.\n"
+                f'Input "{routing.input}", {phase}: position {position} goes to {theirs}, and in the reference to {ours}.'
+            )
+            finding = Finding(
+                code="routing",
+                at_fault="engine",
+                stage=Stage.ACTIVATIONS,
+                location=routing.point,
+                layer=output.layer,
+                phase=phase,
+                input=routing.input,
+                position=position,
+                message=message,
+            )
+            when = Moment(routing.steps[row], output.order, position, False, inputs.index(routing.input))
+            flips[routing.point].append((when, finding))
+    outcome.timed = [min(found, key=lambda item: item[0]) for found in flips.values()]
+    for point, experts in idle.items():
+        if experts:
+            listed = ", ".join(map(str, sorted(experts)[:16])) + (", ..." if len(experts) > 16 else "")
+            reason = f"No token reached {len(experts)} of its experts ({listed}), so only their weights were checked."
+            outcome.gaps.append(Gap(stage=Stage.ACTIVATIONS, location=point, reason=reason))
+    if tokens:
+        outcome.measures["routing"] = {"choices": tokens, "excused": excused}
+        outcome.notes.append(
+            f"Routing: {excused} of {tokens} choices were near ties that went the other way, and are excused."
+        )
+    return outcome

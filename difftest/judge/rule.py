@@ -1,0 +1,76 @@
+"""Fault or rounding? docs/how-it-works.md has the rule and the evidence for its constants."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from difftest.trace.replay import Series
+
+EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+RMS_RATIO, TOKEN_RATIO = 3.0, 5.0
+"""16-bit dtypes: limits on the engine's error over what rounding gives the reference."""
+OUTPUT_FLOOR, INPUT_FLOOR = 0.5, 0.25
+"""In epsilons: rounding noise is never taken to be less, since a fused kernel rounds in other places."""
+RMS_ERROR, TOKEN_ERROR = 3e-5, 1e-4
+"""float32: limits on the error itself."""
+ROTARY_POSITIONS = 1000
+"""float32: a rotary angle's rounding grows with the position, and so do the limits beyond this one."""
+
+
+@dataclass(frozen=True)
+class Score:
+    rms: float
+    token: float
+    """Both as a share of their limit, so that anything above 1 diverges."""
+    first: int | None
+    """The index of the first row that shows the divergence. None if there is none."""
+    size: str
+    """The error from that row on, in words."""
+    finite: bool
+
+    @property
+    def share(self) -> float:
+        return max(self.rms, self.token)
+
+
+def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: Collection[int] = ()) -> Score:
+    """Rows at `excused` positions are left out. At `quiet` ones the yardstick is itself off, and counts as no noise."""
+    rows = [row for row, position in enumerate(series.positions) if position not in excused]
+    errors = [series.error[row] for row in rows]
+    if not rows:
+        return Score(0.0, 0.0, None, "", True)
+    if dtype == "float32":
+        growth = [max(1.0, series.positions[row] / ROTARY_POSITIONS) for row in rows]
+        typical = [error / (RMS_ERROR * allowed) for error, allowed in zip(errors, growth, strict=True)]
+        tokens = [share * RMS_ERROR / TOKEN_ERROR for share in typical]
+    else:
+        noise = [0.0 if series.positions[row] in quiet else series.noise[row] for row in rows]
+        base = max(rms(noise), (INPUT_FLOOR if series.side == "in" else OUTPUT_FLOOR) * EPSILON[dtype])
+        typical = [error / (RMS_RATIO * base) for error in errors]
+        tokens = [error / (TOKEN_RATIO * max(own, base)) for error, own in zip(errors, noise, strict=True)]
+
+    if not all(map(math.isfinite, errors)):
+        first = next(index for index, share in enumerate(tokens) if not share <= 1)
+        return Score(math.inf, math.inf, rows[first], "NaN or infinite", False)
+    if rms(typical) <= 1 and max(tokens) <= 1:
+        return Score(rms(typical), max(tokens), None, "", True)
+    # An error that is everywhere too large starts at its first row, though a later one is the first to stand out.
+    shares = typical if rms(typical) > 1 else tokens
+    first = next(index for index, share in enumerate(shares) if share > 1)
+    size = f"off by up to {max(errors[first:]):.2g}"
+    if dtype == "float32":
+        size += f", where float32 rounding stays below {TOKEN_ERROR:g}"
+    else:
+        size += f", {max(typical[first:]) * RMS_RATIO:.0f}x rounding noise"
+    return Score(rms(typical), max(tokens), rows[first], size, True)
+
+
+def coarser(first: str, second: str) -> str:
+    return second if EPSILON.get(second, 0.0) > EPSILON[first] else first
+
+
+def rms(values: Collection[float]) -> float:
+    return math.sqrt(sum(value * value for value in values) / len(values))

@@ -1,0 +1,85 @@
+"""From measured rows to findings: shared by the stages that compare values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from difftest.findings import Finding, Stage
+from difftest.judge.evidence import Evidence, Moment, Outcome
+from difftest.judge.rule import Score
+from difftest.trace.replay import Series
+
+_CACHE_SIDES = ("key", "value", "latent", "conv", "state")
+
+
+@dataclass(frozen=True)
+class Scored:
+    series: Series
+    score: Score
+
+
+Describe = Callable[[Scored, str], dict[str, Any]]
+"""Given the words for where and by how much: the finding's code, location and message."""
+
+
+def is_cache(series: Series) -> bool:
+    return series.side in _CACHE_SIDES
+
+
+def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], describe: Describe) -> Outcome:
+    """One finding for each tensor that diverges, from the input that shows it first."""
+    outcome, earliest = Outcome(), dict[str, tuple[Moment, Scored]]()
+    inputs = [planned.name for planned in evidence.plan.inputs]
+    clean = []
+    for item in scored:
+        outcome.compared += 1
+        series, row = item.series, item.score.first
+        if row is None:
+            clean.append(item)
+            continue
+        when = Moment(
+            series.steps[row], series.order, series.positions[row], not is_cache(series), inputs.index(series.input)
+        )
+        if series.key not in earliest or when < earliest[series.key][0]:
+            earliest[series.key] = when, item
+    for when, item in earliest.values():
+        series, point = item.series, evidence.plan.point_of(item.series.point)
+        tower = point is not None and point.tower
+        phase = "prefill" if tower else evidence.phase(series.input, when.position)
+        if is_cache(series) and when.step and phase == "prefill" and _rewritten(series, item.score):
+            phase = "decode"
+        fields = {"layer": series.layer, "position": None if tower else when.position}
+        fields |= describe(item, f'Input "{series.input}", {phase}: {_extent(item, "row" if tower else "position")}.')
+        fields["code"] = fields["code"] if item.score.finite else "not-finite"
+        outcome.timed.append((when, Finding(stage=stage, at_fault="engine", phase=phase, input=series.input, **fields)))
+    if clean:
+        worst = max(clean, key=lambda item: item.score.share)
+        outcome.measures["clean_margin"] = {
+            "rms": round(max(item.score.rms for item in clean), 3),
+            "token": round(max(item.score.token for item in clean), 3),
+            "worst": worst.series.key.replace("|", " "),
+        }
+    return outcome
+
+
+def _rewritten(series: Series, score: Score) -> bool:
+    """A cache row that was right when it was written, and changed in a later step."""
+    assert score.first is not None
+    return series.positions[score.first] in series.positions[: score.first]
+
+
+def _extent(item: Scored, unit: str) -> str:
+    series, row = item.series, item.score.first
+    assert row is not None
+    first = series.positions[row]
+    text = f"from {unit} {first} it is {item.score.size}"
+    if _rewritten(series, item.score):
+        text = f"{unit} {first} was written correctly and changed later; it is {item.score.size}"
+    elif row:
+        start, end = series.positions[0], series.positions[row - 1]
+        text = f"{unit}s {start}-{end} agree; {text}" if start < end else f"{unit} {start} agrees; {text}"
+    if series.factor is not None:
+        text += f". It is {series.factor:.4g} times the reference's"
+    return text + ("" if series.rank is None else f". Seen on rank {series.rank}")

@@ -1,0 +1,126 @@
+"""Put the stages' findings in causal order, and say what they come to."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from difftest.findings import EngineResult, Finding, Gap, Stage, Verdict
+from difftest.judge import activations, cache, load, logits, processor, routing, self_check, weights
+from difftest.judge.evidence import Evidence, Outcome
+
+_NOT_BY_THE_RULE = ("not-finite", "cache-shape", "vocabulary", "tolerance")
+"""What a case's `tolerance` does not excuse."""
+
+
+def conclude(evidence: Evidence, result: EngineResult) -> None:
+    """Fills in the findings, coverage, gaps and verdict of `result`."""
+    outcomes = [(Stage.PROCESSOR, processor.judge(evidence)), *_by_value(evidence)]
+    timed = sorted((item for _, outcome in outcomes for item in outcome.timed), key=lambda item: item[0])
+    observed = [finding for _, finding in timed]
+    if evidence.tolerance and evidence.replay.agreements:
+        observed = [finding for finding in observed if finding.code in _NOT_BY_THE_RULE]
+    of_weights, accounted_for = weights.judge(evidence, observed)
+    outcomes += [(Stage.LOAD, Outcome(compared=len(evidence.ready))), (Stage.WEIGHTS, of_weights)]
+
+    findings = [*evidence.checkpoint, *outcomes[0][1].findings, *of_weights.findings]
+    findings += _with_consequences(observed, accounted_for, whole_model=evidence.plan.reference is None)
+    result.findings = _with_crash(evidence, findings)
+    result.gaps += [
+        *evidence.plan.gaps,
+        *(gap for ready in evidence.ready for gap in ready.gaps),
+        *evidence.replay.gaps,
+    ]
+    result.notes += evidence.replay.notes
+    for stage in Stage:
+        for outcome in (outcome for owner, outcome in outcomes if owner is stage):
+            result.coverage[stage] = result.coverage.get(stage, 0) + outcome.compared
+            result.gaps += outcome.gaps
+            result.notes += outcome.notes
+            if outcome.measures:
+                result.measures.setdefault(stage, {}).update(outcome.measures)
+    for name, reason in evidence.replay.incomplete.items():
+        result.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f'Input "{name}" was not compared in full: {reason}.'))
+    result.gaps, result.notes = [*dict.fromkeys(result.gaps)], [*dict.fromkeys(result.notes)]
+    result.verdict, result.reason = _verdict(evidence, result)
+
+
+def _by_value(evidence: Evidence) -> list[tuple[Stage, Outcome]]:
+    if evidence.plan.reference is None:
+        stages = [(stage, self_check.judge(evidence, stage)) for stage in (Stage.ACTIVATIONS, Stage.LOGITS)]
+        shapes = cache.judge(evidence)
+        reason = f"Only the engine's agreement with itself was checked. {evidence.plan.no_reference}"
+        shapes.gaps = [Gap(stage=stage, reason=reason) for stage in (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)]
+        return [*stages, (Stage.CACHE, shapes)]
+    return [
+        (Stage.ACTIVATIONS, activations.judge(evidence)),
+        (Stage.ACTIVATIONS, routing.judge(evidence)),
+        (Stage.CACHE, cache.judge(evidence)),
+        (Stage.LOGITS, logits.judge(evidence)),
+    ]
+
+
+def _with_consequences(observed: list[Finding], accounted_for: list[Finding], *, whole_model: bool) -> list[Finding]:
+    """A replay isolates each module, so findings in different modules are different causes.
+
+    The exceptions are a NaN, which is kept out of the replay, and a run with no replay at all (`whole_model`).
+    """
+    marked: list[Finding] = []
+    for finding in observed:
+        spread = finding.code == "not-finite" and any(earlier.code == "not-finite" for earlier in marked)
+        if spread and finding.stage is not Stage.LOGITS:
+            continue
+        same_module = any(
+            earlier.location == finding.location and (earlier.stage, earlier.code) != (finding.stage, finding.code)
+            for earlier in marked
+        )
+        follows = spread or (whole_model and bool(marked)) or finding in accounted_for
+        marked.append(replace(finding, consequence=follows or (same_module and finding.code != "tolerance")))
+    return marked
+
+
+def _with_crash(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
+    crash = evidence.crash
+    if crash is None or crash.kind == "could-not-test":
+        return findings
+    finding = load.crash_finding(evidence, crash)
+    causes = [earlier for earlier in findings if earlier.severity == "error"]
+    fatal = ("not-finite", "cache-shape", "lossy-cast", "missing-attribute")
+    finding = replace(finding, consequence=any(c.stage is Stage.CHECKPOINT or c.code in fatal for c in causes))
+    if finding.stage is Stage.ACTIVATIONS or finding.consequence:
+        return [*findings, finding]
+    stages = list(Stage)
+    before = sum(stages.index(earlier.stage) <= stages.index(finding.stage) for earlier in findings)
+    return [*findings[:before], finding, *findings[before:]]
+
+
+def _verdict(evidence: Evidence, result: EngineResult) -> tuple[Verdict, str | None]:
+    crash = evidence.crash
+    if crash is not None and crash.kind != "could-not-test":
+        return Verdict.CRASHED, None
+    if result.first_divergence is not None:
+        return Verdict.DIVERGED, None
+    if shortfall := shortfall_of(evidence, result):
+        return Verdict.ERROR, shortfall
+    return Verdict.MATCH, None
+
+
+def shortfall_of(evidence: Evidence, result: EngineResult) -> str | None:
+    """Why having found nothing, or nothing unexpected, is not a pass."""
+    crash, plan = evidence.crash, evidence.plan
+    if crash is not None:
+        where = f" ({crash.frame})" if crash.frame else ""
+        return crash.exception + where if crash.kind == "could-not-test" else None
+    if plan.reference is None:
+        checked = "decode against prefill, and allocated cache shapes against expected ones"
+        return f"There is no reference. {plan.no_reference} The engine was only checked against itself: {checked}."
+    for name, reason in evidence.replay.incomplete.items():
+        return f'Input "{name}" was not compared in full: {reason}.'
+    compared = {
+        (series.point, series.side) for series in evidence.replay.series if series.key not in evidence.misaligned
+    }
+    layers = {point.layer for point in plan.points if not point.tower and (point.name, "out") in compared}
+    if missed := sorted(set(range(plan.layers or 1)) - layers):
+        return f"difftest could not see into layer {missed[0]} of the engine's model. The gaps say why."
+    return (
+        None if result.coverage.get(Stage.LOGITS) else "difftest could not read the engine's logits. The gaps say why."
+    )

@@ -1,0 +1,153 @@
+"""Did every tensor arrive, whole and unchanged? Was any parameter never written?"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from difftest.findings import Finding, Gap, Stage
+from difftest.judge.evidence import Evidence, Outcome
+from difftest.trace.capture import Arrival
+from difftest.trace.plan import Plan, within
+
+_LISTED_SINGLY = 4
+
+
+@dataclass(frozen=True)
+class _Fault:
+    code: str
+    location: str | None
+    """The reference's name for the parameter, or for the module around it."""
+    subject: str
+    problem: str
+    certain: bool
+    """An error even if no input showed a consequence."""
+
+
+def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Finding]]:
+    """`observed`: what the values showed, in order. Also returns those of them that the weights account for."""
+    outcome, plan = Outcome(), evidence.plan
+    ranks = [loaded.arrivals for loaded in evidence.loaded if loaded.arrivals is not None]
+    if not ranks or len(ranks) < len(evidence.loaded):
+        if evidence.ready:
+            outcome.gaps.append(Gap(stage=Stage.WEIGHTS, reason="This loader does not take tensors by their names."))
+        return outcome, []
+    tensors = plan.parameters if plan.reference else {name: [name] for arrivals in ranks for name in arrivals}
+    faults = list(_unwritten(evidence))
+    for tensor, parameters in tensors.items():
+        outcome.compared += 1
+        faults += _faults(plan, tensor, parameters[0], ranks)
+
+    shown = {series.point for series in evidence.replay.series if series.side == "out"}
+    groups: dict[tuple[str, str], list[tuple[_Fault, list[Finding]]]] = defaultdict(list)
+    for fault in sorted(faults, key=lambda fault: _natural(fault.subject)):
+        effects = [finding for finding in observed if _accounts_for(plan, fault.location, finding, shown)]
+        if fault.certain or effects:
+            groups[fault.code, re.sub(r"\d+", "*", fault.subject)].append((fault, effects))
+        elif fault.location is not None:
+            reason = f"{fault.problem.replace('{it}', 'A tensor of it')} No input showed an effect."
+            point = plan.point_of(fault.location)
+            outcome.gaps.append(
+                Gap(stage=Stage.WEIGHTS, location=point.name if point else fault.location, reason=reason)
+            )
+    for (_, pattern), members in groups.items():
+        if len(members) <= _LISTED_SINGLY:
+            outcome.findings += [_finding(plan, *member, "") for member in members]
+        else:
+            more = f"\nThe same holds for {len(members)} tensors named {pattern}."
+            outcome.findings.append(_finding(plan, *next((m for m in members if m[1]), members[0]), more))
+    moments = {
+        (finding.input, finding.layer, finding.position): index for index, finding in reversed([*enumerate(observed)])
+    }
+    outcome.findings.sort(
+        key=lambda finding: moments.get((finding.input, finding.layer, finding.position), len(observed))
+    )
+    return outcome, [effect for members in groups.values() for _, effects in members for effect in effects]
+
+
+def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arrival]]) -> Iterator[_Fault]:
+    def fault(code: str, problem: str, certain: bool = True) -> _Fault:
+        return _Fault(code, parameter, tensor, problem, certain)
+
+    arrivals = [(rank, found[tensor]) for rank, found in enumerate(ranks) if tensor in found]
+    used = [(rank, arrival) for rank, arrival in arrivals if arrival.parameters]
+    # An engine may leave out what it has no use for: a tower's last layers, or the zero points of a symmetric scheme.
+    needed = plan.reference is not None and tensor not in plan.tower_tensors and tensor not in plan.side_tensors
+    if not used:
+        twins = [other for group in plan.tied.values() if tensor in group for other in group]
+        if plan.reference and not any(found[other].parameters for found in ranks for other in twins if other in found):
+            no_effect = parameter.endswith("bias") and any(arrival.zero for _, arrival in arrivals)
+            if not no_effect and (plan.images or tensor not in plan.tower_tensors):
+                yield fault(
+                    "skipped-tensor",
+                    "{it} is in the checkpoint and the reference uses it, but the engine skips it.",
+                    needed,
+                )
+        return
+    read = sum({region: count for _, arrival in used for region, count in arrival.read.items()}.values())
+    if 0 < read < used[0][1].numel:
+        yield fault("partly-used-tensor", f"{{it}} is used only in part: {read} of {used[0][1].numel} values.", needed)
+    for rank, arrival in used:
+        where = (arrival.slices or arrival.parameters)[0] + (f" on rank {rank}" if len(ranks) > 1 else "")
+        if arrival.cast:
+            yield fault(
+                "lossy-cast", f"{{it}} is stored as {arrival.dtype}, and the engine's {where} is {arrival.cast}."
+            )
+            return
+        if arrival.changed:
+            yield fault(
+                "changed-weight", f"{{it}} was loaded into {where}, which no longer holds it: {arrival.changed}."
+            )
+            return
+
+
+def _unwritten(evidence: Evidence) -> Iterator[_Fault]:
+    plan = evidence.plan
+    shares = {name: share for loaded in evidence.loaded for name, share in loaded.unwritten.items()}
+    modules = [(name, point) for aligned in evidence.aligned for point, name in aligned.modules.items()]
+    for name, share in shares.items():
+        holders = sorted((len(module), point) for module, point in modules if within(name, module))
+        location = holders[-1][1] if holders else None
+        if plan.point_of(name) or any(within(name, module) for module in (plan.head, plan.embedding or plan.head)):
+            location = name
+        elif location is None and name.split(".")[-2:-1] == plan.head.split(".")[-1:]:
+            location = f"{plan.head}.{name.rpartition('.')[2]}"
+        amount = "never written" if share == 1 else f"{share:.0%} unwritten"
+        problem = f"{{it}} is {amount} by the loader, and holds whatever its memory held."
+        yield _Fault(
+            "unwritten-parameter", location if plan.reference else name, f"The engine's {name}", problem, False
+        )
+
+
+def _accounts_for(plan: Plan, parameter: str | None, finding: Finding, observed: set[str]) -> bool:
+    if parameter is None or finding.location is None:
+        return False
+    if point := plan.point_of(parameter):
+        return finding.location == point.name or (finding.location == point.block and point.name not in observed)
+    tied = finding.location == plan.head and any(within(name, plan.embedding or "") for name in plan.tied)
+    return within(parameter, finding.location) or (tied and within(parameter, plan.embedding or ""))
+
+
+def _finding(plan: Plan, fault: _Fault, effects: list[Finding], more: str) -> Finding:
+    point = plan.point_of(fault.location or "")
+    finding = Finding(
+        code=fault.code,
+        at_fault="engine",
+        stage=Stage.WEIGHTS,
+        location=fault.location,
+        layer=point.layer if point else None,
+        message=fault.problem.replace("{it}", fault.subject) + more,
+    )
+    for effect in effects[:1]:
+        at = "" if effect.position is None else f", position {effect.position}"
+        shown = f'\nIt shows at {effect.location}: input "{effect.input}", {effect.phase}{at}.'
+        finding = replace(
+            finding, phase=effect.phase, input=effect.input, position=effect.position, message=finding.message + shown
+        )
+    return finding
+
+
+def _natural(name: str) -> list[str]:
+    return [piece.zfill(9) if piece.isdigit() else piece for piece in name.split(".")]

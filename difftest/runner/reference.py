@@ -1,0 +1,143 @@
+"""The reference's side of a case in one dtype: the checkpoint on disk, its check, the plan, and the replays."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Collection
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from difftest.case import Case, Input, Tiny
+from difftest.checkpoint.files import fetch, read_config, stored_dtype
+from difftest.checkpoint.schemes import quantization_config
+from difftest.checkpoint.truncate import first_layers
+from difftest.errors import CouldNotTest
+from difftest.findings import Finding, Gap
+from difftest.runner import devices
+from difftest.runner.bench import Bench, threads
+from difftest.runner.session import JobFailed, Session
+from difftest.trace import records
+from difftest.trace.capture import Capture
+from difftest.trace.plan import Brief, Plan, PlannedInput
+from difftest.trace.replay import Replay
+
+_JOBS = "difftest.engines.hf.jobs"
+_LEAST_SECONDS = 900
+"""A case's `timeout` is for an engine that hangs. A short one must not cut off the reference."""
+
+
+class Reference:
+    """Shared by all the engines of the run. `prepare` fills in the attributes, as far as it gets."""
+
+    def __init__(self, bench: Bench, case: Case, dtype: str | None) -> None:
+        self.case, self.asked_dtype, self.dtype = case, dtype, dtype
+        self.findings: list[Finding] = []
+        self.gaps: list[Gap] = []
+        self.checked = 0
+        self.scratch = Path(tempfile.mkdtemp(prefix="difftest-"))
+        self._bench = bench
+        self._log = bench.log(f"{case.name}-{dtype or 'default'}", "reference")
+        self._open = ExitStack()
+        self._session: Session | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.case.name}-{self.dtype}" if self.dtype else self.case.name
+
+    @property
+    def plan_file(self) -> Path:
+        return self.scratch / "plan.json"
+
+    def prepare(self) -> None:
+        case, setup = self.case, self.case.reference
+        self.checkpoint = self._on_disk(case.model, case.revision, "checkpoint")
+        original = setup.model and self._on_disk(setup.model, None, "original")
+        self._check(original or None)
+        self.config = read_config(self.checkpoint)
+        self.dtype = self.dtype or stored_dtype(self.checkpoint)
+
+        self._bench.progress(f"{self.id}: reference pass")
+        folder = original or self.checkpoint
+        brief = Brief(
+            checkpoint=str(self.checkpoint),
+            reference=str(folder),
+            dtype=self.dtype,
+            args=setup.args,
+            patch=setup.patch,
+            trust_remote_code=case.trust_remote_code,
+            text_only=case.modalities is not None and "image" not in case.modalities,
+            inputs=None if case.inputs is None else [*map(_planned, case.inputs)],
+            decode_steps=case.decode_steps,
+            agreement=bool(case.tolerance or setup.model),
+            threads=threads(setup),
+        )
+        if quantization_config(read_config(folder)):
+            try:
+                brief.reference = self._call("dequantise", folder=folder, out=self.scratch / "floats") or str(folder)
+            except CouldNotTest as error:
+                brief.unsound = str(error)
+        records.write(self.scratch / "brief.json", brief)
+        self._call("plan", folder=self.scratch)
+        self.plan = records.read(self.plan_file, Plan)
+
+    def replay(self, capture: Capture, released: Collection[str] = ()) -> Replay:
+        self._call("measure", folder=self.scratch, root=capture.root, job=capture.job, released=sorted(released))
+        return records.read(capture.folder / "replay.json", Replay)
+
+    def make_way(self) -> None:
+        """Give up the GPU, if the reference is on one. On a CPU its models stay loaded for the next replay."""
+        if devices.gpu_count(self.case.reference.env):
+            self._end_session()
+
+    def close(self) -> None:
+        self._end_session()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _on_disk(self, model: str | Tiny, revision: str | None, name: str) -> Path:
+        layers = self.case.layers
+        if isinstance(model, Tiny):
+            self._bench.progress(f"{self.id}: building a tiny {model.tiny}")
+            folder = self.scratch / f"tiny-{name}"
+            self._call("build_tiny", model_type=model.tiny, config=model.config, out=folder)
+        else:
+            self._bench.progress(f"{self.id}: fetching {model}")
+            folder = fetch(model, revision, layers=layers)
+        return folder if layers is None else first_layers(folder, layers, self.scratch / name)
+
+    def _check(self, original: Path | None) -> None:
+        self._bench.progress(f"{self.id}: checking the files")
+        options = {"modalities": self.case.modalities, "trust_remote_code": self.case.trust_remote_code}
+        found = self._call("check", model=self.checkpoint, reference_model=original, **options)
+        self.findings = records.build(list[Finding], found["findings"])
+        self.gaps, self.checked = records.build(list[Gap], found["gaps"]), found["checked"]
+
+    def _call(self, job: str, /, **arguments: Any) -> Any:
+        if self._session is None:
+            self._session = self._open.enter_context(self._bench.session(self.case.reference, self._log))
+        self._session.limit(max(_LEAST_SECONDS, self.case.timeout))
+        try:
+            return self._session.call(f"{_JOBS}:{job}", **arguments)
+        except JobFailed as failure:
+            self._end_session()
+            crash = failure.crash
+            if crash.kind == "could-not-test" and crash.frame is None:
+                raise CouldNotTest(crash.exception) from None
+            where = f" ({crash.frame})" if crash.frame else ""
+            raise CouldNotTest(f"The reference failed: {crash.exception}{where}. See {self._log}") from None
+
+    def _end_session(self) -> None:
+        self._session = None
+        self._open.close()
+
+
+def _planned(given: Input) -> PlannedInput:
+    return PlannedInput(
+        name=given.name,
+        prompt=given.prompt,
+        messages=None if given.messages is None else [dict(message) for message in given.messages],
+        images=[*map(str, given.images)],
+        ids=list(given.token_ids or ()),
+        decode_ids=None if given.completion_ids is None else list(given.completion_ids),
+    )

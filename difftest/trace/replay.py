@@ -1,0 +1,96 @@
+"""An engine's capture, measured against the reference: all that the judge needs, at a few numbers a token."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from difftest.findings import Gap
+
+Side = Literal["in", "out", "logits", "sampled", "key", "value", "latent", "conv", "state", "media"]
+
+
+@dataclass(kw_only=True)
+class Series:
+    """One tensor of one input, row by row. The lists are parallel."""
+
+    input: str
+    point: str
+    side: Side
+    order: int
+    """When the reference reached it."""
+    layer: int | None = None
+    dtype: str
+    """As the engine holds it."""
+    positions: list[int]
+    steps: list[int]
+    """The engine's steps for this input, counted from 0."""
+    error: list[float]
+    """Relative L2 distance of the engine from the float32 replay."""
+    noise: list[float]
+    """The same for the replay in the engine's dtype: what rounding alone gives."""
+    factor: float | None = None
+    """Set where the engine's value is the reference's times this constant."""
+    rank: int | None = None
+    """Set where the ranks should agree and do not: the one that is furthest off."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.point}|{self.side}"
+
+
+@dataclass(kw_only=True)
+class Routing:
+    """A mixture of experts' choices for one input."""
+
+    input: str
+    point: str
+    experts: int
+    reached: list[int]
+    positions: list[int]
+    steps: list[int]
+    margin: list[float]
+    """How far the router's logits must move to change the choice, over the largest logit."""
+    flipped: list[bool] | None
+    """Whether the engine chose otherwise. None where its choice cannot be read."""
+    noise_flipped: list[bool]
+    """Whether the replay in the engine's dtype chose otherwise."""
+    choices: dict[str, list[list[int]]] = field(default_factory=dict)
+    """Position of a flip -> the engine's experts, and the reference's."""
+
+
+@dataclass(kw_only=True)
+class Agreement:
+    """The engine's next-token distributions against those of the reference running alone."""
+
+    input: str
+    kl: list[float]
+    same_top: list[bool]
+
+
+@dataclass(kw_only=True)
+class Mismatch:
+    """Tensors that could not be laid side by side."""
+
+    input: str
+    point: str
+    side: Side
+    layer: int | None = None
+    engine: str
+    reference: str
+
+
+@dataclass(kw_only=True)
+class Replay:
+    series: list[Series] = field(default_factory=list)
+    routings: list[Routing] = field(default_factory=list)
+    agreements: list[Agreement] = field(default_factory=list)
+    mismatches: list[Mismatch] = field(default_factory=list)
+    fed: dict[str, list[int]] = field(default_factory=dict)
+    """Input -> the ids that the engine's model was fed."""
+    incomplete: dict[str, str] = field(default_factory=dict)
+    """Input -> why some of its positions were not compared."""
+    silent: dict[str, str] = field(default_factory=dict)
+    """Point -> what the engine did not show of it."""
+    gaps: list[Gap] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
