@@ -8,6 +8,9 @@ from difftest.engines.triton_interpreter.gaps import refusing_gpu_code
 from difftest.engines.vllm import cpu as vllm_cpu
 from difftest.errors import CouldNotTest
 
+if torch.zeros(1).is_cuda:
+    from torch import bmm as cuda_only
+
 
 def insist_on_cuda():
     assert torch.zeros(1).is_cuda
@@ -18,7 +21,13 @@ def insist_on_complex():
 
 
 @pytest.mark.parametrize(
-    "code", [insist_on_cuda, lambda: torch.ops._C.absent_kernel(), lambda: importlib.import_module("sgl_absent")]
+    "code",
+    [
+        insist_on_cuda,
+        lambda: cuda_only(),
+        lambda: torch.ops._C.absent_kernel(),
+        lambda: importlib.import_module("sgl_absent"),
+    ],
 )
 def test_code_that_needs_a_gpu_could_not_be_tested(code):
     with pytest.raises(CouldNotTest, match="Run it on a GPU"):
@@ -29,6 +38,7 @@ def test_code_that_needs_a_gpu_could_not_be_tested(code):
     ("code", "error"),
     [
         (insist_on_complex, AssertionError),
+        (lambda: misspelt(), NameError),  # noqa: F821
         (lambda: torch.nn.Identity().conv_dim, AttributeError),
         (lambda: torch.zeros(4).narrow(0, 0, 5), RuntimeError),
         (lambda: importlib.import_module("absent_modeling_file"), ModuleNotFoundError),

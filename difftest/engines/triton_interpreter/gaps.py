@@ -1,5 +1,7 @@
 """Tells a failure of the CPU route from a failure of the engine, and lends one module a changed view of another."""
 
+import ast
+import linecache
 import traceback
 from collections.abc import Callable
 from functools import wraps
@@ -30,7 +32,7 @@ def refusing_gpu_code(function: Callable) -> Callable:
             return function(*args, **kwargs)
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            if not _wants_a_gpu(error, frame.line or ""):
+            if not _wants_a_gpu(error, frame):
                 raise
             traceback.print_exc()
             raise CouldNotTest(
@@ -41,11 +43,18 @@ def refusing_gpu_code(function: Callable) -> Callable:
     return guarded
 
 
-def _wants_a_gpu(error: Exception, line: str) -> bool:
+def _wants_a_gpu(error: Exception, frame: traceback.FrameSummary) -> bool:
+    if isinstance(error, NameError):
+        return error.name in _imported_names(frame.filename)  # so its import is under `if is_cuda`
     if isinstance(error, ImportError):
         return (error.name or "").startswith(_GPU_PACKAGES)
     if isinstance(error, AttributeError):
         return str(error).startswith("'_OpNamespace'")  # a compiled operator that was never loaded
-    if isinstance(error, AssertionError) and "is_cuda" in line:
+    if isinstance(error, AssertionError) and "is_cuda" in (frame.line or ""):
         return True
     return type(error).__name__ == "InterpreterError" or any(phrase in str(error) for phrase in _NO_GPU)
+
+
+def _imported_names(filename: str) -> set[str]:
+    tree = ast.parse("".join(linecache.getlines(filename)))
+    return {node.asname or node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}

@@ -15,7 +15,14 @@ from difftest.engines.triton_interpreter.kernels.quantised import FP8_NAME, INTE
 
 def substitutes(model: Any) -> list[str]:
     is_float32 = all(p.dtype == torch.float32 for p in model.parameters() if p.is_floating_point())
-    return list(dict.fromkeys(name for module in model.modules() for name in _names(module, is_float32)))
+    return list(dict.fromkeys(name for module in _modules(model) for name in _names(module, is_float32)))
+
+
+def _modules(model: Any) -> Iterator[Any]:
+    for module in model.modules():
+        yield module
+        # The transformers backend keeps its attention layers outside the module tree.
+        yield from getattr(module, "attention_instances", {}).values()
 
 
 def _names(module: Any, is_float32: bool) -> Iterator[str]:
