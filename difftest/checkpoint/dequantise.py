@@ -116,9 +116,7 @@ def _decoded(scheme: Scheme, parts: Parts, settings: dict[str, Any]) -> torch.Te
         return _scaled(
             scheme, codes[..., _AWQ_ORDER].flatten(1).T, parts["scales"].T, zeros[..., _AWQ_ORDER].flatten(1).T
         )
-    scales = next(
-        parts[role] for role in ("weight_scale_inv", "scale", "weight_scale") if role in parts or role == "weight_scale"
-    )
+    scales = parts[next((role for role in ("weight_scale_inv", "scale") if role in parts), "weight_scale")]
     zero_points = None if scheme.symmetric else parts["weight_zero_point"]
     if scheme.layout == "plain":
         if parts["weight"].is_floating_point() != scheme.floating:
@@ -151,7 +149,7 @@ def _scaled(
     zeros: torch.Tensor | None = None,
     groups: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """``codes`` is [..., out, in]; ``scales`` and ``zeros`` have a value per block; ``groups`` is each column's block."""
+    """``codes`` is [..., out, in]. ``scales`` and ``zeros`` are per block; ``groups`` is each column's block."""
     *stacked, rows, columns = codes.shape
     high, wide = scheme.block or (1 if scales.shape[len(stacked) :][:1] == (rows,) else None, None)
     grid = (*stacked, ceil(rows / (high or rows)), ceil(columns / (wide or columns)))

@@ -17,10 +17,10 @@ DRAFT_COUNT = re.compile(r"(nextn|mtp).*(layers|modules)$")
 
 _NUMBERED = re.compile(r"(.*?)\.(\d+)\.")
 _INDEX_LIST = re.compile(r"layers$|layers?_(ids?|idxs?|indices|indexes|list)$|att(n|ention)_(idxs?|indices)$")
-_THRESHOLD = re.compile(r"first_k_dense|max_window_layers|dense_layers$|layer_start_index$|first_dense")
+_THRESHOLD = re.compile(r"first_k_dense|max_window_layers|dense_layers$|layer_start_index$|first_dense_layers?$")
 _NOT_PER_LAYER = re.compile(
-    r"token|label|architectures|section|_factor$|limit|range|mean$|std$|patch|image|vision|kernel|grid|quantization|^rope_"
-    r"(parameters|scaling)$"
+    r"token|label|architectures|section|_factor$|limit$|range|mean$|std$|multipliers$|patch|image|vision|kernel|grid"
+    r"|quantization|^rope_(parameters|scaling)$"
 )
 
 

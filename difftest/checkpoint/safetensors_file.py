@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,26 +57,35 @@ def read_header(path: Path, name: str | None = None) -> dict[str, TensorHeader]:
     return tensors
 
 
-def copy_tensors(source: Path, names: Iterable[str], target: Path) -> None:
-    """Write a file with only ``names``, in constant memory."""
+def copy_tensors(source: Path, shapes: Mapping[str, tuple[int, ...]], target: Path) -> None:
+    """Write a file with only the tensors in ``shapes``, in constant memory. A smaller matrix is the top left corner."""
     entries, start = _entries(source)
     # The source's order keeps every tensor aligned to its dtype.
-    kept = sorted(names, key=lambda name: entries[name]["data_offsets"])
+    kept = sorted(shapes, key=lambda name: entries[name]["data_offsets"])
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in kept:
-        first, last = entries[name]["data_offsets"]
-        header[name] = {**entries[name], "data_offsets": [end, end + last - first]}
-        end += last - first
+        size = sum(length for _, length in _runs(entries[name], shapes[name]))
+        header[name] = {"dtype": entries[name]["dtype"], "shape": shapes[name], "data_offsets": [end, end + size]}
+        end += size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with source.open("rb") as reader, target.open("wb") as writer:
         writer.write(LENGTH.pack(len(text)) + text)
         for name in kept:
-            first, last = entries[name]["data_offsets"]
-            reader.seek(start + first)
-            for offset in range(first, last, _CHUNK):
-                writer.write(reader.read(min(_CHUNK, last - offset)))
+            for offset, length in _runs(entries[name], shapes[name]):
+                reader.seek(start + offset)
+                writer.write(reader.read(length))
+
+
+def _runs(entry: dict[str, Any], shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """The offset and length of each stretch of bytes to copy."""
+    first, last = entry["data_offsets"]
+    if tuple(entry["shape"]) == shape:
+        return ((offset, min(_CHUNK, last - offset)) for offset in range(first, last, _CHUNK))
+    rows, columns = entry["shape"]
+    stride = (last - first) // rows
+    return ((first + row * stride, stride * shape[1] // columns) for row in range(shape[0]))
 
 
 def _entries(path: Path) -> tuple[dict[str, Any], int]:

@@ -41,7 +41,7 @@ class Scheme:
     floating: bool = False
     symmetric: bool = True
     block: tuple[int | None, int | None] | None = None
-    """The rows and columns that share a scale. None within it means all of them; None for it, one scale or one a row."""
+    """The rows and columns that share a scale, None meaning all. With no block, one scale in all or one a row."""
 
 
 def quantization_config(config: dict[str, Any]) -> tuple[str, Any] | None:

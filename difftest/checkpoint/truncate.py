@@ -6,7 +6,7 @@ from pathlib import Path
 
 from difftest.checkpoint.files import headers, read_config
 from difftest.checkpoint.folder import CONFIG, INDEX, listing, shard_names, side_files, weight_map, write_json
-from difftest.checkpoint.layers import in_first_layers, keep_layers, layer_count, text_layers
+from difftest.checkpoint.layers import in_first_layers, keep_layers, layer_count, numbered, text_layers, text_section
 from difftest.checkpoint.safetensors_file import DamagedFile, copy_tensors, read_header
 from difftest.errors import BadUsage, CouldNotTest
 
@@ -27,12 +27,16 @@ def first_layers(folder: Path, layers: int, out: Path) -> Path:
     if layers >= count:
         return folder
     kept = {name: places[name] for name in in_first_layers(places, layers)}
+    shares = [
+        n for key, n in text_section(config).items() if "per_layer" in key and "vocab" not in key and type(n) is int
+    ]
+    narrower = {count * share: layers * share for share in shares}
     try:
         out.mkdir(parents=True, exist_ok=True)
         for name in side_files(listing(folder)):
             if name != CONFIG:
                 _vacated(out / name).symlink_to((folder / name).resolve())
-        size = sum(_write_shard(folder / shard, kept, out / shard) for shard in sorted(set(kept.values())))
+        size = sum(_write_shard(folder / shard, kept, narrower, out / shard) for shard in sorted(set(kept.values())))
         if index:
             write_json(_vacated(out / INDEX), {"metadata": {"total_size": size}, "weight_map": kept})
         write_json(_vacated(out / CONFIG), keep_layers(config, range(layers), count))
@@ -41,18 +45,27 @@ def first_layers(folder: Path, layers: int, out: Path) -> Path:
     return out
 
 
-def _write_shard(source: Path, kept: dict[str, str], target: Path) -> int:
+def _write_shard(source: Path, kept: dict[str, str], narrower: dict[int, int], target: Path) -> int:
     if not source.exists():
         return 0  # still in the index, so that check reports it
     try:
-        stored = list(read_header(source))
+        stored = {name: header.shape for name, header in read_header(source).items()}
     except DamagedFile:
-        stored = []  # linked as it is, for the same reason
-    if all(name in kept for name in stored):
+        stored = {}  # linked as it is, for the same reason
+    shapes = {name: _cut(name, shape, narrower) for name, shape in stored.items() if name in kept}
+    if shapes == stored:
         _vacated(target).symlink_to(source.resolve())
     else:
-        copy_tensors(source, [name for name in stored if name in kept], _vacated(target))
+        copy_tensors(source, shapes, _vacated(target))
     return target.stat().st_size
+
+
+def _cut(name: str, shape: tuple[int, ...], narrower: dict[int, int]) -> tuple[int, ...]:
+    """Per-layer embeddings, and the projection to them, hold every layer's share side by side."""
+    if "per_layer" not in name or len(shape) != 2 or numbered(name):
+        return shape
+    rows, columns = shape
+    return (rows, narrower.get(columns, columns)) if "embed" in name else (narrower.get(rows, rows), columns)
 
 
 def _vacated(path: Path) -> Path:

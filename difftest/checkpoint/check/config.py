@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from difftest.checkpoint.architecture import first_line
+from difftest.checkpoint.architecture import builtin_classes, first_line
 from difftest.checkpoint.check import wording
 from difftest.checkpoint.check.result import CheckResult
 from difftest.checkpoint.check.subject import Subject
@@ -95,6 +95,8 @@ def _architectures(config: dict[str, Any], result: CheckResult) -> None:
         )
         return
     if config.get("auto_map") or config["model_type"] not in transformers.CONFIG_MAPPING:
+        return
+    if names[0] in builtin_classes(config["model_type"]).values():
         return
     named = getattr(transformers, str(names[0]), None)
     theirs = getattr(getattr(named, "config_class", None), "model_type", None)

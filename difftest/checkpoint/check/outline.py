@@ -29,7 +29,8 @@ def check_outline(subject: Subject, result: CheckResult) -> None:
 
 def embeddings(tensors: dict[str, TensorHeader]) -> str | None:
     found = (name for name, header in tensors.items() if _EMBEDDINGS.search(name) and len(header.shape) == 2)
-    return next((name for name in found if not TOWER.search(name) and not numbers(name)), None)
+    text = [name for name in found if not TOWER.search(name) and not numbers(name)]
+    return max(text, key=lambda name: tensors[name].shape[0], default=None)
 
 
 def _layers(subject: Subject, names: list[str], result: CheckResult) -> None:

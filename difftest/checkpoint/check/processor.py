@@ -43,7 +43,7 @@ def check_processor(subject: Subject, result: CheckResult) -> None:
             f"{name} is a multimodal architecture ({evidence}), but the checkpoint has no processor files: "
             f"no {IMAGES}, and {lacks}.",
             "AutoProcessor then fails, or returns the bare tokenizer, which an engine takes for the processor.",
-            "Fix: copy the processor files from the original model, or use it for text alone, with `modalities: [text]`.",
+            "Fix: copy them from the original model, or use it for text alone, with `modalities: [text]`.",
             file=IMAGES,
         )
         return

@@ -44,7 +44,7 @@ def check_quantisation(subject: Subject, result: CheckResult) -> None:
         result.not_installed(
             "unknown-quant-method",
             f'`quant_method` is "{method}", which is not an established method.',
-            "transformers passes over a method that it does not know, and an engine refuses it unless a plugin adds it.",
+            "transformers passes over an unknown method, and an engine refuses it unless a plugin adds it.",
             f"Every stored weight is a float. If that is meant, remove `{key}`." if floats else "",
             **place,
         )

@@ -187,15 +187,19 @@ class _Report:
 
     def tied(self) -> None:
         model = self.blueprint.model
-        embeddings = getattr(model.get_input_embeddings(), "weight", None)
-        own = next((name for name, tensor in self.blueprint.state.items() if tensor is embeddings), None)
+        try:
+            embeddings = model.get_input_embeddings()
+        except NotImplementedError:
+            return
+        own = next((f"{name}.weight" for name, module in model.named_modules() if module is embeddings), None)
         stored = {place.parameter for place in self.fit.placed.values()} & self.blueprint.ties.get(own or "", set())
         if len(stored) > 1:
             self.result.gap("The head is tied and also stored. Headers cannot show whether the two are equal.", own)
         elif stored and own not in stored:
             self.result.warning(
                 "tied-head",
-                f"The head is tied, and only {stored.pop()} is stored. An engine that skips a tied head gets no embeddings.",
+                f"The head is tied, and only {stored.pop()} is stored.",
+                "An engine that skips a tied head gets no embeddings.",
                 f"Fix: store it as {own}.",
                 location=own,
                 file=CONFIG,

@@ -65,7 +65,7 @@ def special_token(contents: Contents, role: str) -> str | None:
 
 def has_class(name: str) -> bool:
     """Under its own name or without the ``Fast`` that transformers 5 dropped. Imports nothing."""
-    return not set(dir(transformers)).isdisjoint((name, name.removesuffix("Fast"), f"{name}Fast"))
+    return not {name, name.removesuffix("Fast"), f"{name}Fast"}.isdisjoint(transformers.__all__)
 
 
 def _class(contents: Contents, result: CheckResult) -> None:

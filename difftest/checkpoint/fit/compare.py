@@ -39,10 +39,12 @@ class Fit:
     unexpected: list[str] = field(default_factory=list)
     misshapen: dict[str, list[int]] = field(default_factory=dict)
     """The axes that differ."""
+    absent_towers: set[str] = field(default_factory=set)
+    """The missing tensors of towers that were left out whole, which no config value is to explain."""
 
     def faults(self) -> set[tuple[str, str, int]]:
         return (
-            {("missing", name, 0) for name in self.missing}
+            {("missing", name, 0) for name in self.missing.keys() - self.absent_towers}
             | {("unexpected", name, 0) for name in self.unexpected}
             | {("misshapen", name, axis) for name, axes in self.misshapen.items() for axis in axes}
         )
@@ -67,6 +69,8 @@ def compare(blueprint: Blueprint, weights: Mapping[str, Stored]) -> Fit:
             _place(blueprint, parameter, arrivals[parameter], weights, fit)
         elif _is_required(blueprint, parameter, arrivals):
             fit.missing |= {name: Place(parameter, shape) for name, shape in blueprint.wanted[parameter].values()}
+    if not any(map(blueprint.in_tower, arrivals)):
+        fit.absent_towers = {name for name, place in fit.missing.items() if blueprint.in_tower(place.parameter)}
     if fit.unexpected:
         spare = _spare(blueprint, weights, fit.unexpected)
         fit.unexpected = [name for name in fit.unexpected if name not in spare]

@@ -79,10 +79,16 @@ def _next_fix(blueprint: Blueprint, weights: Mapping[str, Stored], fit: Fit) -> 
         promising.sort(key=lambda entry: entry[:2], reverse=True)
         for _, _, key, value, was, mended in promising[:3]:
             after = _Trial(blueprint, weights, fit).attempt(key, value)
-            if after and after[1].faults() < fit.faults():
+            if after and after[1].faults() < fit.faults() and not _half_mended(fit, after[1]):
                 others = [(k, v) for _, _, k, v, _, theirs in promising if theirs == mended and k != key]
                 return Fix(key, value, was, key in stated, fit.faults() - after[1].faults(), fit, others), *after
     return None
+
+
+def _half_mended(before: Fit, after: Fit) -> bool:
+    """Turning off a bias is no explanation of a module whose weight is missing too."""
+    modules = {name.rpartition(".")[0] for name in before.missing.keys() - after.missing.keys()}
+    return any(name.rpartition(".")[0] in modules for name in after.missing)
 
 
 @dataclass

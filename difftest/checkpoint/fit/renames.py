@@ -67,15 +67,15 @@ def _reach(
     weights: Mapping[str, Stored],
     fit: Fit,
 ) -> list[str]:
-    """The left-over patterns that ``rule`` mends. Shapes must agree, unless the names speak for themselves."""
+    """The left-over patterns that ``rule`` mends. Some shape must agree: the others may be a second fault."""
     old, new = rule
-    reached, by_shape = [], 0
+    reached, verdicts = [], []
     for starred, names in left.items():
         target = new + starred.removeprefix(old)
         if starred.startswith(old) and target in wanted:
             place = fit.missing.get(filled(target, numbers(names[0])))
             if place is not None:
                 reached.append(starred)
-                shape = weights[names[0]].shape
-                by_shape += shape is not None and not differing_axes(shape, place.shape)
-    return reached if by_shape or len(reached) > 2 else []
+                if (shape := weights[names[0]].shape) is not None:
+                    verdicts.append(not differing_axes(shape, place.shape))
+    return reached if any(verdicts) or not verdicts else []

@@ -94,6 +94,7 @@ def _section(default: Any, given: Section, text: tuple[int | None, int], *, towe
     for key, sub in subs.items():
         in_tower = tower or bool(TOWER.search(key) or re.search("vq|perceiver|qformer|codec", key))
         settings[key] = _section(sub, given.get(key) or {}, text, tower=in_tower, nested=True)
+        settings |= _widths_of_a_tower(old, sub.to_dict(), settings[key]) if in_tower else {}
     return merged(settings, families.SETTINGS.get(default.model_type, {}) if nested else {})
 
 
@@ -157,6 +158,15 @@ def _widths_of_the_text(old: Section, text: tuple[int | None, int], own: str | N
     return {key: value for key, value in changes.items() if value != old[key]} | {
         key: text[1] for key in sizes if output.search(key)
     }
+
+
+def _widths_of_a_tower(old: Section, tower: Section, small: Section) -> Section:
+    """A projector's input is as wide as the tower."""
+    key = hidden_key(tower, tower=True)
+    inputs = [
+        name for name, value in old.items() if key in small and value == tower[key] and re.search("proj|mm_", name)
+    ]
+    return {name: small[key] for name in inputs if key}
 
 
 def _unset_counts(old: Section, sizes: Section, head: int) -> Section:

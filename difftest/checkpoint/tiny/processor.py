@@ -16,8 +16,8 @@ from difftest.checkpoint.tiny.tokenizer import byte_tokenizer, chat_template
 Config = dict[str, Any]
 
 _LITERAL = re.compile(r"""["'](<[\w|/:\-]+>|\[[A-Z_]+\])["']""")
-_OWN_ROLES = {"pad", "bos", "eos", "unk", "sep", "cls", "mask"}
-_TILES = 6
+_OWN_ROLES = {"pad", "bos", "eos", "unk", "sep", "cls", "mask", "add_bos", "add_eos"}
+_TILES, _MOST_TILES = 6, 4
 
 
 def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tuple[Any, Config]:
@@ -26,7 +26,7 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
     # A general wrapper, such as LLaVA, borrows the processor of a tower that has its own.
     family = tower["model_type"] if (config["model_type"], tower.get("model_type")) in families.TOWERS else None
     family = family or config["model_type"]
-    processor_class = getattr(transformers, processing_auto.PROCESSOR_MAPPING_NAMES[family])
+    processor_class = getattr(transformers, _entry(processing_auto.PROCESSOR_MAPPING_NAMES, family, tower))
     roles = {key: match[1] for key in config if (match := TOKEN_KEY.match(key)) and match[1] not in _OWN_ROLES}
     tokenizer = _tokenizer(processor_class, vocabulary, [f"<|{role}|>" for role in roles.values()])
     facts = _facts(config, tower, class_token)
@@ -38,10 +38,10 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
         ("video_processor", video_processing_auto.VIDEO_PROCESSOR_MAPPING_NAMES),
     ):
         if name in taken:
-            arguments[name] = _media_processor(table[family], facts)
+            arguments[name] = _media_processor(_entry(table, family, tower), facts)
     if "feature_extractor" in taken:
         extractors = transformers.models.auto.feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES
-        arguments["feature_extractor"] = getattr(transformers, extractors[family])()
+        arguments["feature_extractor"] = getattr(transformers, _entry(extractors, family, tower))()
     processor = processor_class(**arguments)
     tokens = {role: _token(processor, role) for role in roles.values()}
     image = str(getattr(processor, "image_token", "") or "")
@@ -53,8 +53,24 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
 
 def image_tokens(config: Config) -> Config:
     """New values for the keys that state how many tokens an image becomes."""
-    count = _facts(config, config.get("vision_config") or {}, False)["image_seq_length"]
-    return {key: count for key in ("image_seq_length", "mm_tokens_per_image") if config.get(key)}
+    facts = _facts(config, config.get("vision_config") or {}, False)
+    side, count = facts["side"], facts["image_seq_length"]
+    values = {
+        "image_seq_length": count,
+        "mm_tokens_per_image": count,
+        "image_grid_pinpoints": [[side, 2 * side], [2 * side, side]],
+    }
+    return {key: value for key, value in values.items() if config.get(key)}
+
+
+def _entry(table: Any, family: str, tower: Config) -> Any:
+    """A variant, such as qwen3_vl_moe, uses what its tower's family or the family that it is named after does."""
+    words = family.split("_")
+    names = [family, tower.get("model_type", "").removesuffix("_vision")]
+    names += ["_".join(words[:length]) for length in range(len(words) - 1, 0, -1)]
+    if found := next((table[name] for name in names if name in table), None):
+        return found
+    raise ValueError(f"transformers lists no processor for {family}.")
 
 
 def _tokenizer(processor_class: Any, vocabulary: int, fallbacks: list[str]) -> Any:
@@ -85,7 +101,9 @@ def _facts(config: Config, tower: Config, class_token: bool) -> Config:
     if "mm_tokens_per_image" in config:
         tokens = min(config["mm_tokens_per_image"], max(1, tokens // 4))
     shared = ("temporal_patch_size", "vision_feature_select_strategy", "image_grid_pinpoints", "downsample_factor")
-    return {key: both[key] for key in shared if key in both} | {
+    own = {key: both[key] for key in shared if key in both}
+    return {"vision_feature_select_strategy": "default" if class_token else "full", **own} | {
+        "max_patches": _MOST_TILES,
         "side": side,
         "patch_size": patch,
         "merge_size": merge,

@@ -21,23 +21,21 @@ def scaled_config(config: Section, defaults: Section) -> Section:
 def _section(section: Section, defaults: Section, text: tuple[Any, Any], tower: bool) -> Section:
     hidden, heads = _attention(section, defaults, tower)
     own = hidden_key(section, tower)
-    if own:
-        changes = narrowed(defaults | section, hidden, heads, tower)
-    else:  # a projector's settings, or those of one kind of layer, such as linear_attn_config
-        changes = {key: value for key, value in narrowed(section, 0, heads).items()}
-    if tower:
-        changes |= shallow_tower(section)
-    else:
-        changes |= feature_layers(section)
+    # A section with no hidden size is a projector's, or that of one kind of layer, such as linear_attn_config.
+    changes = narrowed(defaults | section, hidden, heads, tower) if own else narrowed(section, 0, heads)
+    changes |= shallow_tower(section) if tower else feature_layers(section)
     for key, value in section.items():
         if isinstance(value, dict) and key != "auto_map":
             inner = defaults.get(key) if isinstance(defaults.get(key), dict) else {}
             changes[key] = _section(value, inner or {}, text, tower or bool(TOWER.search(key)))
-        elif type(value) is int and key != own and text[0] and (tower or not own) and value == text[0]:
-            # Outside the text model, its width is that of an output.
-            if not own or value != section[own] or key.startswith(("out", "text")):
-                changes[key] = width(key, value, text[0], text[1])
+        elif type(value) is int and value == text[0] and key != own and _is_output(section, key, own):
+            changes[key] = width(key, value, text[0], text[1])
     return {key: changes.get(key, value) for key, value in section.items()}
+
+
+def _is_output(section: Section, key: str, own: str | None) -> bool:
+    """Outside the text model, a width equal to the text's is that of an output, unless it is the part's own too."""
+    return own is None or section[key] != section[own] or key.startswith(("out", "text"))
 
 
 def _attention(section: Section, defaults: Section, tower: bool) -> tuple[int, int]:

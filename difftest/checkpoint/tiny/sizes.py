@@ -14,6 +14,12 @@ from difftest.checkpoint.layers import TOWER
 _A_SIZE = re.compile(r"size|dim|head|rank|expert|width|channels|embd|d_model|d_ff|d_inner|d_state|d_ssm|groups|expand")
 _NO_SIZE = re.compile(r"token|layer|window|chunk|topk|top_k|per_tok|rope_(sc|par)|quantization|image_size|_group$")
 _COUNT = re.compile(r"heads?$|groups$|shared_experts$|expand$")
+_FOREIGN = (
+    (re.compile(r"attn|attention"), re.compile(r"intermediate|expert|ffn")),
+    (re.compile(r"merger|projector"), re.compile(r"head|intermediate|expert")),
+    (re.compile(r"mlp|moe|feed_forward|ffn"), re.compile(r"head|rank")),
+)
+"""Parts of a model, and the keys that seldom size them."""
 _WORDS = {"q": "attention", "o": "attention", "k": "key", "v": "value", "mlp": "intermediate", "experts": "moe"}
 
 
@@ -49,7 +55,8 @@ class Sizes:
 
         def rank(reading: _Reading) -> int:
             theirs = {word for key in reading.keys for word in re.split(r"[._]", key)}
-            return reading.cost - bool(words & theirs)
+            astray = any(part.search(name) and keys.search(" ".join(reading.keys)) for part, keys in _FOREIGN)
+            return reading.cost - bool(words & theirs) + 10 * astray
 
         best = min(map(rank, readings))
         found = [reading.new for reading in readings if rank(reading) == best]
@@ -65,12 +72,13 @@ class Sizes:
         ]
         counts = [term for term in terms if _COUNT.search(min(term[1].keys))]
         widths = [term for term in terms if term not in counts]
+        counts += [(old * old, _Reading(r.new * r.new, r.cost, r.keys)) for old, r in terms if "merge" in min(r.keys)]
         widths += _implied_heads(values)
         narrow = [term for term in widths if re.search("head|rank|state", min(term[1].keys))]
         sums = [_sum(a, b) for a, b in itertools.combinations(narrow, 2)]
         products = [_product(count, each) for count in counts for each in [*widths, *sums]]
         simple = [*counts, *widths, *sums, *products]
-        multiples = [(old * n, _Reading(r.new * n, r.cost + 2, r.keys)) for old, r in simple for n in (2, 3, 4)]
+        multiples = [(old * n, _Reading(r.new * n, r.cost + n + n % 2, r.keys)) for old, r in simple for n in (2, 3, 4)]
         # Fused projections: queries, then keys and values.
         plain = [term for term in products if len(term[1].keys) == 2]
         fused = [_sum(a, (2 * old, _Reading(2 * b.new, b.cost, b.keys))) for a in plain for old, b in plain]
