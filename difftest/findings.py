@@ -14,6 +14,7 @@ class Stage(StrEnum):
     CHECKPOINT = "checkpoint"
     PROCESSOR = "processor"
     LOAD = "load"
+    SETTINGS = "settings"
     WEIGHTS = "weights"
     ACTIVATIONS = "activations"
     CACHE = "cache"

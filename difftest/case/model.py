@@ -96,6 +96,7 @@ class Options(Frozen):
     modalities: values.Modalities | None = None
     """None: all that the model has."""
     decode_steps: Natural = 8
+    paths: values.Paths = values.PATHS
     tolerance: Tolerance | None = None
     requires: Requires = Requires()
     timeout: values.Seconds = 900

@@ -58,13 +58,13 @@ class Session:
         crash.circumstances.package = self._adapter.distribution
         self._engine = self._adapter(records.read(self._root / "launch.json", Launch))
 
-    def capture(self, plan: str, job: str) -> None:
+    def capture(self, plan: str, job: str, extension: dict[str, Any] | None) -> None:
         inputs = records.read(Path(plan), Plan).inputs
         folder = Capture(self._root, job).folder
         self._jobs += 1
         requests = {f"difftest_{self._jobs}_{index}": planned for index, planned in enumerate(inputs)}
         names = {request: planned.name for request, planned in requests.items()}
-        records.write(self._root / "job.json", Job(folder=str(folder), plan=plan, requests=names))
+        records.write(self._root / "job.json", Job(folder=str(folder), plan=plan, requests=names, extension=extension))
 
         crash.circumstances.during = "processor"
         records.write(folder / "processed.json", self._process(inputs))

@@ -15,6 +15,7 @@ from difftest.trace.replay import Replay
 @dataclass(kw_only=True)
 class Evidence:
     plan: Plan
+    version: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     checkpoint: list[Finding] = field(default_factory=list)
     loaded: list[Loaded] = field(default_factory=list)
@@ -23,7 +24,7 @@ class Evidence:
     processed: Processed = field(default_factory=Processed)
     crash: Crash | None = None
     replay: Replay = field(default_factory=Replay)
-    misaligned: set[str] = field(default_factory=set)
+    misaligned: list[str] = field(default_factory=list)
     """Each ``point|side`` that turned out to mean something else in the engine than in the reference."""
     tolerance: Tolerance | None = None
 

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from difftest.case import Expectation
 from difftest.findings import EngineResult, Finding, Gap, Stage, Verdict
-from difftest.judge import activations, cache, load, logits, processor, routing, self_check, weights
+from difftest.judge import activations, cache, expect, load, logits, processor, routing, self_check, settings, weights
 from difftest.judge.evidence import Evidence, Outcome
 
 _NOT_BY_THE_RULE = ("not-finite", "cache-shape", "vocabulary", "tolerance")
 """What a case's `tolerance` does not excuse."""
 
 
-def conclude(evidence: Evidence, result: EngineResult) -> None:
-    """Fills in the findings, coverage, gaps and verdict of `result`."""
+def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Expectation] = ()) -> None:
+    """Fills in `result`: what ran, the findings, coverage, gaps and verdict."""
+    _describe_engine(evidence, result)
     outcomes = [(Stage.PROCESSOR, processor.judge(evidence)), *_by_value(evidence)]
     timed = sorted((item for _, outcome in outcomes for item in outcome.timed), key=lambda item: item[0])
     observed = [finding for _, finding in timed]
     if evidence.tolerance and evidence.replay.agreements:
         observed = [finding for finding in observed if finding.code in _NOT_BY_THE_RULE]
     of_weights, accounted_for = weights.judge(evidence, observed)
+    of_settings, explained = settings.judge(evidence, observed)
+    outcomes.append((Stage.SETTINGS, of_settings))
     outcomes += [(Stage.LOAD, Outcome(compared=len(evidence.ready))), (Stage.WEIGHTS, of_weights)]
 
-    findings = [*evidence.checkpoint, *outcomes[0][1].findings, *of_weights.findings]
-    findings += _with_consequences(observed, accounted_for, whole_model=evidence.plan.reference is None)
+    findings = [*evidence.checkpoint, *outcomes[0][1].findings, *of_settings.findings, *of_weights.findings]
+    findings += _with_consequences(observed, explained + accounted_for, whole_model=evidence.plan.reference is None)
     result.findings = _with_crash(evidence, findings)
     result.gaps += [
         *evidence.plan.gaps,
@@ -42,6 +47,21 @@ def conclude(evidence: Evidence, result: EngineResult) -> None:
         result.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f'Input "{name}" was not compared in full: {reason}.'))
     result.gaps, result.notes = [*dict.fromkeys(result.gaps)], [*dict.fromkeys(result.notes)]
     result.verdict, result.reason = _verdict(evidence, result)
+    expect.apply(result, expectations)
+    # A known divergence must not hide that the rest went unchecked. Other ids for an image do cut its input short.
+    cut_short = any(finding.code == "placeholders" for finding in result.findings) or evidence.plan.reference is None
+    if result.verdict is Verdict.EXPECTED and not cut_short and (shortfall := _shortfall(evidence, result)):
+        result.verdict, result.reason = Verdict.ERROR, shortfall
+
+
+def _describe_engine(evidence: Evidence, result: EngineResult) -> None:
+    result.version = evidence.version
+    for loaded in evidence.loaded[:1]:
+        result.implementation, result.model_class = loaded.implementation, loaded.model_class
+        result.model_file = loaded.model_file
+    for ready in evidence.ready[:1]:
+        result.device, result.attention_backend = ready.device, ready.attention_backend
+        result.substitutes = ready.substitutes
 
 
 def _by_value(evidence: Evidence) -> list[tuple[Stage, Outcome]]:
@@ -99,12 +119,12 @@ def _verdict(evidence: Evidence, result: EngineResult) -> tuple[Verdict, str | N
         return Verdict.CRASHED, None
     if result.first_divergence is not None:
         return Verdict.DIVERGED, None
-    if shortfall := shortfall_of(evidence, result):
+    if shortfall := _shortfall(evidence, result):
         return Verdict.ERROR, shortfall
     return Verdict.MATCH, None
 
 
-def shortfall_of(evidence: Evidence, result: EngineResult) -> str | None:
+def _shortfall(evidence: Evidence, result: EngineResult) -> str | None:
     """Why having found nothing, or nothing unexpected, is not a pass."""
     crash, plan = evidence.crash, evidence.plan
     if crash is not None:

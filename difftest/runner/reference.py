@@ -70,20 +70,21 @@ class Reference:
             text_only=case.modalities is not None and "image" not in case.modalities,
             inputs=None if case.inputs is None else [*map(_planned, case.inputs)],
             decode_steps=case.decode_steps,
-            agreement=bool(case.tolerance or setup.model),
+            paths=list(case.paths),
             threads=threads(setup),
         )
         if quantization_config(read_config(folder)):
             try:
-                brief.reference = self._call("dequantise", folder=folder, out=self.scratch / "floats") or str(folder)
+                brief.reference = self.call("dequantise", folder=folder, out=self.scratch / "floats") or str(folder)
             except CouldNotTest as error:
                 brief.unsound = str(error)
         records.write(self.scratch / "brief.json", brief)
-        self._call("plan", folder=self.scratch)
+        self.call("plan", folder=self.scratch)
         self.plan = records.read(self.plan_file, Plan)
 
-    def replay(self, capture: Capture, released: Collection[str] = ()) -> Replay:
-        self._call("measure", folder=self.scratch, root=capture.root, job=capture.job, released=sorted(released))
+    def replay(self, capture: Capture, released: Collection[str] = (), plan_file: Path | None = None) -> Replay:
+        where = {"plan": plan_file or self.plan_file, "root": capture.root, "job": capture.job}
+        self.call("measure", folder=self.scratch, released=sorted(released), **where)
         return records.read(capture.folder / "replay.json", Replay)
 
     def make_way(self) -> None:
@@ -100,7 +101,7 @@ class Reference:
         if isinstance(model, Tiny):
             self._bench.progress(f"{self.id}: building a tiny {model.tiny}")
             folder = self.scratch / f"tiny-{name}"
-            self._call("build_tiny", model_type=model.tiny, config=model.config, out=folder)
+            self.call("build_tiny", model_type=model.tiny, config=model.config, out=folder)
         else:
             self._bench.progress(f"{self.id}: fetching {model}")
             folder = fetch(model, revision, layers=layers)
@@ -109,16 +110,17 @@ class Reference:
     def _check(self, original: Path | None) -> None:
         self._bench.progress(f"{self.id}: checking the files")
         options = {"modalities": self.case.modalities, "trust_remote_code": self.case.trust_remote_code}
-        found = self._call("check", model=self.checkpoint, reference_model=original, **options)
+        found = self.call("check", model=self.checkpoint, reference_model=original, **options)
         self.findings = records.build(list[Finding], found["findings"])
         self.gaps, self.checked = records.build(list[Gap], found["gaps"]), found["checked"]
 
-    def _call(self, job: str, /, **arguments: Any) -> Any:
+    def call(self, job: str, /, **arguments: Any) -> Any:
+        """Run a function in the reference's interpreter: ``module:name``, or a name in `engines.hf.jobs`."""
         if self._session is None:
             self._session = self._open.enter_context(self._bench.session(self.case.reference, self._log))
         self._session.limit(max(_LEAST_SECONDS, self.case.timeout))
         try:
-            return self._session.call(f"{_JOBS}:{job}", **arguments)
+            return self._session.call(job if ":" in job else f"{_JOBS}:{job}", **arguments)
         except JobFailed as failure:
             self._end_session()
             crash = failure.crash

@@ -12,6 +12,7 @@ from typing import Self
 from difftest.case import DEFAULT_ENGINES, Case, Setup, Tiny
 from difftest.errors import CouldNotTest
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
+from difftest.judge import Evidence, conclude
 from difftest.runner import devices, environments
 from difftest.runner.bench import Bench
 from difftest.runner.reference import Reference
@@ -28,7 +29,9 @@ class Runner:
         logs = out.absolute() / "logs"
         self._answers: dict[str, bool] = {}
         self._consent, self._require_gpu = consent, require_gpu
-        self._bench = Bench(logs, Workers(logs), self._ask_once, progress)
+        self.bench = Bench(logs, Workers(logs), self._ask_once, progress)
+        self.on_evidence: Callable[[Case, CaseResult, EngineResult, Evidence], None] = lambda *seen: None
+        """Sees all that the judge will be given, just before it is."""
         self._reference: Reference | None = None
         self._unprepared: CouldNotTest | None = None
 
@@ -39,7 +42,7 @@ class Runner:
         try:
             self._drop_reference()
         finally:
-            self._bench.workers.close()
+            self.bench.workers.close()
 
     def run(self, case: Case, dtype: str | None, only: str | None = None) -> CaseResult:
         """`only` names the one set-up to run."""
@@ -61,6 +64,13 @@ class Runner:
         if trials:
             self._run_trials(case, dtype, trials, result)
         return result
+
+    def reference(self, case: Case, dtype: str | None) -> Reference:
+        """The case's prepared reference. It stays open until another is asked for."""
+        reference = self._prepared(case, dtype)
+        if self._unprepared is not None:
+            raise self._unprepared
+        return reference
 
     def _ask_once(self, question: str) -> bool:
         if question not in self._answers:
@@ -85,8 +95,8 @@ class Runner:
             engine.reason = f"tensor_parallel is {case.tensor_parallel}, and {gpus} GPUs are visible."
         else:
             try:
-                self._bench.warm_up(case.reference)
-                self._bench.warm_up(setup)
+                self.bench.warm_up(case.reference)
+                self.bench.warm_up(setup)
                 return True
             except CouldNotTest as error:
                 engine.reason = str(error)
@@ -106,7 +116,11 @@ class Runner:
                 if self._unprepared is not None:
                     raise self._unprepared
                 with tempfile.TemporaryDirectory(dir=reference.scratch) as folder:
-                    Trial(self._bench, reference, setup, engine).run(Path(folder))
+                    trial = Trial(self.bench, reference, setup, Path(folder))
+                    engine.log = str(trial.log)
+                    evidence = trial.run()
+                self.on_evidence(case, result, engine, evidence)
+                conclude(evidence, engine, case.expect)
             except (CouldNotTest, OSError) as error:
                 engine.findings, engine.reason = list(reference.findings), str(error)
                 engine.verdict = Verdict.DIVERGED if engine.first_divergence else Verdict.ERROR
@@ -119,7 +133,7 @@ class Runner:
     def _prepared(self, case: Case, dtype: str | None) -> Reference:
         if self._reference is None or self._reference.case is not case or self._reference.asked_dtype != dtype:
             self._drop_reference()
-            reference = Reference(self._bench, case, dtype)
+            reference = Reference(self.bench, case, dtype)
             with contextlib.ExitStack() as unless_kept:
                 unless_kept.callback(reference.close)
                 try:

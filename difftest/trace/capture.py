@@ -40,6 +40,8 @@ class Launch:
     images: bool = False
     max_length: int = 0
     max_images: int = 0
+    chunk: int | None = None
+    prefix_cache: bool = False
     cache_bytes: int = 0
     threads: int = 1
     twin: str | None = None
@@ -106,6 +108,8 @@ class Aligned:
     """Point -> why no module stands for it."""
     blind: dict[str, str] = field(default_factory=dict)
     """Point -> why its output cannot be judged on this route."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What the built modules use. See `trace.settings`."""
 
 
 @dataclass(kw_only=True)
@@ -114,6 +118,9 @@ class Job:
     plan: str
     requests: dict[str, str]
     """Request id -> input name. Steps that serve none of these, such as a warm-up, are not recorded."""
+    extension: dict[str, Any] | None = None
+    """``{"function": "module:name", **arguments}``. Each rank calls ``function(probe, plan, aligned, **arguments)``
+    once the job's taps are in place, and calls what that returns when the next job begins."""
 
 
 @dataclass(kw_only=True)

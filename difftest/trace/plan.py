@@ -21,6 +21,12 @@ class PlannedInput:
     """Fed one per decode step."""
     file_ids: list[int] | None = None
     """What tokenizer.json alone makes of the same text."""
+    round: int = 0
+    """The inputs of one round are sent together, and finish before the next round starts."""
+    repeats: str | None = None
+    """The input whose start this one shares, and may find in the prefix cache. No other two share a cache."""
+    derived: bool = False
+    """Added to the case's own inputs, to take a serving path."""
     prefill_of: str | None = None
     """With no reference: this input is the named one's prompt and decode tokens, in a single prefill."""
 
@@ -45,8 +51,7 @@ class Brief:
     inputs: list[PlannedInput] | None = None
     """None: build them from the config."""
     decode_steps: int = 0
-    agreement: bool = False
-    """Also run the reference alone, for KL and top-1 agreement."""
+    paths: list[str] = field(default_factory=list)
     unsound: str | None = None
     """Why the checkpoint's files rule out a reference."""
     threads: int = 1
@@ -105,6 +110,12 @@ class Plan:
     """Layer number -> kind -> the shape of one token's row, or of one request's state."""
     cache_points: dict[str, dict[str, str]] = field(default_factory=dict)
     """Layer number -> kind -> the point that writes it."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What the reference's built modules use. See `trace.settings`."""
+    chunk: int | None = None
+    """Prefill goes in steps of at most this many tokens a request."""
+    paths: list[str] = field(default_factory=list)
+    """The serving paths that the inputs are arranged to take."""
     gaps: list[Gap] = field(default_factory=list)
 
     def point_of(self, name: str) -> Point | None:

@@ -23,12 +23,13 @@ class TransformersAdapter(Adapter):
     def __init__(self, launch: Launch) -> None:
         from difftest.checkpoint.architecture import parameter_names
         from difftest.checkpoint.files import headers
+        from difftest.engines.hf import settings
         from difftest.engines.hf.loading import Frontend, load_model
         from difftest.engines.observe.alignment import Holdings
         from difftest.engines.observe.caches import CacheLayout
         from difftest.engines.observe.probe import Probe
 
-        self._probe, self._images = Probe(rank=0), launch.images
+        self._probe, self._images = Probe(0, settings.read), launch.images
         self._frontend = Frontend(launch.model, launch.trust_remote_code)
         self._model, _ = load_model(launch.model, launch.dtype, launch.trust_remote_code, launch.args)
         with self._probe.loading(self._model, "transformers"):

@@ -34,18 +34,18 @@ def dequantise(folder: str, out: str) -> str | None:
 
 
 def plan(folder: str) -> None:
-    records.write(Path(folder, "plan.json"), planning.make_plan(_reference(folder), Path(folder)))
+    records.write(Path(folder, "plan.json"), planning.make_plan(reference_in(folder), Path(folder)))
 
 
-def measure(folder: str, root: str, job: str, released: list[str]) -> None:
-    planned, capture = records.read(Path(folder, "plan.json"), Plan), Capture(Path(root), job)
+def measure(folder: str, plan: str, root: str, job: str, released: list[str]) -> None:
+    planned, capture = records.read(Path(plan), Plan), Capture(Path(root), job)
     if planned.reference is None:
         measured = self_check.measure(planned, capture)
     else:
-        measured = replay.measure(_reference(folder), planned, capture, set(released))
+        measured = replay.measure(reference_in(folder), planned, capture, set(released))
     records.write(capture.folder / "replay.json", measured)
 
 
 @lru_cache(maxsize=1)
-def _reference(folder: str) -> Reference:
+def reference_in(folder: str) -> Reference:
     return Reference(records.read(Path(folder, "brief.json"), Brief))

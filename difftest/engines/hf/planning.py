@@ -19,7 +19,7 @@ from difftest.checkpoint.layers import layer_count
 from difftest.checkpoint.schemes import weight_of
 from difftest.engines import crash
 from difftest.engines.base import describe_processor
-from difftest.engines.hf import cache, encoding
+from difftest.engines.hf import cache, encoding, settings
 from difftest.engines.hf.inputs import InputPlanner, Limits
 from difftest.engines.hf.loading import Reference
 from difftest.engines.observe.structure import find_points
@@ -63,6 +63,8 @@ def make_plan(reference: Reference, folder: Path) -> Plan:
         plan.inputs += [
             _as_one_prefill(planned) for planned in plan.inputs if planned.decode_ids and not planned.images
         ]
+    else:
+        plan.settings = settings.read(model, {point.name: point.name for point in plan.points}, plan)
     return plan
 
 

@@ -178,7 +178,7 @@ class _Measurement:
                 rows = Rows(rows.values[:, :width], rows.positions, rows.steps)
                 noise = None if yardstick is None else yardstick.logits[rows.positions, :width]
                 self._add(self._plan.head, side, _LAST, None, rows, oracle.logits[rows.positions, :width], noise)
-                if side == "logits" and self._reference.brief.agreement:
+                if side == "logits":
                     self._agreement(rows)
 
     def _agreement(self, rows: Rows) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import pkgutil
 import runpy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ from difftest.trace import records
 from difftest.trace.capture import Capture, Job, Launch, Loaded, Ready, Span
 from difftest.trace.plan import Plan, Point
 
+SettingsReader = Callable[[Any, dict[str, str], Plan], dict[str, Any]]
 Layout = TypeVar("Layout", bound=CacheLayout)
 
 MAX_LOGIT_ROWS = 128
@@ -57,7 +59,9 @@ class Scheduled:
 
 
 class Probe:
-    def __init__(self, rank: int, stream: StreamReader = lambda output, arguments: None) -> None:
+    def __init__(
+        self, rank: int, settings: SettingsReader, stream: StreamReader = lambda output, arguments: None
+    ) -> None:
         self.rank = rank
         self.root = Path(os.environ[TRACE_VARIABLE])
         self.launch = records.read(self.root / "launch.json", Launch)
@@ -67,7 +71,7 @@ class Probe:
         """The engine's module -> why its output cannot be held to rounding."""
         self.holdings = Holdings({})
         self.model: Any = None
-        self._stream = stream
+        self._settings, self._stream = settings, stream
         self._job: Job | None = None
         self._undo: list[Callable[[], None]] = []
         torch.set_num_threads(self.launch.threads)
@@ -207,6 +211,7 @@ class Probe:
             self._undo.pop()()
         aligned = align(self.model, self.holdings, plan)
         aligned.blind = {point: why for name, why in self._blind.items() for point in points_holding(name, aligned)}
+        aligned.settings = self._settings(self.model, aligned.modules, plan)
         records.write(Path(job.folder, f"aligned-{self.rank}.json"), aligned)
 
         points = {point.name: point for point in plan.points}
@@ -216,6 +221,9 @@ class Probe:
         for router in self.routers:
             for name in points_holding(router.module, aligned):
                 self._undo.append(wrap(router.owner, router.method, partial(self._record_choice, name, router)))
+        if job.extension is not None:
+            arguments = dict(job.extension)
+            self._undo.append(pkgutil.resolve_name(arguments.pop("function"))(self, plan, aligned, **arguments))
 
     def _record_choice(self, point: str, router: Router, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)

@@ -13,7 +13,7 @@ from difftest.engines import crash
 from difftest.engines.base import on_cpu_route
 from difftest.engines.observe.probe import Probe, Router, Scheduled
 from difftest.engines.observe.wrapping import private_api, wrap, wrapped
-from difftest.engines.sglang import cpu
+from difftest.engines.sglang import cpu, settings
 from difftest.engines.sglang.cache import Caches
 from difftest.errors import CouldNotTest, Unreadable
 
@@ -56,7 +56,7 @@ def _load_model(original: Any, runner: Any) -> None:
         from sglang.srt.model_loader.loader import DefaultModelLoader
 
         _ = DefaultModelLoader.load_weights_only
-    probe = Probe(torch.distributed.get_rank(), _residual_stream)
+    probe = Probe(torch.distributed.get_rank(), settings.read, _residual_stream)
 
     def load_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         with probe.loading(model, _implementation(model)):

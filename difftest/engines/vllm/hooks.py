@@ -3,32 +3,51 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from difftest.engines import crash
 from difftest.engines.base import on_cpu_route
 from difftest.engines.observe.probe import Probe, Router, Scheduled
 from difftest.engines.observe.wrapping import private_api, wrap, wrapped
-from difftest.engines.vllm import cpu
+from difftest.engines.vllm import cpu, settings
 from difftest.engines.vllm.cache import Caches
 from difftest.errors import CouldNotTest
+
+_REPORTED = (
+    "load_model",
+    "determine_available_memory",
+    "initialize_from_config",
+    "compile_or_warm_up_model",
+    "execute_model",
+    "sample_tokens",
+)
 
 
 @cache
 def install() -> None:
     with private_api("the worker", "vllm"):
         from vllm.v1.engine.core import EngineCore
-        from vllm.v1.worker.gpu_worker import Worker
+        from vllm.v1.worker.worker_base import WorkerWrapperBase
 
         wrap(EngineCore, "__init__", crash.reporting)
-        wrap(Worker, "load_model", _load_model)
+        wrap(WorkerWrapperBase, "init_device", _init_device)
 
 
-def _load_model(original: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
+def _init_device(original: Any, wrapper: Any) -> Any:
+    """The first call that a worker of any class gets."""
+    worker = wrapper.worker
+    wrap(worker, "load_model", partial(_load_model, worker))
+    for name in _REPORTED:
+        if hasattr(worker, name):
+            wrap(worker, name, crash.reporting)
+    return crash.reporting(original, wrapper)
+
+
+def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-    probe = Probe(worker.rank)
+    probe = Probe(worker.rank, settings.read)
 
     def load_weights(original: Any, loader: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if probe.model is not None:  # a loader's parent class, or a draft model
@@ -36,11 +55,11 @@ def _load_model(original: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
         with probe.loading(model, _implementation(model)):
             return original(loader, model, *args, **kwargs)
 
-    with crash.reported(), ExitStack() as stack:
+    with ExitStack() as stack:
         for loader in _subclasses(BaseModelLoader):
             if "load_weights" in vars(loader):
                 stack.enter_context(wrapped(loader, "load_weights", load_weights))
-        result = original(worker, *args, **kwargs)
+        result = original(*args, **kwargs)
         if probe.model is None:
             raise CouldNotTest("difftest cannot watch this load_format of vllm.")
         with private_api("the model runner", "vllm"):
@@ -68,15 +87,12 @@ class _Steps:
         wrap(self._runner, "prepare_attn", self._prepare_attn)
         wrap(self._runner, "execute_model", self._execute_model)
         wrap(self._runner, "sample", self._sample)
-        wrap(worker, "compile_or_warm_up_model", crash.reporting)
-        wrap(worker, "determine_available_memory", crash.reporting)
         for name, module in probe.model.named_modules():
             if hasattr(router := getattr(module, "router", None), "select_experts"):
                 probe.routers.append(Router(name, router, "select_experts", lambda result: result[1]))
 
     def _initialize_kv_cache(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        with crash.reported():
-            result = original(*args, **kwargs)
+        result = original(*args, **kwargs)
         self._caches = self._probe.ready(
             self._runner.device.type, cpu if on_cpu_route() else None, lambda: Caches(self._runner)
         )
@@ -96,7 +112,7 @@ class _Steps:
 
     def _execute_model(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._probe.end()
-        with crash.reported(), self._probe.flushing():
+        with self._probe.flushing():
             result = original(*args, **kwargs)
             if (step := self._probe.step) is not None and (caches := self._caches) is not None:
                 self._probe.record_caches(lambda index: caches.read(self._tables, index, step.spans[index]))
@@ -113,9 +129,8 @@ class _Steps:
             return logits
 
         try:
-            with crash.reported():
-                probe.record_logits(lambda rows: probe.model.compute_logits(hidden[rows.to(hidden.device)]))
-                with wrapped(probe.model, "compute_logits", compute_logits):
-                    return original(hidden, *args, **kwargs)
+            probe.record_logits(lambda rows: probe.model.compute_logits(hidden[rows.to(hidden.device)]))
+            with wrapped(probe.model, "compute_logits", compute_logits):
+                return original(hidden, *args, **kwargs)
         finally:
             probe.end()

@@ -1,0 +1,53 @@
+"""Runs of the real engines. One runner serves a whole pytest process, so each engine is imported once."""
+
+import textwrap
+
+import pytest
+import yaml
+
+from difftest.case import load_case
+from difftest.runner import Runner
+
+ENGINES = ("vllm", "sglang")
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def runner(tmp_path_factory):
+    """A missing engine gives the verdict `error`, which fails the test that wanted it."""
+    with Runner(tmp_path_factory.mktemp("runs"), consent=lambda question: False, progress=lambda line: None) as shared:
+        yield shared
+
+
+@pytest.fixture
+def write_case(tmp_path):
+    """A case file for one engine. `model` is a model type to build small, a folder, or a hub id."""
+
+    def write(model, engine, *, config=None, patch=None, setup=None, name="case", **keys):
+        setup = dict(setup or {})
+        if patch is not None:
+            (tmp_path / f"{name}_patch.py").write_text("import torch\n" + textwrap.dedent(patch), encoding="utf-8")
+            setup["patch"] = f"{name}_patch.py:apply"
+        model = str(model) if "/" in str(model) else {"tiny": model, "config": config or {}}
+        path = tmp_path / f"{name}.yaml"
+        content = {"model": model, "dtype": "float32", "engines": {engine: setup}, **keys}
+        path.write_text(yaml.safe_dump(content), encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def run(runner, write_case):
+    """Takes what `write_case` takes, and gives the engine's result."""
+
+    def run_one(model, engine, **keys):
+        case = load_case(write_case(model, engine, **keys))
+        (result,) = runner.run(case, case.dtypes[0]).engines
+        return result
+
+    return run_one
