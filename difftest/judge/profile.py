@@ -1,0 +1,161 @@
+"""The evidence in outline, for the report's figures and the gate. It decides nothing, and its size is bounded."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from difftest.judge import activations, routing, rule
+from difftest.judge.evidence import Evidence
+from difftest.judge.series import Scored, is_cache
+from difftest.trace.plan import PlannedInput
+
+MAX_MODULES, MAX_ROWS, MAX_COLUMNS = 200, 40, 64
+MAX_INPUTS, MAX_TOKENS = 3, 16
+LEVELS = (0.1, 0.3, 1.0, 3.0, 10.0)
+"""A cell of the heat map is the number of these that its share of the limit is above, or "." if it is empty."""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    item: Scored
+    rows: list[int]
+    """Those that count: a router's near ties do not."""
+
+    @property
+    def error(self) -> float:
+        return rule.rms([self.item.series.error[row] for row in self.rows])
+
+
+def profile(evidence: Evidence) -> dict[str, Any]:
+    tensors = _judged(evidence)
+    keys = {tensor.item.series.key for tensor in tensors} | {s.key for s in evidence.replay.series if is_cache(s)}
+    seen = {series.input for series in evidence.replay.series}
+    inputs = [planned for planned in evidence.plan.inputs if planned.name in seen]
+    return {
+        # Unlike the counts of `coverage`, these do not depend on how the engine scheduled its requests.
+        "extent": {"inputs": len(inputs), "tokens": sum(len(p.all_ids) for p in inputs), "tensors": len(keys)},
+        "depth": _depth(tensors, evidence.plan.dtype),
+        "heat": _heat(evidence, tensors),
+        "tokens": _tokens(evidence),
+    }
+
+
+def _judged(evidence: Evidence) -> list[_Tensor]:
+    dtype = evidence.plan.dtype
+    blind = {f"{point}|out" for aligned in evidence.aligned for point in aligned.blind}
+    ties: dict[tuple[str, str], set[int]] = {}
+    for routed in evidence.replay.routings:
+        point = evidence.plan.point_of(routed.point)
+        for name in {routed.point, (point and point.block) or routed.point}:
+            ties.setdefault((routed.input, name), set()).update(routing.ties(routed, dtype).excused)
+    items = activations.scored(evidence)
+    items += [Scored(s, rule.score(s, dtype)) for s in evidence.replay.series if s.side == "logits"]
+    tensors = []
+    for item in (item for item in items if item.series.key not in blind and item.series.key not in evidence.misaligned):
+        excused = ties.get((item.series.input, item.series.point), set()) if item.series.side == "out" else set()
+        if rows := [row for row, position in enumerate(item.series.positions) if position not in excused]:
+            tensors.append(_Tensor(item, rows))
+    return tensors
+
+
+def _depth(tensors: list[_Tensor], dtype: str) -> list[dict[str, Any]]:
+    """Each module's worst input, in the order of execution. Neighbours are merged by keeping the worst."""
+    by_point: dict[str, list[_Tensor]] = {}
+    for tensor in tensors:
+        by_point.setdefault(tensor.item.series.point, []).append(tensor)
+    # Inputs with an image pass more modules, and so count further.
+    ordered = sorted(by_point.values(), key=lambda group: max(tensor.item.series.order for tensor in group))
+    ordered.sort(key=lambda group: group[0].item.series.side == "logits")
+    marks = []
+    for groups in _bins(ordered, MAX_MODULES):
+        worst = max((tensor for group in groups for tensor in group), key=lambda tensor: tensor.item.score.share)
+        series = worst.item.series
+        noise = rule.score(replace(series, error=series.noise), dtype).rms
+        figures = {"share": worst.item.score.share, "noise": noise, "error": worst.error}
+        marks.append(
+            {"location": series.point, "side": series.side, "layer": series.layer}
+            | {name: float(f"{value:.3g}") for name, value in figures.items()}
+        )
+    return marks
+
+
+def _heat(evidence: Evidence, tensors: list[_Tensor]) -> dict[str, Any] | None:
+    """Of the input that diverges first, or else of the longest."""
+    text_points = {point.name for point in evidence.plan.points if not point.tower and point.layer is not None}
+    tensors = [tensor for tensor in tensors if tensor.item.series.point in text_points]
+    if not tensors:
+        return None
+    name = min(tensors, key=_urgency).item.series.input
+    tensors = [tensor for tensor in tensors if tensor.item.series.input == name]
+    columns = _bins(range(1 + max(max(tensor.item.series.positions) for tensor in tensors)), MAX_COLUMNS)
+    column_of = {position: column for column, positions in enumerate(columns) for position in positions}
+    rows = []
+    for layers in _bins(sorted({tensor.item.series.layer or 0 for tensor in tensors}), MAX_ROWS):
+        cells = [-1] * len(columns)
+        for tensor in (tensor for tensor in tensors if (tensor.item.series.layer or 0) in layers):
+            for position, level in _levels(tensor):
+                cells[column_of[position]] = max(cells[column_of[position]], level)
+        rows.append({"layer": layers[0], "cells": "".join("." if cell < 0 else str(cell) for cell in cells)})
+    size = {"positions": len(column_of), "bin": len(columns[0]), "prompt": len(evidence.input(name).ids)}
+    return {"input": name, **size, "levels": list(LEVELS), "rows": rows}
+
+
+def _urgency(tensor: _Tensor) -> tuple[float, ...]:
+    series, first = tensor.item.series, tensor.item.score.first
+    if first is None:
+        return math.inf, -len(series.positions)
+    return series.steps[first], series.order, series.positions[first]
+
+
+def _levels(tensor: _Tensor) -> list[tuple[int, int]]:
+    """Only what the rule found at fault is shown above the limit."""
+    series, score, typical = tensor.item.series, tensor.item.score, tensor.error
+    scale = score.rms / typical if score.finite and typical else 0.0
+    within = LEVELS.index(1.0)
+    levels = []
+    for row in tensor.rows:
+        error = series.error[row]
+        level = bisect.bisect_left(LEVELS, error * scale) if math.isfinite(error) else len(LEVELS)
+        if score.first is None or row < score.first:
+            level = min(level, within)
+        levels.append((series.positions[row], max(level, within + 1) if row == score.first else level))
+    return levels
+
+
+def _tokens(evidence: Evidence) -> list[dict[str, Any]]:
+    """A stretch of each input's ids on both sides, around the first difference. Inputs that differ come first."""
+    pairs = [(planned, ids) for planned in evidence.plan.inputs if (ids := _engine_ids(evidence, planned))]
+    text = {int(token): piece for token, piece in getattr(evidence.plan, "token_text", {}).items()}
+    stretches = []
+    for planned, ids in sorted(pairs, key=lambda pair: pair[0].ids == pair[1])[:MAX_INPUTS]:
+        both = zip(ids, planned.ids, strict=False)
+        at = next((at for at, (theirs, ours) in enumerate(both) if theirs != ours), min(len(ids), len(planned.ids)))
+        start = 0 if ids == planned.ids else max(0, at - MAX_TOKENS // 4)
+        ours, theirs = planned.ids[start : start + MAX_TOKENS], ids[start : start + MAX_TOKENS]
+        stretches.append(
+            {"input": planned.name, "differs_at": None if ids == planned.ids else at, "start": start}
+            | {"reference": ours, "engine": theirs, "lengths": [len(planned.ids), len(ids)]}
+            | {"text": {str(token): text[token][:40] for token in ours + theirs if text.get(token)}}
+        )
+    return stretches
+
+
+def _engine_ids(evidence: Evidence, planned: PlannedInput) -> list[int] | None:
+    if not planned.images:
+        return evidence.processed.ids.get(planned.name)
+    fed = evidence.replay.fed.get(planned.name, [])
+    fed = [planned.ids[at] if token == -1 and at < len(planned.ids) else token for at, token in enumerate(fed)]
+    if fed[: len(planned.ids)] == planned.ids:
+        return planned.ids
+    return None if fed == planned.ids[: len(fed)] else fed[: len(fed) - len(planned.decode_ids or ())]
+
+
+def _bins(items: Sequence[T], most: int) -> list[Sequence[T]]:
+    size = max(1, math.ceil(len(items) / most))
+    return [items[start : start + size] for start in range(0, len(items), size)]
