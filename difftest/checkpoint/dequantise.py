@@ -48,7 +48,7 @@ def dequantised(folder: Path, out: Path) -> Path | None:
         shards[stored[parts[0]].file][weight] = parts
     try:
         out.mkdir(parents=True, exist_ok=True)
-        index = {}
+        index: dict[str, str] = {}
         for number, weights in enumerate(shards.values(), 1):
             file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
             tensors = {w: _float32(folder, stored, w, parts, described[1], w in coded) for w, parts in weights.items()}

@@ -128,7 +128,7 @@ def _compressed(settings: dict[str, Any], spellings: Sequence[str]) -> Scheme | 
         raise UnknownLayout(f"compressed-tensors ({form})")
     strategy = weights.get("strategy") or ("group" if (weights.get("group_size") or 0) > 0 else "channel")
     blocks = {"tensor": (None, None), "channel": (1, None), "group": (1, weights.get("group_size"))}
-    blocks["block"] = tuple(weights.get("block_structure") or ())  # type: ignore[assignment]
+    blocks["block"] = tuple(weights.get("block_structure") or ())
     if len(blocks.get(strategy, ())) != 2:
         raise UnknownLayout(f"compressed-tensors (strategy {strategy})")
     return Scheme(

@@ -99,7 +99,7 @@ def test_a_likeness_keeps_kinds_head_sizes_keys_and_files(make, tmp_path):
     shrink(str(source), out := tmp_path / "out")
     small = read_config(out)
     assert small.keys() == config.keys()
-    assert (small["layer_types"], small["head_dim"], small["hidden_size"]) == ([FULL, SLIDING], 48, 128)
+    assert (small["layer_types"], small["head_dim"], small["hidden_size"]) == ([FULL, SLIDING], 48, 256)
     assert {header.dtype for header in headers(out).values()} == {"BF16"}
     assert stored_dtype(out) == "bfloat16"
     assert all((out / name).read_bytes() == (source / name).read_bytes() for name in ("own.py", "tokenizer.json"))

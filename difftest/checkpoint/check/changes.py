@@ -27,7 +27,7 @@ _RESPELT = (
     (r"rope_(scaling|parameters)\.", ""),
     (r"_token\.content$", "_token"),
 )
-_SAYS_NOTHING = (None, "default", {}, [])
+_SAYS_NOTHING: tuple[Any, ...] = (None, "default", {}, [])
 _MOST_KEYS = 12
 
 

@@ -136,7 +136,7 @@ def _stated_ids(contents: Contents, keys: tuple[str, ...]) -> list[tuple[str, st
         (CONFIG, prefix, text_section(contents.config)),
     ]
     stated = [(file, start + key, section.get(key)) for file, start, section in sections for key in keys]
-    listed = [(file, key, value if isinstance(value, list) else [value]) for file, key, value in stated]
+    listed: list[tuple[str, str, list[Any]]] = [(f, key, v if isinstance(v, list) else [v]) for f, key, v in stated]
     return [(file, key, ids) for file, key, ids in listed if ids and all(type(index) is int for index in ids)]
 
 

@@ -45,8 +45,9 @@ class Blueprint:
             route = self.router.route(name)
             for target in route.targets:
                 wanted[target][slot(name, route)] = (name, tuple(tensor.shape))
-        own = {name: {(name, None, None): (name, tuple(tensor.shape))} for name, tensor in self.state.items()}
-        return own | wanted
+        for name in self.state.keys() - wanted.keys():
+            wanted[name][name, None, None] = (name, tuple(self.state[name].shape))
+        return dict(wanted)
 
     @cached_property
     def leaves(self) -> set[str]:

@@ -55,7 +55,10 @@ def explain(blueprint: Blueprint, weights: Mapping[str, Stored], fit: Fit) -> tu
         if found is None:
             break
         fix, blueprint, fit = found
-        fixes.append(fix)
+        if earlier := next((each for each in fixes if each.key == fix.key), None):  # it took two steps to get there
+            earlier.value, earlier.mends, earlier.alternatives = fix.value, earlier.mends | fix.mends, []
+        else:
+            fixes.append(fix)
     return fixes, blueprint, fit
 
 
@@ -71,7 +74,7 @@ def _next_fix(blueprint: Blueprint, weights: Mapping[str, Stored], fit: Fit) -> 
     stated = {key for key, value in leaves(blueprint.raw) if value is not None}
     trial = _Trial.shallow(blueprint, weights, fit)
     settings = _settings(blueprint)
-    for candidates in (_counts(settings, weights, fit), _sizes(trial, settings), _switches(trial, settings)):
+    for candidates in (_counts(settings, weights, fit), _sizes(trial, settings), _switches(settings, fit)):
         promising = []
         for key, value, was, whole in candidates:
             if mended := (_Trial(blueprint, weights, fit) if whole else trial).mended(key, value):
@@ -205,13 +208,13 @@ def _by_area(value: int, found: int, wanted: int) -> set[Fraction]:
     return {Fraction(value * sides[0], sides[1]), Fraction(value * sides[1], sides[0])}
 
 
-def _switches(trial: _Trial, settings: dict[str, Any]) -> Iterator[Candidate]:
+def _switches(settings: dict[str, Any], fit: Fit) -> Iterator[Candidate]:
     """Flags that add or remove a whole family of tensors, and ranks that do so by being unset."""
     for key, value in settings.items():
         if isinstance(value, bool):
             yield key, not value, value, False
-        elif type(value) is int and key.endswith("rank") and trial.fit.missing and trial.fit.unexpected:
+        elif type(value) is int and key.endswith("rank") and fit.missing and fit.unexpected:
             yield key, None, value, False
-        elif type(value) is int and "first_k" in key and trial.fit.missing and trial.fit.unexpected:
-            layers = text_layers(trial.fit.unexpected).values()
+        elif type(value) is int and "first_k" in key and fit.missing and fit.unexpected:
+            layers = text_layers(fit.unexpected).values()
             yield from ((key, n, value, True) for n in {min(layers, default=0), max(layers, default=0) + 1})

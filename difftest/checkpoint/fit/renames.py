@@ -28,7 +28,7 @@ def find_renames(weights: Mapping[str, Stored], fit: Fit) -> list[Rename]:
     left = dict(list(by_pattern(fit.unexpected).items())[:_MOST_PATTERNS])
     wanted = dict(list(by_pattern(fit.missing).items())[:_MOST_PATTERNS])
     rules = {_rule(old, new) for old in left for new in wanted if old.count("*") == new.count("*")}
-    renames = []
+    renames: list[Rename] = []
     while True:
         reach = {rule: found for rule in sorted(rules) if (found := _reach(rule, left, wanted, weights, fit))}
         if not reach:
@@ -36,7 +36,7 @@ def find_renames(weights: Mapping[str, Stored], fit: Fit) -> list[Rename]:
         rules = set(reach)
         old, new = best = max(reach, key=lambda rule: (len(reach[rule]), SequenceMatcher(None, *rule).ratio()))
         rivals = tuple(rule[1] for rule in reach if rule != best and reach[rule] == reach[best] and rule[0] == old)
-        moved = {}
+        moved: dict[str, str] = {}
         for starred in reach[best]:
             target = new + starred.removeprefix(old)
             moved |= {name: filled(target, numbers(name)) for name in left.pop(starred)}

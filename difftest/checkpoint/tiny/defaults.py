@@ -172,7 +172,7 @@ def _widths_of_a_tower(old: Section, tower: Section, small: Section) -> Section:
 def _unset_counts(old: Section, sizes: Section, head: int) -> Section:
     """Counts that a class leaves unset, although it does not work them out either."""
     usual = {"num_experts_per_tok": 2, "head_dim": head}
-    counts = {key: value for key, value in usual.items() if old.get(key, 0) is None}
+    counts: Section = {key: value for key, value in usual.items() if old.get(key, 0) is None}
     if old.get("is_decoder") is False:
         counts["is_decoder"] = True
     if "num_key_value_heads" in old:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from difftest.checkpoint.layers import LAYER_COUNTS, numbered, per_layer_values, text_layers
@@ -31,6 +32,16 @@ def one_of_each(signatures: Sequence[Hashable], at_least: int = 2) -> list[int]:
     firsts = sorted({signatures.index(signature) for signature in signatures})
     others = [layer for layer in range(len(signatures)) if layer not in firsts]
     return sorted(firsts + others[: max(0, at_least - len(firsts))])
+
+
+def recurs_regularly(signatures: Sequence[Hashable]) -> bool:
+    """Some kind comes every nth layer, which an engine may count on without reading the config."""
+    for kind in set(signatures):
+        places = [layer for layer, signature in enumerate(signatures) if signature == kind]
+        gaps = {later - earlier for earlier, later in pairwise(places)}
+        if len(gaps) == 1 and gaps != {1}:
+            return True
+    return False
 
 
 def shallow_tower(section: dict[str, Any], depth: int = TOWER_DEPTH) -> dict[str, Any]:

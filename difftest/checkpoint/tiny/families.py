@@ -112,3 +112,6 @@ TOKENS: dict[str, dict[str, str]] = {
     },
 }
 """By processor class: tokens that it asks the tokenizer for, and that the engines spell out."""
+
+UNNAMED_TOKENS = {"Gemma3Processor": ["\n" * length for length in range(1, 5)]}
+"""By processor class: tokens that only the engines look up."""

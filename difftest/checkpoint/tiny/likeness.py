@@ -29,7 +29,7 @@ from difftest.checkpoint.layers import (
 )
 from difftest.checkpoint.patterns import filled, numbers, pattern
 from difftest.checkpoint.schemes import holds_codes, method_of, quantization_config
-from difftest.checkpoint.tiny.depth import TOWER_DEPTH, depth_key, kinds, one_of_each
+from difftest.checkpoint.tiny.depth import TOWER_DEPTH, depth_key, kinds, one_of_each, recurs_regularly
 from difftest.checkpoint.tiny.original import Original
 from difftest.checkpoint.tiny.scaled import scaled_config
 from difftest.checkpoint.tiny.sizes import Sizes
@@ -109,12 +109,17 @@ def _plan(original: Original) -> _Plan:
 def _layers_to_keep(original: Original, count: int) -> list[int]:
     facts: dict[str, Hashable] = {name: stored.shape for name, stored in original.weights.items()}
     stated, resolved = text_section(original.config), text_section(original.defaults)
-    firsts = one_of_each(kinds(resolved | stated, count, facts))
+    signatures = kinds(resolved | stated, count, facts)
+    firsts = one_of_each(signatures)
     periodic = any(_PERIODIC.search(key) and type(value) is int and value > 1 for key, value in leaves(stated))
     # A layer can move only if the config spells out what it is. Otherwise its number decides, so keep all before it.
     implicit = len(one_of_each(kinds(resolved | stated, count, {}), 1)) > len(one_of_each(kinds(stated, count, {}), 1))
     spelled = len(one_of_each(kinds(stated, count, {}))) == len(firsts) or any("first_k" in key for key in stated)
-    return firsts if spelled and not periodic and not implicit else list(range(firsts[-1] + 1))
+    return (
+        firsts
+        if spelled and not (periodic or implicit or recurs_regularly(signatures))
+        else list(range(firsts[-1] + 1))
+    )
 
 
 def _kept_names(original: Original, kept: list[int], small: Config) -> dict[str, str]:

@@ -39,6 +39,8 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
     ):
         if name in taken:
             arguments[name] = _media_processor(_entry(table, family, tower), facts)
+    if "image_processor.image_seq_length" in inspect.getsource(processor_class.__init__):
+        arguments["image_processor"].image_seq_length = facts["image_seq_length"]
     if "feature_extractor" in taken:
         extractors = transformers.models.auto.feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES
         arguments["feature_extractor"] = getattr(transformers, _entry(extractors, family, tower))()
@@ -81,6 +83,7 @@ def _tokenizer(processor_class: Any, vocabulary: int, fallbacks: list[str]) -> A
     named = {f"{role}_token": f"<{role}_token>" for role in sorted(asked - optional)}
     tiles = [f"<row_{row + 1}_col_{column + 1}>" for row in range(_TILES) for column in range(_TILES)]
     spelled = [*sorted(set(_LITERAL.findall(source))), *(tiles if "<row_" in source else []), *fallbacks]
+    spelled += families.UNNAMED_TOKENS.get(processor_class.__name__, [])
     return byte_tokenizer(vocabulary, spelled, named | families.TOKENS.get(processor_class.__name__, {}))
 
 
@@ -126,8 +129,6 @@ def _media_processor(names: Any, facts: Config) -> Any:
         if isinstance(default.get(key), dict):
             tiled = key == "size" and "max_image_size" in default
             settings[key] = _fitted_size(default[key], facts["side"] * (2 if tiled else 1), facts)
-    if "image_seq_length" in inspect.getsource(media_class):
-        settings["image_seq_length"] = facts["image_seq_length"]
     return media_class(**settings)
 
 

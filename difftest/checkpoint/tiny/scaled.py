@@ -50,7 +50,7 @@ def _attention(section: Section, defaults: Section, tower: bool) -> tuple[int, i
     implied_groups = defaults.get("num_key_value_heads")
     if "num_key_value_heads" not in section and type(implied_groups) is int and implied_groups != heads:
         fewer = min(heads, max(fewer, implied_groups))
-    if hidden % heads == 0 and (hidden // heads % 8 == 0 or "head_dim" not in section):
+    if not section.get("kv_lora_rank") and hidden == heads * (section.get("head_dim") or hidden // heads):
         return hidden // heads * fewer, fewer  # which keeps the head size that the config implies
     # The head size is stated, and differs from the implied one. It must go on differing.
     return min(hidden, _HIDDEN + 128 * (fewer * (section.get("head_dim") or 0) == _HIDDEN)), fewer

@@ -11,15 +11,28 @@ from typing import Any
 from difftest.checkpoint.keys import leaves
 from difftest.checkpoint.layers import TOWER
 
-_A_SIZE = re.compile(r"size|dim|head|rank|expert|width|channels|embd|d_model|d_ff|d_inner|d_state|d_ssm|groups|expand")
+_A_SIZE = re.compile(
+    r"size|dim|head|rank|expert|width|channels|embd|d_model|d_ff|d_inner|d_state|d_ssm|groups|expand|position"
+)
 _NO_SIZE = re.compile(r"token|layer|window|chunk|topk|top_k|per_tok|rope_(sc|par)|quantization|image_size|_group$")
 _COUNT = re.compile(r"heads?$|groups$|shared_experts$|expand$")
 _FOREIGN = (
     (re.compile(r"attn|attention"), re.compile(r"intermediate|expert|ffn")),
+    (re.compile(r"self_attn\.[qkvo]_proj"), re.compile(r"linear_(num|key|value)|mamba")),
     (re.compile(r"merger|projector"), re.compile(r"head|intermediate|expert")),
     (re.compile(r"mlp|moe|feed_forward|ffn"), re.compile(r"head|rank")),
 )
 """Parts of a model, and the keys that seldom size them."""
+_NATIVE = (
+    (re.compile(r"\.[kv]_proj\."), 0, re.compile(r"(key_value|kv|\bnum)_heads|linear_attn")),
+    (re.compile(r"\.q(_b)?_proj\."), 0, re.compile(r"(attention|\bnum)_heads")),
+    (re.compile(r"\.kv_b_proj\."), 0, re.compile(r"nope")),
+    (re.compile(r"\.o_proj\."), 1, re.compile(r"(attention|value|\bnum)_heads")),
+    (re.compile(r"linear_attn\.in_proj_z"), 0, re.compile(r"value_heads")),
+    (re.compile(r"linear_attn\.out_proj"), 1, re.compile(r"value_heads")),
+    (re.compile(r"\.(gate|router)\.(weight|bias|e_score)"), 0, re.compile(r"experts$")),
+)
+"""Axes that the usual names tie to a kind of key."""
 _WORDS = {"q": "attention", "o": "attention", "k": "key", "v": "value", "mlp": "intermediate", "experts": "moe"}
 
 
@@ -43,19 +56,21 @@ class Sizes:
         """Tensors with a size that could be read in two ways, or in none."""
 
     def shape(self, name: str, old: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(self._size(name, size) for size in old)
+        return tuple(self._size(name, axis, size) for axis, size in enumerate(old))
 
-    def _size(self, name: str, size: int) -> int:
+    def _size(self, name: str, axis: int, size: int) -> int:
         readings = self._readings[bool(TOWER.search(name))].get(size)
         if size <= 4 or not readings:
             if size > 64:
                 self.guessed.add(name)
             return size
         words = {_WORDS.get(word, word) for word in re.split(r"[._]", name)} - {"weight", "bias", "model", "proj"}
+        native = [keys for part, which, keys in _NATIVE if which == axis and part.search(name)]
 
         def rank(reading: _Reading) -> int:
             theirs = {word for key in reading.keys for word in re.split(r"[._]", key)}
             astray = any(part.search(name) and keys.search(" ".join(reading.keys)) for part, keys in _FOREIGN)
+            astray |= any(not any(map(keys.search, reading.keys)) for keys in native)
             return reading.cost - bool(words & theirs) + 10 * astray
 
         best = min(map(rank, readings))
@@ -81,7 +96,9 @@ class Sizes:
         multiples = [(old * n, _Reading(r.new * n, r.cost + n + n % 2, r.keys)) for old, r in simple for n in (2, 3, 4)]
         # Fused projections: queries, then keys and values.
         plain = [term for term in products if len(term[1].keys) == 2]
-        fused = [_sum(a, (2 * old, _Reading(2 * b.new, b.cost, b.keys))) for a in plain for old, b in plain]
+        fused = [_sum(a, _twice(b)) for a in plain for b in plain]
+        fused += [_twice(_sum(a, b)) for a, b in itertools.combinations(plain, 2)]
+        fused += _scan_projections(plain, counts)
         readings = defaultdict(list)
         for old, reading in (*simple, *multiples, *fused):
             readings[old].append(reading)
@@ -98,6 +115,17 @@ def _implied_heads(values: dict[str, tuple[int, int]]) -> list[Term]:
         if heads and hidden % heads[0] == 0:
             terms.append((hidden // heads[0], _Reading(new_hidden // heads[1], 3, frozenset(["head_dim"]))))
     return terms
+
+
+def _scan_projections(products: list[Term], counts: list[Term]) -> list[Term]:
+    """A Mamba layer projects at once to its gate, its input, two states a group and a step a head."""
+    states = [term for term in products if re.search("groups.*state|state.*groups", " ".join(term[1].keys))]
+    return [_sum(_twice(_sum(inner, state)), heads) for state in states for inner in products for heads in counts]
+
+
+def _twice(term: Term) -> Term:
+    old, reading = term
+    return 2 * old, _Reading(2 * reading.new, reading.cost, reading.keys)
 
 
 def _sum(first: Term, second: Term) -> Term:

@@ -45,14 +45,16 @@ def narrowed(section: Section, hidden: int, heads: int, tower: bool = False) -> 
             changes[key] = _count(key, value, old_heads, heads) or width(key, value, old_hidden, hidden)
         elif isinstance(value, list) and _FEED_FORWARD.search(key) and all(type(each) is int for each in value):
             changes[key] = [width(key, each, old_hidden, hidden) for each in value]
-    if key := hidden_key(section, tower):
-        changes[key] = hidden
+    if own := hidden_key(section, tower):
+        changes[own] = hidden
     changes |= _scan_heads(sizes, old_hidden, hidden)
     return {key: value for key, value in changes.items() if value != section[key]}
 
 
 def width(key: str, value: int, old_hidden: int | None, hidden: int) -> int:
     if _FEED_FORWARD.search(key):
+        if value == old_hidden:
+            return hidden  # nothing in a header tells two equal sizes apart
         # Each half of these is a whole number of quantisation groups or of kernel tiles.
         return min(value, 256 if re.search("moe|expert|shared", key) else 512)
     if old_hidden and _A_WIDTH.search(key) and not _NO_WIDTH.search(key) and value % old_hidden == 0:
