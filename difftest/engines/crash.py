@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
-import errno
-import faulthandler
 import linecache
 import os
-import signal
 import sys
-import sysconfig
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
 
-from difftest.engines import TRACE_VARIABLE
+from difftest.engines import TRACE_VARIABLE, blame
+from difftest.engines.blame import is_exhaustion
+from difftest.engines.last_words import LastWords
 from difftest.errors import DifftestError
 from difftest.findings import Phase
 from difftest.trace import records
 from difftest.trace.capture import Crash
 
-_OURS = str(Path(__file__).parents[1])
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MAX_TEXT = 600
+
+Frames = list[tuple[FrameType, int]]
+"""With their lines, outermost first."""
 
 
 @dataclass
@@ -37,11 +35,32 @@ class Circumstances:
     package: str | None = None
     during: Literal["load", "processor", "run"] = "load"
     model: Any = None
+    module: Any = None
+    """The innermost of the observed modules that are running."""
     tensor: str | None = None
     tensors_of: Callable[[Any], list[str]] = field(default=lambda module: [])
     phase: Phase | None = None
     input: str | None = None
     position: int | None = None
+    last_words: LastWords | None = None
+    _names: dict[int, str] = field(default_factory=dict)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if self.last_words is not None:
+            self.last_words.note(self._so_far())
+
+    def applied_to(self, crash: Crash) -> Crash:
+        step: dict[str, Any] = {"phase": self.phase, "input": self.input, "position": self.position}
+        return replace(crash, time=time.time(), during=self.during, tensor=self.tensor, **step)
+
+    def _so_far(self) -> Crash:
+        crash = self.applied_to(Crash(kind="killed", exception=""))
+        if self.module is not None and self.model is not None:
+            if id(self.module) not in self._names:
+                self._names.update({id(module): name for name, module in self.model.named_modules()})
+            crash.module, crash.module_class = self._names.get(id(self.module)), type(self.module).__name__
+        return crash
 
 
 circumstances = Circumstances()
@@ -57,17 +76,19 @@ def reported() -> Iterator[None]:
         raise
 
 
+def reporting(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`reported`, as a wrapper."""
+    with reported():
+        return original(*args, **kwargs)
+
+
 def answer_when_hung() -> None:
-    """Once its time is up, the driver sends SIGUSR1. The stack goes to the log even from inside a kernel."""
+    """From now on the driver can learn where this process is, even if it is killed or stuck in a kernel."""
 
-    def answer(number: int, frame: FrameType | None) -> None:
-        crash = _locate(Crash(kind="hung", exception=""), [*traceback.walk_stack(frame)][::-1])
-        _write(crash)
+    def answer(frame: FrameType | None) -> None:
+        _write(_locate(Crash(kind="hung", exception=""), [*traceback.walk_stack(frame)][::-1]))
 
-    if threading.current_thread() is threading.main_thread():
-        faulthandler.unregister(signal.SIGUSR1)
-        signal.signal(signal.SIGUSR1, answer)
-        faulthandler.register(signal.SIGUSR1, chain=True)
+    circumstances.last_words = LastWords(answer)
 
 
 def _write(crash: Crash) -> None:
@@ -76,42 +97,55 @@ def _write(crash: Crash) -> None:
         records.write(path, crash)
 
 
-def reporting(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`reported`, as a wrapper."""
-    with reported():
-        return original(*args, **kwargs)
-
-
 def describe(error: BaseException) -> Crash:
     chain = [error]
-    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+    while (cause := _cause(chain[-1])) is not None and cause not in chain:
         chain.append(cause)
     ours = next((link for link in chain if isinstance(link, DifftestError)), None)
     if ours is not None:
         return Crash(kind="could-not-test", time=time.time(), exception=str(ours))
 
-    root = chain[-1]
-    frames = [step for link in chain for step in traceback.walk_tb(link.__traceback__)]
+    # A process pool's cause is only the text of a traceback.
+    root = next((link for link in reversed(chain) if link.__traceback__ is not None), error)
     crash = Crash(
-        kind="could-not-test" if any(map(is_exhaustion, chain)) or _is_our_bug(frames) else "raised",
         exception=_summary(root),
         raised_as=None if root is error else _summary(error),
         source=_statement(root),
         attribute=root.name if isinstance(root, AttributeError) else None,
     )
-    return _locate(crash, frames)
+    crash = _locate(crash, [step for link in chain for step in traceback.walk_tb(link.__traceback__)])
+    if any(map(is_exhaustion, chain)):
+        return replace(crash, kind="could-not-test", exception=f"Out of memory or disk: {crash.exception}")
+    if (own := blame.own_statement(root)) is not None:
+        crash.frame, crash.engine_frame = _place(own.tb_frame, own.tb_lineno), crash.frame
+    if blame.is_our_bug(root):
+        return replace(crash, kind="could-not-test", exception=f"difftest itself failed: {crash.exception}")
+    return crash
 
 
-def _locate(crash: Crash, frames: list[tuple[FrameType, int]]) -> Crash:
-    """`frames`: outermost first."""
-    telling = [(frame, line) for frame, line in frames if not _is_plumbing(frame)]
-    engine = [(frame, line) for frame, line in telling if _package(frame) == circumstances.package]
-    crash.time, crash.during, crash.tensor = time.time(), circumstances.during, circumstances.tensor
-    crash.phase, crash.input, crash.position = circumstances.phase, circumstances.input, circumstances.position
+def _cause(error: BaseException) -> BaseException | None:
+    """Also what a handler had caught when it raised without `from`, but not what an unrelated fallback had."""
+    context = error.__context__
+    if error.__cause__ is not None or error.__suppress_context__ or context is None or not context.__traceback__:
+        return error.__cause__
+    raising = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
+    translated = raising == [context.__traceback__.tb_frame] and (_statement(error) or "").startswith("raise")
+    return context if translated else None
+
+
+def _locate(crash: Crash, frames: Frames) -> Crash:
+    telling = [(frame, line) for frame, line in frames if not (blame.is_library(frame) or blame.is_ours(frame))]
+    # A process that the engine spawned was never told the package, and its stack starts in it.
+    package = circumstances.package or next((blame.package(frame) for frame, _ in telling), None)
+    engine = [(frame, line) for frame, line in telling if blame.package(frame) == package]
+    crash = circumstances.applied_to(crash)
     crash.frame = _place(*(telling or frames)[-1]) if frames else None
     crash.engine_frame = _place(*engine[-1]) if engine and engine[-1] != telling[-1] else None
     if "torch" in sys.modules:
-        _add_what_was_in_hand(crash, [frame for frame, _ in reversed(frames)], [frame for frame, _ in telling[-1:]])
+        with suppress(Exception):  # half-built modules and tensors must not hide the exception
+            crash.shapes = _shapes(telling[-1][0].f_locals) if telling else {}
+            innermost_first = [frame for frame, _ in reversed(frames) if not blame.is_ours(frame)]
+            (_add_module_being_built if circumstances.model is None else _add_module)(crash, innermost_first)
     return crash
 
 
@@ -129,65 +163,55 @@ def _summary(error: BaseException) -> str:
 
 
 def _statement(error: BaseException) -> str | None:
-    last = next(iter(traceback.extract_tb(error.__traceback__)[-1:]), None)
-    if last is None or last.lineno is None:
+    """In the frame that is reported: a line inside torch says little."""
+    entries = zip(traceback.walk_tb(error.__traceback__), traceback.extract_tb(error.__traceback__), strict=False)
+    own = blame.own_statement(error)
+    telling = [
+        summary
+        for (frame, _), summary in entries
+        if not blame.is_library(frame) and (own is not None or not blame.is_ours(frame))
+    ]
+    if not telling or (last := telling[-1]).lineno is None:
         return None
     numbers = range(last.lineno, (last.end_lineno or last.lineno) + 1)
     return " ".join(linecache.getline(last.filename, number).strip() for number in numbers)[:_MAX_TEXT] or None
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
-
-
-def _is_plumbing(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    standard = file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
-    return standard or file.startswith((_OURS, "<")) or _package(frame) in ("torch", "pydantic")
-
-
-def _is_our_bug(frames: list[tuple[FrameType, int]]) -> bool:
-    """Raised by a statement of difftest's own, other than one that hands a call on to the engine or to torch."""
-    if not frames:
-        return False
-    frame = frames[-1][0]
-    passes_on = frame.f_code.co_name in ("__torch_dispatch__", "wrapper") or "original" in frame.f_code.co_varnames
-    return frame.f_code.co_filename.startswith(_OURS) and not passes_on and "cpu" not in frame.f_globals["__name__"]
-
-
-def is_exhaustion(error: BaseException) -> bool:
-    if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT)
-    # torch's CPU allocator and safetensors raise no type of their own for these.
-    texts = (os.strerror(errno.ENOMEM), os.strerror(errno.ENOSPC), "CUDA error: out of memory")
-    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return named or any(text in str(error) for text in texts)
 
 
 def _place(frame: FrameType, line: int) -> str:
     return f"{frame.f_code.co_qualname}, {short_path(frame.f_code.co_filename)}:{line}"
 
 
-def _add_what_was_in_hand(crash: Crash, innermost_first: list[FrameType], raising: list[FrameType]) -> None:
+def _shapes(values: dict[str, Any]) -> dict[str, str]:
     import torch
 
-    def shape(tensor: torch.Tensor) -> str:
-        return f"{list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
+    return {
+        name: f"{list(value.shape)} {str(value.dtype).removeprefix('torch.')}"
+        for name, value in values.items()
+        if torch.is_tensor(value)
+    }
 
-    for frame in raising:
-        crash.shapes = {name: shape(value) for name, value in frame.f_locals.items() if torch.is_tensor(value)}
-    model = circumstances.model
-    if model is None:
-        return
-    names = {id(module): (name, module) for name, module in model.named_modules() if name}
+
+def _add_module(crash: Crash, innermost_first: list[FrameType]) -> None:
+    names = {id(module): (name, module) for name, module in circumstances.model.named_modules() if name}
     owners = {id(p): entry for entry in names.values() for p in entry[1].parameters(recurse=False)}
     for frame in innermost_first:
-        values = frame.f_locals.values()
+        values = [*frame.f_locals.values()]
         held = [names[id(value)] for value in values if id(value) in names]
         held = held or [owners[id(value)] for value in values if id(value) in owners]
-        if held and not frame.f_code.co_filename.startswith(_OURS):
+        if held:
             crash.module, module = max(held, key=lambda entry: entry[0].count("."))
             crash.module_class = type(module).__name__
             crash.module_tensors = circumstances.tensors_of(module)
-            crash.shapes |= {f"its {name}": shape(p) for name, p in module.named_parameters(recurse=False)}
+            crash.shapes |= _shapes({f"its {name}": p for name, p in module.named_parameters(recurse=False)})
+            return
+
+
+def _add_module_being_built(crash: Crash, innermost_first: list[FrameType]) -> None:
+    """It is in no tree yet, but engines tell each constructor the name that its module will have."""
+    import torch
+
+    for frame in innermost_first:
+        module, name = frame.f_locals.get("self"), frame.f_locals.get("prefix")
+        if isinstance(module, torch.nn.Module) and isinstance(name, str) and name:
+            crash.module, crash.module_class = name, type(module).__name__
             return

@@ -13,7 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-_PR_SET_CHILD_SUBREAPER = 36
+from difftest.engines.last_words import LOG_VARIABLE
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def keep(serve: Callable[[], None], jobs: int, lifeline: int, log: str) -> NoReturn:
@@ -24,14 +26,15 @@ def keep(serve: Callable[[], None], jobs: int, lifeline: int, log: str) -> NoRet
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.setsid()
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans come here, not to init
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans come here, not to init
         child = os.fork()
         if child == 0:
             os.close(lifeline)
             _run(serve, jobs, log)
         os.close(jobs)
         try:
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # a CI runner signals a job's every process
+                signal.signal(number, signal.default_int_handler)
             os.write(lifeline, f"{child}\n".encode())
             code = _wait(child, lifeline)
         finally:
@@ -41,10 +44,17 @@ def keep(serve: Callable[[], None], jobs: int, lifeline: int, log: str) -> NoRet
         os._exit(0)
 
 
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
 def _run(serve: Callable[[], None], jobs: int, log: str) -> NoReturn:
     try:
         os.setsid()  # SGLang signals its caller's whole process group
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.set_inheritable(jobs, False)
+        os.environ[LOG_VARIABLE] = log
         output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -71,7 +81,8 @@ def _end_descendants(child: int) -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
             for pid in _children():
-                os.kill(pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
             os.wait()
 
 

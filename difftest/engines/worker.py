@@ -12,21 +12,25 @@ import gc
 import json
 import os
 import pkgutil
+import select
 import signal
 import socket
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from difftest.engines import keeper, session
 from difftest.engines.base import Adapter
 
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EVERY_ROUTE = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "TOKENIZERS_PARALLELISM": "false",
     # Asking whether there is a GPU must not start CUDA in a process that will fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
@@ -43,7 +47,9 @@ def main(adapter_path: str, descriptor: str, set_by_case: str, *flags: str) -> N
     adapter: type[Adapter] = pkgutil.resolve_name(adapter_path)
     ours = _EVERY_ROUTE | adapter.environment(gpu="gpu" in flags, fork="fork" in flags)
     os.environ.update({name: value for name, value in ours.items() if name not in json.loads(set_by_case)})
-    if "fork" in flags and not _preloaded(adapter):
+    with _ending_with_driver(int(descriptor)):
+        unsafe = "fork" in flags and not _preloaded(adapter)
+    if unsafe:
         arguments = [adapter_path, descriptor, set_by_case, *set(flags) - {"fork"}]
         os.execv(sys.executable, [sys.executable, "-m", "difftest.engines.worker", *arguments])
 
@@ -59,6 +65,26 @@ def main(adapter_path: str, descriptor: str, set_by_case: str, *flags: str) -> N
                 keeper.keep(partial(session.serve, adapter, jobs), jobs, lifeline, os.fsdecode(log))
             os.close(jobs)
             os.close(lifeline)
+
+
+@contextmanager
+def _ending_with_driver(control: int) -> Iterator[None]:
+    """An import takes long enough for the driver to be killed meanwhile. A timer watches, since a thread may not."""
+    hang_up = select.poll()
+    hang_up.register(control, select.POLLHUP)
+
+    def look(number: int, frame: object) -> None:
+        if hang_up.poll(0):
+            os.killpg(os.getpid(), signal.SIGKILL)  # the driver gave this process a group of its own
+
+    signal.signal(signal.SIGALRM, look)
+    signal.siginterrupt(signal.SIGALRM, False)
+    signal.setitimer(signal.ITIMER_REAL, 0.25, 0.25)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
 def _preloaded(adapter: type[Adapter]) -> bool:

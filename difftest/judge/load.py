@@ -2,42 +2,56 @@
 
 from __future__ import annotations
 
-import os
+import posixpath
 import re
 from collections.abc import Iterator
 
-from difftest.findings import Finding, Stage
+from difftest.findings import Finding, Party, Stage
 from difftest.judge.evidence import Evidence
 from difftest.trace.capture import Crash
 
 _STAGES = {"load": Stage.LOAD, "processor": Stage.PROCESSOR, "run": Stage.ACTIVATIONS}
+_VERBS = {"hung": "Stuck", "killed": "Died"}
 _MAX_SHAPES = 8
 
 
 def crash_finding(evidence: Evidence, crash: Crash) -> Finding:
     location = _location(evidence, crash)
     point = evidence.plan.point_of(location or "")
-    bad_files = any(finding.severity == "error" for finding in evidence.checkpoint)
+    at_fault, why = _blame(evidence, crash)
     return Finding(
         code={"raised": "exception"}.get(crash.kind, crash.kind),
-        at_fault="checkpoint" if bad_files else "engine" if evidence.plan.reference else "unknown",
+        at_fault=at_fault,
         stage=_STAGES[crash.during],
         location=location,
         layer=point.layer if point else _layer_in(crash.module or crash.tensor or ""),
         phase=crash.phase,
         input=crash.input,
         position=crash.position,
-        message="\n".join(_facts(evidence, crash, bad_files)),
+        message="\n".join(filter(None, [*_facts(crash), why])),
     )
 
 
-def _facts(evidence: Evidence, crash: Crash, bad_files: bool) -> Iterator[str]:
+def _blame(evidence: Evidence, crash: Crash) -> tuple[Party, str | None]:
+    if any(finding.severity == "error" for finding in evidence.checkpoint):
+        return "checkpoint", None
+    if crash.kind == "raised" and ", difftest/" in (crash.frame or ""):
+        return "unknown", "That is difftest's substitute for a GPU kernel. Either it is wrong, or what it was given is."
+    if not evidence.plan.reference:
+        return "unknown", None
+    if crash.kind == "killed" and crash.frame is None:
+        return "unknown", "transformers loads and runs this checkpoint. Something outside may have ended the engine."
+    slow = " If it is only slow, raise timeout." if crash.kind == "hung" else ""
+    return "engine", f"transformers loads and runs this checkpoint, so the engine is at fault.{slow}"
+
+
+def _facts(crash: Crash) -> Iterator[str]:
     yield crash.exception
     if crash.raised_as:
         yield f"It surfaced as {crash.raised_as}"
     if crash.frame:
         called = f", called from {crash.engine_frame}" if crash.engine_frame else ""
-        yield f"{'Stuck' if crash.kind == 'hung' else 'Raised'} in {crash.frame}{called}"
+        yield f"{_VERBS.get(crash.kind, 'Raised')} in {crash.frame}{called}"
     if crash.source:
         yield f"Statement: {crash.source}"
     if crash.module:
@@ -47,9 +61,8 @@ def _facts(evidence: Evidence, crash: Crash, bad_files: bool) -> Iterator[str]:
     if crash.shapes:
         yield "Shapes: " + ", ".join(f"{name} {shape}" for name, shape in [*crash.shapes.items()][-_MAX_SHAPES:])
     if crash.phase:
-        yield f'It happened in {crash.phase}, in a step that began with input "{crash.input}" at position {crash.position}.'
-    if evidence.plan.reference and not bad_files:
-        yield "transformers loads and runs this checkpoint, so the engine is at fault."
+        began = f'input "{crash.input}" at position {crash.position}'
+        yield f"It happened in {crash.phase}, in a step that began with {began}."
 
 
 def _location(evidence: Evidence, crash: Crash) -> str | None:
@@ -59,7 +72,10 @@ def _location(evidence: Evidence, crash: Crash) -> str | None:
         return next(iter(plan.parameters.get(crash.tensor, ())), crash.tensor)
     names = [name for tensor in crash.module_tensors for name in plan.parameters.get(tensor, ())]
     if names:
-        return ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names])) or None
+        return (
+            posixpath.commonpath([name.rpartition(".")[0].replace(".", "/") for name in names]).replace("/", ".")
+            or None
+        )
     module = crash.module or ""
     holders = [
         (name, point)

@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -56,14 +57,17 @@ class Worker:
 
     def fork(self, log: Path) -> Session:
         (jobs, their_jobs), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
+        session = Session(jobs, lifeline, log, self.log)
         # If the worker is dead, the session finds its sockets closed and says so.
         with their_jobs, their_lifeline, contextlib.suppress(OSError):
             socket.send_fds(self._control, [os.fsencode(log)], [their_jobs.fileno(), their_lifeline.fileno()])
-        return Session(jobs, lifeline, log, self.log)
+        return session
 
     def close(self) -> None:
         self._control.close()
-        self._process.kill()  # it may be in the middle of an import, and it holds nothing of value
+        if self.alive:  # it may be in the middle of an import, with a compiler running, and holds nothing of value
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
 
@@ -79,7 +83,10 @@ class Workers:
         """Returns at once. The engine is imported in the background."""
         key = (python, engine, *sorted(env.items()))
         worker = self._workers.pop(key, None)
-        if worker is None or not worker.alive:
+        if worker is not None and not worker.alive:
+            worker.close()
+            worker = None
+        if worker is None:
             self._started += 1
             log = self._logs / f"import-{engine}-{os.getpid()}-{self._started}.log"
             worker = Worker(python, engine, env, self._importable, log)

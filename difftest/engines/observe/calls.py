@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from difftest.engines.crash import circumstances
 from difftest.engines.observe.steps import Step, snapshot
 from difftest.engines.observe.wrapping import wrap
 from difftest.findings import Stage
@@ -53,7 +54,7 @@ class Tap:
         self, point: Point, module: torch.nn.Module, current: Callable[[], Step | None], stream: StreamReader
     ) -> None:
         self._point, self._current, self._stream = point, current, stream
-        self._inside = False
+        self._module, self._inside = module, False
         # Some models call `module.forward(...)`, which no hook sees.
         self._undo = [wrap(module, "_call_impl", self._around), wrap(module, "forward", self._around)]
 
@@ -73,11 +74,11 @@ class Tap:
         call = step.calls[self._point.name] = step.calls.get(self._point.name, -1) + 1
         if given and (self._point.kind == "part" or self._point.layer == 0):
             self._keep(step, call, "in", given[0])
-        self._inside = True
+        self._inside, outer, circumstances.module = True, circumstances.module, self._module
         try:
             result = original(*args, **kwargs)
         finally:
-            self._inside = False
+            self._inside, circumstances.module = False, outer
         self._keep_result(step, call, result, given, [*args, *kwargs.values()])
         if self._point.kind == "block":
             step.flush()
