@@ -109,6 +109,8 @@ class CaseResult:
     dtype: str | None
     reference: str | None = None
     """What the engines were held against, such as ``transformers 5.25.1``; None if nothing could serve."""
+    revision: str | None = None
+    """The hub commit that the model resolved to."""
     tolerance: dict[str, float] | None = None
     notes: list[str] = field(default_factory=list)
     engines: list[EngineResult] = field(default_factory=list)

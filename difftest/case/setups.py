@@ -49,8 +49,8 @@ def read_reference(value: Any, place: Place, defined: Mapping[str, Setup]) -> Se
     else:
         fallback = REFERENCE if REFERENCE in defined else "transformers"
         setup = _setup(REFERENCE, fallback, place.mapping(value, (*_KEYS, "model")), place, defined)
-    if setup.engine != "hf":
-        raise (place / "engine").error(f'the reference must be "hf". List {quote(setup.engine)} under "engines".')
+    if setup.engine != "hf" and setup.model is not None:
+        raise (place / "model").error('only "hf" can hold a checkpoint against another one. Remove "model".')
     return setup
 
 

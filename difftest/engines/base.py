@@ -19,8 +19,6 @@ from difftest.trace.plan import PlannedInput, ProcessorSetup
 MediaSink = Callable[[list[Mapping[str, Any]]], None]
 """Takes the processor's outputs by name, one mapping an image."""
 
-MAX_BATCH = 8
-
 
 class Adapter(ABC):
     """Starts the engine when constructed. Its module imports nothing heavy until `preload` or then."""
@@ -51,12 +49,23 @@ class Adapter(ABC):
         """The ids of a prompt or chat without images, by the path that the engine's users take."""
 
     @abstractmethod
-    def generate(self, requests: Mapping[str, PlannedInput]) -> None:
-        """Run each input's `ids` under its request id, in one batch, and force its `decode_ids` through decode."""
+    def generate(self, requests: Mapping[str, PlannedInput], salts: Mapping[str, str]) -> None:
+        """Run each input's `ids` under its request id, in one batch, and force its `decode_ids` through decode.
+
+        Only requests with the same salt may share a prefix cache.
+        """
 
     @abstractmethod
     def generate_with_images(self, request: str, planned: PlannedInput, keep: MediaSink) -> None:
         """The same through the engine's own processor, whose tensors go to `keep` before the model runs."""
+
+    def serve(self, ids: list[int], steps: int) -> tuple[list[int], list[float | None]]:
+        """By the public API alone: `steps` greedy tokens, and the log-probability of every token but the first."""
+        raise CouldNotTest(f"{self.distribution} has no run as served.")
+
+    def uses_graphs(self) -> bool:
+        """Whether it was started with CUDA graphs or compilation."""
+        return False
 
 
 def forced_tokens(planned: PlannedInput) -> list[int]:

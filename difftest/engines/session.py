@@ -70,13 +70,20 @@ class Session:
         records.write(folder / "processed.json", self._process(inputs))
 
         crash.circumstances.during = "run"
-        if text := {request: planned for request, planned in requests.items() if not planned.images}:
-            self._engine.generate(text)
+        request_of = {name: request for request, name in names.items()}
+        salts = {request: request_of.get(planned.repeats or "", request) for request, planned in requests.items()}
+        for number in sorted({planned.round for planned in inputs if not planned.images}):
+            self._engine.generate({r: p for r, p in requests.items() if p.round == number and not p.images}, salts)
         for index, (request, planned) in enumerate(requests.items()):
             if planned.images:  # alone, so that every row of the vision tower is this input's
                 crash.circumstances.during, crash.circumstances.input = "processor", planned.name
                 keep = partial(_keep_media, folder / f"media-{index}.safetensors")
                 self._engine.generate_with_images(request, planned, keep)
+
+    def serve(self, requests: list[dict[str, Any]]) -> dict[str, Any]:
+        crash.circumstances.during = "run"
+        results = [self._engine.serve(request["ids"], request["steps"]) for request in requests]
+        return {"differs": self._engine.uses_graphs(), "results": results}
 
     def _process(self, inputs: list[PlannedInput]) -> Processed:
         processed = Processed()

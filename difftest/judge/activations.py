@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from difftest.findings import Gap, Stage
-from difftest.judge import routing, rule
+from difftest.judge import paths, routing, rule
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.judge.series import Scored, outcome_of
 from difftest.trace.replay import Series
@@ -38,21 +39,20 @@ def scored(evidence: Evidence) -> list[Scored]:
     return results
 
 
+def in_tower(evidence: Evidence, series: Series) -> bool:
+    return any(point.tower and point.name == series.point for point in evidence.plan.points)
+
+
 def pixel_inputs(evidence: Evidence) -> list[Series]:
     """For each input with images: what the tower's first module is given."""
-    first = {s.input: s for s in evidence.replay.series if s.side == "in" and s.order == 0}
-    return [
-        series
-        for series in first.values()
-        if (point := evidence.plan.point_of(series.point)) and point.tower and not point.block
-    ]
+    return [s for s in evidence.replay.series if s.side == "in" and s.order == 0 and in_tower(evidence, s)]
 
 
 def judge(evidence: Evidence) -> Outcome:
     blind = {point: reason for aligned in evidence.aligned for point, reason in aligned.blind.items()}
     pixels = pixel_inputs(evidence)
     items = [item for item in scored(evidence) if item.series.key not in evidence.misaligned]
-    previous = {id(item): before.series for before, item in zip(items, items[1:], strict=False)}
+    previous = {id(item): before.series for before, item in pairwise(items)}
     judged = [
         item
         for item in items
@@ -67,7 +67,8 @@ def judge(evidence: Evidence) -> Outcome:
 
     outcome = outcome_of(evidence, Stage.ACTIVATIONS, judged, describe)
     outcome.gaps += [Gap(stage=Stage.ACTIVATIONS, location=point, reason=reason) for point, reason in blind.items()]
-    outcome.gaps += _gaps(evidence)
+    outcome.gaps += [*_gaps(evidence), *paths.gaps(evidence)]
+    outcome.measures["paths"] = paths.taken(evidence)
     return outcome
 
 

@@ -33,7 +33,7 @@ def judge(evidence: Evidence) -> Outcome:
     for shape in shapes.values():
         outcome.compared += shape.expected is not None
         if shape.expected is not None and _sizes(shape.expected) != _sizes(shape.allocated):
-            outcome.timed.append((Moment(_AT_LOAD, shape.layer, 0, False, 0), _misshapen(evidence, shape)))
+            outcome.timed.append((Moment(_AT_LOAD, shape.layer, False, 0, False, 0), _misshapen(evidence, shape)))
     outcome.measures["shapes"] = _side_by_side(evidence, [*shapes.values()])
     outcome.gaps += _gaps(evidence, items, foreign)
     return outcome

@@ -7,9 +7,9 @@ from typing import Any
 
 from difftest.case import Tolerance
 from difftest.findings import Finding, Gap, Phase
-from difftest.trace.capture import Aligned, Crash, Loaded, Processed, Ready
+from difftest.trace.capture import Aligned, Crash, Inventory, Loaded, Processed, Ready
 from difftest.trace.plan import Plan, PlannedInput
-from difftest.trace.replay import Replay
+from difftest.trace.replay import Replay, Served
 
 
 @dataclass(kw_only=True)
@@ -27,6 +27,15 @@ class Evidence:
     misaligned: list[str] = field(default_factory=list)
     """Each ``point|side`` that turned out to mean something else in the engine than in the reference."""
     tolerance: Tolerance | None = None
+    served: Served | None = None
+    unreadable: str | None = None
+    """Why the run as served is all that there is."""
+    peer_ids: dict[str, list[int]] = field(default_factory=dict)
+    """Where another engine is the reference: its own ids for each input."""
+    inventories: list[Inventory] = field(default_factory=list)
+    usual_inventories: list[Inventory] = field(default_factory=list)
+    usual_loaded: list[Loaded] = field(default_factory=list)
+    """With another `load_format`: the same set-up under the default loader."""
 
     def input(self, name: str) -> PlannedInput:
         return next(planned for planned in self.plan.inputs if planned.name == name)
@@ -34,13 +43,22 @@ class Evidence:
     def phase(self, name: str, position: int) -> Phase:
         return "prefill" if position < len(self.input(name).ids) else "decode"
 
+    def moment(self, name: str, step: int, order: int, position: int, *, cache: bool = False) -> Moment:
+        planned = self.input(name)
+        prefills = sum(taken.start < len(planned.ids) for taken in self.replay.steps.get(name, ())) or 1
+        index = self.plan.inputs.index(planned)
+        return Moment(max(0, step - prefills + 1), order, planned.derived, position, not cache, index)
+
 
 @dataclass(frozen=True, order=True)
 class Moment:
-    """When a difference shows: by the engine's step, then down the model, then along the input."""
+    """When a difference shows: by step, then down the model, then along the input."""
 
     step: int
+    """0 for all of prefill, however it was cut into chunks."""
     order: int
+    derived: bool
+    """The case's own inputs speak first."""
     position: int
     after_cache: bool
     """A layer writes its cache before it gives its output."""

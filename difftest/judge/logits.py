@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 from difftest.findings import Finding, Stage
-from difftest.judge import rule
+from difftest.judge import closeness, rule
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.series import Scored, outcome_of
 
-_AT_THE_END = Moment(1 << 30, 0, 0, True, 0)
+_AT_THE_END = Moment(1 << 30, 0, False, 0, True, 0)
 _RANKED = 5
 
 
@@ -42,13 +41,14 @@ def _finding(evidence: Evidence, code: str, message: str) -> Finding:
 
 
 def _weigh_distributions(evidence: Evidence, outcome: Outcome) -> None:
-    agreements, tolerance = evidence.replay.agreements, evidence.tolerance
-    kl = statistics.fmean(value for agreement in agreements for value in agreement.kl)
-    top1 = statistics.fmean(value for agreement in agreements for value in agreement.same_top)
-    ranking = _ranking(evidence)
-    outcome.measures |= {"kl": kl, "top1": top1, "ranking": [{"location": n, "error": e} for n, e in ranking]}
+    measured, tolerance, ranking = closeness.figures(evidence), evidence.tolerance, _ranking(evidence)
+    kl, top1 = measured["engine"]["kl"], measured["engine"]["top1"]
+    outcome.measures |= measured
+    outcome.notes.append(closeness.in_words(measured))
     worst = "Largest errors: " + ", ".join(f"{name} {error:.2g}" for name, error in ranking[:_RANKED]) + "."
-    outcome.notes += [f"Against the reference running alone: mean KL {kl:.3g}, top-1 agreement {top1:.1%}.", worst]
+    if tolerance or evidence.plan.other_weights:
+        outcome.measures["ranking"] = [{"location": name, "error": error} for name, error in ranking]
+        outcome.notes.append(worst)
     beyond = []
     if tolerance and tolerance.kl is not None and not kl <= tolerance.kl:
         beyond.append(f"Mean KL is {kl:.3g}, and the case allows {tolerance.kl:g}.")

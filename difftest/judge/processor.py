@@ -19,6 +19,8 @@ def judge(evidence: Evidence) -> Outcome:
         ids = _prompt_as_fed(evidence, planned) if planned.images else evidence.processed.ids.get(planned.name)
         if ids is not None:
             outcome.compared += 1
+            if planned.name in evidence.peer_ids:
+                planned = replace(planned, ids=evidence.peer_ids[planned.name], file_ids=None)
             if ids != planned.ids:
                 outcome.findings.append(_other_ids(evidence, planned, ids))
     _judge_media(evidence, outcome)
@@ -78,7 +80,17 @@ def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
         outcome.compared += 1
         if problem := _media_problem(series, evidence.plan.dtype):
             problems.setdefault(series.input, []).append(problem)
+    entries = (
+        [item for item in activations.scored(evidence) if activations.in_tower(evidence, item.series)]
+        if problems
+        else []
+    )
     for name, lines in problems.items():
+        # An engine may cut, order or normalise its pixels elsewhere. What counts is what its tower goes on with.
+        entry = next((i for i in entries if i.series.input == name and i.series.key not in evidence.misaligned), None)
+        if entry is not None and entry.score.first is None:
+            outcome.notes.append(f"The engine lays its images out in its own way. They agree at {entry.series.point}.")
+            continue
         message = "\n".join(
             [f'The engine\'s processor makes something else of input "{name}".', *lines, *_differences(evidence)]
         )

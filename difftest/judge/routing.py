@@ -40,7 +40,6 @@ def judge(evidence: Evidence) -> Outcome:
     outcome, excused, tokens = Outcome(), 0, 0
     idle: dict[str, set[int]] = {}
     flips: dict[str, list[tuple[Moment, Finding]]] = defaultdict(list)
-    inputs = [planned.name for planned in evidence.plan.inputs]
     outputs = {(s.input, s.point): s for s in evidence.replay.series if s.side == "out"}
     for routing in evidence.replay.routings:
         output = outputs.get((routing.input, routing.point))
@@ -60,7 +59,7 @@ def judge(evidence: Evidence) -> Outcome:
             message = (
                 f"The router sends {len(found.clear)} of {len(routing.positions)} tokens to other experts, "
                 "by a margin that rounding does not explain.\n"
-                f'Input "{routing.input}", {phase}: position {position} goes to {theirs}, and in the reference to {ours}.'
+                f'Input "{routing.input}", {phase}: position {position} goes to {theirs}, not {ours}.'
             )
             finding = Finding(
                 code="routing",
@@ -73,7 +72,7 @@ def judge(evidence: Evidence) -> Outcome:
                 position=position,
                 message=message,
             )
-            when = Moment(routing.steps[row], output.order, position, False, inputs.index(routing.input))
+            when = evidence.moment(routing.input, routing.steps[row], output.order, position, cache=True)
             flips[routing.point].append((when, finding))
     outcome.timed = [min(found, key=lambda item: item[0]) for found in flips.values()]
     for point, experts in idle.items():

@@ -30,6 +30,8 @@ class Score:
     size: str
     """The error from that row on, in words."""
     finite: bool
+    wrong: frozenset[int] = frozenset()
+    """The indices of the rows that are past the limit."""
 
     @property
     def share(self) -> float:
@@ -54,7 +56,7 @@ def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: C
 
     if not all(map(math.isfinite, errors)):
         first = next(index for index, share in enumerate(tokens) if not share <= 1)
-        return Score(math.inf, math.inf, rows[first], "NaN or infinite", False)
+        return Score(math.inf, math.inf, rows[first], "NaN or infinite", False, _beyond(rows, tokens))
     if rms(typical) <= 1 and max(tokens) <= 1:
         return Score(rms(typical), max(tokens), None, "", True)
     # An error that is everywhere too large starts at its first row, though a later one is the first to stand out.
@@ -65,7 +67,11 @@ def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: C
         size += f", where float32 rounding stays below {TOKEN_ERROR:g}"
     else:
         size += f", {max(typical[first:]) * RMS_RATIO:.0f}x rounding noise"
-    return Score(rms(typical), max(tokens), rows[first], size, True)
+    return Score(rms(typical), max(tokens), rows[first], size, True, _beyond(rows, shares))
+
+
+def _beyond(rows: list[int], shares: list[float]) -> frozenset[int]:
+    return frozenset(row for row, share in zip(rows, shares, strict=True) if not share <= 1)
 
 
 def coarser(first: str, second: str) -> str:

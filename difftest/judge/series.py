@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from difftest.findings import Finding, Stage
+from difftest.judge import paths
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.rule import Score
 from difftest.trace.replay import Series
@@ -31,7 +32,7 @@ def is_cache(series: Series) -> bool:
 def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], describe: Describe) -> Outcome:
     """One finding for each tensor that diverges, from the input that shows it first."""
     outcome, earliest = Outcome(), dict[str, tuple[Moment, Scored]]()
-    inputs = [planned.name for planned in evidence.plan.inputs]
+    scored = list(scored)
     clean = []
     for item in scored:
         outcome.compared += 1
@@ -39,8 +40,8 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], descr
         if row is None:
             clean.append(item)
             continue
-        when = Moment(
-            series.steps[row], series.order, series.positions[row], not is_cache(series), inputs.index(series.input)
+        when = evidence.moment(
+            series.input, series.steps[row], series.order, series.positions[row], cache=is_cache(series)
         )
         if series.key not in earliest or when < earliest[series.key][0]:
             earliest[series.key] = when, item
@@ -48,10 +49,11 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], descr
         series, point = item.series, evidence.plan.point_of(item.series.point)
         tower = point is not None and point.tower
         phase = "prefill" if tower else evidence.phase(series.input, when.position)
-        if is_cache(series) and when.step and phase == "prefill" and _rewritten(series, item.score):
-            phase = "decode"
+        phase = "decode" if when.step else phase  # a cached row of the prompt can be spoilt later
         fields = {"layer": series.layer, "position": None if tower else when.position}
         fields |= describe(item, f'Input "{series.input}", {phase}: {_extent(item, "row" if tower else "position")}.')
+        if not tower and (shown := _by_path(evidence, [other for other in scored if other.series.key == series.key])):
+            fields["message"] += f"\n{shown}"
         fields["code"] = fields["code"] if item.score.finite else "not-finite"
         outcome.timed.append((when, Finding(stage=stage, at_fault="engine", phase=phase, input=series.input, **fields)))
     if clean:
@@ -62,6 +64,15 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], descr
             "worst": worst.series.key.replace("|", " "),
         }
     return outcome
+
+
+def _by_path(evidence: Evidence, items: list[Scored]) -> str:
+    showing, seen = set(), set()
+    for item in items:
+        taken = {step: paths.path_of(evidence, item.series.input, step) for step in set(item.series.steps)}
+        seen |= set(taken.values())
+        showing |= {taken[item.series.steps[row]] for row in item.score.wrong}
+    return paths.in_words(showing, seen) if showing else ""
 
 
 def _rewritten(series: Series, score: Score) -> bool:

@@ -7,11 +7,24 @@ from dataclasses import replace
 
 from difftest.case import Expectation
 from difftest.findings import EngineResult, Finding, Gap, Stage, Verdict
-from difftest.judge import activations, cache, expect, load, logits, processor, routing, self_check, settings, weights
+from difftest.judge import (
+    activations,
+    cache,
+    expect,
+    load,
+    logits,
+    processor,
+    routing,
+    served,
+    settings,
+    unreplayed,
+    weights,
+)
 from difftest.judge.evidence import Evidence, Outcome
 
-_NOT_BY_THE_RULE = ("not-finite", "cache-shape", "vocabulary", "tolerance")
+_NOT_BY_THE_RULE = ("not-finite", "cache-shape", "vocabulary", "tolerance", "served")
 """What a case's `tolerance` does not excuse."""
+_INSIDE = (Stage.PROCESSOR, Stage.SETTINGS, Stage.WEIGHTS, Stage.ACTIVATIONS, Stage.CACHE)
 
 
 def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Expectation] = ()) -> None:
@@ -49,7 +62,11 @@ def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Ex
     result.verdict, result.reason = _verdict(evidence, result)
     expect.apply(result, expectations)
     # A known divergence must not hide that the rest went unchecked. Other ids for an image do cut its input short.
-    cut_short = any(finding.code == "placeholders" for finding in result.findings) or evidence.plan.reference is None
+    cut_short = any(
+        finding.code == "placeholders" or finding.stage is Stage.CHECKPOINT
+        for finding in result.findings
+        if finding.severity == "error"
+    )
     if result.verdict is Verdict.EXPECTED and not cut_short and (shortfall := _shortfall(evidence, result)):
         result.verdict, result.reason = Verdict.ERROR, shortfall
 
@@ -65,17 +82,23 @@ def _describe_engine(evidence: Evidence, result: EngineResult) -> None:
 
 
 def _by_value(evidence: Evidence) -> list[tuple[Stage, Outcome]]:
-    if evidence.plan.reference is None:
-        stages = [(stage, self_check.judge(evidence, stage)) for stage in (Stage.ACTIVATIONS, Stage.LOGITS)]
+    plan, as_served = evidence.plan, (Stage.LOGITS, served.judge(evidence))
+    if evidence.served is not None and not evidence.served.observed:
+        reason = f"Only log-probabilities were compared, through the public API. {evidence.unreadable}"
+        return [as_served, *((stage, Outcome(gaps=[Gap(stage=stage, reason=reason)])) for stage in _INSIDE)]
+    if plan.reference is None:
         shapes = cache.judge(evidence)
-        reason = f"Only the engine's agreement with itself was checked. {evidence.plan.no_reference}"
+        reason = f"Only the engine's agreement with itself was checked. {plan.no_reference}"
+        if plan.peer:
+            reason = f"Against {plan.peer} there is no replay: blocks and logits are compared by a weaker rule."
         shapes.gaps = [Gap(stage=stage, reason=reason) for stage in (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)]
-        return [*stages, (Stage.CACHE, shapes)]
+        return [*unreplayed.judge(evidence), (Stage.CACHE, shapes), as_served]
     return [
         (Stage.ACTIVATIONS, activations.judge(evidence)),
         (Stage.ACTIVATIONS, routing.judge(evidence)),
         (Stage.CACHE, cache.judge(evidence)),
         (Stage.LOGITS, logits.judge(evidence)),
+        as_served,
     ]
 
 
@@ -130,7 +153,11 @@ def _shortfall(evidence: Evidence, result: EngineResult) -> str | None:
     if crash is not None:
         where = f" ({crash.frame})" if crash.frame else ""
         return crash.exception + where if crash.kind == "could-not-test" else None
-    if plan.reference is None:
+    if evidence.served is not None and evidence.served.failure:
+        return f"The run as served was not compared: {evidence.served.failure}"
+    if evidence.served is not None and not evidence.served.observed:
+        return None if result.coverage.get(Stage.LOGITS) else "The engine gave no log-probabilities."
+    if plan.reference is None and plan.peer is None:
         checked = "decode against prefill, and allocated cache shapes against expected ones"
         return f"There is no reference. {plan.no_reference} The engine was only checked against itself: {checked}."
     for name, reason in evidence.replay.incomplete.items():
@@ -139,7 +166,7 @@ def _shortfall(evidence: Evidence, result: EngineResult) -> str | None:
         (series.point, series.side) for series in evidence.replay.series if series.key not in evidence.misaligned
     }
     layers = {point.layer for point in plan.points if not point.tower and (point.name, "out") in compared}
-    if missed := sorted(set(range(plan.layers or 1)) - layers):
+    if plan.reference and (missed := sorted(set(range(plan.layers or 1)) - layers)):
         return f"difftest could not see into layer {missed[0]} of the engine's model. The gaps say why."
     return (
         None if result.coverage.get(Stage.LOGITS) else "difftest could not read the engine's logits. The gaps say why."

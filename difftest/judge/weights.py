@@ -5,43 +5,36 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from difftest.findings import Finding, Gap, Stage
+from difftest.judge import loaders
 from difftest.judge.evidence import Evidence, Outcome
+from difftest.judge.weight_faults import Fault, reference_name
 from difftest.trace.capture import Arrival
 from difftest.trace.plan import Plan, within
 
 _LISTED_SINGLY = 4
 
 
-@dataclass(frozen=True)
-class _Fault:
-    code: str
-    location: str | None
-    """The reference's name for the parameter, or for the module around it."""
-    subject: str
-    problem: str
-    certain: bool
-    """An error even if no input showed a consequence."""
-
-
 def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Finding]]:
     """`observed`: what the values showed, in order. Also returns those of them that the weights account for."""
     outcome, plan = Outcome(), evidence.plan
-    ranks = [loaded.arrivals for loaded in evidence.loaded if loaded.arrivals is not None]
-    if not ranks or len(ranks) < len(evidence.loaded):
+    traced = any(loaded.arrivals is not None for loaded in evidence.loaded)
+    loads = evidence.loaded if traced or not loaders.compared(evidence) else evidence.usual_loaded
+    ranks = [loaded.arrivals for loaded in loads if loaded.arrivals is not None]
+    if not ranks or len(ranks) < len(loads):
         if evidence.ready:
             outcome.gaps.append(Gap(stage=Stage.WEIGHTS, reason="This loader does not take tensors by their names."))
         return outcome, []
     tensors = plan.parameters if plan.reference else {name: [name] for arrivals in ranks for name in arrivals}
-    faults = list(_unwritten(evidence))
+    faults = [*_unwritten(evidence), *dict.fromkeys(loaders.faults(evidence))]
     for tensor, parameters in tensors.items():
         outcome.compared += 1
         faults += _faults(plan, tensor, parameters[0], ranks)
 
     shown = {series.point for series in evidence.replay.series if series.side == "out"}
-    groups: dict[tuple[str, str], list[tuple[_Fault, list[Finding]]]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[tuple[Fault, list[Finding]]]] = defaultdict(list)
     for fault in sorted(faults, key=lambda fault: _natural(fault.subject)):
         effects = [finding for finding in observed if _accounts_for(plan, fault.location, finding, shown)]
         if fault.certain or effects:
@@ -67,9 +60,9 @@ def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Fi
     return outcome, [effect for members in groups.values() for _, effects in members for effect in effects]
 
 
-def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arrival]]) -> Iterator[_Fault]:
-    def fault(code: str, problem: str, certain: bool = True) -> _Fault:
-        return _Fault(code, parameter, tensor, problem, certain)
+def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arrival]]) -> Iterator[Fault]:
+    def fault(code: str, problem: str, certain: bool = True) -> Fault:
+        return Fault(code, parameter, tensor, problem, certain)
 
     arrivals = [(rank, found[tensor]) for rank, found in enumerate(ranks) if tensor in found]
     used = [(rank, arrival) for rank, arrival in arrivals if arrival.parameters]
@@ -103,22 +96,12 @@ def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arriv
             return
 
 
-def _unwritten(evidence: Evidence) -> Iterator[_Fault]:
-    plan = evidence.plan
+def _unwritten(evidence: Evidence) -> Iterator[Fault]:
     shares = {name: share for loaded in evidence.loaded for name, share in loaded.unwritten.items()}
-    modules = [(name, point) for aligned in evidence.aligned for point, name in aligned.modules.items()]
     for name, share in shares.items():
-        holders = sorted((len(module), point) for module, point in modules if within(name, module))
-        location = holders[-1][1] if holders else None
-        if plan.point_of(name) or any(within(name, module) for module in (plan.head, plan.embedding or plan.head)):
-            location = name
-        elif location is None and name.split(".")[-2:-1] == plan.head.split(".")[-1:]:
-            location = f"{plan.head}.{name.rpartition('.')[2]}"
         amount = "never written" if share == 1 else f"{share:.0%} unwritten"
         problem = f"{{it}} is {amount} by the loader, and holds whatever its memory held."
-        yield _Fault(
-            "unwritten-parameter", location if plan.reference else name, f"The engine's {name}", problem, False
-        )
+        yield Fault("unwritten-parameter", reference_name(evidence, name), f"The engine's {name}", problem, False)
 
 
 def _accounts_for(plan: Plan, parameter: str | None, finding: Finding, observed: set[str]) -> bool:
@@ -130,7 +113,7 @@ def _accounts_for(plan: Plan, parameter: str | None, finding: Finding, observed:
     return within(parameter, finding.location) or (tied and within(parameter, plan.embedding or ""))
 
 
-def _finding(plan: Plan, fault: _Fault, effects: list[Finding], more: str) -> Finding:
+def _finding(plan: Plan, fault: Fault, effects: list[Finding], more: str) -> Finding:
     point = plan.point_of(fault.location or "")
     finding = Finding(
         code=fault.code,

@@ -6,11 +6,12 @@ import shutil
 import tempfile
 from collections.abc import Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from difftest.case import Case, Input, Tiny
-from difftest.checkpoint.files import fetch, read_config, stored_dtype
+from difftest.case import Case, Input, Setup, Tiny
+from difftest.checkpoint.files import fetch, local_folder, read_config, stored_dtype
 from difftest.checkpoint.schemes import quantization_config
 from difftest.checkpoint.truncate import first_layers
 from difftest.errors import CouldNotTest
@@ -23,6 +24,7 @@ from difftest.trace.capture import Capture
 from difftest.trace.plan import Brief, Plan, PlannedInput
 from difftest.trace.replay import Replay
 
+_DEFAULT = Setup(name="reference", engine="hf")
 _JOBS = "difftest.engines.hf.jobs"
 _LEAST_SECONDS = 900
 """A case's `timeout` is for an engine that hangs. A short one must not cut off the reference."""
@@ -36,6 +38,9 @@ class Reference:
         self.findings: list[Finding] = []
         self.gaps: list[Gap] = []
         self.checked = 0
+        self.revision: str | None = None
+        self.peer_ids: dict[str, list[int]] = {}
+        self.setup = transformers_for(case)
         self.scratch = Path(tempfile.mkdtemp(prefix="difftest-"))
         self._bench = bench
         self._log = bench.log(f"{case.name}-{dtype or 'default'}", "reference")
@@ -51,7 +56,7 @@ class Reference:
         return self.scratch / "plan.json"
 
     def prepare(self) -> None:
-        case, setup = self.case, self.case.reference
+        case, setup = self.case, self.setup
         self.checkpoint = self._on_disk(case.model, case.revision, "checkpoint")
         original = setup.model and self._on_disk(setup.model, None, "original")
         self._check(original or None)
@@ -70,6 +75,7 @@ class Reference:
             text_only=case.modalities is not None and "image" not in case.modalities,
             inputs=None if case.inputs is None else [*map(_planned, case.inputs)],
             decode_steps=case.decode_steps,
+            peer=setup is not case.reference,
             paths=list(case.paths),
             threads=threads(setup),
         )
@@ -80,7 +86,7 @@ class Reference:
                 brief.unsound = str(error)
         records.write(self.scratch / "brief.json", brief)
         self.call("plan", folder=self.scratch)
-        self.plan = records.read(self.plan_file, Plan)
+        self.plan = replace(records.read(self.plan_file, Plan), other_weights=bool(original))
 
     def replay(self, capture: Capture, released: Collection[str] = (), plan_file: Path | None = None) -> Replay:
         where = {"plan": plan_file or self.plan_file, "root": capture.root, "job": capture.job}
@@ -89,7 +95,7 @@ class Reference:
 
     def make_way(self) -> None:
         """Give up the GPU, if the reference is on one. On a CPU its models stay loaded for the next replay."""
-        if devices.gpu_count(self.case.reference.env):
+        if devices.gpu_count(self.setup.env):
             self._end_session()
 
     def close(self) -> None:
@@ -105,6 +111,8 @@ class Reference:
         else:
             self._bench.progress(f"{self.id}: fetching {model}")
             folder = fetch(model, revision, layers=layers)
+            if name == "checkpoint" and local_folder(model) is None:
+                self.revision = folder.name  # a snapshot is named for its commit
         return folder if layers is None else first_layers(folder, layers, self.scratch / name)
 
     def _check(self, original: Path | None) -> None:
@@ -117,7 +125,7 @@ class Reference:
     def call(self, job: str, /, **arguments: Any) -> Any:
         """Run a function in the reference's interpreter: ``module:name``, or a name in `engines.hf.jobs`."""
         if self._session is None:
-            self._session = self._open.enter_context(self._bench.session(self.case.reference, self._log))
+            self._session = self._open.enter_context(self._bench.session(self.setup, self._log))
         self._session.limit(max(_LEAST_SECONDS, self.case.timeout))
         try:
             return self._session.call(job if ":" in job else f"{_JOBS}:{job}", **arguments)
@@ -132,6 +140,11 @@ class Reference:
     def _end_session(self) -> None:
         self._session = None
         self._open.close()
+
+
+def transformers_for(case: Case) -> Setup:
+    """Where another engine is the reference, the default transformers still plans the run and measures it."""
+    return case.reference if case.reference.engine == "hf" else _DEFAULT
 
 
 def _planned(given: Input) -> PlannedInput:

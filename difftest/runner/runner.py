@@ -12,10 +12,10 @@ from typing import Self
 from difftest.case import DEFAULT_ENGINES, Case, Setup, Tiny
 from difftest.errors import CouldNotTest
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
-from difftest.judge import Evidence, conclude
+from difftest.judge import Evidence, conclude, together
 from difftest.runner import devices, environments
 from difftest.runner.bench import Bench
-from difftest.runner.reference import Reference
+from difftest.runner.reference import Reference, transformers_for
 from difftest.runner.trial import Trial
 from difftest.runner.workers import Workers
 
@@ -24,11 +24,17 @@ class Runner:
     """Keeps each engine imported, and the last case's reference loaded, until it is closed."""
 
     def __init__(
-        self, out: Path, *, consent: Callable[[str], bool], progress: Callable[[str], None], require_gpu: bool = False
+        self,
+        out: Path,
+        *,
+        consent: Callable[[str], bool],
+        progress: Callable[[str], None],
+        require_gpu: bool = False,
+        served: bool = False,
     ) -> None:
         logs = out.absolute() / "logs"
         self._answers: dict[str, bool] = {}
-        self._consent, self._require_gpu = consent, require_gpu
+        self._consent, self._require_gpu, self._served = consent, require_gpu, served
         self.bench = Bench(logs, Workers(logs), self._ask_once, progress)
         self.on_evidence: Callable[[Case, CaseResult, EngineResult, Evidence], None] = lambda *seen: None
         """Sees all that the judge will be given, just before it is."""
@@ -95,6 +101,7 @@ class Runner:
             engine.reason = f"tensor_parallel is {case.tensor_parallel}, and {gpus} GPUs are visible."
         else:
             try:
+                self.bench.warm_up(transformers_for(case))
                 self.bench.warm_up(case.reference)
                 self.bench.warm_up(setup)
                 return True
@@ -106,9 +113,9 @@ class Runner:
         self, case: Case, dtype: str | None, trials: list[tuple[Setup, EngineResult]], result: CaseResult
     ) -> None:
         reference = self._prepared(case, dtype)
-        result.id, result.dtype = reference.id, reference.dtype
+        result.id, result.dtype, result.revision = reference.id, reference.dtype, reference.revision
         if self._unprepared is None:
-            result.reference = reference.plan.reference
+            result.reference = reference.plan.reference or reference.plan.peer
         for setup, engine in trials:
             started = time.monotonic()
             engine.coverage[Stage.CHECKPOINT], engine.gaps = reference.checked, list(reference.gaps)
@@ -118,7 +125,7 @@ class Runner:
                 with tempfile.TemporaryDirectory(dir=reference.scratch) as folder:
                     trial = Trial(self.bench, reference, setup, Path(folder))
                     engine.log = str(trial.log)
-                    evidence = trial.run()
+                    evidence = trial.run(as_served=self._served)
                 self.on_evidence(case, result, engine, evidence)
                 conclude(evidence, engine, case.expect)
             except (CouldNotTest, OSError) as error:
@@ -128,7 +135,7 @@ class Runner:
                 engine.verdict, engine.reason = Verdict.ERROR, "--require-gpu is set, and the engine ran on the CPU."
             engine.seconds = round(time.monotonic() - started, 1)
         reference.make_way()
-        _say_who_got_further([engine for _, engine in trials])
+        together.add_notes([engine for _, engine in trials])
 
     def _prepared(self, case: Case, dtype: str | None) -> Reference:
         if self._reference is None or self._reference.case is not case or self._reference.asked_dtype != dtype:
@@ -138,6 +145,8 @@ class Runner:
                 unless_kept.callback(reference.close)
                 try:
                     reference.prepare()
+                    if case.reference.engine != "hf":
+                        Trial(self.bench, reference, case.reference, reference.scratch).run_as_reference()
                 except CouldNotTest as error:
                     self._unprepared = error
                 unless_kept.pop_all()
@@ -148,17 +157,3 @@ class Runner:
         if self._reference is not None:
             self._reference.close()
         self._reference, self._unprepared = None, None
-
-
-def _say_who_got_further(engines: list[EngineResult]) -> None:
-    def reach(engine: EngineResult) -> int:
-        crash = next((finding for finding in engine.findings if finding.code in ("exception", "hung", "killed")), None)
-        if crash is None:
-            return 3 if engine.coverage.get(Stage.LOGITS) else 0
-        return 0 if crash.stage is Stage.LOAD else 2 if crash.phase == "decode" else 1
-
-    words = {1: "loaded", 2: "got as far as decode", 3: "ran every input"}
-    for engine in (engine for engine in engines if engine.verdict is Verdict.CRASHED):
-        further = [f"{other.name} {words[reach(other)]}" for other in engines if reach(other) > reach(engine)]
-        if further:
-            engine.notes.append(f"Got further: {'; '.join(further)}.")

@@ -81,6 +81,8 @@ def launch_for(reference: Reference, setup: Setup) -> Launch:
         images=plan.images,
         max_length=length,
         max_images=max(len(planned.images) for planned in plan.inputs),
+        # Few enough slots that the last requests get used ones.
+        max_batch=max(2, min(16, sum(not (p.images or p.repeats) for p in plan.inputs) - 1)),
         chunk=plan.chunk,
         prefix_cache=any(planned.repeats for planned in plan.inputs),
         cache_bytes=max(64 * _MEBIBYTE, 32 * request) if elements else 1024 * _MEBIBYTE,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +12,18 @@ from difftest.case import Setup
 from difftest.errors import CouldNotTest
 from difftest.judge import Evidence, alignment
 from difftest.judge.rule import EPSILON
+from difftest.runner import served
 from difftest.runner.bench import Bench
 from difftest.runner.reference import Reference
-from difftest.runner.started import launch_for, start
+from difftest.runner.started import StartedEngine, launch_for, start
 from difftest.trace import records
 from difftest.trace.capture import Capture, Crash, Launch
 from difftest.trace.plan import Plan
 from difftest.trace.replay import Replay
+
+_MAIN = "engine"
+_LOADER_ARGUMENTS = ("load_format", "model_loader_extra_config")
+_UNREADABLE = "difftest cannot read"
 
 
 class Trial:
@@ -25,25 +32,66 @@ class Trial:
         self._bench, self._reference, self._setup, self._folder = bench, reference, setup, folder
         self._version: str | None = None
 
-    def run(self) -> Evidence:
-        launch = launch_for(self._reference, self._setup)
-        capture, crash = self._capture(launch, "engine")
+    def run(self, *, as_served: bool = False) -> Evidence:
+        reference, served_plan = self._reference, self._folder / "served.json"
+        launch, usual, answers = launch_for(reference, self._setup), None, None
+        if launch.args.get("load_format", "auto") != "auto":
+            args = {name: value for name, value in launch.args.items() if name not in _LOADER_ARGUMENTS}
+            usual, _ = self._capture(replace(launch, args=args, inventory=True), "default-loader")
+            launch = replace(launch, inventory=True, twin=str(usual.root))
+        if as_served:
+            with self._start(replace(launch, served=True), "served") as engine:
+                answers = served.ask(engine, reference, served_plan)
+            if engine.crash is not None and engine.crash.kind != "could-not-test":
+                answers.crash = replace(engine.crash, exception=f"As served: {engine.crash.exception}")
+
+        with self._start(launch, _MAIN) as engine:
+            capture = engine.capture(reference.plan_file)
+            repeat = engine.capture(served_plan, "served") if answers and not answers.failure else None
+        crash = engine.crash
         if crash is not None and _speaks_of_dtype(crash, launch.dtype):
-            crash = self._as_refusal(crash, launch)
+            crash, answers = self._as_refusal(crash, launch), None
+
         self._tell("replaying")
-        return replace(gather(self._reference, capture, crash), version=self._version)
+        evidence = replace(gather(reference, capture, crash), version=self._version)
+        if usual is not None:
+            evidence.inventories, evidence.usual_inventories = capture.inventories(), usual.inventories()
+            evidence.usual_loaded = usual.loaded()
+        if crash is not None and crash.exception.startswith(_UNREADABLE):
+            if answers is None or answers.failure:
+                evidence.crash = replace(crash, exception=f"{crash.exception} --served compares its logits alone.")
+                return evidence
+            evidence.crash, evidence.unreadable, evidence.replay, repeat = None, crash.exception, Replay(), None
+        if answers is not None and evidence.crash is None:
+            served.hold_against(answers, reference, served_plan, repeat)
+            evidence.served, evidence.crash = answers, answers.crash
+        return evidence
+
+    def run_as_reference(self) -> None:
+        """Leaves its capture with the reference, for the other engines to be held against."""
+        reference = self._reference
+        capture, crash = self._capture(launch_for(reference, self._setup), "peer")
+        if crash is not None:
+            raise CouldNotTest(f"The reference, {self._setup.engine}, failed: {crash.exception} See {self._bench.logs}")
+        reference.plan.peer, reference.peer_ids = f"{self._setup.engine} {self._version}", capture.processed().ids
+        records.write(reference.plan_file, reference.plan)
 
     def _tell(self, doing: str) -> None:
         self._bench.progress(f"{self._reference.id}: {self._setup.name}: {doing}")
 
-    def _capture(self, launch: Launch, name: str) -> tuple[Capture, Crash | None]:
+    @contextmanager
+    def _start(self, launch: Launch, name: str) -> Iterator[StartedEngine]:
         reference = self._reference
-        log = self.log if name == "engine" else self._bench.log(reference.id, f"{self._setup.name}-{name}")
-        self._tell("starting" if name == "engine" else f"starting again, for {name}")
+        log = self.log if name == _MAIN else self._bench.log(reference.id, f"{self._setup.name}-{name}")
+        self._tell("starting" if name == _MAIN else f"starting ({name})")
         with start(self._bench, reference, self._setup, launch, self._folder / name, log) as engine:
             self._version = engine.version
             self._tell(f"running {len(reference.plan.inputs)} inputs")
-            return engine.capture(reference.plan_file), engine.crash
+            yield engine
+
+    def _capture(self, launch: Launch, name: str) -> tuple[Capture, Crash | None]:
+        with self._start(launch, name) as engine:
+            return engine.capture(self._reference.plan_file), engine.crash
 
     def _as_refusal(self, crash: Crash, launch: Launch) -> Crash:
         """A crash that names the dtype, and goes away in another, is the engine declining that dtype."""
@@ -67,6 +115,7 @@ def gather(reference: Reference, capture: Capture, crash: Crash | None, plan_fil
         processed=capture.processed(),
         crash=crash,
         tolerance=reference.case.tolerance,
+        peer_ids=reference.peer_ids,
     )
     if not capture.step_files() and not any(capture.folder.glob("media-*")):
         return evidence

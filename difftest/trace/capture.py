@@ -3,8 +3,9 @@
 launch.json              how it was started
 loaded-RANK.json         its model and weights, written before they are repacked
 ready-RANK.json          its device and caches, written before the first request
+inventory-RANK.json      all that its model holds, where two loaders are compared
 crash-PID.json
-JOB/job.json             the requests of one job; a started engine takes any number of jobs
+job.json                 the requests of the current job; a started engine takes any number of jobs
 JOB/processed.json       its own token ids for each input
 JOB/media-N.safetensors  its processor's tensors for input N
 JOB/aligned-RANK.json    which of its modules stands for each point
@@ -40,6 +41,10 @@ class Launch:
     images: bool = False
     max_length: int = 0
     max_images: int = 0
+    max_batch: int = 2
+    served: bool = False
+    """With the engine's own defaults, and no hook but the one that applies `patch`."""
+    inventory: bool = False
     chunk: int | None = None
     prefix_cache: bool = False
     cache_bytes: int = 0
@@ -77,6 +82,20 @@ class Loaded:
     """None where the loader does not read tensors by their checkpoint names."""
     unwritten: dict[str, float] = field(default_factory=dict)
     """Parameter -> the share of it that the loader never wrote."""
+
+
+@dataclass(kw_only=True)
+class Held:
+    dtype: str
+    shape: list[int]
+    checksum: int
+    parameter: bool
+
+
+@dataclass(kw_only=True)
+class Inventory:
+    tensors: dict[str, Held] = field(default_factory=dict)
+    attributes: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -140,6 +159,8 @@ class Span:
     """The position of its first row."""
     ids: list[int]
     """The ids that the model was fed. -1 stands for an engine's private id for a piece of an image."""
+    used_slot: bool = False
+    """Whether an earlier request had its slot in the engine."""
 
 
 @dataclass(kw_only=True)
@@ -195,6 +216,9 @@ class Capture:
     def ready(self) -> list[Ready]:
         return _read_all(self.root, "ready-*.json", Ready)
 
+    def inventories(self) -> list[Inventory]:
+        return _read_all(self.root, "inventory-*.json", Inventory)
+
     def aligned(self) -> list[Aligned]:
         return _read_all(self.folder, "aligned-*.json", Aligned)
 
@@ -210,4 +234,4 @@ class Capture:
 
 
 def _read_all(folder: Path, pattern: str, kind: type[T]) -> list[T]:
-    return [records.read(path, kind) for path in sorted(folder.glob(pattern))]
+    return [records.read(path, kind) for path in sorted(folder.glob(pattern), key=lambda path: (len(path.name), path))]

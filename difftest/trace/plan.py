@@ -52,6 +52,8 @@ class Brief:
     """None: build them from the config."""
     decode_steps: int = 0
     paths: list[str] = field(default_factory=list)
+    peer: bool = False
+    """Another engine is the reference, and transformers only plans and measures."""
     unsound: str | None = None
     """Why the checkpoint's files rule out a reference."""
     threads: int = 1
@@ -86,6 +88,11 @@ class Plan:
     reference: str | None = None
     """Such as ``transformers 5.25.1``. None where nothing can serve, and `no_reference` then says why."""
     no_reference: str | None = None
+    peer: str | None = None
+    """The engine that serves instead, such as ``vllm 0.34.0``."""
+    other_weights: bool = False
+    """The reference holds the original that the checkpoint was made from."""
+    token_text: dict[str, str] = field(default_factory=dict)
     has_tokenizer: bool = True
     tokens: int | None = None
     """How many the tokenizer has."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from difftest.findings import Gap
+from difftest.trace.capture import Crash
 
 Side = Literal["in", "out", "logits", "sampled", "key", "value", "latent", "conv", "state", "media"]
 
@@ -60,12 +61,53 @@ class Routing:
 
 
 @dataclass(kw_only=True)
-class Agreement:
-    """The engine's next-token distributions against those of the reference running alone."""
+class Closeness:
+    """Next-token distributions against those of the reference running alone in float32, row by row."""
 
-    input: str
+    log_probability: list[float]
+    """Of the token that follows in the input."""
     kl: list[float]
     same_top: list[bool]
+    in_top_five: list[bool]
+    """Whether each side's greedy token is among the other's five likeliest."""
+    flips: int = 0
+
+
+@dataclass(kw_only=True)
+class Agreement:
+    input: str
+    positions: list[int]
+    log_probability: list[float]
+    """The reference's."""
+    engine: Closeness
+    rounding: Closeness
+    """The reference's own, in the engine's dtype."""
+    choices: int = 0
+    """How many choices of experts the flips are counted among."""
+    drift: dict[str, float] = field(default_factory=dict)
+    """Block -> the relative error of its whole output, with all that has built up before it."""
+
+
+@dataclass(kw_only=True)
+class Served:
+    """A run with the engine's own defaults and no hooks."""
+
+    differs: bool = False
+    """Whether it used CUDA graphs or compilation, and so differs from the observed run at all."""
+    observed: bool = True
+    """False where difftest cannot see into the engine, and this is all that there is."""
+    log_probabilities: dict[str, list[float | None]] = field(default_factory=dict)
+    """Input -> for each position, that of the token which follows."""
+    agreements: list[Agreement] = field(default_factory=list)
+    failure: str | None = None
+    crash: Crash | None = None
+
+
+@dataclass(kw_only=True)
+class StepTaken:
+    start: int
+    batched: bool
+    used_slot: bool
 
 
 @dataclass(kw_only=True)
@@ -88,6 +130,7 @@ class Replay:
     mismatches: list[Mismatch] = field(default_factory=list)
     fed: dict[str, list[int]] = field(default_factory=dict)
     """Input -> the ids that the engine's model was fed."""
+    steps: dict[str, list[StepTaken]] = field(default_factory=dict)
     incomplete: dict[str, str] = field(default_factory=dict)
     """Input -> why some of its positions were not compared."""
     silent: dict[str, str] = field(default_factory=dict)

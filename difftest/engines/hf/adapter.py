@@ -47,7 +47,7 @@ class TransformersAdapter(Adapter):
 
         return encoding.token_ids(planned, self._frontend, self._images)
 
-    def generate(self, requests: Mapping[str, PlannedInput]) -> None:
+    def generate(self, requests: Mapping[str, PlannedInput], salts: Mapping[str, str]) -> None:
         for request, planned in requests.items():
             self._run(request, planned.ids, planned.decode_ids or [], {})
 
@@ -85,7 +85,7 @@ class TransformersAdapter(Adapter):
             yield from (CacheRead(layer, kind, state, rows=False) for layer, kind, state in states)
 
         watch = cache.RowWatch(seen)
-        self._probe.begin([Scheduled(request, end, ids)])
+        self._probe.begin([Scheduled(request, end, ids, slot=0)])
         with self._probe.flushing(), torch.no_grad(), watch.over(self._model):
             output = self._model(**inputs)
             self._probe.record_caches(everything)

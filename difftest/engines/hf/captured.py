@@ -15,6 +15,7 @@ from difftest.findings import Gap
 from difftest.trace import records
 from difftest.trace.capture import Capture, Span, StepPart
 from difftest.trace.plan import PlannedInput
+from difftest.trace.replay import StepTaken
 
 BORROWED = -1
 """The step of a row that another request computed, and that this one found in the prefix cache."""
@@ -77,14 +78,19 @@ class CapturedInput:
 
     def __init__(self, steps: CapturedSteps, planned: PlannedInput, others: list[PlannedInput]) -> None:
         self._pieces = [_pieces(rank, planned.name, len(planned.all_ids)) for _, rank in sorted(steps.ranks.items())]
-        spans = [piece.step.spans[piece.index] for piece in max(self._pieces, key=len, default=[])]
+        pieces = max(self._pieces, key=len, default=[])
+        spans = [piece.step.spans[piece.index] for piece in pieces]
+        self.steps = [
+            StepTaken(start=span.start, batched=len(piece.step.spans) > 1, used_slot=span.used_slot)
+            for piece, span in zip(pieces, spans, strict=True)
+        ]
         self.skipped = spans[0].start if spans else 0
         """How many positions the engine took from its prefix cache."""
         self.fed = planned.all_ids[: self.skipped]
         for span in spans:
             self.fed[span.start :] = span.ids
         self.lender: str | None = None
-        for other in others if self.skipped else ():
+        for other in sorted(others, key=lambda other: other.name != planned.repeats) if self.skipped else ():
             if other.all_ids[: self.skipped] == self.fed[: self.skipped] and other.images == planned.images:
                 lent = [_pieces(rank, other.name, self.skipped) for _, rank in sorted(steps.ranks.items())]
                 if lent[0] and lent[0][0].step.spans[lent[0][0].index].start == 0:

@@ -11,6 +11,7 @@ from typing import Any
 from difftest.checkpoint.keys import leaves
 from difftest.checkpoint.layers import text_section
 from difftest.engines.hf import encoding
+from difftest.engines.hf.arrangement import CROSSES_A_CHUNK
 from difftest.engines.hf.loading import Frontend
 from difftest.errors import BadUsage
 from difftest.findings import Gap, Stage
@@ -19,12 +20,11 @@ from difftest.trace.plan import Brief, PlannedInput
 TOKEN_BUDGET = 1100
 """The longest default input. It crosses windows of up to 1,024."""
 
-_SHORTEST_LONG = 48
 _RESERVED = 8
 """Engines refuse a request that comes within a few tokens of the model's length."""
-_WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
+_LIMIT_KEYS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
-_AWKWARD = "In 2031,  4096 crates cost $17.25\n\n\t- naïve café, 東京, Привет 🙂  end"
+_AWKWARD = "In 2031,  4096 crates cost $17.25\n\n\t- naïve café, 東京, Привет 🙂  "
 _PASSAGE = (
     "The ferry left the quay at seven, with forty crates of pears and one piano on deck. By noon the wind had turned, "
     "so the mate lashed the piano to the rail and wrote the change of course in the log. Nobody on the island could "
@@ -37,15 +37,19 @@ class Limits:
     vocabulary: int | None
     positions: int | None
     windows: dict[str, int]
+    """Config key -> a position past which attention or the rotary embedding behaves otherwise."""
+    rescales: bool
+    """The rotary embedding of every position depends on the length of the sequence."""
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Limits:
         text = text_section(config)
         sizes = {key: value for key, value in leaves(text) if type(value) is int and value > 0}
         positions = next((sizes[key] for key in _LENGTH_KEYS if key in sizes), None)
-        keys = [key for key in _WINDOW_KEYS if key in sizes and text.get(f"use_{key}") is not False]
+        keys = [key for key in sizes if key.rpartition(".")[2] in _LIMIT_KEYS and text.get(f"use_{key}") is not False]
         windows = {key: sizes[key] for key in keys if sizes[key] < (positions or sizes[key] + 1)}
-        return cls(sizes.get("vocab_size"), positions, windows)
+        rescales = any(value in ("longrope", "su", "dynamic") for key, value in leaves(text) if key.endswith("type"))
+        return cls(sizes.get("vocab_size"), positions, windows, rescales)
 
 
 class InputPlanner:
@@ -71,7 +75,7 @@ class InputPlanner:
         longest = max(len(item.all_ids) for item in planned)
         for key, window in self._limits.windows.items():
             if longest <= window:
-                reason = f"No input crosses {key} = {window}. Add one of more than {window} tokens."
+                reason = f"No input crosses {key} = {window}. To cross it, add one of more than {window} tokens."
                 self.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=reason))
         return planned
 
@@ -81,10 +85,19 @@ class InputPlanner:
             inputs += [PlannedInput(name="prompt", prompt="The capital of France is")]
             if encoding.chat_renderer(self._frontend, self._images) is not None:
                 inputs += [PlannedInput(name="chat", messages=[{"role": "user", "content": "Name a fruit."}])]
-            inputs += [PlannedInput(name="awkward", prompt=_AWKWARD, decode_ids=[])]
+            inputs += [
+                PlannedInput(
+                    name="awkward", prompt=_AWKWARD + (self._frontend.tokenizer.eos_token or "") + " end", decode_ids=[]
+                )
+            ]
         room = min(TOKEN_BUDGET, self._limits.positions or TOKEN_BUDGET) - self._brief.decode_steps - _RESERVED
-        crossable = [window + 16 for window in self._limits.windows.values() if window < room]
-        inputs += [PlannedInput(name="long", ids=self._filler(max(1, min(room, max([_SHORTEST_LONG, *crossable])))))]
+        crossable = sorted({limit for limit in self._limits.windows.values() if limit < room})
+        longest = min(room, max([CROSSES_A_CHUNK, *(limit + 16 for limit in crossable)]))
+        inputs += [PlannedInput(name="long", ids=self.filler(max(1, longest)))]
+        # A replay is one prefill, which cannot follow a rotary embedding that changes in the middle of decode.
+        for limit in crossable if self._brief.decode_steps and not self._limits.rescales else ():
+            before = max(1, limit - self._brief.decode_steps // 2)
+            inputs += [PlannedInput(name=f"decode-across-{limit}", ids=self.filler(before, skip=5))]
         if self._images:
             inputs += [
                 PlannedInput(name="image", prompt="Describe it.", images=[str(_draw(self._folder / "image.png"))])
@@ -100,7 +113,7 @@ class InputPlanner:
         if not item.ids:
             raise BadUsage(f'Input "{item.name}" has no tokens.')
         if item.decode_ids is None:
-            item = replace(item, decode_ids=self._filler(self._brief.decode_steps, skip=11))
+            item = replace(item, decode_ids=self.filler(self._brief.decode_steps, skip=11))
         size = self._limits.vocabulary
         if size and max(item.all_ids) >= size and not item.images:
             raise BadUsage(f'Input "{item.name}" has token {max(item.all_ids)}, and the vocabulary ends at {size - 1}.')
@@ -131,7 +144,7 @@ class InputPlanner:
             first["content"] = [*slots, *([{"type": "text", "text": text}] if isinstance(text, str) else text)]
         return replace(item, messages=messages)
 
-    def _filler(self, count: int, skip: int = 0) -> list[int]:
+    def filler(self, count: int, skip: int = 0) -> list[int]:
         """Ordinary tokens that are the same on every machine, as the model's own greedy choices would not be."""
         tokenizer, size = self._frontend.tokenizer, self._limits.vocabulary
         ids = [] if tokenizer is None else tokenizer(_PASSAGE, add_special_tokens=False)["input_ids"]
@@ -142,8 +155,8 @@ class InputPlanner:
 
 
 def _draw(path: Path) -> Path:
-    """Odd-sized, so that it has to be resized, and unlike itself in every direction and channel."""
-    from PIL import Image
+    """Odd-sized, so that it has to be resized, stored on its side, and unlike itself in every direction and channel."""
+    from PIL import ExifTags, Image
 
     width, height, noise = 157, 71, random.Random(0)
     pixels = bytes(
@@ -152,5 +165,7 @@ def _draw(path: Path) -> Path:
         for x in range(width)
         for value in (255 * x // width, 255 * y // height, (x // 12 + y // 9) % 2 * 160 + noise.randrange(96))
     )
-    Image.frombytes("RGB", (width, height), pixels).save(path)
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = 6  # as from a camera held upright
+    Image.frombytes("RGB", (width, height), pixels).save(path, exif=tags)
     return path

@@ -7,7 +7,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from difftest.engines.hf import planning, replay, self_check
+import torch
+
+from difftest.engines.hf import agreement, planning, replay, unreplayed
+from difftest.engines.hf.captured import Rows
 from difftest.engines.hf.loading import Reference
 from difftest.trace import records
 from difftest.trace.capture import Capture
@@ -39,11 +42,27 @@ def plan(folder: str) -> None:
 
 def measure(folder: str, plan: str, root: str, job: str, released: list[str]) -> None:
     planned, capture = records.read(Path(plan), Plan), Capture(Path(root), job)
-    if planned.reference is None:
-        measured = self_check.measure(planned, capture)
+    if planned.peer is not None:
+        measured = unreplayed.against_peer(planned, capture, Capture(Path(folder, "peer")))
+    elif planned.reference is None:
+        measured = unreplayed.against_itself(planned, capture)
     else:
         measured = replay.measure(reference_in(folder), planned, capture, set(released))
     records.write(capture.folder / "replay.json", measured)
+
+
+def run_alone(folder: str, plan: str) -> list[dict[str, Any]]:
+    """The reference's own log-probabilities, as an `Agreement` with itself for each input."""
+    planned, found = records.read(Path(plan), Plan), []
+    for item in planned.inputs:
+        length = len(item.all_ids)
+        exact, rounded = (
+            agreement.run_alone(reference_in(folder), planned, item, length, dtype, {})
+            for dtype in ("float32", planned.dtype)
+        )
+        rows = torch.arange(length)
+        found.append(dataclasses.asdict(agreement.measure(item, Rows(exact.logits, rows, rows), exact, rounded)))
+    return found
 
 
 @lru_cache(maxsize=1)

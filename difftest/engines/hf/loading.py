@@ -70,6 +70,8 @@ class Reference:
         self.brief = brief
         self.frontend = Frontend(brief.reference, brief.trust_remote_code)
         self.missing: list[str] = []
+        self.passes: dict[Any, Any] = {}
+        """Its runs with nothing put in, which are the same for every engine."""
         self._models: dict[str, Any] = {}
 
     def model(self, dtype: str) -> Any:

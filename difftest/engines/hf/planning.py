@@ -19,7 +19,7 @@ from difftest.checkpoint.layers import layer_count
 from difftest.checkpoint.schemes import weight_of
 from difftest.engines import crash
 from difftest.engines.base import describe_processor
-from difftest.engines.hf import cache, encoding, settings
+from difftest.engines.hf import arrangement, cache, encoding, settings
 from difftest.engines.hf.inputs import InputPlanner, Limits
 from difftest.engines.hf.loading import Reference
 from difftest.engines.observe.structure import find_points
@@ -37,8 +37,8 @@ def make_plan(reference: Reference, folder: Path) -> Plan:
     config = read_config(Path(brief.reference))
     plan = Plan(dtype=brief.dtype, inputs=[], layers=layer_count(config), multimodal=_is_multimodal(config))
     try:
-        if brief.unsound:
-            raise NoReference(brief.unsound)
+        if brief.unsound or brief.peer:
+            raise NoReference(brief.unsound or "Another engine is the reference.")
         model = reference.model(brief.dtype)
         config = model.config.to_dict()  # with the defaults of its class
         _survey(model, plan, reference)
@@ -53,18 +53,19 @@ def make_plan(reference: Reference, folder: Path) -> Plan:
 
     limits = Limits.of(config)
     plan.max_positions = limits.positions
-    _plan_inputs(plan, reference, limits, folder)
+    planner = _plan_inputs(plan, reference, limits, folder)
     if not any(planned.images for planned in plan.inputs):
         plan.points = [point for point in plan.points if not point.tower]
-    elif blank := _grouped(reference.missing):
-        plan.reference, plan.no_reference = None, f"transformers filled {blank} at random."
-    if plan.reference is None:
-        plan.points = []
-        plan.inputs += [
-            _as_one_prefill(planned) for planned in plan.inputs if planned.decode_ids and not planned.images
-        ]
-    else:
+    elif plan.reference and (blank := _grouped(reference.missing)):
+        plan.reference, plan.no_reference, plan.points = None, f"transformers filled {blank} at random.", []
+    if plan.reference is not None:
         plan.settings = settings.read(model, {point.name: point.name for point in plan.points}, plan)
+        arrangement.arrange(plan, brief.paths, planner.filler)
+    elif not brief.peer:
+        plan.inputs += [_as_one_prefill(item) for item in plan.inputs if item.decode_ids and not item.images]
+    if (tokenizer := reference.frontend.tokenizer) is not None:
+        ids = {token for item in plan.inputs for token in (*item.all_ids, *(item.file_ids or ()))}
+        plan.token_text = {str(token): tokenizer.decode([token]) for token in sorted(ids) if token < len(tokenizer)}
     return plan
 
 
@@ -72,7 +73,7 @@ def _is_multimodal(config: dict[str, Any]) -> bool:
     return any(isinstance(value, dict) and "vis" in key for key, value in config.items())
 
 
-def _plan_inputs(plan: Plan, reference: Reference, limits: Limits, folder: Path) -> None:
+def _plan_inputs(plan: Plan, reference: Reference, limits: Limits, folder: Path) -> InputPlanner:
     brief, frontend = reference.brief, reference.frontend
     plan.has_tokenizer = frontend.has_tokenizer
     images = plan.multimodal and not brief.text_only
@@ -96,6 +97,7 @@ def _plan_inputs(plan: Plan, reference: Reference, limits: Limits, folder: Path)
     plan.tokens = len(frontend.tokenizer) if frontend.tokenizer is not None else None
     if plan.images and not any(planned.images for planned in plan.inputs):
         plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason="No input has an image, so the vision tower did not run."))
+    return planner
 
 
 def _as_one_prefill(planned: PlannedInput) -> PlannedInput:

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import traceback
-from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
-from difftest.checkpoint.architecture import first_line
-from difftest.engines import crash
-from difftest.engines.hf import cache, encoding, layouts
+from difftest.engines.hf import agreement, encoding, layouts
 from difftest.engines.hf.captured import BORROWED, CapturedInput, CapturedSteps, Rows
 from difftest.engines.hf.injection import Injection, Visit
 from difftest.engines.hf.loading import Reference
+from difftest.engines.hf.passes import Pass, Passes
 from difftest.engines.hf.readings import constant_factor, relative_error
-from difftest.engines.hf.routing import Choice, watching_routers
+from difftest.engines.hf.routing import as_mask, compare_choices
 from difftest.findings import Gap, Stage
-from difftest.trace.capture import ROW_KINDS, Capture
+from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
-from difftest.trace.replay import Agreement, Mismatch, Replay, Routing, Series, Side
+from difftest.trace.replay import Agreement, Mismatch, Replay, Series, Side
 
 _ORACLE = "float32"
 _LAST = 1 << 30
+_CACHE_KINDS: tuple[Side, ...] = ("key", "value", "latent", "conv", "state")
 
 
 def measure(reference: Reference, plan: Plan, capture: Capture, released: Collection[str]) -> Replay:
@@ -37,14 +33,16 @@ def measure(reference: Reference, plan: Plan, capture: Capture, released: Collec
         if (media := capture.folder / f"media-{index}.safetensors").exists():
             measurement.media(load_file(media))
         if length := usable_length(planned, captured, replay):
-            measurement.model(length, released, crashed=capture.crash() is not None)
+            measurement.model(length, set(released))
+    if capture.crash() is not None:
+        replay.silent.clear()  # the engine never got that far
     return replay
 
 
 def usable_length(planned: PlannedInput, captured: CapturedInput, replay: Replay) -> int:
     """How many positions the engine ran on the planned ids. Notes why, if that is not all of them."""
     wanted, fed = planned.all_ids, captured.fed
-    replay.fed[planned.name] = fed
+    replay.fed[planned.name], replay.steps[planned.name] = fed, captured.steps
     agreeing = (token in (expected, -1) for token, expected in zip(fed, wanted, strict=False))
     length = next((position for position, agrees in enumerate(agreeing) if not agrees), min(len(fed), len(wanted)))
     if captured.skipped and captured.lender is None:
@@ -56,16 +54,6 @@ def usable_length(planned: PlannedInput, captured: CapturedInput, replay: Replay
     if length < len(wanted):
         replay.incomplete[planned.name] = reason
     return 0 if planned.images and length < len(planned.ids) else length
-
-
-@dataclass
-class _Pass:
-    """What one pass of the reference gave, beyond the points."""
-
-    logits: torch.Tensor
-    rows: dict[tuple[int, str], torch.Tensor] = field(default_factory=dict)
-    states: dict[tuple[int, str], dict[int, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
-    choices: dict[str, Choice] = field(default_factory=dict)
 
 
 class _Measurement:
@@ -89,173 +77,111 @@ class _Measurement:
                 zero = torch.zeros(1, dtype=torch.long)
                 self._add(name, "media", -1, None, Rows(engine[None], zero, zero), ours.reshape(1, -1), None)
 
-    def model(self, length: int, released: Collection[str], *, crashed: bool) -> None:
-        self._ids = self._planned.all_ids[:length]
-        self._injection = injection = Injection(self._plan.points, self._captured, released)
+    def model(self, length: int, released: set[str]) -> None:
+        plan, planned, replay = self._plan, self._planned, self._replay
+        injection = Injection(plan.points, self._captured, released)
+        passes = Passes(plan, planned.all_ids[:length], len(planned.ids), self._encoded, self._captured, injection)
+        alone = [
+            agreement.run_alone(self._reference, plan, planned, length, dtype, self._encoded)
+            for dtype in dict.fromkeys((_ORACLE, plan.dtype))
+        ]
         rounded: dict[tuple[str, str, int], torch.Tensor] = {}
+        drift: dict[str, float] = {}
 
         def keep(visit: Visit) -> None:
             rounded[visit.point.name, visit.side, visit.call] = visit.reference
 
         def compare(visit: Visit) -> None:
-            point, noise = visit.point, rounded.pop((visit.point.name, visit.side, visit.call), None)
-            series = self._add(point.name, visit.side, visit.order, point.layer, visit.engine, visit.reference, noise)
+            point, engine = visit.point, visit.engine
+            noise = rounded.pop((point.name, visit.side, visit.call), None)
+            series = self._add(point.name, visit.side, visit.order, point.layer, engine, visit.reference, noise)
             series.dtype, series.rank = str(visit.dtype).removeprefix("torch."), visit.rank
+            if visit.side == "out" and point.name in alone[0].blocks and series.key not in released:
+                drift[point.name] = float(
+                    relative_error(engine.values[None], alone[0].blocks[point.name][None, engine.positions])
+                )
 
-        yardstick = None if self._plan.dtype == _ORACLE else self._run(self._plan.dtype, keep)
-        start = len(self._replay.series)
-        oracle = self._run(_ORACLE, compare)
-        if leftovers := self._leftovers:
-            # The rows dealt to these were not their counterparts, and have spoilt the reference: go again without.
-            if not (keys := {f"{point}|{side}" for point, side in leftovers}) <= set(released):
-                del self._replay.series[start:]
-                return self.model(length, {*released, *keys}, crashed=crashed)
-            self._replay.series[start:] = [series for series in self._replay.series[start:] if series.key not in keys]
-        for (point, side), shapes in (injection.misshapen | leftovers).items():
+        start = len(replay.series)
+        yardstick = None if plan.dtype == _ORACLE else passes.run(self._reference.model(plan.dtype), keep)
+        oracle = passes.run(self._reference.model(_ORACLE), compare)
+        # The rows dealt to these were not their counterparts, and have spoilt the reference: go again without them.
+        spoilt = {f"{point}|{side}" for point, side in oracle.leftovers}
+        if not spoilt <= released:
+            del replay.series[start:]
+            self.model(length, released | spoilt)
+            return
+        replay.series[start:] = [series for series in replay.series[start:] if series.key not in spoilt]
+        for (point, side), shapes in (injection.misshapen | oracle.leftovers).items():
             self._mismatch(point, side, None, *shapes)
-        if not crashed:
-            self._replay.silent |= injection.silent
-        self._logits(oracle, yardstick)
-        self._caches(oracle, yardstick)
-        self._routings(oracle, yardstick)
-        return None
+        replay.silent |= injection.silent
+        self._caches(oracle, yardstick, injection.order)
+        logits = self._logits(length, oracle, yardstick)
+        overall = None if logits is None else agreement.measure(planned, logits, alone[0], alone[-1])
+        self._routings(length, oracle, yardstick, overall, alone)
+        if overall is not None:
+            overall.drift = drift
+            replay.agreements.append(overall)
 
-    def _run(self, dtype: str, visited: Any) -> _Pass:
-        model, tokens = self._reference.model(dtype), len(self._ids)
-        rows: dict[tuple[int, str], torch.Tensor] = {}
-
-        def seen(layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-            rows[layer, "key"], rows[layer, "value"] = keys.to("cpu", copy=True), values.to("cpu", copy=True)
-
-        with (
-            self._injection.into(model, range(tokens), visited),
-            cache.RowWatch(seen).over(model),
-            watching_routers(model, self._plan.points, tokens) as routers,
-        ):
-            logits = model(**encoding.model_inputs(self._ids, self._encoded, model))["logits"]
-        self._leftovers = self._injection.leftovers()
-        result = _Pass(logits[0].cpu(), rows)
-        for point, router in routers.items():
-            chosen = self._captured.rows(f"{point}|experts|0")
-            if choice := router.choice(chosen[0].values.shape[1] if chosen else None):
-                result.choices[point] = choice
-        if any(kind not in ROW_KINDS for shapes in self._plan.cache_shapes.values() for kind in shapes):
-            self._step_through(model, result)
-        return result
-
-    def _step_through(self, model: Any, result: _Pass) -> None:
-        """One prefill leaves only the last state, so states come from a prefill and real decode steps."""
-        prompt, output = min(len(self._planned.ids), len(self._ids)), {}
-        try:
-            for end in range(prompt, len(self._ids) + 1):
-                if end == prompt:
-                    start, inputs = 0, encoding.model_inputs(self._ids[:end], self._encoded, model)
-                else:
-                    start, inputs = end - 1, cache.decode_inputs(model, output, self._ids[end - 1], end - 1)
-                with self._injection.into(model, range(start, end)):
-                    output = model(**inputs)
-                for layer, kind, state in cache.states(cache.cache_of(output), self._plan.layers or 0):
-                    result.states[layer, kind][end - 1] = state
-        except Exception as error:
-            if crash.is_exhaustion(error):
-                raise
-            traceback.print_exc()
-            self._replay.gaps.append(Gap(stage=Stage.CACHE, reason=f"The reference cannot decode: {first_line(error)}"))
-
-    def _logits(self, oracle: _Pass, yardstick: _Pass | None) -> None:
+    def _logits(self, length: int, oracle: Pass, yardstick: Pass | None) -> Rows | None:
+        """Returns the engine's logits, as far as they were compared."""
         sides: dict[Side, str] = {"logits": "logits|all", "sampled": "logits|sampled"}
+        compared, tokens, ours = None, self._plan.tokens, oracle.logits.shape[1]
         for side, key in sides.items():
             for rows in self._captured.rows(key):
-                rows = rows.where(rows.positions < len(self._ids))
+                rows = rows.where((rows.positions < length) & (rows.steps != BORROWED))
                 if not len(rows.values):
                     continue
                 # Past the tokenizer's last id an engine may pad the vocabulary, cut it or mask it.
-                width = min(rows.values.shape[1], oracle.logits.shape[1])
-                if width < min(oracle.logits.shape[1], self._plan.tokens or _LAST):
-                    self._mismatch(self._plan.head, side, None, str(width), str(oracle.logits.shape[1]))
-                if self._plan.tokens and rows.values[:, self._plan.tokens : width].isneginf().any():
-                    width = self._plan.tokens
+                width = min(rows.values.shape[1], ours)
+                if width < min(ours, tokens or ours):
+                    self._mismatch(self._plan.head, side, None, str(width), str(ours))
+                if tokens and rows.values[:, tokens:width].isneginf().any():
+                    width = tokens
                 rows = Rows(rows.values[:, :width], rows.positions, rows.steps)
                 noise = None if yardstick is None else yardstick.logits[rows.positions, :width]
                 self._add(self._plan.head, side, _LAST, None, rows, oracle.logits[rows.positions, :width], noise)
-                if side == "logits":
-                    self._agreement(rows)
+                compared = compared or rows
+        return compared
 
-    def _agreement(self, rows: Rows) -> None:
-        if any(earlier.input == self._planned.name for earlier in self._replay.agreements):
-            return  # from another rank
-        model = self._reference.model(_ORACLE)
-        with torch.no_grad():
-            alone = model(**encoding.model_inputs(self._ids, self._encoded, model))["logits"][0].cpu()
-        theirs = rows.values.double().log_softmax(1)
-        ours = alone[rows.positions, : theirs.shape[1]].double().log_softmax(1)
-        kl = torch.nn.functional.kl_div(theirs, ours, reduction="none", log_target=True).sum(1)
-        same_top = theirs.argmax(1) == ours.argmax(1)
-        self._replay.agreements.append(Agreement(input=self._planned.name, kl=kl.tolist(), same_top=same_top.tolist()))
-
-    def _caches(self, oracle: _Pass, yardstick: _Pass | None) -> None:
-        for layer in map(int, self._plan.cache_shapes):
-            sides: tuple[Side, ...] = ("key", "value", "latent", "conv", "state")
-            for kind in sides:
-                ranks = self._captured.cache(layer, kind)
-                for rank, rows in enumerate(ranks):
-                    self._cache(layer, kind, rows, rank, len(ranks), oracle, yardstick)
-
-    def _cache(
-        self, layer: int, kind: Side, rows: Rows, rank: int, ranks: int, oracle: _Pass, yardstick: _Pass | None
-    ) -> None:
-        point = self._plan.cache_point(layer, kind) or ""
-        known = range(len(self._ids)) if kind in ROW_KINDS else oracle.states[layer, kind].keys()
-        if kind not in ROW_KINDS and yardstick is not None:
-            known = oracle.states[layer, kind].keys() & yardstick.states[layer, kind].keys()
-        rows = rows.where(torch.tensor([position in known for position in rows.positions.tolist()]))
-        reference = _cached(oracle, layer, kind, rows.positions)
-        if reference is None:
-            return
-        rotary = oracle.rows[layer, "value"].shape[-1] if kind == "latent" else reference.shape[-1]
-        arrange = layouts.arrangement(kind, rows.values, reference, rank, ranks, rotary)
-        if arrange is None:
-            self._mismatch(point, kind, layer, str([*rows.values.shape[1:]]), str([*reference.shape[1:]]))
-            return
-        noise = None if yardstick is None else _cached(yardstick, layer, kind, rows.positions)
-        order = self._injection.order.get(f"{point}|out", _LAST)
-        series = self._add(
-            point, kind, order, layer, rows, arrange(reference), None if noise is None else arrange(noise)
-        )
-        series.rank = rank if ranks > 1 else None
-
-    def _routings(self, oracle: _Pass, yardstick: _Pass | None) -> None:
-        for point, choice in oracle.choices.items():
-            outputs, ranks = self._captured.rows(f"{point}|in|0"), self._captured.rows(f"{point}|experts|0")
-            rows = next(iter(ranks or outputs), None)
-            if rows is None:
-                continue
-            keep = (rows.positions < len(self._ids)) & (rows.steps != BORROWED)
-            positions, experts = rows.positions[keep], choice.chosen.shape[1]
-            ours = choice.chosen[positions]
-            rounded = yardstick.choices[point].chosen[positions] if yardstick and point in yardstick.choices else ours
-            routing = Routing(
-                input=self._planned.name,
-                point=point,
-                experts=experts,
-                reached=ours.any(0).nonzero()[:, 0].tolist(),
-                positions=positions.tolist(),
-                steps=rows.steps[keep].tolist(),
-                margin=choice.margin[positions].tolist(),
-                flipped=[False] * len(positions) if ranks else None,
-                noise_flipped=(rounded != ours).any(1).tolist(),
+    def _caches(self, oracle: Pass, yardstick: Pass | None, order: dict[str, int]) -> None:
+        if oracle.cannot_decode:
+            self._replay.gaps.append(
+                Gap(stage=Stage.CACHE, reason=f"The reference cannot decode: {oracle.cannot_decode}")
             )
-            for chosen in (rank.values[keep].long() for rank in ranks if len(rank.values) == len(keep)):
-                # An id past the last expert is a shared expert, fused in as one more.
-                ids = chosen.where((chosen >= 0) & (chosen < experts), experts)
-                theirs = torch.zeros(len(ids), experts + 1, dtype=torch.bool).scatter(1, ids, True)[:, :experts]
-                for row in (theirs != ours).any(1).nonzero()[:, 0].tolist():
-                    assert routing.flipped is not None
-                    routing.flipped[row] = True
-                    routing.choices[str(routing.positions[row])] = [
-                        t[row].nonzero()[:, 0].tolist() for t in (theirs, ours)
-                    ]
-            self._replay.routings.append(routing)
+        for layer, kind in ((int(layer), kind) for layer in self._plan.cache_shapes for kind in _CACHE_KINDS):
+            point = self._plan.cache_point(layer, kind) or ""
+            known = oracle.positions(layer, kind) & (yardstick or oracle).positions(layer, kind)
+            ranks = self._captured.cache(layer, kind)
+            for rank, rows in enumerate(ranks):
+                rows = rows.where(torch.tensor([position in known for position in rows.positions.tolist()]))
+                if not len(rows.values):
+                    continue
+                reference = oracle.cached(layer, kind, rows.positions)
+                rotary = oracle.rows[layer, "value"].shape[-1] if kind == "latent" else reference.shape[-1]
+                arrange = layouts.arrangement(kind, rows.values, reference, rank, len(ranks), rotary)
+                if arrange is None:
+                    self._mismatch(point, kind, layer, str([*rows.values.shape[1:]]), str([*reference.shape[1:]]))
+                    continue
+                noise = None if yardstick is None else arrange(yardstick.cached(layer, kind, rows.positions))
+                series = self._add(
+                    point, kind, order.get(f"{point}|out", _LAST), layer, rows, arrange(reference), noise
+                )
+                series.rank = rank if len(ranks) > 1 else None
+
+    def _routings(
+        self, length: int, oracle: Pass, yardstick: Pass | None, overall: Agreement | None, alone: list[agreement.Alone]
+    ) -> None:
+        def own(ranks: list[Rows]) -> list[Rows]:
+            return [rows.where((rows.positions < length) & (rows.steps != BORROWED)) for rows in ranks]
+
+        for point, choice in oracle.choices.items():
+            ranks = [as_mask(rows, choice.chosen.shape[1]) for rows in own(self._captured.rows(f"{point}|experts|0"))]
+            rows = next(iter(ranks or own(self._captured.rows(f"{point}|in|0"))), None)
+            if rows is not None:
+                rounded = (yardstick or oracle).choices.get(point, choice)
+                self._replay.routings.append(compare_choices(self._planned.name, point, rows, ranks, choice, rounded))
+            if ranks and overall is not None:
+                agreement.count_flips(overall, point, ranks[0], alone[0], alone[-1])
 
     def _add(
         self,
@@ -269,11 +195,12 @@ class _Measurement:
     ) -> Series:
         # Where the reference itself is not finite there is nothing to hold the engine to.
         keep = (engine.steps != BORROWED) & reference.flatten(1).isfinite().all(1)
+        if not reference.flatten(1).isfinite().all():
+            self._replay.incomplete.setdefault(self._planned.name, f"the reference gives NaN or infinity at {point}")
         error = relative_error(engine.values, reference)[keep]
-        comparable = rounded is not None and rounded.shape == reference.shape
-        noise = (
-            relative_error(rounded, reference)[keep] if rounded is not None and comparable else torch.zeros_like(error)
-        )
+        noise = torch.zeros_like(error)
+        if rounded is not None and rounded.shape == reference.shape:
+            noise = relative_error(rounded, reference)[keep].nan_to_num(0.0)
         suspect = len(error) and float(error.median()) > max(2 * float(noise.median()), 1e-5)
         series = Series(
             input=self._planned.name,
@@ -285,7 +212,7 @@ class _Measurement:
             positions=engine.positions[keep].tolist(),
             steps=engine.steps[keep].tolist(),
             error=error.tolist(),
-            noise=noise.nan_to_num(0.0).tolist(),
+            noise=noise.tolist(),
             factor=constant_factor(engine.values, reference) if suspect else None,
         )
         if series.error:
@@ -296,15 +223,3 @@ class _Measurement:
         self._replay.mismatches.append(
             Mismatch(input=self._planned.name, point=point, side=side, layer=layer, engine=engine, reference=reference)
         )
-
-
-def _cached(source: _Pass, layer: int, kind: str, positions: torch.Tensor) -> torch.Tensor | None:
-    if not len(positions):
-        return None
-    if kind not in ROW_KINDS:
-        return torch.stack([source.states[layer, kind][position] for position in positions.tolist()])
-    if (layer, "key") not in source.rows:
-        return None
-    if kind == "latent":
-        return torch.cat([source.rows[layer, "key"], source.rows[layer, "value"]], -1)[positions]
-    return source.rows[layer, kind][positions]

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from difftest.engines.hf.captured import Rows
 from difftest.trace.plan import Point
+from difftest.trace.replay import Routing
 
 _PRODUCTS = ("linear", "matmul", "mm", "__matmul__")
 _WIDEST_ROUTER = 4096
@@ -105,3 +107,34 @@ def watching_routers(model: Any, points: list[Point], tokens: int) -> Iterator[d
 
 def _has_experts(module: torch.nn.Module) -> bool:
     return any("expert" in f"{name} {type(child).__name__}".lower() for name, child in module.named_modules())
+
+
+def as_mask(ids: Rows, experts: int) -> Rows:
+    """[tokens, k] ids -> [tokens, experts]. An id past the last expert is a shared one, fused in as one more."""
+    values = ids.values.long()
+    values = values.where((values >= 0) & (values < experts), experts)
+    mask = torch.zeros(len(values), experts + 1, dtype=torch.bool).scatter(1, values, True)
+    return Rows(mask[:, :experts], ids.positions, ids.steps)
+
+
+def compare_choices(name: str, point: str, rows: Rows, ranks: list[Rows], exact: Choice, rounded: Choice) -> Routing:
+    """`rows` says which positions the engine ran. `ranks` holds its choices as masks, if they can be read."""
+    ours, positions = exact.chosen[rows.positions], rows.positions.tolist()
+    choices = {
+        str(positions[row]): [mask[row].nonzero()[:, 0].tolist() for mask in (theirs.values, ours)]
+        for theirs in ranks
+        if theirs.values.shape == ours.shape
+        for row in (theirs.values != ours).any(1).nonzero()[:, 0].tolist()
+    }
+    return Routing(
+        input=name,
+        point=point,
+        experts=ours.shape[1],
+        reached=ours.any(0).nonzero()[:, 0].tolist(),
+        positions=positions,
+        steps=rows.steps.tolist(),
+        margin=exact.margin[rows.positions].tolist(),
+        flipped=[str(position) in choices for position in positions] if ranks else None,
+        noise_flipped=(rounded.chosen[rows.positions] != ours).any(1).tolist(),
+        choices=choices,
+    )

@@ -18,6 +18,7 @@ import torch
 
 from difftest.engines import TRACE_VARIABLE
 from difftest.engines.crash import answer_when_hung, circumstances, short_path
+from difftest.engines.observe import inventory
 from difftest.engines.observe.alignment import Holdings, align, points_holding
 from difftest.engines.observe.caches import CacheLayout, CacheRead, CacheRecorder
 from difftest.engines.observe.calls import StreamReader, Tap
@@ -28,7 +29,7 @@ from difftest.engines.observe.wrapping import wrap, wrapped
 from difftest.errors import BadUsage, Unreadable
 from difftest.findings import Gap, Stage
 from difftest.trace import records
-from difftest.trace.capture import Capture, Job, Launch, Loaded, Ready, Span
+from difftest.trace.capture import Capture, Inventory, Job, Launch, Loaded, Ready, Span
 from difftest.trace.plan import Plan, Point
 
 SettingsReader = Callable[[Any, dict[str, str], Plan], dict[str, Any]]
@@ -56,6 +57,7 @@ class Scheduled:
     end: int
     """Its length once this step is done."""
     ids: list[int]
+    slot: int
 
 
 class Probe:
@@ -72,6 +74,8 @@ class Probe:
         self.holdings = Holdings({})
         self.model: Any = None
         self._settings, self._stream = settings, stream
+        self._first_tenants: dict[int, str] = {}
+        self._inventory = Inventory()
         self._job: Job | None = None
         self._undo: list[Callable[[], None]] = []
         torch.set_num_threads(self.launch.threads)
@@ -89,6 +93,10 @@ class Probe:
         )
         path = self.root / f"loaded-{self.rank}.json"
         records.write(path, loaded)
+        if self.launch.served:
+            yield
+            apply_patch(self.launch.patch, model)
+            return
         provenance = Provenance(model)
 
         def load_weights(original: Callable[..., Any], weights: Any, *args: Any, **kwargs: Any) -> Any:
@@ -106,10 +114,13 @@ class Probe:
             loaded.arrivals, loaded.unwritten = audit.arrivals, audit.unwritten
             self.holdings = Holdings({name: arrival.parameters for name, arrival in audit.arrivals.items()})
         elif self.launch.twin is not None:
-            known = (Capture(Path(self.launch.twin)).loaded()[self.rank].arrivals or {}).items()
+            usual = [other for other in Capture(Path(self.launch.twin)).loaded() if other.rank == self.rank]
+            known = [item for other in usual for item in (other.arrivals or {}).items()]
             self.holdings = Holdings({name: arrival.parameters for name, arrival in known})
         names = {id(module): name for name, module in model.named_modules()}
         circumstances.tensors_of = lambda module: sorted(self.holdings.tensors.get(names.get(id(module), ""), ()))
+        if self.launch.inventory and self.launch.twin is None:
+            self._inventory.attributes = inventory.attributes(model)
         try:
             apply_patch(self.launch.patch, model)
             audit.verify()
@@ -130,6 +141,10 @@ class Probe:
             self._blind |= caches.blind
         except Unreadable as error:
             ready.gaps.append(Gap(stage=Stage.CACHE, reason=str(error)))
+        if self.launch.inventory:
+            for name, found in inventory.attributes(self.model).items():
+                self._inventory.attributes[name] = sorted({*found, *self._inventory.attributes.get(name, ())})
+            self._take_inventory()
         records.write(self.root / f"ready-{self.rank}.json", ready)
         return caches
 
@@ -150,7 +165,8 @@ class Probe:
         spans, row = [], 0
         for item in batch:
             name = self._job.requests[item.request]
-            spans.append(Span(input=name, row=row, start=item.end - len(item.ids), ids=item.ids))
+            used = self._first_tenants.setdefault(item.slot, item.request) != item.request
+            spans.append(Span(input=name, row=row, start=item.end - len(item.ids), ids=item.ids, used_slot=used))
             row += len(item.ids)
         self.step = Step(Path(self._job.folder, "steps", f"{self.rank:03}-{self._steps:06}"), spans, row)
         self.step.flush()
@@ -162,6 +178,8 @@ class Probe:
     def end(self) -> None:
         if self.step is not None:
             self.step.flush()
+            if self.launch.inventory:
+                self._take_inventory()
         self.step = None
 
     def record_logits(self, compute: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
@@ -194,6 +212,10 @@ class Probe:
             if span.start + len(span.ids) >= len(self._inputs[span.input].all_ids):
                 self._caches.forget(span.input)
         self.step.flush()
+
+    def _take_inventory(self) -> None:
+        if inventory.add_tensors(self._inventory, self.model):
+            records.write(self.root / f"inventory-{self.rank}.json", self._inventory)
 
     def _input_of(self, request: str) -> str | None:
         path = self.root / "job.json"

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from difftest.engines.base import (
-    MAX_BATCH,
     Adapter,
     MediaSink,
     check_arguments,
@@ -58,7 +57,8 @@ class SglangAdapter(Adapter):
         engine.mp = types.SimpleNamespace(Process=fork.Process, Pipe=fork.Pipe, set_start_method=lambda *_, **__: None)
 
     def __init__(self, launch: Launch) -> None:
-        plugin.register()
+        if (unreadable := plugin.register()) and (launch.patch or not launch.served):
+            raise unreadable
         from sglang.srt.entrypoints.engine import Engine
         from sglang.srt.server_args import ServerArgs
 
@@ -87,10 +87,11 @@ class SglangAdapter(Adapter):
             return list(tokenized.args[0])
         raise AssertionError("the request went past the tokenizer manager unseen")
 
-    def generate(self, requests: Mapping[str, PlannedInput]) -> None:
+    def generate(self, requests: Mapping[str, PlannedInput], salts: Mapping[str, str]) -> None:
         self._engine.generate(
             input_ids=[planned.ids for planned in requests.values()],
             rid=list(requests),
+            cache_salt=[salts[request] for request in requests],
             sampling_params=[_sampling(planned) for planned in requests.values()],
             custom_logit_processor=_forcing(),
         )
@@ -103,8 +104,22 @@ class SglangAdapter(Adapter):
             return await original(tokenized)
 
         generation = self._request(planned)
-        generation.rid, generation.custom_logit_processor = request, _forcing()
+        generation.rid = generation.cache_salt = request
+        generation.custom_logit_processor = _forcing()
         self._send(generation, spy, **_sampling(planned))
+
+    def serve(self, ids: list[int], steps: int) -> tuple[list[int], list[float | None]]:
+        sampling = {"temperature": 0, "max_new_tokens": steps, "ignore_eos": True}
+        result = self._engine.generate(
+            input_ids=ids, sampling_params=sampling, return_logprob=True, logprob_start_len=0
+        )
+        prompt, output = (result["meta_info"][f"{part}_token_logprobs"] for part in ("input", "output"))
+        return [row[1] for row in output], [row[0] for row in (*prompt[1:], *output)]
+
+    def uses_graphs(self) -> bool:
+        settings = self._engine.get_server_info()
+        graphs = settings["device"] != "cpu" and not settings.get("disable_cuda_graph")
+        return graphs or bool(settings.get("enable_torch_compile"))
 
     def _request(self, planned: PlannedInput) -> Any:
         from sglang.srt.managers.io_struct import GenerateReqInput
@@ -135,15 +150,17 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         "tp_size": launch.tensor_parallel,
         "trust_remote_code": launch.trust_remote_code,
         "skip_tokenizer_init": not launch.has_tokenizer,
-        "disable_cuda_graph": True,
-        "disable_radix_cache": True,  # cached positions are never computed
-        "enable_custom_logit_processor": True,
         "log_level": "info",
-        # Without these two, the pools take all free memory.
+        # Without these, the pools take all free memory.
         "max_total_tokens": max(2048, 4 * launch.max_length),
-        "max_mamba_cache_size": 6 * MAX_BATCH,
-        "max_running_requests": MAX_BATCH,
+        "max_mamba_cache_size": 6 * max(8, launch.max_batch),
+        "max_running_requests": launch.max_batch,
     }
+    if not launch.served or on_cpu_route():
+        arguments["disable_cuda_graph"] = True
+    if not launch.served:
+        arguments |= {"disable_radix_cache": not launch.prefix_cache, "enable_custom_logit_processor": True}
+        arguments |= {"chunked_prefill_size": launch.chunk} if launch.chunk else {}
     if launch.multimodal and not launch.images:
         arguments["enable_multimodal"] = False
     if on_cpu_route():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache
 from typing import Any
 
 import torch
@@ -31,7 +30,6 @@ class Forcing(CustomLogitProcessor):
         return logits
 
 
-@cache
 def install() -> None:
     with private_api("the scheduler", "sglang"):
         from sglang.srt.managers.scheduler import Scheduler
@@ -67,8 +65,9 @@ def _load_model(original: Any, runner: Any) -> None:
     if probe.model is None:  # a loader of its own, which has already repacked the weights
         with probe.loading(runner.model, _implementation(runner.model)):
             pass
-    with private_api("the model runner", "sglang"):
-        _runners.append(_Steps(probe, runner))
+    if not probe.launch.served:
+        with private_api("the model runner", "sglang"):
+            _runners.append(_Steps(probe, runner))
     return None
 
 
@@ -113,7 +112,7 @@ class _Steps:
         try:
             result = original(batch, *args, **kwargs)
             if getattr(result, "can_run_graph", False):
-                raise CouldNotTest("No hook sees into CUDA graphs. Remove the cuda_graph settings from args.")
+                raise CouldNotTest("No hook sees into CUDA graphs. Remove their settings from args, and use --served.")
             if (caches := self._caches) is not None:
                 probe.record_caches(lambda index: caches.read(batch.req_pool_indices[index], step.spans[index]))
             probe.record_sampled(result.logits_output.next_token_logits)
@@ -128,8 +127,10 @@ class _Steps:
             counts = [1] * len(batch.rids) if batch.forward_mode.is_decode() else batch.extend_seq_lens_cpu
             vocabulary = self._runner.model_config.vocab_size  # an image's tokens carry its hash, far above this
             ids = iter(token if 0 <= token < vocabulary else -1 for token in batch.input_ids.tolist())
-            requests = zip(batch.rids, batch.seq_lens.tolist(), counts, strict=False)
-            return [Scheduled(request, end, [next(ids) for _ in range(count)]) for request, end, count in requests]
+            requests = zip(batch.rids, batch.seq_lens.tolist(), counts, batch.req_pool_indices.tolist(), strict=False)
+            return [
+                Scheduled(name, end, [next(ids) for _ in range(count)], slot) for name, end, count, slot in requests
+            ]
 
     def _before_logits(self, processor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         from sglang.srt.layers.logits_processor import LogitsMetadata

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from difftest.engines.base import (
-    MAX_BATCH,
     Adapter,
     MediaSink,
     check_arguments,
@@ -52,15 +51,16 @@ class VllmAdapter(Adapter):
         _inspect_models_here()
 
     def __init__(self, launch: Launch) -> None:
-        plugin.register()
+        if (unreadable := plugin.register()) and (launch.patch or not launch.served):
+            raise unreadable
         from vllm import LLM, EngineArgs
 
         if allowed := os.environ.get("VLLM_PLUGINS"):
             os.environ["VLLM_PLUGINS"] = f"{allowed},difftest,difftest_cpu"
         known = {*inspect.signature(LLM).parameters, *(field.name for field in dataclasses.fields(EngineArgs))}
         check_arguments("vllm", launch.args, known)
-        if launch.args.get("enforce_eager") is False:
-            raise CouldNotTest("No hook sees into CUDA graphs or compiled code. Remove enforce_eager from args.")
+        if launch.args.get("enforce_eager") is False and not launch.served:
+            raise CouldNotTest("No hook sees into CUDA graphs. Remove enforce_eager from args, and use --served.")
         self._llm = LLM(**(_arguments(launch) | launch.args))
 
     def processor_setup(self) -> ProcessorSetup:
@@ -72,9 +72,11 @@ class VllmAdapter(Adapter):
     def token_ids(self, planned: PlannedInput) -> list[int]:
         return list(self._render(planned)["prompt_token_ids"])
 
-    def generate(self, requests: Mapping[str, PlannedInput]) -> None:
+    def generate(self, requests: Mapping[str, PlannedInput], salts: Mapping[str, str]) -> None:
         for request, planned in requests.items():
-            self._add(request, self._render_text({"prompt_token_ids": planned.ids}), planned)
+            self._add(
+                request, self._render_text({"prompt_token_ids": planned.ids, "cache_salt": salts[request]}), planned
+            )
         self._drain()
 
     def generate_with_images(self, request: str, planned: PlannedInput, keep: MediaSink) -> None:
@@ -82,8 +84,24 @@ class VllmAdapter(Adapter):
         with private_api("the processor's tensors", "vllm"):  # no public call returns them
             items = [item.get_data() for items in prompt["mm_kwargs"].values() for item in items if item is not None]
         keep(items)
+        prompt["cache_salt"] = request
         self._add(request, prompt, planned)
         self._drain()
+
+    def serve(self, ids: list[int], steps: int) -> tuple[list[int], list[float | None]]:
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(
+            temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False, logprobs=0, prompt_logprobs=0
+        )
+        (result,) = self._llm.generate({"prompt_token_ids": ids}, sampling, use_tqdm=False)
+        tokens = list(result.outputs[0].token_ids)
+        rows = zip([*ids, *tokens], [*result.prompt_logprobs, *result.outputs[0].logprobs], strict=True)
+        return tokens, [row[token].logprob if row else None for token, row in rows][1:]
+
+    def uses_graphs(self) -> bool:
+        config = self._llm.llm_engine.vllm_config.compilation_config
+        return bool(config.mode) or config.cudagraph_mode.name != "NONE"
 
     def _render(self, planned: PlannedInput) -> Any:
         if planned.messages:
@@ -122,16 +140,25 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         "tensor_parallel_size": launch.tensor_parallel,
         "trust_remote_code": launch.trust_remote_code,
         "skip_tokenizer_init": not launch.has_tokenizer,
-        "enforce_eager": True,
-        "enable_trace_replay": True,
-        "enable_prefix_caching": False,  # cached positions are never computed
         "max_model_len": launch.max_length,
-        "max_num_seqs": min(MAX_BATCH, launch.args.get("max_num_batched_tokens") or MAX_BATCH),
-        "mm_processor_cache_gb": 0,
         "use_tqdm_on_load": False,
     }
     if launch.multimodal:
         arguments["limit_mm_per_prompt"] = {"image": max(launch.images, launch.max_images), "video": 0, "audio": 0}
+    if launch.served:
+        arguments["enforce_eager"] = on_cpu_route()
+    else:
+        arguments |= {
+            "enforce_eager": True,
+            "enable_trace_replay": True,
+            "enable_prefix_caching": launch.prefix_cache,
+            "max_num_seqs": min(launch.max_batch, launch.args.get("max_num_batched_tokens") or launch.max_batch),
+            "mm_processor_cache_gb": 0,
+        }
+    if launch.chunk and not launch.served and launch.args.get("enable_chunked_prefill", True):
+        # A step's budget must hold the largest image that the model could be sent, so there each request is capped.
+        cap = "long_prefill_token_threshold" if launch.images else "max_num_batched_tokens"
+        arguments[cap] = max(min(launch.chunk, launch.max_length), launch.args.get("max_num_seqs") or 0)
     if not {"gpu_memory_utilization", "kv_cache_memory_bytes"} & launch.args.keys():
         # Given a size in bytes, vLLM uses the share only to check at start-up that so much of the card is free.
         arguments |= {"kv_cache_memory_bytes": launch.cache_bytes, "gpu_memory_utilization": 0.1}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from difftest.engines import crash
@@ -24,7 +24,6 @@ _REPORTED = (
 )
 
 
-@cache
 def install() -> None:
     with private_api("the worker", "vllm"):
         from vllm.v1.engine.core import EngineCore
@@ -62,8 +61,9 @@ def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if probe.model is None:
             raise CouldNotTest("difftest cannot watch this load_format of vllm.")
-        with private_api("the model runner", "vllm"):
-            _Steps(probe, worker)
+        if not probe.launch.served:
+            with private_api("the model runner", "vllm"):
+                _Steps(probe, worker)
         return result
 
 
@@ -99,16 +99,19 @@ class _Steps:
         return result
 
     def _prepare_attn(self, original: Any, batch: Any) -> Any:
-        self._tables, slots = original(batch)
+        self._tables, mappings = original(batch)
         with private_api("a step's rows", "vllm"):
+            slots = batch.idx_mapping_np
             bounds, ids, ends = batch.query_start_loc_np, batch.input_ids.tolist(), batch.seq_lens.tolist()
             # vLLM appends a random suffix to a request's id.
             scheduled = [
-                Scheduled(request.partition("-")[0], ends[index], ids[bounds[index] : bounds[index + 1]])
+                Scheduled(
+                    request.partition("-")[0], ends[index], ids[bounds[index] : bounds[index + 1]], int(slots[index])
+                )
                 for index, request in enumerate(batch.req_ids)
             ]
         self._probe.begin(scheduled)
-        return self._tables, slots
+        return self._tables, mappings
 
     def _execute_model(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._probe.end()

@@ -1,13 +1,22 @@
 """vLLM's general-plugin entry point, which every one of its processes calls."""
 
+from functools import cache
+
 from difftest.engines.base import on_cpu_route
+from difftest.errors import Unreadable
 
 
-def register() -> None:
+@cache
+def register() -> Unreadable | None:
+    """Returns why the hooks could not be installed, if so. A run as served can do without them."""
     if on_cpu_route():
         from difftest.engines.vllm import cpu
 
         cpu.install()
     from difftest.engines.vllm import hooks
 
-    hooks.install()
+    try:
+        hooks.install()
+    except Unreadable as error:
+        return error
+    return None

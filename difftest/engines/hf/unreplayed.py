@@ -1,0 +1,97 @@
+"""Without transformers as the reference: hold an engine against another engine's capture, or against its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from difftest.engines.hf import readings
+from difftest.engines.hf.captured import BORROWED, CapturedInput, CapturedSteps, Rows
+from difftest.engines.hf.replay import usable_length
+from difftest.trace.capture import Capture
+from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.replay import Replay, Series, Side
+
+
+class _Side:
+    def __init__(self, plan: Plan, capture: Capture, replay: Replay) -> None:
+        steps = CapturedSteps(capture)
+        replay.gaps += steps.gaps
+        self.blocks = [*next((aligned.modules for aligned in capture.aligned()), {})]
+        self._inputs = {planned.name: CapturedInput(steps, planned, plan.inputs) for planned in plan.inputs}
+        self._lengths = {p.name: usable_length(p, self._inputs[p.name], replay) for p in plan.inputs}
+
+    def outputs(self, name: str, layer: int | None) -> list[Rows]:
+        """Each reading of a block's output, or of the logits."""
+        slots = (
+            {"out": "logits|all"}
+            if layer is None
+            else {s: f"{self.blocks[layer]}|{s}|0" for s in readings.SLOTS["out"]}
+        )
+        found = {slot: self._inputs[name].rows(key) for slot, key in slots.items()}
+        layout = next((ranks[0] for ranks in found.values() if ranks), None)
+        if layout is None:
+            return []
+        values = {
+            slot: [r.values for r in ranks if len(r.values) == len(layout.values)] for slot, ranks in found.items()
+        }
+        usable = (layout.positions < self._lengths[name]) & (layout.steps != BORROWED)
+        return [Rows(r.copies[0], layout.positions, layout.steps).where(usable) for r in readings.readings(values)]
+
+
+def against_itself(plan: Plan, capture: Capture) -> Replay:
+    """Its decode steps against its prefill of the same tokens."""
+    replay = Replay()
+    side = _Side(plan, capture, replay)
+    inputs = {planned.name: planned for planned in plan.inputs}
+    for twin in plan.inputs:
+        if planned := inputs.get(twin.prefill_of or ""):
+            replay.series += _series(plan, planned, side, twin.name, side, len(planned.ids))
+    return replay
+
+
+def against_peer(plan: Plan, capture: Capture, peer: Capture) -> Replay:
+    replay, of_peer = Replay(), Replay()
+    side, other = _Side(plan, capture, replay), _Side(plan, peer, of_peer)
+    replay.incomplete |= {name: f"as the reference, {reason}" for name, reason in of_peer.incomplete.items()}
+    for planned in plan.inputs:
+        replay.series += _series(plan, planned, side, planned.name, other, 0)
+    return replay
+
+
+def _series(plan: Plan, planned: PlannedInput, side: _Side, twin: str, other: _Side, start: int) -> Iterator[Series]:
+    layers = range(len(side.blocks) if len(side.blocks) == len(other.blocks) else 0)
+    for order, layer in enumerate([*layers, None]):
+        pairs = [
+            pair
+            for ours in side.outputs(planned.name, layer)
+            for theirs in other.outputs(twin, layer)
+            if len((pair := _shared(ours, theirs, start))[0].values)
+        ]
+        if not pairs:
+            continue
+        # Where both sides have a residual to add, the sums are the first to be tried, and a stale one fits no worse.
+        ours, theirs = min(pairs, key=lambda pair: readings.misfit(pair[0].values, pair[1].values))
+        kind: Side = "logits" if layer is None else "out"
+        yield Series(
+            input=planned.name,
+            point=plan.head if layer is None else side.blocks[layer],
+            side=kind,
+            order=order,
+            layer=layer,
+            dtype=plan.dtype,
+            positions=ours.positions.tolist(),
+            steps=ours.steps.tolist(),
+            error=readings.relative_error(ours.values, theirs.values).tolist(),
+            noise=[0.0] * len(ours.values),
+        )
+
+
+def _shared(ours: Rows, theirs: Rows, start: int) -> tuple[Rows, Rows]:
+    ours = ours.where(torch.isin(ours.positions, theirs.positions) & (ours.positions >= start))
+    theirs = theirs.where(torch.isin(theirs.positions, ours.positions))
+    width = min(ours.values.shape[1], theirs.values.shape[1])  # engines pad a vocabulary differently
+    return Rows(ours.values[:, :width], ours.positions, ours.steps), Rows(
+        theirs.values[:, :width], theirs.positions, theirs.steps
+    )

@@ -1,0 +1,74 @@
+"""How close the engine comes to the reference running alone, beside what rounding alone gives."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+from difftest.judge.evidence import Evidence
+from difftest.trace.replay import Agreement, Closeness
+
+
+def figures(evidence: Evidence) -> dict[str, Any]:
+    agreements = evidence.replay.agreements
+    drift = [error for agreement in agreements for error in agreement.drift.values()]
+    return {
+        "engine": _figures(evidence, lambda agreement: agreement.engine),
+        "rounding": _figures(evidence, lambda agreement: agreement.rounding),
+        "largest_layer_error": max(drift, key=_nan_is_largest, default=None),
+    }
+
+
+def in_words(measured: dict[str, Any]) -> str:
+    def words(side: dict[str, Any]) -> str:
+        gap = side["log_probability_gap"]
+        parts = (
+            [f"log-probability gap mean {gap['mean']:.2g}, p99 {gap['p99']:.2g}, largest {gap['largest']:.2g}"]
+            if gap
+            else []
+        )
+        parts += [f"KL {side['kl']:.2g}", f"top-1 {side['top1']:.1%}"]
+        return "; ".join(
+            parts + ([] if side["flipped_experts"] is None else [f"flipped experts {side['flipped_experts']:.1%}"])
+        )
+
+    alone = f" Rounding alone: {words(measured['rounding'])}." if measured["rounding"]["kl"] else ""
+    return f"Against the reference in float32: {words(measured['engine'])}.{alone}"
+
+
+def _figures(evidence: Evidence, side: Callable[[Agreement], Closeness]) -> dict[str, Any]:
+    agreements = evidence.replay.agreements
+    gaps = sorted(_chosen_gaps(evidence, side), key=_nan_is_largest)
+    choices = sum(agreement.choices for agreement in agreements)
+    summary = gaps and {
+        "mean": statistics.fmean(gaps),
+        "p99": gaps[math.ceil(0.99 * len(gaps)) - 1],
+        "largest": gaps[-1],
+    }
+    return {
+        "log_probability_gap": summary or None,
+        "kl": statistics.fmean(value for agreement in agreements for value in side(agreement).kl),
+        "top1": statistics.fmean(value for agreement in agreements for value in side(agreement).same_top),
+        "top5": statistics.fmean(value for agreement in agreements for value in side(agreement).in_top_five),
+        "flipped_experts": sum(side(agreement).flips for agreement in agreements) / choices if choices else None,
+    }
+
+
+def _chosen_gaps(evidence: Evidence, side: Callable[[Agreement], Closeness]) -> list[float]:
+    """For the tokens forced through decode in the case's own inputs; with none, for their prompts' tokens."""
+    own = [(a, planned) for a in evidence.replay.agreements if not (planned := evidence.input(a.input)).derived]
+    decodes = any(planned.decode_ids for _, planned in own)
+    return [
+        abs(theirs - ours)
+        for agreement, planned in own
+        for position, theirs, ours in zip(
+            agreement.positions, side(agreement).log_probability, agreement.log_probability, strict=True
+        )
+        if (len(planned.ids) - 1 if decodes else 0) <= position < len(planned.all_ids) - 1
+    ]
+
+
+def _nan_is_largest(value: float) -> float:
+    return math.inf if math.isnan(value) else value

@@ -1,0 +1,64 @@
+"""Another `load_format`, held against the same set-up under the engine's default loader."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from difftest.judge.evidence import Evidence
+from difftest.judge.rule import EPSILON
+from difftest.judge.weight_faults import Fault, reference_name
+from difftest.trace.capture import Inventory
+
+
+def compared(evidence: Evidence) -> int:
+    return sum(len(ours.tensors.keys() & usual.tensors.keys()) for ours, usual in _pairs(evidence)[:1])
+
+
+def faults(evidence: Evidence) -> Iterator[Fault]:
+    for ours, usual in _pairs(evidence):
+        for name, held in ours.tensors.items():
+            before = usual.tensors.get(name)
+            if before is None:
+                continue
+            where, subject = (
+                reference_name(evidence, name),
+                f"The engine's {'parameter' if held.parameter else 'buffer'} {name}",
+            )
+            if _loses(before.dtype, held.dtype):
+                kinds = ": complex before, and real after" if "complex" in before.dtype else ""
+                problem = f"{{it}} is {before.dtype} under the default loader and {held.dtype} under this one{kinds}."
+                # A real buffer may be rounded to the model's dtype before use anyway.
+                yield Fault("lossy-cast", where or name, subject, problem, bool(kinds) or held.parameter)
+            elif before.dtype == held.dtype and (before.shape, before.checksum) != (held.shape, held.checksum):
+                problem = "{it} holds other values than under the default loader."
+                # A buffer may be scratch space that nothing has written yet.
+                yield Fault("changed-weight", where, subject, problem, held.parameter)
+        yield from _missing_attribute(evidence, ours, usual)
+
+
+def _missing_attribute(evidence: Evidence, ours: Inventory, usual: Inventory) -> Iterator[Fault]:
+    """A loader may skip set-up that this model never needs, so only an attribute whose absence raised is a fault."""
+    crash = evidence.crash
+    if crash is None or crash.attribute is None:
+        return
+    lacking = [
+        module
+        for module, names in usual.attributes.items()
+        if crash.attribute in names and crash.attribute not in ours.attributes.get(module, [crash.attribute])
+    ]
+    for module in sorted(lacking, key=lambda module: not module.startswith(crash.module or ""))[:1]:
+        problem = f'{{it}} has the attribute "{crash.attribute}" under the default loader, and lacks it under this one.'
+        problem += f" So do {len(lacking) - 1} more modules." if len(lacking) > 1 else ""
+        yield Fault(
+            "missing-attribute", reference_name(evidence, module) or module, f"The engine's {module}", problem, True
+        )
+
+
+def _pairs(evidence: Evidence) -> list[tuple[Inventory, Inventory]]:
+    return [*zip(evidence.inventories, evidence.usual_inventories, strict=False)]
+
+
+def _loses(before: str, after: str) -> bool:
+    if "complex" in before:
+        return "complex" not in after
+    return before in EPSILON and EPSILON.get(after, 0.0) > EPSILON[before]

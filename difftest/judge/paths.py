@@ -1,0 +1,56 @@
+"""Which serving path each of an input's steps really took."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from difftest.findings import Gap, Stage
+from difftest.judge.evidence import Evidence
+
+WORDS = {
+    "plain": "a request alone",
+    "batch": "an uneven batch",
+    "chunks": "later prefill chunks",
+    "prefix": "a prefix-cache hit",
+    "reuse": "a one-token prompt in a used slot",
+}
+
+
+def path_of(evidence: Evidence, name: str, step: int) -> str:
+    """The most particular one: a chunk that shares its step with other requests counts as a chunk."""
+    steps, prompt = evidence.replay.steps.get(name, []), len(evidence.input(name).ids)
+    if step >= len(steps):
+        return "plain"
+    if steps[0].start:
+        return "prefix"
+    if prompt == 1 and steps[0].used_slot:
+        return "reuse"
+    if 0 < steps[step].start < prompt:
+        return "chunks"
+    return "batch" if steps[step].batched else "plain"
+
+
+def taken(evidence: Evidence) -> list[str]:
+    found = {
+        path_of(evidence, name, step) for name, steps in evidence.replay.steps.items() for step in range(len(steps))
+    }
+    return [path for path in WORDS if path in found]
+
+
+def gaps(evidence: Evidence) -> Iterable[Gap]:
+    if evidence.crash is None:
+        for path in (path for path in evidence.plan.paths if path not in taken(evidence)):
+            yield Gap(stage=Stage.ACTIVATIONS, reason=f'The "{path}" path was not exercised: the engine never took it.')
+
+
+def in_words(showing: set[str], seen: set[str]) -> str:
+    def listed(paths: set[str]) -> str:
+        return ", ".join(words for path, words in WORDS.items() if path in paths)
+
+    if len(seen) < 2:
+        return ""
+    return (
+        f"Shown by: {listed(showing)}. Not by: {listed(seen - showing)}."
+        if seen - showing
+        else "Every serving path shows it."
+    )

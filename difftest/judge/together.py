@@ -1,0 +1,54 @@
+"""What only the results of several engines on one case can show."""
+
+from __future__ import annotations
+
+import math
+
+from difftest.findings import EngineResult, Stage, Verdict
+
+
+def add_notes(engines: list[EngineResult]) -> None:
+    _say_who_agrees(engines)
+    _say_who_got_further(engines)
+
+
+def _say_who_agrees(engines: list[EngineResult]) -> None:
+    """Two engines written apart that part from the reference in the same place, and alike, may be the right ones."""
+
+    def signature(engine: EngineResult) -> tuple[object, ...] | None:
+        first = engine.first_divergence
+        if engine.verdict is Verdict.CRASHED or first is None or first.at_fault == "checkpoint":
+            return None
+        return first.code, first.location, first.input, first.position
+
+    def gap(engine: EngineResult) -> float:
+        return float(engine.measures.get(Stage.LOGITS, {}).get("engine", {}).get("kl", 0.0))
+
+    for engine in engines:
+        alike = [
+            other.name
+            for other in engines
+            if other.engine != engine.engine
+            and signature(engine) is not None
+            and signature(other) == signature(engine)
+            and math.isclose(gap(other), gap(engine), rel_tol=0.1, abs_tol=1e-9)
+        ]
+        if alike:
+            engine.notes.append(
+                f"{engine.name} and {', '.join(alike)} agree with each other against the reference: they part from it "
+                "in the same place and by the same amount. The reference may be the wrong side."
+            )
+
+
+def _say_who_got_further(engines: list[EngineResult]) -> None:
+    def reach(engine: EngineResult) -> int:
+        crash = next((finding for finding in engine.findings if finding.code in ("exception", "hung", "killed")), None)
+        if crash is None:
+            return 3 if engine.coverage.get(Stage.LOGITS) else 0
+        return 0 if crash.stage is Stage.LOAD else 2 if crash.phase == "decode" else 1
+
+    words = {1: "loaded", 2: "got as far as decode", 3: "ran every input"}
+    for engine in (engine for engine in engines if engine.verdict is Verdict.CRASHED):
+        further = [f"{other.name} {words[reach(other)]}" for other in engines if reach(other) > reach(engine)]
+        if further:
+            engine.notes.append(f"Got further: {'; '.join(further)}.")
