@@ -1,7 +1,54 @@
-"""What the built modules use."""
+"""What vLLM's built modules use. It has no public way to ask, so this reads its layers' attributes."""
+
+from __future__ import annotations
 
 from typing import Any
 
+from difftest.engines.observe.settings import put_fused_activation, read_engine
+from difftest.trace.plan import Plan
+from difftest.trace.settings import Setting, Settings, groups
 
-def read(model: Any, modules: dict[str, str], plan: Any) -> dict[str, Any]:
-    return {}
+
+def read(model: Any, modules: dict[str, str], plan: Plan) -> dict[str, Any]:
+    return read_engine(model, modules, plan, _attention, _routing, _head)
+
+
+def _attention(settings: Settings, point: str, module: Any) -> None:
+    # The transformers backend hangs its layer on the module without registering it.
+    for layer in (*module.modules(), *vars(module).values()):
+        if not (hasattr(layer, "impl") and hasattr(layer, "num_heads")):
+            continue
+        latent, kernel = hasattr(layer, "kv_lora_rank"), layer.impl
+        settings.put(point, Setting.HEADS, [layer.num_heads, None if latent else layer.num_kv_heads])
+        settings.put(point, Setting.HEAD_SIZE, layer.qk_head_dim if latent else layer.head_size)
+        settings.put(point, Setting.SCALE, float(kernel.scale))
+        if latent or hasattr(kernel, "logits_soft_cap"):
+            settings.put(point, Setting.SOFT_CAP, getattr(kernel, "logits_soft_cap", None) or None)
+        # The layer's window decides what the cache keeps, and the kernel's, held as (W - 1, 0), what is masked.
+        settings.put(point, Setting.WINDOW, layer.sliding_window)
+        if isinstance(reach := getattr(kernel, "sliding_window", None), tuple):
+            settings.put(point, Setting.WINDOW, reach[0] + 1 if reach[0] >= 0 else None, "impl")
+        return
+
+
+def _routing(settings: Settings, point: str, module: Any) -> None:
+    for name, runner in module.named_modules():
+        if not hasattr(router := getattr(runner, "router", None), "select_experts"):
+            continue
+        settings.put(point, Setting.TOP_K, router.top_k)
+        put_fused_activation(settings, point, runner.routed_experts.activation.value, name)
+        if hasattr(router, "scoring_func"):  # a model's own routing function has no settings to read
+            kept, count = getattr(router, "topk_group", None), getattr(router, "num_expert_group", None)
+            scale = getattr(router, "routed_scaling_factor", 1.0) * runner.routed_scaling_factor
+            settings.put(point, Setting.SCORING, router.scoring_func)
+            settings.put(point, Setting.RENORMALISED, bool(router.renormalize))
+            settings.put(point, Setting.ROUTED_SCALE, float(scale))
+            settings.put(point, Setting.GROUPS, groups(kept, count))
+
+
+def _head(settings: Settings, point: str, model: Any) -> None:
+    from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+    for processor in [module for module in model.modules() if isinstance(module, LogitsProcessor)][:1]:
+        cap = processor.soft_cap  # applied before the scale
+        settings.put(point, Setting.FINAL_SOFT_CAP, cap * processor.scale if cap else None)

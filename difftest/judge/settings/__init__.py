@@ -1,0 +1,133 @@
+"""Do the built modules use the same windows, scales, tables, epsilons, activations and routing?"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from difftest.findings import Finding, Gap, Stage
+from difftest.judge.evidence import Evidence, Outcome
+from difftest.judge.settings import wording
+from difftest.judge.settings.differences import Pair, compare, onset
+from difftest.judge.settings.guard import Guard, Weighed, doubt
+from difftest.trace import records
+from difftest.trace.settings import Setting, Settings
+
+_LISTED_SINGLY = 4
+
+
+def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Finding]]:
+    """`observed`: what the values showed, in order. Also returns those of them that the settings account for."""
+    outcome = Outcome()
+    if not evidence.aligned:
+        return outcome, []
+    if evidence.plan.reference is None:
+        outcome.gaps.append(Gap(stage=Stage.SETTINGS, reason="There is no reference to hold the settings against."))
+        return outcome, []
+    reference = records.build(Settings, evidence.plan.settings)
+    pairs = _pairs(evidence, reference, outcome.gaps)
+    outcome.compared = len({(pair.point, pair.setting, pair.holder) for pair in pairs})
+    outcome.measures["table"] = wording.table(pairs, evidence.plan)
+
+    believed = []
+    for alike in _differences(evidence, reference, pairs, observed):
+        if reason := doubt(alike):
+            outcome.gaps += [_doubted(item.pair, reason) for item in alike]
+        else:
+            believed.append(alike)
+    believed.sort(key=lambda alike: min(map(observed.index, _effects(alike)), default=len(observed)))
+    outcome.findings = [finding for alike in believed for finding in _findings(evidence, alike, observed)]
+    return outcome, [effect for alike in believed for effect in _effects(alike)]
+
+
+def _pairs(evidence: Evidence, reference: Settings, gaps: list[Gap]) -> list[Pair]:
+    """Down the model, and each once however many ranks hold it."""
+    plan = evidence.plan
+    ranks = [(aligned, records.build(Settings, aligned.settings)) for aligned in evidence.aligned]
+    for side in (reference, *(settings for _, settings in ranks)):
+        for point, reasons in side.unread.items():
+            gaps += [Gap(stage=Stage.SETTINGS, location=point or None, reason=reason) for reason in reasons]
+    pairs: dict[object, Pair] = {}
+    for point in (*(point.name for point in plan.points), plan.head):
+        # A module with no counterpart is already a gap of the activations stage.
+        holding = [settings for aligned, settings in ranks if point in aligned.modules or point == plan.head]
+        missing = []
+        for setting in (setting for setting in Setting if holding and reference.has(point, setting)):
+            found = [p for engine in holding for p in compare(point, setting, (reference, engine), plan, len(holding))]
+            pairs |= {(point, setting, pair.holder, pair.shown): pair for pair in found}
+            # The pairs go unread only with the table, or where the engine runs transformers' own function.
+            if (
+                len({pair.holder for pair in found}) < len(reference.values[point][setting])
+                and setting != Setting.PAIRS
+            ):
+                missing.append(wording.WORDS[setting].name)
+        if missing:
+            reason = f"The engine's module does not show its {', '.join(missing)}."
+            gaps.append(Gap(stage=Stage.SETTINGS, location=point, reason=reason))
+    return [*pairs.values()]
+
+
+def _differences(
+    evidence: Evidence, reference: Settings, pairs: list[Pair], observed: list[Finding]
+) -> list[list[Weighed]]:
+    """Grouped by the setting and its two values."""
+    groups: dict[object, list[Weighed]] = defaultdict(list)
+    if different := [pair for pair in pairs if not pair.same]:
+        guard = Guard(evidence, reference, observed)
+        for pair in different:
+            point = evidence.plan.point_of(pair.point)
+            groups[pair.setting, pair.shown, bool(point and point.tower)].append(guard.weigh(pair))
+    return [*groups.values()]
+
+
+def _effects(items: list[Weighed]) -> list[Finding]:
+    return [effect for item in items for effect in item.effects]
+
+
+def _doubted(pair: Pair, reason: str) -> Gap:
+    values = f"Its {wording.WORDS[pair.setting].name} reads {pair.shown[1]}, and the reference's {pair.shown[0]}."
+    return Gap(stage=Stage.SETTINGS, location=pair.point, reason=f"{values} {reason}")
+
+
+def _findings(evidence: Evidence, alike: list[Weighed], observed: list[Finding]) -> Iterator[Finding]:
+    modules: dict[str, list[Weighed]] = defaultdict(list)
+    for item in alike:
+        modules[item.pair.point].append(item)
+    if len(modules) <= _LISTED_SINGLY:
+        yield from (_finding(evidence, items, _effects(items), []) for items in modules.values())
+        return
+    layers = wording.ranges(point and point.layer for point in map(evidence.plan.point_of, modules))
+    more = f"The same holds for {len(modules)} modules" + (f", in layers {layers}." if layers else ".")
+    yield _finding(evidence, modules[alike[0].pair.point], sorted(_effects(alike), key=observed.index), [more])
+
+
+def _finding(evidence: Evidence, items: list[Weighed], effects: list[Finding], more: list[str]) -> Finding:
+    """`items`: one module's share of a difference."""
+    pair, point = items[0].pair, evidence.plan.point_of(items[0].pair.point)
+    source = wording.source_of(pair, evidence.config, bool(point and point.tower))
+    # A cache row can differ at a position where the module's output cannot.
+    shown = min(effects, key=lambda effect: effect.stage is Stage.CACHE, default=None)
+    built = [f"Built by {aligned.classes[pair.point]}" for aligned in evidence.aligned if pair.point in aligned.classes]
+    headline = wording.headline(pair, [item.pair.holder for item in items], source)
+    return Finding(
+        code=pair.setting.value,
+        at_fault="reference" if source.ignored else "engine",
+        stage=Stage.SETTINGS,
+        location=pair.point,
+        layer=point.layer if point else None,
+        file="config.json" if source.key else None,
+        key=source.key,
+        phase=shown.phase if shown else None,
+        input=shown.input if shown else None,
+        position=shown.position if shown else None,
+        message="\n".join([headline, *more, _consequence(items[0], shown), *built[:1]]),
+    )
+
+
+def _consequence(item: Weighed, shown: Finding | None) -> str:
+    if shown is not None:
+        at = "" if shown.position is None else f", position {shown.position}"
+        return f'It shows at {shown.location}: input "{shown.input}", {shown.phase}{at}.'
+    if item.pair.setting is Setting.WINDOW and item.length <= onset(item.pair):
+        return f"No input showed it: that takes one of more than {onset(item.pair)} tokens."
+    return "No input showed it above rounding." if item.agreed else "Its effect could not be seen on its own."

@@ -1,0 +1,85 @@
+"""Hold a difference in settings against what the module was seen to do, since an attribute can mislead."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from difftest.findings import Finding, Stage
+from difftest.judge import activations, rule
+from difftest.judge.evidence import Evidence
+from difftest.judge.series import Scored
+from difftest.judge.settings.differences import Pair, effect, onset
+from difftest.trace.settings import Setting, Settings
+
+MUST_SHOW = {"float32": 2e-3, "float16": 0.03, "bfloat16": 0.2}
+"""Estimated effects that the rule cannot miss: ten times its limit for one token, or more."""
+
+_TAKEN_AT_FACE_VALUE = (
+    Setting.WINDOW,
+    Setting.SOFT_CAP,
+    Setting.FINAL_SOFT_CAP,
+    Setting.ROTARY,
+    Setting.EPSILON,
+    Setting.TOP_K,
+)
+"""The others can be made up for elsewhere: a scale in the query, a pair style in the order of the weights."""
+_REACH_THE_CACHE = (Setting.ROTARY, Setting.PAIRS, Setting.EPSILON, Setting.HEADS, Setting.HEAD_SIZE, Setting.TIME_STEP)
+
+
+@dataclass(frozen=True)
+class Weighed:
+    pair: Pair
+    effects: list[Finding]
+    """What was observed and can follow from it."""
+    agreed: bool
+    """The module's output was compared, and is right."""
+    refuted: bool
+    """It is right although the inputs would have had to show the difference."""
+    length: int
+    """Of the longest input that the module was compared on."""
+
+
+class Guard:
+    def __init__(self, evidence: Evidence, reference: Settings, observed: list[Finding]) -> None:
+        self._plan, self._magnitudes, self._observed = evidence.plan, reference.magnitudes, observed
+        blind = {point for aligned in evidence.aligned for point in aligned.blind}
+        self._outputs: dict[str, list[Scored]] = defaultdict(list)
+        for item in activations.scored(evidence):
+            series = item.series
+            if series.side == "out" and series.key not in evidence.misaligned and series.point not in blind:
+                self._outputs[series.point].append(item)
+        for series in evidence.replay.series:
+            if series.side == "logits":
+                self._outputs[self._plan.head].append(Scored(series, rule.score(series, self._plan.dtype)))
+
+    def weigh(self, pair: Pair) -> Weighed:
+        point = self._plan.point_of(pair.point)
+        seen_at = pair.point if pair.point in self._outputs else (point and point.block) or pair.point
+        outputs = self._outputs.get(seen_at, [])
+        length = max((max(item.series.positions, default=-1) + 1 for item in outputs), default=0)
+        effects = [finding for finding in self._observed if _can_follow(finding, pair, seen_at)]
+        agreed = bool(outputs) and all(item.score.first is None for item in outputs)
+        size = effect(pair, length, self._magnitudes.get(pair.point, {}).get(pair.setting))
+        refuted = agreed and size > MUST_SHOW[self._plan.dtype]
+        return Weighed(pair, [] if refuted else effects, agreed, refuted, length)
+
+
+def _can_follow(finding: Finding, pair: Pair, seen_at: str) -> bool:
+    if finding.stage is Stage.CACHE:
+        return finding.location == pair.point and pair.setting in _REACH_THE_CACHE
+    at_its_output = finding.location == seen_at and finding.code not in ("between-modules", "tolerance", "vocabulary")
+    return at_its_output and (finding.position is None or finding.position >= onset(pair))
+
+
+def doubt(alike: list[Weighed]) -> str | None:
+    """Why one difference, read from each of these modules, is not to be believed.
+
+    They stand or fall together, so that another fault in one layer does not confirm a misreading of all.
+    """
+    confirmed, refuted = sum(bool(item.effects) for item in alike), sum(item.refuted for item in alike)
+    if refuted > confirmed:
+        return "The output agrees where that would have had to show, so the engine gets this setting another way."
+    if confirmed or alike[0].pair.setting in _TAKEN_AT_FACE_VALUE or any(item.agreed for item in alike):
+        return None
+    return "An engine can make up for that elsewhere, and no output shows whether this one does."
