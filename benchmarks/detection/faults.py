@@ -1,0 +1,120 @@
+"""The faults, and where each must be named. The list was fixed before any was scored: do not fit it to a result."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from difftest.findings import Stage
+
+ENGINES = ("vllm", "sglang")
+DTYPES = ("float32", "bfloat16")
+
+MODELS: dict[str, dict[str, Any]] = {
+    "qwen3": {"num_hidden_layers": 3, "rms_norm_eps": 1e-5, "rope_theta": 100_000.0},
+    "mixtral": {"num_hidden_layers": 2},
+    "deepseek_v3": {"num_hidden_layers": 2, "first_k_dense_replace": 1},
+    "lfm2": {},
+    "llava": {},
+}
+"""Model type -> the config of its tiny checkpoint."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    stage: Stage
+    """Where it is planted. Only the processor's faults, which have no module, must also be named by stage."""
+    module: str | None
+    """What the first divergence must name, or one of whose tensors it must name."""
+    what: str
+    model: str = "qwen3"
+    args: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By engine. With none, it is planted by the function of its name in `planted`, or in `tokenizers`."""
+    engines: tuple[str, ...] = ENGINES
+    dtypes: tuple[str, ...] = DTYPES
+
+    @property
+    def layer(self) -> int | None:
+        return next((int(part) for part in (self.module or "").split(".") if part.isdigit()), None)
+
+
+def _misread(**config: Any) -> dict[str, dict[str, Any]]:
+    return {"vllm": {"hf_overrides": config}, "sglang": {"json_model_override_args": json.dumps(config)}}
+
+
+_BLOCK, _HEAD = "model.layers.1", "lm_head"
+_ATTENTION, _MLP, _NORM = f"{_BLOCK}.self_attn", f"{_BLOCK}.mlp", f"{_BLOCK}.input_layernorm"
+_ROTARY = "model.layers.0.self_attn"  # all layers share one table
+_FIRST_MLP, _CONV = "model.layers.0.mlp", "model.layers.0.conv"
+_FLOAT32 = ("float32",)
+_OTHER_MEAN = {"vllm": {"mm_processor_kwargs": {"image_mean": [0.4, 0.4, 0.4]}}}
+
+_P, _L, _S, _W = Stage.PROCESSOR, Stage.LOAD, Stage.SETTINGS, Stage.WEIGHTS
+_A, _C, _G = Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS
+
+FAULTS = (
+    Fault("no_first_token", _P, None, "The tokenizer adds no BOS token"),
+    Fault("spaces_merged", _P, None, "The tokenizer merges runs of spaces"),
+    Fault("no_generation_prompt", _P, None, "The chat template leaves out the assistant's turn"),
+    Fault("image_mean", _P, None, "Pixels are centred on 0.4", "llava", _OTHER_MEAN, ("vllm",)),
+    Fault("mlp_too_wide", _L, _FIRST_MLP, "The MLP is built too wide to load", args=_misread(intermediate_size=4096)),
+    Fault("repacking_raises", _L, _MLP, "Repacking down_proj asks for a scale that it lacks"),
+    Fault("attention_scale", _S, _ATTENTION, "Attention scale x1.1"),
+    Fault("gelu_for_silu", _S, _MLP, "GELU for SiLU"),
+    Fault("norm_epsilon", _S, _NORM, "Norm epsilon 1e-6 for 1e-5"),
+    Fault("rotary_base", _S, _ROTARY, "Rotary base 1e4 for 1e5"),
+    Fault("rotary_table_rounded", _S, _ROTARY, "Rotary table rounded to bfloat16", dtypes=_FLOAT32),
+    Fault("frequencies_rounded", _S, _ROTARY, "Rotary inv_freq rounded to bfloat16"),
+    Fault("rotary_pairs", _S, _ROTARY, "Rotary pairs are neighbours, not halves"),
+    Fault("stray_window", _S, _ATTENTION, "A window of 32 on a full-attention layer"),
+    Fault("stray_soft_cap", _S, _ATTENTION, "Attention scores capped at 50"),
+    Fault("not_renormalised", _S, _MLP, "Expert weights are not renormalised", "mixtral"),
+    Fault("stray_logit_cap", _S, _HEAD, "Logits capped at 30"),
+    Fault("down_proj_scaled", _W, _MLP, "down_proj's weight x1.02"),
+    Fault("down_proj_fp8", _W, _MLP, "down_proj's weight through FP8"),
+    Fault("gate_and_up_swapped", _W, _MLP, "gate_proj and up_proj swapped in the fused tensor"),
+    Fault("key_and_value_swapped", _W, _ATTENTION, "k_proj and v_proj swapped in the fused tensor"),
+    Fault("norm_left_at_one", _W, _NORM, "A norm's weight is left at 1"),
+    Fault("unused_embedding_zeroed", _W, "model.embed_tokens", "The embedding of the last token id is zero"),
+    Fault("expert_weight_scaled", _W, _MLP, "One expert's down projection x1.25", "mixtral"),
+    Fault("mlp_cut_short", _W, _FIRST_MLP, "The loader takes part of the MLP", args=_misread(intermediate_size=64)),
+    Fault("head_tied", _W, _HEAD, "An untied head is tied", args=_misread(tie_word_embeddings=True)),
+    Fault("down_proj_kernel_scaled", _A, _MLP, "down_proj's result x1.02, with the right weight"),
+    Fault("down_proj_input_fp8", _A, _MLP, "down_proj's input through FP8"),
+    Fault("norm_kernel_epsilon", _A, _NORM, "A norm's kernel uses 1e-6, while its module says 1e-5"),
+    Fault("head_zeroed", _A, _ATTENTION, "One attention head gives zeros"),
+    Fault("branch_scaled", _A, _BLOCK, "The attention branch x1.05 in the residual add"),
+    Fault("embeddings_scaled", _A, "model.embed_tokens", "Embeddings x1.05"),
+    Fault("final_norm_scaled", _A, "model.norm", "The final norm's result x1.02"),
+    Fault("one_token_scaled", _A, _MLP, "One token: the MLP's result x1.1 at position 40"),
+    Fault("one_token_nan", _A, _ATTENTION, "One token: a NaN in attention's result at position 40"),
+    Fault("decode_attention_scale", _A, _ATTENTION, "Decode only: attention scale x1.1"),
+    Fault("decode_position", _A, _ATTENTION, "Decode only: rotary positions one too high"),
+    Fault("decode_raises", _A, _MLP, "Decode only: down_proj is given the wrong width, and raises"),
+    Fault("chunk_positions", _A, _ATTENTION, "Later chunks only: rotary positions start again at 0"),
+    Fault("chunk_first_row", _A, _ATTENTION, "Later chunks only: the first row is a copy of the second"),
+    Fault("prefix_positions", _A, _ATTENTION, "Prefix hit only: rotary positions one too low"),
+    Fault("prefix_output_scaled", _A, _ATTENTION, "Prefix hit only: attention's result x1.05"),
+    Fault("batch_leak", _A, _ATTENTION, "Batch only: a request's first row takes 10% of its neighbour's last"),
+    Fault("lone_token_zeroed", _A, _ATTENTION, "One-token prompt only: attention gives zeros"),
+    Fault("expert_result_scaled", _A, _MLP, "One expert's result x1.25, with the right weights", "mixtral"),
+    Fault("experts_swapped", _A, _MLP, "The router's ids for two experts are swapped", "mixtral"),
+    Fault("one_token_misrouted", _A, _MLP, "One token: its second expert is dropped at position 40", "mixtral"),
+    Fault("routed_scale_twice", _A, _MLP, "The routed scale is applied twice", "deepseek_v3"),
+    Fault("correction_bias_ignored", _A, _MLP, "The router ignores its correction bias", "deepseek_v3"),
+    Fault("shared_expert_dropped", _A, _MLP, "The shared expert gives zeros", "deepseek_v3"),
+    Fault("cached_keys_fp8", _C, _ATTENTION, "Keys go through FP8 once they are cached"),
+    Fault("cached_values_scaled", _C, _ATTENTION, "Cached values x1.05"),
+    Fault("cached_value_lost", _C, _ATTENTION, "One token: the value at position 40 is not kept"),
+    Fault("decode_keys_lost", _C, _ATTENTION, "Decode only: new keys are not kept"),
+    Fault("cached_row_overwritten", _C, _ATTENTION, "Decode only: a step overwrites the row before its own"),
+    Fault("conv_state_not_carried", _C, _CONV, "Later chunks only: the conv state starts from zero", "lfm2"),
+    Fault("conv_state_frozen", _C, _CONV, "Decode only: the conv state is not updated", "lfm2"),
+    Fault("conv_state_fp8", _C, _CONV, "The conv state goes through FP8 after prefill", "lfm2"),
+    Fault("logits_scaled", _G, _HEAD, "Logits x1.05"),
+    Fault("logits_rounded", _G, _HEAD, "Logits rounded to bfloat16", dtypes=_FLOAT32),
+    Fault("one_logit_raised", _G, _HEAD, "One token id's logit +1"),
+    Fault("last_logits_zeroed", _G, _HEAD, "The last 8 ids are taken for padding, and get logit 0"),
+)

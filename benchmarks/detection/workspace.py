@@ -1,0 +1,89 @@
+"""Write the checkpoints, patches and case files that the runs need."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from safetensors.numpy import load_file, save_file
+
+from benchmarks.detection import tokenizers
+from benchmarks.detection.clean import TRAINED, Clean
+from benchmarks.detection.faults import ENGINES, MODELS, Fault
+from difftest.case import Case, load_case
+from difftest.checkpoint import tiny
+from difftest.findings import Stage
+
+_ROOT = Path(__file__).parents[2]
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+
+    def planted(self, model: str, dtype: str, faults: Sequence[Fault]) -> Case:
+        """One set-up, named ``FAULT-ENGINE``, for each. They share a reference, and have the default inputs."""
+        checkpoint = self._tiny(model, MODELS[model])
+        setups = {
+            f"{fault.name}-{engine}": {"engine": engine, **self._planting(fault, engine, checkpoint)}
+            for fault in faults
+            for engine in fault.engines
+        }
+        return self._case(f"planted-{model}-{dtype}", model=str(checkpoint), dtype=dtype, engines=setups)
+
+    def clean(self, run: Clean) -> Case:
+        model = TRAINED.get(run.family) or str(self._reseeded(self._tiny(run.family, run.config), run.seed))
+        name = f"{run.family}-{run.label}-{run.dtype}"
+        return self._case(name, model=model, dtype=run.dtype, engines=[*ENGINES], **run.keys)
+
+    def _planting(self, fault: Fault, engine: str, checkpoint: Path) -> dict[str, Any]:
+        if fault.args:
+            return {"args": fault.args[engine]}
+        if fault.stage is Stage.PROCESSOR:
+            folder = self._path("tokenizers", fault.name)
+            shutil.copytree(checkpoint, folder, dirs_exist_ok=True)
+            getattr(tokenizers, fault.name)(folder)
+            return {"args": {tokenizers.ARGUMENT[engine]: str(folder)}}
+        # A patch is run as a lone file, in an interpreter that does not know this package.
+        path = self._path("patches", f"{fault.name}.py")
+        module = f"{__package__}.planted.{fault.stage}"
+        lines = ["import sys", f"sys.path.append({str(_ROOT)!r})", f"from {module} import {fault.name}", ""]
+        path.write_text("\n".join(lines), encoding="utf-8")
+        return {"patch": f"{path}:{fault.name}"}
+
+    def _case(self, name: str, **keys: Any) -> Case:
+        path = self._path("cases", f"{name}.yaml")
+        path.write_text(yaml.safe_dump(json.loads(json.dumps(keys)), sort_keys=False), encoding="utf-8")  # no aliases
+        return load_case(path)
+
+    def _tiny(self, family: str, config: dict[str, Any]) -> Path:
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:8]
+        folder = self._path("checkpoints", f"{family}-{digest}")
+        if not folder.exists():
+            unfinished = folder.with_suffix(".partial")
+            tiny.build(family, config, unfinished)
+            unfinished.rename(folder)
+        return folder
+
+    def _reseeded(self, checkpoint: Path, seed: int) -> Path:
+        """The builder has one seed. Shuffling each tensor gives other weights from the same distribution."""
+        if not seed:
+            return checkpoint
+        folder = shutil.copytree(checkpoint, f"{checkpoint}-seed{seed}", dirs_exist_ok=True)
+        path, chance = Path(folder, "model.safetensors"), np.random.default_rng(seed)
+        tensors = {
+            name: chance.permutation(values.ravel()).reshape(values.shape) if values.dtype.kind == "f" else values
+            for name, values in sorted(load_file(path).items())
+        }
+        save_file(tensors, path, metadata={"format": "pt"})
+        return path.parent
+
+    def _path(self, kind: str, name: str) -> Path:
+        (self._folder / kind).mkdir(parents=True, exist_ok=True)
+        return self._folder / kind / name
