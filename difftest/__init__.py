@@ -1,7 +1,7 @@
 """Load one checkpoint into transformers, vLLM and SGLang, and name the first divergence.
 
 The public interface is the command, the case files, the pytest plugin and ``report.json``.
-``__version__`` is the only public Python name.
+In Python it is ``__version__`` and the module ``difftest.api``, and nothing else.
 """
 
 __version__ = "0.1.0"

@@ -12,6 +12,7 @@ from difftest.case.inputs import Entry, build_inputs, file_entries
 from difftest.case.model import Case, Setup
 from difftest.case.place import Place
 from difftest.case.setups import REFERENCE, known_engines, read_engines, setup_name
+from difftest.case.text_file import shown
 from difftest.case.wording import quote, unknown
 
 _PLAIN_FLAGS = {
@@ -43,6 +44,21 @@ class Overrides:
     timeout: float | None = None
     available: Callable[[Setup], bool] = lambda setup: True
     """Picks the default engines of a case that names none, when ``args`` forces them to be spelt out."""
+
+    def arguments(self, case: Case, dtype: str | None) -> list[str]:
+        """The target and the flags that give `case` again, in this one dtype."""
+        target = shown(case.source or Path(str(case.model)))
+        if target.startswith("-") or (not case.source and target != case.model):
+            target = f"./{target}"
+        flags: dict[str, Sequence[object]] = {flag: [vars(self).get(key)] for key, flag in _PLAIN_FLAGS.items()}
+        flags["--dtype"] = [dtype or "auto"] if self.dtypes or len(case.dtypes) > 1 else []
+        flags |= {"--engines": self.engines, "--prompt": self.prompts, "--inputs": [self.inputs], "--arg": self.args}
+        flags["--reference-model"] = [self.reference_model]
+        words = [target]
+        for flag, values in flags.items():
+            for value in (value for value in values if value is not None):
+                words += [flag] if value is True else [flag, str(value)]
+        return words
 
 
 def apply_overrides(case: Case, draft: Draft, overrides: Overrides) -> Case:

@@ -1,105 +1,119 @@
 """Run cases in turn, showing each result and keeping report.json current."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from difftest.case import Case, Overrides, Setup, load_targets
+from difftest.case import Case, Setup, load_targets
 from difftest.case.text_file import shown
 from difftest.cli.exits import unforeseen
+from difftest.cli.flags import CaseFlags
 from difftest.errors import BadUsage, DifftestError, ExitCode
-from difftest.findings import CaseResult, exit_code
-from difftest.report import terminal
+from difftest.findings import CaseResult
+from difftest.report import terminal, wording
+from difftest.report.files import finish_reports, write_reports
 from difftest.report.folder import make_folder
 from difftest.report.json_file import write_report
 from difftest.report.progress import Progress
-from difftest.report.results import named, untested
+from difftest.report.results import GateOutcome, ReportedCase, reported, untested
 from difftest.report.screen import Screen
 from difftest.report.secrets import Secrets
-
-if TYPE_CHECKING:
-    from difftest.runner import Runner
+from difftest.runner import Runner, environments
 
 
-def run_targets(
-    targets: list[str], overrides: Overrides, out: Path | None, *, install: bool, require_gpu: bool
-) -> ExitCode:
-    missing: set[str] = set()
+class Batch:
+    def __init__(self, targets: list[str], flags: CaseFlags, out: Path | None, *, served: bool = False) -> None:
+        self._flags, self._served = flags, served
+        self._missing: set[str] = set()
+        self._overrides = replace(flags.overrides(), available=self._available)
+        cases = load_targets(targets, self._overrides)
+        self.out, self.secrets = make_folder(out, Path.cwd()), Secrets(cases)
+        self._runs = [(case, dtype) for case in cases for dtype in case.dtypes]
+        self.results = [self._reported(untested(case, dtype), case, dtype) for case, dtype in self._runs]
+        self.stdout, self._stderr, self._progress = Screen(sys.stdout), Screen(sys.stderr), Progress(sys.stderr)
+        self._counter = ""
+        self._bad_usage = False
 
-    def available(setup: Setup) -> bool:
-        from difftest.runner import environments
-
-        if not environments.available(setup):
-            missing.add(setup.name)
-        return setup.name not in missing
-
-    cases = load_targets(targets, replace(overrides, available=available))
-    return _Batch(cases, make_folder(out, Path.cwd()), install, missing).run(require_gpu)
-
-
-class _Batch:
-    def __init__(self, cases: list[Case], out: Path, install: bool, missing: set[str]) -> None:
-        self.out, self.install, self.missing = out, install, missing
-        self.secrets = Secrets(cases)
-        self.runs = [(case, dtype) for case in cases for dtype in case.dtypes]
-        self.results = [self.secrets.hide(untested(case, dtype)) for case, dtype in self.runs]
-        self.stdout, self.stderr, self.progress = Screen(sys.stdout), Screen(sys.stderr), Progress(sys.stderr)
-        self.counter = ""
-        self.bad_usage = False
-
-    def run(self, require_gpu: bool) -> ExitCode:
-        report = write_report(self.out, self.results)
+    def run(self) -> ExitCode | None:
+        """Returns the exit code of what went wrong, if that is more than the results say."""
         try:
-            self._run_all(require_gpu)
+            self._run_all()
         except DifftestError as error:
-            self.stderr.say(self.secrets.hide(str(error)))
+            self._stderr.say(self.secrets.hide(str(error)))
             return error.exit_code
         except Exception:
-            self.stderr.say(self.secrets.hide(unforeseen()))
+            self._stderr.say(self.secrets.hide(unforeseen()))
             return ExitCode.COULD_NOT_TEST
         finally:
             self.secrets.hide_in_logs(self.out)
-            if len(self.results) > 1:
-                self.stdout.show(terminal.failures(self.results))
-                self.stdout.say(f"In all: {terminal.summary(self.results)}.")
-            self.stdout.say(f"Report: {shown(report)}")
-        return ExitCode.USAGE if self.bad_usage else exit_code(self.results)
+        return ExitCode.USAGE if self._bad_usage else None
 
-    def _run_all(self, require_gpu: bool) -> None:
-        from difftest.runner import Runner
+    def begin(self, runner: Runner) -> None:
+        write_reports(self.out, self.results)
 
+    def record(self, result: ReportedCase) -> None:
+        write_report(self.out, self.results)
+        self.stdout.show(terminal.case_view(result, unicode=self.stdout.unicode))
+
+    def _run_all(self) -> None:
+        opened = Runner(
+            self.out,
+            consent=self._consent,
+            progress=self._tell,
+            require_gpu=self._flags.require_gpu,
+            served=self._served,
+        )
         try:
-            with Runner(self.out, consent=self._consent, progress=self._tell, require_gpu=require_gpu) as runner:
-                for index, (case, dtype) in enumerate(self.runs):
-                    self.counter = f"[{index + 1}/{len(self.runs)}] " if len(self.runs) > 1 else ""
-                    self.results[index] = self.secrets.hide(self._run_one(runner, case, dtype))
-                    write_report(self.out, self.results)
-                    self.progress.clear()
-                    self.stdout.show(terminal.case_view(self.results[index], unicode=self.stdout.unicode))
+            with opened as runner:
+                self.begin(runner)
+                for index, (case, dtype) in enumerate(self._runs):
+                    self._counter = f"[{index + 1}/{len(self._runs)}] " if len(self._runs) > 1 else ""
+                    self.results[index] = self._reported(self._run_one(runner, case, dtype), case, dtype)
+                    self._progress.clear()
+                    self.record(self.results[index])
         finally:
-            self.progress.clear()
+            self._progress.clear()
 
-    def _run_one(self, runner: "Runner", case: Case, dtype: str | None) -> CaseResult:
+    def _run_one(self, runner: Runner, case: Case, dtype: str | None) -> CaseResult:
         try:
-            result = named(runner.run(case, dtype), case)
+            result = runner.run(case, dtype)
         except DifftestError as error:
             if isinstance(error, BadUsage):
-                self.bad_usage = True
-                self.progress.clear()
-                self.stderr.say(self.secrets.hide(str(error)))
+                self._bad_usage = True
+                self._progress.clear()
+                self._stderr.say(self.secrets.hide(str(error)))
             return untested(case, dtype, str(error))
-        left_out = sorted(self.missing - {setup.name for setup in case.candidates})
+        left_out = sorted(self._missing - {setup.name for setup in case.candidates})
         return replace(result, notes=[*result.notes, *(f"Left out {name}: it is not installed." for name in left_out)])
 
+    def _reported(self, result: CaseResult, case: Case, dtype: str | None) -> ReportedCase:
+        return self.secrets.hide(reported(result, case, dtype, self._overrides, ["--served"] if self._served else []))
+
+    def _available(self, setup: Setup) -> bool:
+        if not environments.available(setup):
+            self._missing.add(setup.name)
+        return setup.name not in self._missing
+
     def _tell(self, line: str) -> None:
-        self.progress.update(self.secrets.hide(self.counter + line))
+        self._progress.update(self.secrets.hide(self._counter + line))
 
     def _consent(self, question: str) -> bool:
-        if self.install:
+        if self._flags.install:
             return True
         if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
             return False
-        self.progress.clear()
-        self.stderr.say(f"{self.secrets.hide(question)} [y/N] ", end="")
+        self._progress.clear()
+        self._stderr.say(f"{self.secrets.hide(question)} [y/N] ", end="")
         return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def close(out: Path, results: Sequence[CaseResult], gate: GateOutcome | None = None) -> None:
+    """Writes the reports, and sums up."""
+    stdout = Screen(sys.stdout)
+    if len(results) > 1:
+        stdout.show([] if gate else terminal.failures(results))
+        stdout.say(f"In all: {wording.summary(results)}.")
+    if gate:
+        stdout.show(terminal.gate_view(gate))
+    stdout.say(f"Report: {shown(finish_reports(out, results, gate))}")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any, TypeVar
 
-from difftest.judge import activations, routing, rule
+from difftest.judge import activations, paths, routing, rule
 from difftest.judge.evidence import Evidence
-from difftest.judge.series import Scored, is_cache
+from difftest.judge.series import Scored
 from difftest.trace.plan import PlannedInput
 
 MAX_MODULES, MAX_ROWS, MAX_COLUMNS = 200, 40, 64
@@ -33,13 +33,15 @@ class _Tensor:
 
 
 def profile(evidence: Evidence) -> dict[str, Any]:
-    tensors = _judged(evidence)
-    keys = {tensor.item.series.key for tensor in tensors} | {s.key for s in evidence.replay.series if is_cache(s)}
+    # Without a replay another rule decides, and figures drawn by this one would contradict it.
+    tensors = _judged(evidence) if evidence.plan.reference else []
+    keys = {series.key for series in evidence.replay.series} - set(evidence.misaligned)
     seen = {series.input for series in evidence.replay.series}
     inputs = [planned for planned in evidence.plan.inputs if planned.name in seen]
     return {
         # Unlike the counts of `coverage`, these do not depend on how the engine scheduled its requests.
         "extent": {"inputs": len(inputs), "tokens": sum(len(p.all_ids) for p in inputs), "tensors": len(keys)},
+        "paths": paths.taken(evidence),
         "depth": _depth(tensors, evidence.plan.dtype),
         "heat": _heat(evidence, tensors),
         "tokens": _tokens(evidence),
@@ -91,7 +93,7 @@ def _heat(evidence: Evidence, tensors: list[_Tensor]) -> dict[str, Any] | None:
     tensors = [tensor for tensor in tensors if tensor.item.series.point in text_points]
     if not tensors:
         return None
-    name = min(tensors, key=_urgency).item.series.input
+    name = min(tensors, key=lambda tensor: _urgency(evidence, tensor)).item.series.input
     tensors = [tensor for tensor in tensors if tensor.item.series.input == name]
     columns = _bins(range(1 + max(max(tensor.item.series.positions) for tensor in tensors)), MAX_COLUMNS)
     column_of = {position: column for column, positions in enumerate(columns) for position in positions}
@@ -106,11 +108,11 @@ def _heat(evidence: Evidence, tensors: list[_Tensor]) -> dict[str, Any] | None:
     return {"input": name, **size, "levels": list(LEVELS), "rows": rows}
 
 
-def _urgency(tensor: _Tensor) -> tuple[float, ...]:
+def _urgency(evidence: Evidence, tensor: _Tensor) -> tuple[float, ...]:
     series, first = tensor.item.series, tensor.item.score.first
     if first is None:
         return math.inf, -len(series.positions)
-    return series.steps[first], series.order, series.positions[first]
+    return astuple(evidence.moment(series.input, series.steps[first], series.order, series.positions[first]))
 
 
 def _levels(tensor: _Tensor) -> list[tuple[int, int]]:
@@ -122,16 +124,14 @@ def _levels(tensor: _Tensor) -> list[tuple[int, int]]:
     for row in tensor.rows:
         error = series.error[row]
         level = bisect.bisect_left(LEVELS, error * scale) if math.isfinite(error) else len(LEVELS)
-        if score.first is None or row < score.first:
-            level = min(level, within)
-        levels.append((series.positions[row], max(level, within + 1) if row == score.first else level))
+        levels.append((series.positions[row], max(level, within + 1) if row in score.wrong else min(level, within)))
     return levels
 
 
 def _tokens(evidence: Evidence) -> list[dict[str, Any]]:
     """A stretch of each input's ids on both sides, around the first difference. Inputs that differ come first."""
     pairs = [(planned, ids) for planned in evidence.plan.inputs if (ids := _engine_ids(evidence, planned))]
-    text = {int(token): piece for token, piece in getattr(evidence.plan, "token_text", {}).items()}
+    text = {int(token): piece for token, piece in evidence.plan.token_text.items()}
     stretches = []
     for planned, ids in sorted(pairs, key=lambda pair: pair[0].ids == pair[1])[:MAX_INPUTS]:
         both = zip(ids, planned.ids, strict=False)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -20,9 +21,10 @@ _DEFAULT_FOLDER = "cases"
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("difftest_cases", "Folders whose YAML files are difftest cases.", "args", [_DEFAULT_FOLDER])
     group = parser.getgroup("difftest")
-    group.addoption("--difftest-out", metavar="DIR", type=Path, help="Folder for report.json and the logs.")
+    group.addoption("--difftest-out", metavar="DIR", type=Path, help="Folder for the reports and the logs.")
     group.addoption("--difftest-install", action="store_true", help="Install missing engines.")
     group.addoption("--difftest-engines", metavar="NAME,...", action="append", help="Engines or set-ups to run.")
+    group.addoption("--difftest-served", action="store_true", help="Also run each engine with its own defaults.")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -60,6 +62,23 @@ def _no_project_between(folder: Path, config: pytest.Config) -> bool:
     """A project that merely lies somewhere under a folder named "cases" has none for that reason."""
     inside = (path for path in (config.rootpath, *config.rootpath.parents) if path.is_relative_to(folder))
     return not any((path / name).exists() for path in inside if path != folder for name in (".git", "setup.py"))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> Any:
+    """A session that reaches no case, or that chose another way to distribute, keeps pytest-xdist's own."""
+    given = [config.invocation_params.dir / argument.partition("::")[0] for argument in config.args]
+    reached = (
+        folder
+        for folder in config.stash[_FOLDERS]
+        for path in (Path(os.path.normpath(path)) for path in given)
+        if path.is_relative_to(folder) or folder.is_relative_to(path)
+    )
+    if config.getoption("dist") not in ("load", "loadgroup") or not any(any(f.rglob("*.y*ml")) for f in reached):
+        return None
+    from difftest.pytest_plugin.scheduling import CaseScheduling
+
+    return CaseScheduling(config, log)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

@@ -14,10 +14,11 @@ from difftest.errors import BadUsage, DifftestError
 from difftest.findings import CaseResult, Verdict
 from difftest.pytest_plugin.recorder import MESSAGE
 from difftest.pytest_plugin.session import CaseSession
+from difftest.report import wording
 from difftest.report.json_file import to_json
-from difftest.report.results import named, untested
+from difftest.report.results import reported, untested
 from difftest.report.screen import inert
-from difftest.report.terminal import case_view, engine_view
+from difftest.report.terminal import case_view
 
 _SESSION = pytest.StashKey[CaseSession]()
 
@@ -39,10 +40,10 @@ def conclude(result: CaseResult) -> None:
     if engine.verdict == Verdict.SKIPPED:
         pytest.skip(inert(engine.reason or "skipped"))
     if engine.verdict == Verdict.EXPECTED:
-        pytest.xfail(inert(engine.reason or engine_view(engine)[0].plain))
+        pytest.xfail(inert(engine.reason or wording.headline(engine)))
     if engine.verdict != Verdict.MATCH:
         # The first line is all that pytest's short summary shows.
-        lines = [engine_view(engine)[0].plain, "", *(line.plain for line in case_view(result, unicode=False))]
+        lines = [inert(wording.headline(engine)), "", *(line.plain for line in case_view(result, unicode=False))]
         pytest.fail("\n".join(lines).rstrip(), pytrace=False)
 
 
@@ -72,11 +73,14 @@ class CaseTest(pytest.Item):
         shared = self.config.stash[_SESSION]
         self.result = untested(self.case, self.dtype, only=self.engine)
         try:
-            self.result = named(shared.runner.run(self.case, self.dtype, only=self.engine), self.case)
+            placed = shared.placed(self.case)
+            # A default engine that is not installed has no place, and the runner says why it is left out.
+            case = placed if any(setup.name == self.engine for setup in placed.candidates) else self.case
+            self.result = shared.runner.run(case, self.dtype, only=self.engine)
         except DifftestError as error:
             self.bad_usage = isinstance(error, BadUsage)
             self.result = untested(self.case, self.dtype, str(error), only=self.engine)
-        conclude(shared.secrets.hide(self.result))
+        conclude(self._reported())
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if excinfo.errisinstance(pytest.fail.Exception):
@@ -90,7 +94,12 @@ class CaseTest(pytest.Item):
 
     def entry(self) -> tuple[str, str, Any]:
         run = f"{self.case.name}/{self.dtype}"
-        return f"{run}/{self.engine}", run, to_json(self.config.stash[_SESSION].secrets.hide(self.result))
+        return f"{run}/{self.engine}", run, to_json(self._reported())
+
+    def _reported(self) -> CaseResult:
+        shared = self.config.stash[_SESSION]
+        switches = ["--served"] if self.config.getoption("difftest_served") else []
+        return shared.secrets.hide(reported(self.result, self.case, self.dtype, shared.overrides, switches))
 
 
 class _Messages:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,7 @@ class Recorder:
         self.only_cases = True
         self.bad_usage = False
         self.report: Path | None = None
+        self.trouble: str | None = None
 
     @cached_property
     def out(self) -> Path:
@@ -53,6 +55,7 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not hasattr(report, MESSAGE):
             return
+        from difftest.report.files import write_reports
         from difftest.report.json_file import from_json, write_report
 
         message = json.loads(getattr(report, MESSAGE))
@@ -64,17 +67,25 @@ class Recorder:
             test, run, result = message["result"]
             self.tests[test] = run, from_json(result)
         try:
-            self.report = write_report(self.out, self.results())
+            if self.report is None:
+                self.report = write_reports(self.out, self.results())
+            else:
+                write_report(self.out, self.results())
         except DifftestError as error:
             pytest.exit(str(error), returncode=error.exit_code)
 
     def results(self) -> list[CaseResult]:
+        from difftest.judge import together
         from difftest.report.results import merge
 
         runs: dict[str, list[CaseResult]] = {}
         for run, result in self.tests.values():
             runs.setdefault(run, []).append(result)
-        return [merge(parts) for parts in runs.values()]
+        merged = [merge(parts) for parts in runs.values()]
+        for result in merged:
+            result.engines = [replace(engine, notes=list(engine.notes)) for engine in result.engines]
+            together.add_notes(result.engines)
+        return merged
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         # pytest-xdist reports -x as an interruption.
@@ -85,12 +96,23 @@ class Recorder:
             session.exitstatus = int(ExitCode.USAGE)
         elif self.tests and self.only_cases and ran_its_course:
             session.exitstatus = int(exit_code(self.results())) or exitstatus
+        if self.report:
+            from difftest.report.files import finish_reports
+
+            try:
+                finish_reports(self.out, self.results())
+            except DifftestError as error:
+                self.trouble = str(error)
+                session.exitstatus = session.exitstatus or int(error.exit_code)
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
         if self.report:
             from difftest.report.screen import inert
-            from difftest.report.terminal import summary
+            from difftest.report.terminal import failures
+            from difftest.report.wording import summary
 
             terminalreporter.write_sep("-", "difftest")
+            for line in failures(self.results()):
+                terminalreporter.write_line(line.plain)
             terminalreporter.write_line(f"In all: {summary(self.results())}.")
-            terminalreporter.write_line(inert(f"Report: {self.report}"))
+            terminalreporter.write_line(inert(self.trouble or f"Report: {self.report}"))

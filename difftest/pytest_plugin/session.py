@@ -1,5 +1,6 @@
 """What the cases of one pytest process share: their names, their secrets and the runner."""
 
+import re
 import signal
 import sys
 import threading
@@ -23,13 +24,26 @@ class CaseSession:
     def __init__(self, config: pytest.Config, folders: list[Path]) -> None:
         self.config, self.folders = config, folders
         self.cases: list[Case] = []
+        self.overrides = Overrides(engines=config.getoption("difftest_engines") or ())
         self.plan_sent = False
+        self._placed: dict[int, Case] = {}
         self._cleanup = ExitStack()
 
     def load(self, path: Path) -> Case:
-        overrides = Overrides(engines=self.config.getoption("difftest_engines") or ())
-        self.cases.append(load_case(path, overrides, name=self._names.get(path)))
+        self.cases.append(load_case(path, self.overrides, name=self._names.get(path)))
         return self.cases[-1]
+
+    def placed(self, case: Case) -> Case:
+        """On this worker's GPUs. It is the same object each time, by which the runner knows to keep its reference."""
+        worker = getattr(self.config, "workerinput", None)
+        if worker is None:
+            return case
+        if id(case) not in self._placed:
+            from difftest.pytest_plugin.gpus import on_own_gpus
+
+            number = int(re.sub(r"\D", "", worker["workerid"]) or 0)
+            self._placed[id(case)] = on_own_gpus(case, number, worker["workercount"])
+        return self._placed[id(case)]
 
     @cached_property
     def _names(self) -> dict[Path, str]:
@@ -54,6 +68,7 @@ class CaseSession:
             consent=lambda question: self.config.getoption("difftest_install"),
             progress=lambda line: Screen(sys.stderr).say(inert(self.secrets.hide(line))),
             require_gpu=bool(self.config.getoption("--require-gpu", False)),
+            served=self.config.getoption("difftest_served"),
         )
         return self._cleanup.enter_context(runner)
 

@@ -1,1 +1,1 @@
-"""Render results: ``report.json`` and the terminal view."""
+"""Render results: the terminal view, ``report.json``, ``report.html``, ``summary.md`` and ``junit.xml``."""

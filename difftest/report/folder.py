@@ -5,6 +5,7 @@ from datetime import datetime
 from pathlib import Path
 
 from difftest.errors import BadUsage, CouldNotTest
+from difftest.trace.records import atomically
 
 DEFAULT_PARENT = "reports"
 
@@ -34,3 +35,12 @@ def _claim(parent: Path, name: str) -> Path:
             folder = parent / f"{name}-{next(numbers)}"
         else:
             return folder
+
+
+def write_text(path: Path, text: str) -> Path:
+    try:
+        with atomically(path) as partial:
+            partial.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise CouldNotTest(f"{path}: cannot be written: {error.strerror}.") from None
+    return path

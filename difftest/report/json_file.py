@@ -3,15 +3,18 @@
 import dataclasses
 import json
 import math
-import os
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
-from difftest.errors import CouldNotTest
+from difftest import __version__
+from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult
+from difftest.report.folder import write_text
+from difftest.report.results import UNFINISHED, GateOutcome, ReportedCase
 
 FORMAT = 1
 FILE_NAME = "report.json"
@@ -37,19 +40,37 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(data: dict[str, Any]) -> CaseResult:
-    return TypeAdapter(CaseResult).validate_python(data)
+    return _adapter(isinstance(data, dict) and "arguments" in data).validate_python(data)
 
 
-def write_report(folder: Path, results: Iterable[CaseResult]) -> Path:
-    path = folder / FILE_NAME
-    text = json.dumps({"format": FORMAT, "cases": to_json(list(results))}, indent=2, allow_nan=False)
-    partial = folder / f".{FILE_NAME}.{os.getpid()}"
+@cache
+def _adapter(has_arguments: bool) -> TypeAdapter[CaseResult]:
+    return TypeAdapter(ReportedCase if has_arguments else CaseResult)
+
+
+def write_report(folder: Path, results: Iterable[CaseResult], gate: GateOutcome | None = None) -> Path:
+    content = {"format": FORMAT, "difftest": __version__, "gate": gate, "cases": list(results)}
+    return write_text(folder / FILE_NAME, json.dumps(to_json(content), indent=2, allow_nan=False) + "\n")
+
+
+def read_report(path: Path) -> list[CaseResult]:
+    """Of a run that finished. `path` is the file or its folder."""
+    path = path / FILE_NAME if path.is_dir() else path
     try:
-        try:
-            partial.write_text(text + "\n", encoding="ascii")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        content = json.loads(path.read_bytes())
+        if content["format"] > FORMAT:
+            raise BadUsage(f"{path} has format {content['format']}, and this difftest reads {FORMAT}. Upgrade it.")
+        results = [from_json(case) for case in content["cases"]]
     except OSError as error:
-        raise CouldNotTest(f"{path}: cannot be written: {error.strerror}.") from None
-    return path
+        raise BadUsage(f"{path}: cannot be read: {error.strerror}. Give a {FILE_NAME}, or its folder.") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadUsage(
+            f"{path}: not a report of difftest: {'.'.join(map(str, first['loc']))}: {first['msg']}."
+        ) from None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise BadUsage(f"{path}: truncated, or not a {FILE_NAME} of difftest.") from None
+    for case in results:
+        if not case.engines or any(engine.reason == UNFINISHED for engine in case.engines):
+            raise BadUsage(f"{path}: its run ended before {case.id} was tested. Run it again.")
+    return results

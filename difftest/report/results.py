@@ -1,12 +1,43 @@
 """Results as a report holds them, whether a case ran whole, one engine at a time, or not at all."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, Protocol
 
-from difftest.case import Case, Tiny
+from difftest.case import Case, Overrides, Tiny
+from difftest.errors import BadUsage, ExitCode
 from difftest.findings import CaseResult, EngineResult, Verdict
 
 UNFINISHED = "The run ended before this was tested."
+
+
+@dataclass(kw_only=True)
+class ReportedCase(CaseResult):
+    arguments: list[str] = field(default_factory=list)
+    """What `difftest run` takes to repeat it."""
+
+
+class Change(Protocol):
+    """One thing that the gate has to say."""
+
+    @property
+    def level(self) -> str: ...
+    @property
+    def case(self) -> str: ...
+    @property
+    def engine(self) -> str: ...
+    @property
+    def message(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class GateOutcome:
+    baseline: str
+    exit_code: ExitCode
+    action: Literal["weighed", "recorded", "refused"]
+    """The last two are what came of --update."""
+    changes: Sequence[Change]
 
 
 def untested(case: Case, dtype: str | None, reason: str = UNFINISHED, only: str | None = None) -> CaseResult:
@@ -18,7 +49,13 @@ def untested(case: Case, dtype: str | None, reason: str = UNFINISHED, only: str 
     ]
     model = f"tiny {case.model.tiny}" if isinstance(case.model, Tiny) else case.model
     case_id = f"{case.name}-{dtype}" if dtype else case.name
-    return named(CaseResult(id=case_id, name=case.name, model=model, dtype=dtype, engines=engines), case)
+    return CaseResult(id=case_id, name=case.name, model=model, dtype=dtype, engines=engines)
+
+
+def reported(
+    result: CaseResult, case: Case, dtype: str | None, overrides: Overrides, switches: Sequence[str] = ()
+) -> ReportedCase:
+    return with_arguments(named(result, case), [*overrides.arguments(case, dtype), *switches])
 
 
 def named(result: CaseResult, case: Case) -> CaseResult:
@@ -26,8 +63,36 @@ def named(result: CaseResult, case: Case) -> CaseResult:
     return replace(result, name=case.source.stem) if case.source else result
 
 
+def with_arguments(result: CaseResult, arguments: Iterable[str]) -> ReportedCase:
+    return ReportedCase(**vars(result) | {"arguments": list(arguments)})
+
+
 def merge(parts: Sequence[CaseResult]) -> CaseResult:
     """One case in one dtype, from runs of its engines one at a time."""
     fullest = max(parts, key=lambda part: (part.reference is not None, part.dtype is not None))
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
     return replace(fullest, notes=notes, engines=[engine for part in parts for engine in part.engines])
+
+
+def merge_reports(reports: Sequence[tuple[Path, Sequence[CaseResult]]]) -> list[CaseResult]:
+    """The jobs of a CI matrix as one run. What one job skipped, another may have run."""
+    parts = [(path, replace(case, engines=[e])) for path, cases in reports for case in cases for e in case.engines]
+    chosen: dict[str, dict[str, tuple[Path, CaseResult]]] = {}
+    for path, part in (item for item in parts if not _skipped(item[1])):
+        (engine,) = part.engines
+        for name, (other_path, other) in chosen.setdefault(part.id, {}).items():
+            if name == engine.name:
+                raise BadUsage(f"{other_path} and {path} both hold {name} on {part.id}. Run each in one job only.")
+            if part.revision and other.revision and part.revision != other.revision:
+                raise BadUsage(f'{other_path} and {path} ran {part.id} at two revisions. Set "revision" in the case.')
+        chosen[part.id][engine.name] = path, part
+    # A case that was skipped never learnt its checkpoint's dtype, so its id lacks one.
+    ran = {(p.id.removesuffix(f"-{p.dtype}"), name) for runs in chosen.values() for name, (_, p) in runs.items()}
+    for path, part in (item for item in parts if _skipped(item[1])):
+        if part.dtype or (part.id, part.engines[0].name) not in ran:
+            chosen.setdefault(part.id, {}).setdefault(part.engines[0].name, (path, part))
+    return [merge([part for _, part in runs.values()]) for runs in chosen.values()]
+
+
+def _skipped(part: CaseResult) -> bool:
+    return part.engines[0].verdict is Verdict.SKIPPED

@@ -1,7 +1,7 @@
 """Write to a terminal or a pipe so that text stays text."""
 
 import os
-import unicodedata
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TextIO
@@ -9,16 +9,13 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-_DIRECTION_OVERRIDES = set(map(chr, [*range(0x202A, 0x202F), *range(0x2066, 0x206A)]))
+# Controls, line separators, direction overrides, surrogates, and the two characters that XML forbids besides.
+_ACTIVE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def inert(text: str, *, keep: str = "") -> str:
     """Spells out each character that a terminal would act on, except those in ``keep``."""
-    return "".join(ascii(char)[1:-1] if char not in keep and _acts(char) else char for char in text)
-
-
-def _acts(char: str) -> bool:
-    return unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") or char in _DIRECTION_OVERRIDES
+    return _ACTIVE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 class _Console(Console):

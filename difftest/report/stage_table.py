@@ -6,6 +6,7 @@ from rich.text import Text
 
 from difftest.findings import EngineResult, Stage, Verdict
 from difftest.report.screen import inert
+from difftest.report.wording import release
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,16 @@ VERDICT_STYLES = {
     Verdict.ERROR: "bold yellow",
 }
 
+VERDICT_SYMBOLS = {
+    Verdict.MATCH: "✓",
+    Verdict.EXPECTED: "≈",
+    Verdict.SKIPPED: "○",
+    Verdict.DIVERGED: "✗",
+    Verdict.CRASHED: "✗",
+    Verdict.ERROR: "?",
+}
+
 _NEED_A_LOADED_MODEL = (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)
-
-
-def label(engine: EngineResult) -> str:
-    release = f"{engine.engine} {engine.version}" if engine.version else engine.engine
-    return inert(release if engine.name == engine.engine else f"{engine.name} ({release})")
 
 
 def mark(engine: EngineResult, stage: Stage) -> Mark:
@@ -62,7 +67,7 @@ def stage_table(engines: list[EngineResult], unicode: bool) -> list[Text]:
     used = {cell for row in rows for cell in row}
     if used <= {NOTHING}:
         return []
-    labels = [Text(label(engine)) for engine in engines]
+    labels = [Text(inert(release(engine))) for engine in engines]
     width = max(text.cell_len for text in labels)
     lines = [Text(" " * width + "".join(f"  {stage}" for stage in stages))]
     for engine, line, row in zip(engines, labels, rows, strict=True):

@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 from difftest.case import Case, Expectation, Tolerance
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.findings import CaseResult, EngineResult, Verdict
-from difftest.judge import Evidence, conclude
+from difftest.judge import Evidence, conclude, together
 from difftest.trace import records
 
 FORMAT = 1
@@ -137,6 +137,7 @@ def judge(saved: SavedCase, folder: Path) -> CaseResult:
         if (trace := saved.traces.get(engine.name)) and engine.reason is None:
             conclude(trace.evidence, engine, trace.expect)
         engine.log = engine.log and str(folder / engine.log)
+    together.add_notes(engines)
     return replace(saved.result, engines=engines)
 
 

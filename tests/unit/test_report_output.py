@@ -47,9 +47,9 @@ def test_the_view_puts_the_divergence_first():
     assert [line.rstrip() for line in printed(result(device="cpu", substitutes=["paging"])).splitlines()] == [
         "q · float32 · reference: hf 5",
         "",
-        "                  processor  load  weights  activations  cache  logits",
-        "sglang                ✓       ✓       ✓          ✓         ·      ✓     match",
-        "chunked (vllm 1)      !       ✓       ✓          ✗         ·      !     diverged",
+        "                  processor  load  settings  weights  activations  cache  logits",
+        "sglang                ✓       ✓       ·         ✓          ✓         ·      ✓     match",
+        "chunked (vllm 1)      !       ✓       ·         ✓          ✗         ·      !     diverged",
         "                  ! a consequence or a warning   · nothing compared",
         "",
         f"chunked first diverges at {ATTENTION}",
@@ -70,11 +70,21 @@ def test_the_view_puts_the_divergence_first():
 
 
 def test_a_crash_names_its_log_and_earns_no_tick():
-    crash = Finding(code="crash", stage=Stage.LOAD, message="KeyError: 'x'")
+    crash = Finding(code="exception", stage=Stage.LOAD, message="KeyError: 'x'")
     text = printed(result(verdict=Verdict.CRASHED, findings=[crash], coverage={}, log="logs/q.log"))
     assert "chunked crashed in the load stage\n  KeyError: 'x'" in text
     assert "Log: logs/q.log" in text
     assert "✓" not in next(line for line in text.splitlines() if line.startswith("chunked (vllm 1)"))
+
+
+def test_what_repeats_is_said_once_and_a_later_crash_is_not_lost():
+    alike = [Finding(code="out", stage=Stage.ACTIVATIONS, location=f"l.{n}.mlp", message="Off.") for n in (0, 1, 2, 5)]
+    crash = Finding(code="exception", stage=Stage.ACTIVATIONS, message="KeyError: 'x'\nRaised.", consequence=True)
+    case = result(verdict=Verdict.CRASHED, findings=[*alike, crash])
+    case.engines[0] = dataclasses.replace(case.engines[1], name="first")
+    text = printed(case)
+    assert "  Then it crashed in the activations stage: KeyError: 'x'\n  Also at l.{1-2,5}.mlp: Off.\n" in text
+    assert "chunked crashed, and first diverges at l.0.mlp\n  As for first.\n" in text
 
 
 def test_text_stays_text_even_on_an_ascii_terminal():

@@ -1,0 +1,58 @@
+"""difftest from Python. What `__all__` lists is public; every other module of the package is not."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from difftest.case import Overrides, load_targets
+from difftest.errors import DifftestError, ExitCode
+from difftest.findings import exit_code
+from difftest.report.files import write_reports
+from difftest.report.folder import make_folder
+from difftest.report.json_file import to_json
+from difftest.report.results import reported, untested
+from difftest.report.secrets import Secrets
+from difftest.runner import Runner
+
+__all__ = ["DifftestError", "Report", "run"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    exit_code: int
+    """As `difftest run` would end."""
+    cases: list[dict[str, Any]]
+    """As in report.json."""
+    folder: Path
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == ExitCode.OK
+
+    def __bool__(self) -> bool:
+        """Otherwise ``assert run(...)`` could never fail."""
+        return self.passed
+
+
+def run(
+    *targets: str | os.PathLike[str], engines: Iterable[str] = (), out: str | os.PathLike[str] | None = None
+) -> Report:
+    """As `difftest run`, but it prints and installs nothing. A bad target or case raises `DifftestError`."""
+    overrides = Overrides(engines=[engines] if isinstance(engines, str) else list(engines))
+    cases = load_targets(map(os.fspath, targets), overrides)
+    folder, secrets = make_folder(None if out is None else Path(out), Path.cwd()), Secrets(cases)
+    runs = [(case, dtype) for case in cases for dtype in case.dtypes]
+    results = [secrets.hide(reported(untested(case, dtype), case, dtype, overrides)) for case, dtype in runs]
+    write_reports(folder, results)
+    try:
+        with Runner(folder, consent=lambda question: False, progress=lambda line: None) as runner:
+            for index, (case, dtype) in enumerate(runs):
+                results[index] = secrets.hide(reported(runner.run(case, dtype), case, dtype, overrides))
+    except DifftestError as error:
+        raise type(error)(secrets.hide(str(error))) from None
+    finally:
+        secrets.hide_in_logs(folder)
+        write_reports(folder, results)
+    return Report(exit_code=int(exit_code(results)), cases=to_json(results), folder=folder)

@@ -1,0 +1,92 @@
+"""The JSON Schema of a case file, for editors. It suggests the usual spellings and leaves checking to the reader."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from difftest.case.case_file import FORMAT
+from difftest.case.model import Expectation, Input, Options, Requires, Setup, Tiny, Tolerance
+from difftest.case.values import PATHS
+from difftest.findings import Stage
+
+Schema = dict[str, Any]
+
+_TEXT: Schema = {"type": ["string", "number", "boolean"]}
+"""An editor's YAML reads ``version: 0.30`` as a number."""
+
+_DESCRIPTIONS = {
+    "model": "A hub id, a folder relative to this file, or {tiny: MODEL_TYPE}.",
+    "revision": "A branch, tag or commit on the hub.",
+    "dtype": "A list gives one run each. Default: the checkpoint's.",
+    "layers": "Load only the first layers, on every side.",
+    "tensor_parallel": "Passed to each engine in its own spelling.",
+    "modalities": "Default: all that the model has.",
+    "engines": "A list of names, or a mapping of name to set-up.",
+    "reference": "What the engines are held against. Default: transformers.",
+    "inputs": "Default: built from the checkpoint's config.",
+    "decode_steps": "Decode steps per input.",
+    "paths": "The serving paths to exercise. Default: all; [] for none.",
+    "tolerance": "Only for differences that are meant, such as quantisation.",
+    "expect": "Known divergences. Any other cause fails, and so does none.",
+    "requires": "The case is skipped where this is not met.",
+    "timeout": "Seconds, per engine.",
+    "tags": "pytest markers.",
+    "trust_remote_code": "Run the Python code that comes with the checkpoint.",
+    "args": "Passed to the engine's constructor.",
+    "env": "Environment variables for the engine's process.",
+    "python": "An interpreter that has the engine.",
+    "version": "A release, in an environment that difftest manages.",
+    "packages": "pip requirements, in an environment that difftest manages.",
+    "patch": "FILE:FUNCTION. The function is given the engine's model.",
+    "completion_ids": "Forced through decode.",
+    "location": "A glob over transformers' names.",
+    "versions": 'A range of releases, such as "<=1.0.1".',
+}
+
+
+def schema() -> Schema:
+    engine, texts = _words("vllm", "sglang", "hf"), _one_or_many(_TEXT)
+    setup = {"engine": engine, "env": {"type": "object", "additionalProperties": _TEXT}, "packages": texts}
+    setups = {"type": "object", "additionalProperties": _object(Setup, **setup, name=None, model=None)}
+    one_input = _object(Input, images=texts, file=_TEXT, limit={"type": "integer", "minimum": 1})
+    case = _object(
+        Options,
+        format={"type": "integer", "const": FORMAT},
+        model={"anyOf": [_TEXT, _object(Tiny)]},
+        dtype=_one_or_many(_words("bfloat16", "float16", "float32", "auto")),
+        modalities=_one_or_many(_words("text", "image")),
+        paths=_one_or_many(_words(*PATHS)),
+        engines=_one_or_many({"anyOf": [engine, setups]}),
+        reference={"anyOf": [engine, _object(Setup, **setup, name=None)]},
+        inputs=_one_or_many(one_input),
+        tolerance=_object(Tolerance),
+        requires=_object(Requires),
+        expect=_one_or_many(_object(Expectation, engine=engine, stage=_words(*Stage))),
+        tags=texts,
+    )
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A difftest case", **case}
+
+
+def _object(model: type[BaseModel], /, **given: Schema | None) -> Schema:
+    """The fields of `model`, with those `given` in place of its own. None leaves one out."""
+    own = {name: _as_written(field) for name, field in model.model_json_schema()["properties"].items()}
+    properties = {
+        name: {"anyOf": [field, {"type": "null"}]}
+        | ({"description": _DESCRIPTIONS[name]} if name in _DESCRIPTIONS else {})
+        for name, field in (own | given).items()
+        if field is not None
+    }
+    return {"type": ["object", "null"], "properties": properties, "additionalProperties": False}
+
+
+def _as_written(field: Schema) -> Schema:
+    field = field.get("anyOf", [field])[0]
+    return _TEXT if field.get("type") == "string" else {key: field[key] for key in field if key != "title"}
+
+
+def _one_or_many(item: Schema) -> Schema:
+    return {"anyOf": [item, {"type": "array", "items": item}]}
+
+
+def _words(*words: str) -> Schema:
+    return {"anyOf": [{"enum": [str(word) for word in words]}, {"type": "string"}]}

@@ -1,0 +1,35 @@
+"""A batch that saves its evidence in place of reports."""
+
+import shlex
+
+from difftest.case.text_file import shown
+from difftest.cli.batch import Batch
+from difftest.errors import ExitCode
+from difftest.findings import Verdict
+from difftest.report.results import ReportedCase
+from difftest.runner import Runner
+from difftest.runner.saved import Saver
+
+
+class Capturing(Batch):
+    def capture(self) -> ExitCode:
+        self._saver, self._recorded = Saver(self.out, self.secrets.hide), 0
+        mishap = self.run()
+        if self._recorded == len(self.results):
+            self._saver.finish()
+            self.stdout.say(f"Judge it, here or elsewhere:  {shlex.join(['difftest', 'compare', shown(self.out)])}")
+        verdicts = {engine.verdict for result in self.results for engine in result.engines}
+        incomplete = Verdict.ERROR in verdicts or verdicts <= {Verdict.SKIPPED}
+        return mishap or (ExitCode.COULD_NOT_TEST if incomplete else ExitCode.OK)
+
+    def begin(self, runner: Runner) -> None:
+        runner.on_evidence = self._saver.see
+
+    def record(self, result: ReportedCase) -> None:
+        traced = self._saver.add(result, result.arguments)
+        self._recorded += 1
+        for engine in result.engines:
+            whole = engine.name in traced and engine.verdict is not Verdict.ERROR
+            self.stdout.say(
+                f"{result.id}: {engine.name}: " + ("captured" if whole else f"not captured. {engine.reason}")
+            )

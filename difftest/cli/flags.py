@@ -1,0 +1,93 @@
+"""The flags that every command which runs cases has in common."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from difftest.case import Overrides
+
+
+def option(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+
+
+Targets = Annotated[
+    list[str], typer.Argument(metavar="TARGET", help="A case file, a folder of cases, a checkpoint folder or a hub id.")
+]
+Out = Annotated[Path | None, option("--out", "DIR", "Where the results and the logs go. Default: reports/TIMESTAMP.")]
+Served = Annotated[bool, typer.Option("--served", help="Also run each engine with its own defaults and no hooks.")]
+
+
+@dataclass(frozen=True)
+class CaseFlags:
+    engines: Annotated[
+        list[str] | None,
+        option("--engines", "NAME,...", "Engines or set-ups. Default: those of vllm and sglang that are available."),
+    ] = None
+    dtype: Annotated[
+        list[str] | None,
+        option("--dtype", "DTYPE,...", "float32, bfloat16 or float16, one run each. Default: the checkpoint's."),
+    ] = None
+    layers: Annotated[int | None, option("--layers", "N", "Load only the first N layers, on every side.")] = None
+    tp: Annotated[int | None, option("--tp", "N", "Tensor-parallel size.")] = None
+    prompt: Annotated[
+        list[str] | None, option("--prompt", "TEXT", "A prompt, in place of the case's inputs. Repeatable.")
+    ] = None
+    inputs: Annotated[
+        Path | None, option("--inputs", "FILE", "A JSON Lines file of inputs, in place of the case's.")
+    ] = None
+    arg: Annotated[
+        list[str] | None, option("--arg", "ENGINE.KEY=VALUE", "An argument to an engine's constructor. Repeatable.")
+    ] = None
+    reference_model: Annotated[
+        str | None, option("--reference-model", "MODEL", "The original that a quantised checkpoint is held against.")
+    ] = None
+    revision: Annotated[str | None, option("--revision", "REF", "A branch, tag or commit on the hub.")] = None
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the checkpoint.")
+    ] = False
+    decode_steps: Annotated[int | None, option("--decode-steps", "N", "Decode steps per input. Default: 8.")] = None
+    timeout: Annotated[float | None, option("--timeout", "SECONDS", "Time limit per engine. Default: 900.")] = None
+    install: Annotated[bool, typer.Option("--install", help="Install missing engines without asking.")] = False
+    require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Fail rather than run on a CPU.")] = False
+
+    def overrides(self) -> "Overrides":
+        # Imported here, so that --help stays quick.
+        from difftest.case import Overrides
+
+        return Overrides(
+            engines=self.engines or (),
+            dtypes=self.dtype or (),
+            layers=self.layers,
+            tensor_parallel=self.tp,
+            prompts=self.prompt or (),
+            inputs=self.inputs,
+            args=self.arg or (),
+            reference_model=self.reference_model,
+            revision=self.revision,
+            trust_remote_code=self.trust_remote_code or None,
+            decode_steps=self.decode_steps,
+            timeout=self.timeout,
+        )
+
+
+def with_case_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of `CaseFlags` in place of the command's parameter `flags`."""
+
+    @functools.wraps(command)
+    def gathered(**given: Any) -> None:
+        flags = CaseFlags(**{field.name: given.pop(field.name) for field in fields(CaseFlags)})
+        command(flags=flags, **given)
+
+    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "flags"]
+    parameters = [*own, *inspect.signature(CaseFlags).parameters.values()]
+    by_keyword = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    gathered.__signature__ = inspect.Signature(by_keyword)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathered

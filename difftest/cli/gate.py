@@ -1,0 +1,77 @@
+"""`difftest gate`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from difftest.cli.flags import CaseFlags, Out, Served, option, with_case_flags
+from difftest.errors import BadUsage, ExitCode
+from difftest.findings import CaseResult
+
+if TYPE_CHECKING:
+    from difftest.gate import Baseline
+    from difftest.report.results import GateOutcome
+
+
+@with_case_flags
+def gate(
+    flags: CaseFlags,
+    baseline: Annotated[Path, option("--baseline", "FILE", "The results to hold these against.")],
+    targets: Annotated[
+        list[str] | None, typer.Argument(metavar="TARGET", help="As for run. With --from, further reports.")
+    ] = None,
+    update: Annotated[bool, typer.Option("--update", help="Record these results as the baseline.")] = False,
+    reports: Annotated[
+        list[Path] | None, option("--from", "REPORT...", "Weigh finished runs: each a report.json or its folder.")
+    ] = None,
+    out: Out = None,
+    served: Served = False,
+) -> None:
+    """Run cases, and fail on what is worse than the baseline.
+
+    Exit codes: 0 nothing is worse, 1 something is, 2 bad usage, 3 could not test.
+    """
+    from difftest.cli.batch import Batch, close
+    from difftest.gate import read_baseline
+    from difftest.report.folder import make_folder
+
+    if not targets and not reports:
+        raise BadUsage("difftest gate needs a TARGET to run, or --from and the reports of finished runs.")
+    known = read_baseline(baseline, may_be_new=update)
+    if reports:
+        if flags != CaseFlags() or served:
+            raise BadUsage("--from runs nothing, so it takes only --baseline, --update and --out.")
+        results: Sequence[CaseResult] = _finished([*reports, *map(Path, targets or ())])
+        folder, mishap = make_folder(out, Path.cwd()), None
+    else:
+        batch = Batch(targets or [], flags, out, served=served)
+        mishap = batch.run()
+        folder, results = batch.out, batch.results
+    outcome = _decide(baseline, known, results, mishap, update=update)
+    close(folder, results, outcome)
+    raise typer.Exit(int(outcome.exit_code))
+
+
+def _finished(paths: list[Path]) -> list[CaseResult]:
+    from difftest.report.json_file import read_report
+    from difftest.report.results import merge_reports
+
+    return merge_reports([(path, read_report(path)) for path in dict.fromkeys(paths)])
+
+
+def _decide(
+    path: Path, known: "Baseline", results: Sequence[CaseResult], mishap: ExitCode | None, *, update: bool
+) -> "GateOutcome":
+    from difftest import gate
+    from difftest.report.results import GateOutcome
+
+    changes = gate.weigh(known, results)
+    if not update:
+        return GateOutcome(str(path), mishap or gate.exit_code(changes, results), "weighed", changes)
+    entries = gate.entries_of(results)
+    if mishap or not gate.can_be_recorded(entries):
+        return GateOutcome(str(path), mishap or ExitCode.COULD_NOT_TEST, "refused", changes)
+    gate.write_baseline(path, entries)
+    return GateOutcome(str(path), ExitCode.OK, "recorded", gate.accepted(changes))

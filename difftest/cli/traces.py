@@ -1,0 +1,44 @@
+"""`difftest capture` and `difftest compare`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from difftest.cli.flags import CaseFlags, Out, Targets, with_case_flags
+
+
+@with_case_flags
+def capture(targets: Targets, flags: CaseFlags, out: Out = None) -> None:
+    """Run cases and save their traces, for difftest compare to judge on any machine.
+
+    Exit codes: 0 all were captured, whatever they show; 2 bad usage; 3 could not capture.
+    """
+    from difftest.cli.capturing import Capturing
+
+    raise typer.Exit(int(Capturing(targets, flags, out).capture()))
+
+
+def compare(
+    folder: Annotated[Path, typer.Argument(metavar="CAPTURE", help="The folder that difftest capture wrote.")],
+    out: Out = None,
+) -> None:
+    """Judge saved traces. Needs no checkpoint, engine or GPU.
+
+    Exit codes are those of run. A damaged capture is 3.
+    """
+    from difftest.cli.batch import close
+    from difftest.findings import exit_code
+    from difftest.report.folder import make_folder
+    from difftest.report.results import with_arguments
+    from difftest.report.screen import Screen
+    from difftest.report.terminal import case_view
+    from difftest.runner import saved
+
+    results = [with_arguments(saved.judge(case, folder), case.arguments) for case in saved.load(folder)]
+    reports, stdout = make_folder(out, Path.cwd()), Screen(sys.stdout)
+    for result in results:
+        stdout.show(case_view(result, unicode=stdout.unicode))
+    close(reports, results)
+    raise typer.Exit(int(exit_code(results)))

@@ -1,0 +1,125 @@
+"""The baseline file: JSON, sorted and laid out so that a pull request shows one fact a line."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from difftest.case.text_file import read_text
+from difftest.errors import BadUsage, CouldNotTest
+from difftest.findings import Phase, Stage, Verdict
+from difftest.trace.records import atomically
+
+FORMAT = 1
+_MAX_MIB = 64
+_ENTRY_FIELD_DEPTH = 4
+_SHORT = 60
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Cause(_Record):
+    """A finding of severity `error` that no other accounts for, or a crash."""
+
+    stage: Stage
+    location: str | None = None
+    code: str
+    layer: int | None = None
+    phase: Phase | None = None
+    position: int | None = None
+
+    @property
+    def identity(self) -> tuple[Stage, str | None, str]:
+        return self.stage, self.location, self.code
+
+    def __str__(self) -> str:
+        return f"{self.location} ({self.stage}, {self.code})" if self.location else f"{self.stage} ({self.code})"
+
+
+class Entry(_Record):
+    """One engine on one case and dtype."""
+
+    verdict: Verdict
+    version: str | None = None
+    reference: str | None = None
+    revision: str | None = None
+    device: str | None = None
+    implementation: str | None = None
+    tolerance: dict[str, float] = {}
+    causes: list[Cause] = []
+    coverage: dict[str, int] = {}
+    gaps: list[str] = []
+    paths: list[str] = []
+    """The serving paths that the engine took."""
+    margin: dict[str, float] = {}
+    """For each stage, how close the worst tensor that agrees came to its limit, as a share of it."""
+
+    @property
+    def ran(self) -> bool:
+        return self.verdict not in (Verdict.SKIPPED, Verdict.ERROR)
+
+
+class _File(_Record):
+    format: int
+    cases: dict[str, dict[str, Entry]]
+
+
+Baseline = dict[tuple[str, str], Entry]
+"""By the case's id and the set-up's name."""
+
+
+def read_baseline(path: Path, *, may_be_new: bool = False) -> Baseline:
+    """Also read before an update, so that a slip in the name never overwrites some other file."""
+    text = read_text(path, _MAX_MIB) if os.path.lexists(path) else ""
+    if not text.strip():
+        if may_be_new:
+            return {}
+        raise BadUsage(f"{path}: there is no baseline here. To record one, add --update.")
+    fix = "Restore it, or delete it and record it again with --update."
+    try:
+        content = json.loads(text)
+        version = content.get("format") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise BadUsage(f"{path} has format {version}, and this difftest reads format {FORMAT}. Upgrade difftest.")
+        cases = _File.model_validate(content).cases
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "top level"
+        raise BadUsage(f"{path}: not a baseline: {place}: {first['msg']}. {fix}") from None
+    except json.JSONDecodeError as error:
+        raise BadUsage(f"{path}:{error.lineno}: not a baseline: {error.msg}. {fix}") from None
+    except (ValueError, RecursionError):
+        raise BadUsage(f"{path}: not a baseline. {fix}") from None
+    return {(case, name): entry for case, entries in cases.items() for name, entry in entries.items()}
+
+
+def can_be_recorded(baseline: Baseline) -> bool:
+    """What could not be tested would be a hole that no later run is held to."""
+    entries = baseline.values()
+    return any(entry.ran for entry in entries) and all(entry.verdict is not Verdict.ERROR for entry in entries)
+
+
+def write_baseline(path: Path, baseline: Baseline) -> None:
+    cases: dict[str, dict[str, Any]] = {}
+    for (case, name), entry in sorted(baseline.items()):
+        cases.setdefault(case, {})[name] = entry.model_dump(mode="json", exclude_defaults=True)
+    try:
+        with atomically(path.resolve()) as partial:
+            partial.write_text(_laid_out({"format": FORMAT, "cases": cases}) + "\n", encoding="ascii")
+    except OSError as error:
+        raise CouldNotTest(f"{path}: cannot be written: {error.strerror}.") from None
+
+
+def _laid_out(value: Any, depth: int = 0) -> str:
+    if isinstance(value, list) and len(json.dumps(value)) > _SHORT:
+        brackets, items = "[]", [json.dumps(item) for item in value]
+    elif isinstance(value, dict) and depth < _ENTRY_FIELD_DEPTH:
+        brackets, items = "{}", [f"{json.dumps(key)}: {_laid_out(item, depth + 1)}" for key, item in value.items()]
+    else:
+        return json.dumps(value, sort_keys=True)
+    lines = ",\n".join("  " * (depth + 1) + item for item in items)
+    return f"{brackets[0]}\n{lines}\n{'  ' * depth}{brackets[1]}"

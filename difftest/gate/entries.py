@@ -1,0 +1,77 @@
+"""From results to what a baseline keeps of them: only what two runs of the same thing agree on."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from difftest.findings import CaseResult, EngineResult, Finding, Stage
+from difftest.gate.baseline import Baseline, Cause, Entry
+
+CRASHES = ("exception", "hung", "killed")
+EXPECT_NOT_MET = "expect-not-met"
+_IDLE_EXPERTS = "No token reached"
+"""Which experts stay idle turns on near ties, so that gap comes and goes."""
+
+
+def entries_of(results: Iterable[CaseResult]) -> Baseline:
+    return {(case.id, engine.name): _entry(case, engine) for case in results for engine in case.engines}
+
+
+def _entry(case: CaseResult, engine: EngineResult) -> Entry:
+    causes = [
+        _cause(finding)
+        for finding in engine.findings
+        if finding.severity == "error" and (not finding.consequence or finding.code in CRASHES)
+    ]
+    counts = {str(stage): count for stage, count in engine.coverage.items()} | _measure(
+        engine, "profile", "extent", dict
+    )
+    counts["served"] = int(_measure(engine, Stage.LOGITS, "served", str) in ("match", "diverged"))
+    gaps = (gap for gap in engine.gaps if gap.location and not gap.reason.startswith(_IDLE_EXPERTS))
+    return Entry(
+        verdict=engine.verdict,
+        version=engine.version,
+        reference=case.reference,
+        revision=case.revision,
+        device=engine.device,
+        implementation=engine.implementation,
+        tolerance=case.tolerance or {},
+        causes=causes,
+        coverage={name: count for name, count in counts.items() if count},
+        gaps=sorted({f"{gap.stage} of {gap.location}" for gap in gaps}),
+        paths=_measure(engine, "profile", "paths", list),
+        margin={stage.value: margin for stage in Stage if (margin := _margin(engine, stage)) is not None},
+    )
+
+
+def _cause(finding: Finding) -> Cause:
+    code = finding.code
+    # One exception in place of another is a new crash. Its message may hold addresses and paths.
+    if code == "exception" and (kind := re.match(r"[\w.]+", finding.message)):
+        code = f"{code} {kind[0]}"
+    in_files = ": ".join(filter(None, (finding.file, finding.key)))
+    return Cause(
+        stage=finding.stage,
+        location=finding.location or in_files or (None if finding.code in CRASHES else _input(finding)),
+        code=code,
+        layer=finding.layer,
+        phase=finding.phase,
+        position=finding.position,
+    )
+
+
+def _input(finding: Finding) -> str | None:
+    return finding.input and f"input {finding.input}"
+
+
+def _margin(engine: EngineResult, stage: Stage) -> float | None:
+    margin = _measure(engine, stage, "clean_margin", dict)
+    shares = [share for name in ("rms", "token") if isinstance(share := margin.get(name), int | float)]
+    return round(max(shares), 2) if shares and all(map(math.isfinite, shares)) else None
+
+
+def _measure(engine: EngineResult, group: str, name: str, kind: type) -> Any:
+    measures = engine.measures.get(group)
+    found = measures.get(name) if isinstance(measures, Mapping) else None
+    return found if isinstance(found, kind) else kind()

@@ -1,0 +1,49 @@
+"""Divide the visible GPUs among pytest-xdist's workers. Where two shares overlap, the runner makes them take turns."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+
+from difftest.case import Case, Setup
+from difftest.runner import devices, environments
+
+_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+_PARALLEL = re.compile(r"(tensor|pipeline|data)_parallel_size|(tp|pp|dp)_size")
+
+
+def share(gpus: Sequence[str], worker: int, workers: int, needed: int) -> list[str]:
+    """An equal part, or as many neighbours as are `needed`. With too few, all, so that the runner says how many."""
+    size = max(1, needed, len(gpus) // workers)
+    if size >= len(gpus):
+        return list(gpus)
+    # Starting from the worker's usual part keeps a wide case out of the way of most others.
+    usual = max(1, len(gpus) // workers)
+    start = min(worker % (len(gpus) // usual) * usual // size * size, len(gpus) - size)
+    return list(gpus[start : start + size])
+
+
+def on_own_gpus(case: Case, worker: int, workers: int) -> Case:
+    count = devices.gpu_count()
+    if count < 2:
+        return case
+    variable = next((name for name in _VARIABLES if name in os.environ), _VARIABLES[-1])
+    # The user's own spelling is kept, since not every engine takes a UUID.
+    listed = os.environ[variable].split(",") if variable in os.environ else map(str, range(count))
+    gpus = [name.strip() for name in listed][:count]
+
+    def placed(setup: Setup) -> Setup:
+        if any(name in setup.env for name in (*_VARIABLES, "ROCR_VISIBLE_DEVICES")):
+            return setup
+        own = ",".join(share(gpus, worker, workers, _needed(case, setup)))
+        names = {variable, *(name for name in _VARIABLES if name in os.environ)}
+        return setup.model_copy(update={"env": setup.env | dict.fromkeys(names, own)})
+
+    setups = case.engines or [setup for setup in case.candidates if environments.available(setup)] or case.candidates
+    return case.model_copy(update={"engines": tuple(map(placed, setups)), "reference": placed(case.reference)})
+
+
+def _needed(case: Case, setup: Setup) -> int:
+    sizes = {key: size for key, size in setup.args.items() if _PARALLEL.fullmatch(key) and isinstance(size, int)}
+    tensor = 1 if {"tensor_parallel_size", "tp_size"} & sizes.keys() else case.tensor_parallel
+    return max(case.requires.gpus, case.tensor_parallel, tensor * math.prod(sizes.values()))

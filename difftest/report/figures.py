@@ -1,0 +1,118 @@
+"""From an engine's `measures` to the shapes and cells of the page's figures."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from difftest.findings import EngineResult, Stage
+from difftest.report.wording import ranges
+
+WIDTH, LEFT, RIGHT = 520, 62, 508
+"""Of both charts, in SVG units."""
+_TOP, _BOTTOM = 10, 200
+_FLOOR_DECADE, _LAST_DECADE = -3, 6
+_MAX_TICKS = 8
+_MAX_TABLE_ROWS = 200
+
+
+def figures(engine: EngineResult) -> dict[str, Any]:
+    profile = engine.measures.get("profile") or {}
+    return {
+        "depth": _depth(profile["depth"]) if profile.get("depth") else None,
+        "heat": _heat(profile["heat"]) if profile.get("heat") else None,
+        "tokens": [_tokens(stretch) for stretch in profile.get("tokens", ())],
+        "settings": _table(engine.measures.get(Stage.SETTINGS, {}).get("table", [])),
+        "caches": _table(engine.measures.get(Stage.CACHE, {}).get("shapes", [])),
+    }
+
+
+def _depth(marks: list[dict[str, Any]]) -> dict[str, Any]:
+    """On a logarithmic axis. A figure that is not finite is drawn at the top."""
+    shares = [float(mark["share"]) for mark in marks]
+    decades = [math.log10(share) for share in shares if 0 < share < math.inf]
+    low = max(_FLOOR_DECADE, math.floor(min([*decades, -1])))
+    high = min(_LAST_DECADE, math.ceil(max([*decades, 0.5])))
+    step = (RIGHT - LEFT) / len(marks)
+
+    def height(share: float) -> float:
+        decade = min(high, math.log10(max(share, 10.0**low))) if math.isfinite(share) else high
+        return round(_BOTTOM - (decade - low) / (high - low) * (_BOTTOM - _TOP), 1)
+
+    points = [
+        {"x": round(LEFT + (index + 0.5) * step, 1), "y": height(share), "over": not share <= 1, "tip": _tip(mark)}
+        for index, (mark, share) in enumerate(zip(marks, shares, strict=True))
+    ]
+    # The reference's own rounding can overflow too, and then says nothing.
+    noises = [noise if math.isfinite(noise := float(mark["noise"])) else 0.0 for mark in marks]
+    band = "".join(f"V{height(noise)}H{LEFT + (index + 1) * step:.1f}" for index, noise in enumerate(noises))
+    starts: dict[int, float] = {}
+    for mark, point in zip(marks, points, strict=True):
+        if mark["layer"] is not None:
+            starts[mark["layer"]] = point["x"]
+    return {
+        "points": points,
+        "line": " ".join(f"{point['x']},{point['y']}" for point in points),
+        "band": f"M{LEFT},{_BOTTOM}{band}V{_BOTTOM}z",
+        "limit": height(1),
+        "bottom": _BOTTOM,
+        "grid": [(height(10.0**decade), f"{10.0**decade:.7g}") for decade in range(low, high + 1)],
+        "ticks": [(x, layer) for layer, x in _spread(list(starts.items()))],
+    }
+
+
+def _tip(mark: dict[str, Any]) -> str:
+    side = {"in": " (input)", "out": ""}.get(mark["side"], f" ({mark['side']})")
+    return (
+        f"{mark['location']}{side}: relative error {float(mark['error']):g}, {float(mark['share']):g} times the limit"
+    )
+
+
+def _heat(heat: dict[str, Any]) -> dict[str, Any]:
+    """One path for each level, since a page may hold hundreds of these maps."""
+    rows, columns = heat["rows"], len(heat["rows"][0]["cells"])
+    width, height = (RIGHT - LEFT) / columns, (_BOTTOM - _TOP) / len(rows)
+    paths: dict[int, str] = {}
+    for index, row in enumerate(rows):
+        column = 0
+        for level, run in itertools.groupby(row["cells"]):
+            length = len(list(run))
+            if level != ".":
+                corner = f"M{LEFT + column * width:.1f},{_TOP + index * height:.1f}"
+                box = f"{corner}h{length * width:.1f}v{height * 0.92:.1f}h-{length * width:.1f}z"
+                paths[int(level)] = paths.get(int(level), "") + box
+            column += length
+    levels = heat["levels"]
+    return {
+        "input": heat["input"],
+        "paths": [(level, path, level > levels.index(1)) for level, path in sorted(paths.items())],
+        "legend": [f"≤{limit:g}" for limit in levels] + [f">{levels[-1]:g}"],
+        "first_over": levels.index(1) + 1,
+        "layers": _spread([(round(_TOP + (index + 0.5) * height, 1), row["layer"]) for index, row in enumerate(rows)]),
+        "ticks": _spread([(round(LEFT + (at + 0.5) * width, 1), at * heat["bin"]) for at in range(columns)]),
+        "decode": round(LEFT + heat["prompt"] / heat["bin"] * width, 1) if heat["prompt"] < heat["positions"] else None,
+        "bottom": _BOTTOM,
+    }
+
+
+def _tokens(stretch: dict[str, Any]) -> dict[str, Any]:
+    def cell(token: int | None) -> dict[str, Any] | None:
+        return None if token is None else {"id": token, "text": stretch["text"].get(str(token), "")}
+
+    pairs = itertools.zip_longest(stretch["reference"], stretch["engine"])
+    columns = [
+        {"position": position, "reference": cell(ours), "engine": cell(theirs), "differs": ours != theirs}
+        for position, (ours, theirs) in enumerate(pairs, stretch["start"])
+    ]
+    return {name: stretch[name] for name in ("input", "differs_at", "lengths")} | {"columns": columns}
+
+
+def _table(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def layers(value: Any) -> Any:
+        return ranges(value) if isinstance(value, list) and all(type(item) is int for item in value) else value
+
+    return [row | {"layers": layers(row.get("layers"))} for row in rows[:_MAX_TABLE_ROWS]]
+
+
+def _spread(items: Sequence[Any]) -> Sequence[Any]:
+    return items[:: max(1, math.ceil(len(items) / _MAX_TICKS))]

@@ -1,0 +1,58 @@
+"""``report.html``: one file with no script, and nothing to fetch."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from difftest import __version__
+from difftest.findings import CaseResult, EngineResult, Stage, Verdict
+from difftest.report import figures, wording
+from difftest.report.results import GateOutcome
+from difftest.report.screen import inert
+from difftest.report.stage_table import VERDICT_SYMBOLS, mark
+
+_GRAVITY = (Verdict.CRASHED, Verdict.DIVERGED, Verdict.ERROR, Verdict.EXPECTED, Verdict.SKIPPED, Verdict.MATCH)
+
+
+def page(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> str:
+    def gravity(result: CaseResult) -> int:
+        return min((_GRAVITY.index(engine.verdict) for engine in result.engines), default=0)
+
+    names = list(dict.fromkeys(engine.name for result in results for engine in result.engines))
+    return _template().render(
+        results=sorted(results, key=gravity),
+        names=names,
+        gate=gate,
+        by_gravity=lambda engines: sorted(engines, key=lambda engine: _GRAVITY.index(engine.verdict)),
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("difftest.report"),
+        autoescape=True,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"wording": wording, "figures": figures, "figures_of": _figures_of, "mark": mark}
+    environment.globals |= {"stages": list(Stage), "symbols": VERDICT_SYMBOLS, "version": __version__}
+    return environment.get_template("report.html")
+
+
+def _figures_of(engine: EngineResult) -> dict[str, Any]:
+    """`measures` is free-form, and a merged report may come from another release. The verdict is shown regardless."""
+    try:
+        return figures.figures(engine)
+    except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
+        return {"unreadable": True}
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, Markup):
+        return value
+    return "" if value is None else inert(str(value), keep="\n")

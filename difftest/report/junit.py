@@ -1,0 +1,51 @@
+"""``junit.xml``: one test for each case, dtype and engine. Under the gate, a test fails only if the gate says so."""
+
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from difftest.findings import CaseResult, Verdict
+from difftest.report import wording
+from difftest.report.results import GateOutcome
+from difftest.report.screen import inert
+
+_OUTCOMES = {
+    Verdict.DIVERGED: "failure",
+    Verdict.CRASHED: "failure",
+    Verdict.ERROR: "error",
+    Verdict.EXPECTED: "skipped",
+    Verdict.SKIPPED: "skipped",
+}
+
+
+def document(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> str:
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name="difftest")
+    objections: dict[tuple[str, str], tuple[str, list[str]]] = {}
+    for change in gate.changes if gate else ():
+        if change.level in ("failure", "error"):
+            objections.setdefault((change.case, change.engine), (change.level, []))[1].append(change.message)
+    for result in results:
+        for engine in result.engines:
+            outcome = _OUTCOMES.get(engine.verdict)
+            lines = [wording.headline(engine), *wording.answer(engine), *wording.other_findings(engine)]
+            if objection := objections.pop((result.id, engine.name), None):
+                outcome, lines = objection[0], objection[1] + lines
+            elif gate and outcome == "failure":
+                outcome, lines = "skipped", [f"Known to the baseline: {lines[0]}", *lines[1:]]
+            _add(suite, result.id, engine.name, outcome, lines).set("time", str(engine.seconds or 0))
+    for (case, name), (level, lines) in objections.items():
+        _add(suite, case, name, level, lines)
+    suite.set("tests", str(len(suite)))
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+def _add(
+    suite: ElementTree.Element, case: str, name: str, outcome: str | None, lines: list[str]
+) -> ElementTree.Element:
+    test = ElementTree.SubElement(suite, "testcase", classname=inert(case), name=inert(name))
+    if outcome:
+        ElementTree.SubElement(test, outcome, message=inert(lines[0])).text = "\n".join(map(inert, lines))
+    return test

@@ -1,0 +1,69 @@
+"""``summary.md``. All text from a case or an engine stands in code, where Markdown and HTML mean nothing."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from difftest.findings import CaseResult, EngineResult, Verdict
+from difftest.report import wording
+from difftest.report.results import GateOutcome
+from difftest.report.screen import inert
+from difftest.report.stage_table import VERDICT_SYMBOLS
+
+MAX_CHARACTERS = 200_000
+"""GitHub drops a step's summary that is over 1 MiB, and a character takes up to four bytes."""
+_MAX_LINE, _MAX_LINES = 1000, 30
+
+
+def summary(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> str:
+    text = ""
+    for block in _blocks(results, gate):
+        if len(text) + len(block) > MAX_CHARACTERS:
+            return text + "\nThe rest is in report.html.\n"
+        text += block + "\n"
+    return text
+
+
+def _blocks(results: Sequence[CaseResult], gate: GateOutcome | None) -> Iterator[str]:
+    yield f"## difftest: {wording.summary(results)}\n"
+    if gate:
+        yield f"**{wording.gate_headline(gate).removesuffix(gate.baseline).strip()}** {_code(gate.baseline)}\n"
+        for change in gate.changes:
+            yield f"- **{change.level}** {_code(change.case)} {_code(change.engine)} {_code(change.message)}"
+        yield ""
+    names = list(dict.fromkeys(engine.name for result in results for engine in result.engines))
+    yield "| Case |" + "".join(f" {_cell(name)} |" for name in names) + "\n|---|" + "---|" * len(names)
+    for result in results:
+        verdicts = {engine.name: f"{VERDICT_SYMBOLS[engine.verdict]} {engine.verdict}" for engine in result.engines}
+        yield f"| {_cell(result.id)} |" + "".join(f" {verdicts.get(name, '')} |" for name in names)
+    ran = (f"{wording.release(e)} on {e.device}" for result in results for e in result.engines if e.device)
+    versions = dict.fromkeys([*ran, *(result.reference for result in results if result.reference)])
+    if versions:
+        yield "\nRan " + ", ".join(map(_code, versions)) + "."
+    for result in results:
+        yield from (_details(result, engine) for engine in result.engines if engine.verdict is not Verdict.MATCH)
+        if notes := wording.case_notes(result):
+            yield f"\n{_code(result.id)} {_code(' '.join(notes))}"
+
+
+def _details(result: CaseResult, engine: EngineResult) -> str:
+    lines = [*wording.answer(engine), *wording.other_findings(engine)][:_MAX_LINES]
+    if command := wording.run_command(result):
+        lines.append(f"Reproduce: {command}")
+    body = "\n".join(inert(line)[:_MAX_LINE] for line in lines)
+    fence = _fence(body, 3)
+    return f"\n### {_code(f'{result.id}: {wording.headline(engine)}')}\n\n{fence}text\n{body}\n{fence}"
+
+
+def _code(text: str) -> str:
+    text = inert(text)[:_MAX_LINE]
+    fence, pad = _fence(text, 1), " " if "`" in text or not text else ""
+    return f"{fence}{pad}{text}{pad}{fence}"
+
+
+def _cell(text: str) -> str:
+    """A bar ends a cell even inside code, and renderers disagree on a backslash before an escaped one."""
+    return _code(text.replace("|", r"\x7c"))
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

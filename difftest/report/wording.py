@@ -1,0 +1,183 @@
+"""A result in plain words, the same in every report. Each report does its own escaping."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from difftest.errors import ExitCode
+from difftest.findings import CaseResult, EngineResult, Finding, Gap, Verdict
+from difftest.report.results import GateOutcome
+
+FAILING = (Verdict.DIVERGED, Verdict.CRASHED, Verdict.ERROR)
+
+_CRASHES = ("exception", "hung", "killed")
+_MAX_FINDINGS = 5
+_MAX_LOCATIONS = 3
+_AT_FAULT = {
+    "reference": "The fault is on the reference's side.",
+    "checkpoint": "The fault is in the checkpoint's files.",
+}
+
+
+def summary(results: Sequence[CaseResult]) -> str:
+    counts = Counter(engine.verdict for result in results for engine in result.engines)
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict]) or "nothing compared"
+
+
+def gate_headline(gate: GateOutcome) -> str:
+    if gate.action == "recorded":
+        return f"Recorded the baseline {gate.baseline}"
+    if gate.action == "refused":
+        return f"Not everything could be tested, so nothing was written to {gate.baseline}"
+    outcome = {ExitCode.OK: "passes", ExitCode.DIVERGED: "fails"}.get(gate.exit_code, "could not test everything")
+    return f"The gate {outcome} against {gate.baseline}"
+
+
+def release(engine: EngineResult) -> str:
+    name = f"{engine.engine} {engine.version}" if engine.version else engine.engine
+    return name if engine.name == engine.engine else f"{engine.name} ({name})"
+
+
+def headline(engine: EngineResult) -> str:
+    first = engine.first_divergence
+    if first and first.code == "expect-not-met":
+        first = None
+    place = f" {where(first)}" if first else ""
+    cause = first and first.code not in _CRASHES
+    outcome = {
+        Verdict.MATCH: "matches",
+        Verdict.EXPECTED: f"diverges as expected{place}",
+        Verdict.SKIPPED: "was skipped",
+        Verdict.DIVERGED: f"first diverges{place}" if first else "does not do as the case expects",
+        Verdict.CRASHED: f"crashed, and first diverges{place}" if cause else f"crashed{place}",
+        Verdict.ERROR: "could not be tested" + (f" in full, and first diverges{place}" if first else ""),
+    }
+    return f"{engine.name} {outcome[engine.verdict]}"
+
+
+def answer(engine: EngineResult) -> list[str]:
+    """What stands under the headline: the first divergence, and the reason for the verdict."""
+    first = engine.first_divergence
+    texts = [first.message, _origin(first), _AT_FAULT.get(first.at_fault)] if first else []
+    if engine.reason and engine.reason not in texts:
+        texts.append(f"Expected: {engine.reason}" if engine.verdict == Verdict.EXPECTED else engine.reason)
+    return [line for text in texts if text for line in lines_of(text)]
+
+
+def lines_of(text: str) -> list[str]:
+    return text.replace("\r\n", "\n").rstrip().expandtabs(4).split("\n")
+
+
+def where(finding: Finding) -> str:
+    place = finding.location or _file_and_key(finding)
+    return f"at {place}" if place else f"in the {finding.stage} stage"
+
+
+def other_findings(engine: EngineResult) -> Iterator[str]:
+    others = [finding for finding in engine.findings if finding is not engine.first_divergence]
+    crashes = [finding for finding in others if finding.code in _CRASHES]
+    others = [finding for finding in others if finding not in crashes]
+    for crash in crashes:
+        yield f"{'Then it' if crash.consequence else 'It also'} crashed {where(crash)}: {_gist(crash)}"
+    for severity, lead in (("error", "Also"), ("warning", "Warning")):
+        alike: dict[tuple[str, str], list[Finding]] = {}
+        for finding in (finding for finding in others if finding.severity == severity and not finding.consequence):
+            alike.setdefault((_gist(finding), "" if finding.location else where(finding)), []).append(finding)
+        for (gist, place), group in list(alike.items())[:_MAX_FINDINGS]:
+            yield f"{lead} {place or 'at ' + _listed([finding.location or '' for finding in group])}: {gist}"
+        if len(alike) > _MAX_FINDINGS:
+            yield f"{len(alike) - _MAX_FINDINGS} more of severity {severity} in the report."
+    if consequences := [finding for finding in others if finding.consequence]:
+        stages = ", ".join(dict.fromkeys(finding.stage for finding in consequences))
+        yield f"Consequences: {len(consequences)}, in {stages}."
+
+
+def gaps(found: Sequence[Gap]) -> Iterator[str]:
+    by_reason: dict[str, list[Gap]] = {}
+    for gap in found:
+        by_reason.setdefault(gap.reason, []).append(gap)
+    for reason, group in by_reason.items():
+        what = ", ".join(dict.fromkeys(gap.stage for gap in group))
+        if locations := [gap.location for gap in group if gap.location]:
+            what += f" of {_listed(locations)}"
+        yield f"Not compared: {what}. {reason}"
+
+
+def circumstances(engine: EngineResult) -> Iterator[str]:
+    if counts := [f"{stage} {count}" for stage, count in engine.coverage.items() if count]:
+        yield f"Compared: {', '.join(counts)}."
+    facts = [
+        release(engine) + (f" on {engine.device}" if engine.device else ""),
+        engine.implementation and f"{engine.implementation} implementation",
+        engine.attention_backend and f"attention by {engine.attention_backend}",
+    ]
+    if engine.device or any(facts[1:]):
+        yield f"Ran {', '.join(filter(None, facts))}."
+    if engine.model_class or engine.model_file:
+        yield f"Model: {', '.join(filter(None, (engine.model_class, engine.model_file)))}"
+    if engine.substitutes:
+        yield f"Substituted: {'; '.join(engine.substitutes)}."
+
+
+def case_notes(result: CaseResult) -> list[str]:
+    notes = [f"Note: {note}" for note in result.notes]
+    if result.tolerance:
+        limits = ", ".join(f"{name} {limit}" for name, limit in result.tolerance.items() if limit is not None)
+        notes.insert(0, f"Tolerance set by the case: {limits}.")
+    return [line for note in notes for line in lines_of(note)]
+
+
+def run_command(result: CaseResult) -> str | None:
+    arguments = getattr(result, "arguments", None)
+    return shlex.join(["difftest", "run", *arguments]) if arguments else None
+
+
+def bisect_command(result: CaseResult, engine: EngineResult) -> str | None:
+    return None
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """Such as ``0-3,7``."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def _listed(locations: Sequence[str]) -> str:
+    """The same module of several layers is named once."""
+    layers: dict[tuple[str, str | None], list[int]] = {}
+    for location in dict.fromkeys(locations):
+        if parts := re.fullmatch(r"(.*?\.)([0-9]{1,6})(\..*|)", location):
+            layers.setdefault((parts[1], parts[3]), []).append(int(parts[2]))
+        else:
+            layers[location, None] = []
+    names = [
+        start if end is None else start + (f"{{{ranges(found)}}}" if len(found) > 1 else str(found[0])) + end
+        for (start, end), found in layers.items()
+    ]
+    more = len(names) - _MAX_LOCATIONS
+    return ", ".join(names[:_MAX_LOCATIONS]) + (f" and {more} more" if more > 0 else "")
+
+
+def _gist(finding: Finding) -> str:
+    return finding.message.strip().partition("\n")[0]
+
+
+def _file_and_key(finding: Finding) -> str:
+    return ": ".join(filter(None, (finding.file, finding.key)))
+
+
+def _origin(finding: Finding) -> str:
+    parts = [f"Stage {finding.stage} ({finding.code})"]
+    if f'"{finding.input}"' not in finding.message:
+        parts += [f'input "{finding.input}"'] if finding.input else []
+        parts += [finding.phase] if finding.phase else []
+        parts += [f"position {finding.position}"] if finding.position is not None else []
+    if finding.location and _file_and_key(finding):
+        parts.append(_file_and_key(finding))
+    return ", ".join(parts) + "."
