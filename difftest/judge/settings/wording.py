@@ -99,14 +99,12 @@ def headline(pair: Pair, holders: list[str], source: Source) -> str:
         f"this layer's {inner}" if inner else "the head" if pair.setting is Setting.FINAL_SOFT_CAP else "this layer"
     )
     given = f"no {words.name}" if pair.reference is None else words.phrase.format(ours)
+    values = f"gives {subject} {given}; the engine built it with {theirs}."
     if source.ignored:
-        return (
-            f"transformers gives {subject} {given}; the engine built it with {theirs}.\n"
-            f"The engine follows {source.key} in config.json, which transformers ignores here."
-        )
+        return f"transformers {values}\nThe engine follows {source.key} in config.json, and transformers does not."
     if source.absent:
-        return f"transformers gives {subject} {given}; the engine built it with {theirs}.\nconfig.json has no {source.key}."
-    return f"The checkpoint gives {subject} {given}; the engine built it with {theirs}."
+        return f"transformers {values}\nconfig.json has no {source.key}."
+    return f"The checkpoint {values}"
 
 
 def table(pairs: Iterable[Pair], plan: Plan) -> list[dict[str, Any]]:
