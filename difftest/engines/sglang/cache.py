@@ -34,9 +34,7 @@ class Caches(CacheLayout):
                 first = max(0, span.start - window) if window >= 0 else 0
                 rows = self._requests.req_to_token[slot, first : span.start + len(span.ids)].long()
                 if self._in_window_pool(layer):
-                    from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
-
-                    rows = self._runner.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, rows)
+                    rows = self._window_rows(rows)
                 yield from (CacheRead(layer, kind, held[rows]) for kind, held in self._row_pools(layer).items())
             for layer in self._state_layers:
                 index = self._requests.get_mamba_indices(slot)
@@ -80,8 +78,19 @@ class Caches(CacheLayout):
     def _in_window_pool(self, layer: int) -> bool:
         return bool(getattr(self._pool, "layers_mapping", {}).get(layer, (0, False))[1])
 
+    def _window_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        if not hasattr(self._runner, "runner_ids"):  # before 1.0
+            return self._pool.translate_loc_from_full_to_swa(rows).long()
+        from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+
+        return self._runner.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, rows)
+
     def _row_pools(self, layer: int) -> dict[str, torch.Tensor]:
         """Each [slots, heads, width]."""
+        if not hasattr(self._pool, "layer_router"):  # before 1.0
+            keys = self._pool.get_key_buffer(layer)
+            latent = self._runner.use_mla_backend
+            return {"latent": keys} if latent else {"key": keys, "value": self._pool.get_value_buffer(layer)}
         view = self._pool.layer_router.read(layer)
         return {"latent": view.key()} if self._runner.use_mla_backend else {"key": view.key(), "value": view.value()}
 

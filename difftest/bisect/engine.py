@@ -1,0 +1,99 @@
+"""The engine under study: started when a job needs it, and kept running for as long as its device allows."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from difftest.case import Setup
+from difftest.judge import Evidence
+from difftest.runner import devices
+from difftest.runner.bench import Bench
+from difftest.runner.reference import Reference
+from difftest.runner.started import StartedEngine, launch_for, start
+from difftest.runner.trial import Trial
+from difftest.trace.capture import Capture, Crash, Launch
+from difftest.trace.inside import Watch
+
+_EXTENSION = "difftest.engines.observe.inside.extension:install"
+_LOADER_ARGUMENTS = ("load_format", "model_loader_extra_config")
+
+
+@dataclass(frozen=True)
+class Ran:
+    capture: Capture
+    crash: Crash | None
+    plan_file: Path
+
+
+class Engine:
+    def __init__(self, bench: Bench, reference: Reference, setup: Setup) -> None:
+        self.starts = self.trace_bytes = 0
+        self.version: str | None = None
+        self.log = bench.log(reference.id, setup.name)
+        self.folder = Path(tempfile.mkdtemp(dir=reference.scratch))
+        self.holds_gpu = devices.gpu_count(setup.env) > 0
+        self.other_loader = setup.args.get("load_format", "auto") != "auto"
+        self._bench, self._reference, self._setup = bench, reference, setup
+        self._open = ExitStack()
+        self._started: StartedEngine | None = None
+        self._twin: Path | None = None
+        self._jobs = 0
+
+    def run(self, watch: Watch, plan_file: Path | None = None) -> Ran:
+        engine, plan_file = self._running(), plan_file or self._reference.plan_file
+        self._jobs += 1
+        engine.renew_timeout()
+        extension = {"function": _EXTENSION, "watch": dataclasses.asdict(watch)}
+        capture = engine.capture(plan_file, f"job-{self._jobs}", extension)
+        self.trace_bytes += sum(path.stat().st_size for path in capture.step_files())
+        if engine.crash is not None:
+            self.stop()
+        return Ran(capture, engine.crash, plan_file)
+
+    def as_run_does(self) -> Evidence:
+        """In an engine of its own, by the very code of `difftest run`."""
+        self.stop()
+        self.starts += 1
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            evidence = Trial(self._bench, self._reference, self._setup, Path(folder)).run()
+            self.trace_bytes += sum(path.stat().st_size for path in Path(folder).rglob("*.safetensors"))
+        return evidence
+
+    def make_way(self) -> None:
+        """Before the reference is asked for anything, since it needs the same GPU."""
+        if self.holds_gpu:
+            self.stop()
+
+    def forget(self, ran: Ran) -> None:
+        shutil.rmtree(ran.capture.folder, ignore_errors=True)
+
+    def stop(self) -> None:
+        self._started = None
+        self._open.close()
+
+    def close(self) -> None:
+        self.stop()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _running(self) -> StartedEngine:
+        if self._started is None:
+            launch = launch_for(self._reference, self._setup)
+            if self.other_loader:  # only the default one shows which tensor goes where
+                usual = {name: value for name, value in launch.args.items() if name not in _LOADER_ARGUMENTS}
+                self._twin = self._twin or self._start(dataclasses.replace(launch, args=usual)).root
+                launch.twin = str(self._twin)
+            self._started = self._start(launch)
+            self.version = self._started.version or self.version
+        return self._started
+
+    def _start(self, launch: Launch) -> StartedEngine:
+        self.stop()
+        self.starts += 1
+        self._bench.progress(f"{self._reference.id}: {self._setup.name}: starting")
+        root = self.folder / f"start-{self.starts}"
+        return self._open.enter_context(start(self._bench, self._reference, self._setup, launch, root, self.log))

@@ -1,0 +1,75 @@
+"""Show each probe as it ends, and keep it, so that an interrupted search need not make it again."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from difftest import __version__
+from difftest.bisect.answer import Probe
+from difftest.case import Case, Setup
+from difftest.trace import records
+
+FOLDER = "bisect-probes"
+
+
+class Journal:
+    def __init__(self, out: Path, hide: Callable[[Any], Any], show: Callable[[Probe], None]) -> None:
+        self.probes: list[Probe] = []
+        self._folder, self._hide, self._show = out / FOLDER, hide, show
+
+    def recall(self, key: Any, kind: Any) -> Any:
+        """None if there is no such probe, or its file is damaged."""
+        with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+            return records.build(kind, json.loads(self._path(key).read_bytes()))
+        return None
+
+    def keep(self, key: Any, value: Any) -> None:
+        with records.atomically(self._path(key)) as partial:
+            partial.write_text(json.dumps(self._hide(json.loads(json.dumps(value, default=_plain)))), encoding="ascii")
+
+    def tell(self, asked: str, result: str, *, resumed: bool = False) -> None:
+        self.probes.append(Probe(asked=asked, result=result, resumed=resumed))
+        self._show(self.probes[-1])
+
+    def discard(self) -> None:
+        """A finished search leaves nothing to resume: by the next one, the engine's code may have changed."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _path(self, key: Any) -> Path:
+        text = json.dumps([__version__, key], default=_plain, sort_keys=True)
+        return self._folder / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.json"
+
+
+def circumstances(case: Case, dtype: str | None, setup: Setup, checkpoint: Path) -> Any:
+    """Part of every key: a probe counts again only if none of this has changed."""
+    files = [*_files(case, setup), *sorted(path for path in checkpoint.iterdir() if isinstance(case.model, str))]
+    # The first layers of a checkpoint are copied anew for each search, so their times say nothing.
+    stamps = [_stamp(path, timed=case.layers is None or path.parent != checkpoint) for path in files]
+    return [case.model_dump(mode="json", exclude={"engines", "tags", "expect"}), dtype, setup, stamps]
+
+
+def _files(case: Case, setup: Setup) -> Iterator[Path]:
+    yield from (Path(side.patch.rpartition(":")[0]) for side in (setup, case.reference) if side.patch)
+    yield from (image for given in case.inputs or () for image in given.images)
+    if isinstance(case.model, str) and Path(case.model).is_dir():
+        yield from sorted(Path(case.model).iterdir())
+
+
+def _stamp(path: Path, *, timed: bool) -> list[Any]:
+    with suppress(OSError):
+        status = path.stat()
+        return [path.name, status.st_size, status.st_mtime_ns if timed else None]
+    return [path.name]
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.model_dump(mode="json")

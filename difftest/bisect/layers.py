@@ -1,0 +1,139 @@
+"""The search over layers: block boundaries, then the inside of each block that diverges, then the proof.
+
+The replay gives each block the engine's own input, so one pass judges every block apart from the others, however
+the error grows or fades with depth. That pass only raises suspicion. What is reported comes from the closer look,
+and "it matches" only from a trace of everything, since a block's sum can cover a small fault of one part.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from difftest.bisect import naming, proof, reading
+from difftest.bisect.journal import Journal
+from difftest.bisect.naming import Blame
+from difftest.bisect.probes import Look, Prober, Question
+from difftest.findings import Finding
+from difftest.judge import Evidence
+from difftest.trace.inside import Inside, Mend, Site, spans
+from difftest.trace.plan import Plan, within
+
+_AT_A_TIME = 3
+
+
+class LayerSearch:
+    """After `run`, the attributes hold what was found."""
+
+    evidence: Evidence
+
+    def __init__(self, prober: Prober, journal: Journal) -> None:
+        self.blames: list[Blame] = []
+        self.examined: list[str] = []
+        self.whole = False
+        """Whether every part of every block was compared."""
+        self._prober, self._journal, self._plan = prober, journal, prober.plan
+        self._insides: dict[str, Inside] = {}
+
+    def run(self, *, whole: bool) -> None:
+        self._survey(whole=whole)
+        accounted_for = self._narrow()
+        if not accounted_for and not self.whole:
+            self._survey(whole=True)
+            if self._suspects() or self._places(self._blames()) != self._places(self.blames):
+                self._narrow()
+
+    def _survey(self, *, whole: bool) -> None:
+        boundaries = Question(asked="Block boundaries")
+        look = self._prober.everything(self._where) if whole else self._prober.look([boundaries], self._where)[0]
+        self.evidence, self.whole = look.evidence, whole
+
+    def _narrow(self) -> bool:
+        """Returns whether the faults that it found account for the logits."""
+        guessed = False
+        while pending := self._suspects():
+            batch, rest = pending[:_AT_A_TIME], pending[_AT_A_TIME:]
+            self._examine(batch)
+            if len(rest) > _AT_A_TIME and not guessed and (likewise := self._likewise(batch, rest)):
+                guessed = True
+                self.blames = [b for b in self._blames() if self._block(b) not in rest] + likewise
+                if proof.prove(self._prober, self._journal, self.blames) and likewise[-1].fault.confirmed:
+                    return True
+        self.blames = self._blames()
+        return proof.prove(self._prober, self._journal, self.blames)
+
+    def _examine(self, blocks: list[str]) -> None:
+        def words(look: Look) -> str:
+            found = naming.blames(look.evidence, reading.observed(look.evidence, blocks), look.insides)
+            return "; ".join(f"{b.fault.part} of {b.fault.within} is wrong" for b in found) or "its parts agree"
+
+        (look,) = self._prober.look([Question(asked=f"Inside {', '.join(blocks)}", blocks=blocks)], words)
+        self.examined += blocks
+        self._insides |= look.insides
+        if not self.whole and look.evidence.replay.series:
+            self.evidence = reading.merged(self.evidence, look.evidence, blocks)
+
+    def _suspects(self) -> list[str]:
+        blocks = (reading.block_of(self._plan, finding.location) for finding in reading.observed(self.evidence))
+        return [block for block in dict.fromkeys(blocks) if block and block not in self.examined]
+
+    def _blames(self) -> list[Blame]:
+        return naming.blames(self.evidence, reading.observed(self.evidence), self._insides)
+
+    def _block(self, blame: Blame) -> str | None:
+        return reading.block_of(self._plan, blame.fault.within)
+
+    def _places(self, blames: list[Blame]) -> list[tuple[str | None, str]]:
+        return [(blame.fault.location, blame.fault.part) for blame in blames]
+
+    def _likewise(self, batch: list[str], rest: list[str]) -> list[Blame]:
+        """Where the blocks of `batch` are all wrong in the same way: that way, for each of `rest`."""
+        known, findings = self._blames(), reading.observed(self.evidence)
+        found = [[blame for blame in known if self._block(blame) == block] for block in batch]
+        ways = [
+            [(b.fault.part, [m.site.key.removeprefix(block) for m in b.mends if m.positions is None]) for b in blames]
+            for block, blames in zip(batch, found, strict=True)
+        ]
+        if not ways[0] or any(way != ways[0] for way in ways) or not all(sites for _, sites in ways[0]):
+            return []
+        first = {reading.block_of(self._plan, finding.location): finding for finding in reversed(findings)}
+        moved = [_moved(blame, batch[0], block, first[block]) for block in rest for blame in found[0]]
+        points = {point.name for point in self._plan.points if not point.tower}
+        return moved if all(mend.site.point in points for blame in moved for mend in blame.mends) else []
+
+    def _where(self, look: Look) -> str:
+        return summary(self._plan, look.evidence)
+
+
+def summary(plan: Plan, evidence: Evidence) -> str:
+    findings = reading.observed(evidence)
+    blocks = [plan.point_of(reading.block_of(plan, finding.location) or "") for finding in findings]
+    layers = [block.layer for block in blocks if block and not block.tower and block.layer is not None]
+    places = [f"layer{'s' * (len(set(layers)) > 1)} {spans(layers)}"] if layers else []
+    others = [f.location or f.stage for f, block in zip(findings, blocks, strict=True) if not block or block.tower]
+    places += [*dict.fromkeys(others)][:3]
+    text = f"a difference at {', '.join(places)}" if places else "no difference"
+    if evidence.crash is None:
+        return text
+    return (f"{text}, then " if places else "") + evidence.crash.exception.partition("\n")[0]
+
+
+def _moved(blame: Blame, source: str, block: str, finding: Finding) -> Blame:
+    def move(name: str | None) -> str:
+        return block + name.removeprefix(source) if name and within(name, source) else block
+
+    fault = replace(
+        blame.fault,
+        location=move(blame.fault.location),
+        within=move(blame.fault.within),
+        layer=finding.layer,
+        input=finding.input,
+        phase=finding.phase,
+        position=finding.position,
+        evidence=[f"Its block diverges too, and was mended in the same place as {source}, with no look inside."],
+        inferred=True,
+    )
+    mends = [
+        Mend(site=Site(point=move(m.site.point), module=move(m.site.module), side=m.site.side), partial=m.partial)
+        for m in blame.mends
+    ]
+    return Blame(fault=fault, mends=mends)

@@ -1,0 +1,57 @@
+"""As much of the search as a saved capture allows, with no engine to ask again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from difftest.bisect import naming, narrowed, reading
+from difftest.bisect.answer import Answer, Details, Shrunk
+from difftest.errors import BadUsage
+from difftest.runner import saved
+
+_LIMITS = (
+    "A saved capture holds attention, MLP and norms as wholes. To look inside them, to prove a fault and to get "
+    "repro.yaml, run difftest bisect on the case itself."
+)
+_UNTRIED = "The shorter input ends at the first wrong position, which no later token can affect. It was not run."
+
+
+def from_capture(folder: Path, engine: str | None) -> Answer:
+    """Of the first case in which `engine` does not match, or else of the last."""
+    cases = saved.load(folder)
+    names = list(dict.fromkeys(result.name for case in cases for result in case.result.engines))
+    if engine is None and len(names) == 1:
+        (engine,) = names
+    if engine not in names:
+        raise BadUsage(f"--engine must name one of the set-ups in {folder}: {', '.join(names)}.")
+    answers = [_answer(case, folder, engine) for case in cases if any(e.name == engine for e in case.result.engines)]
+    diverging = (answer for answer in answers if answer.result.engines[0].first_divergence)
+    untested = (answer for answer in answers if answer.result.engines[0].reason)
+    return next(diverging, None) or next(untested, answers[-1])
+
+
+def _answer(case: saved.SavedCase, folder: Path, name: str) -> Answer:
+    traces = {key: replace(trace, expect=[]) for key, trace in case.traces.items()}
+    result = saved.judge(replace(case, traces=traces), folder)
+    result.engines = [engine for engine in result.engines if engine.name == name]
+    details, findings = Details(over="layers"), [*filter(reading.by_value, result.engines[0].findings)]
+    if name not in traces or not findings:
+        return Answer(result=result, details=details)
+    evidence = traces[name].evidence
+    details.faults = [blame.fault for blame in naming.blames(evidence, findings, {})]
+    for fault in details.faults:
+        fault.proof = "Not confirmed: that takes a running engine."
+    narrowed.with_faults(result.engines[0], evidence.plan, details.faults)
+    details.notes.append(_LIMITS)
+    first = details.faults[0]
+    if first.input is not None and first.position is not None and not (planned := evidence.input(first.input)).images:
+        ids = planned.all_ids[: first.position + 1]
+        details.shrunk = Shrunk(
+            input=planned.name,
+            tokens_before=len(planned.all_ids),
+            token_ids=ids[: len(planned.ids)],
+            completion_ids=ids[len(planned.ids) :],
+        )
+        details.notes.append(_UNTRIED)
+    return Answer(result=result, details=details)

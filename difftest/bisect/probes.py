@@ -1,0 +1,134 @@
+"""The questions that the search over layers puts to the real engine and the reference."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+from difftest.bisect import reading
+from difftest.bisect.engine import Engine, Ran
+from difftest.bisect.journal import Journal
+from difftest.judge import Evidence
+from difftest.runner.reference import Reference
+from difftest.runner.trial import gather
+from difftest.trace import records
+from difftest.trace.inside import Inside, Mend, Watch
+from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.replay import Series
+
+_JOBS = "difftest.engines.hf.inside.jobs"
+_INPUTS_INSIDE = 16
+"""Beyond those that show a finding. Telling one expert from another takes many tokens."""
+
+
+@dataclass(kw_only=True)
+class Look:
+    evidence: Evidence
+    insides: dict[str, Inside] = field(default_factory=dict)
+    """For each part that diverges."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    asked: str
+    blocks: Sequence[str] = ()
+    """Look inside these. With none, look at the boundaries of all."""
+    inputs: list[PlannedInput] | None = None
+    """In place of the case's."""
+
+
+class Prober:
+    def __init__(self, reference: Reference, engine: Engine, journal: Journal, circumstances: Any) -> None:
+        self.plan, self.engine = reference.plan, engine
+        self._reference, self._journal, self._circumstances = reference, journal, circumstances
+        self._plans = 0
+
+    def look(self, questions: Sequence[Question], words: Callable[[Look], str]) -> list[Look]:
+        """The engine runs them all before the reference measures any, which on a GPU takes one start."""
+        keys = [[self._circumstances, question] for question in questions]
+        recalled = [self._journal.recall(key, Look) for key in keys]
+        runs = [None if look else self._run(question) for question, look in zip(questions, recalled, strict=True)]
+        self.engine.make_way()
+        looks = []
+        for question, key, look, ran in zip(questions, keys, recalled, runs, strict=True):
+            if ran is not None:
+                look = self._measure(question, ran)
+            looks.append(self._note(key, question.asked, look, words, resumed=ran is None))
+        return looks
+
+    def everything(self, words: Callable[[Look], str]) -> Look:
+        key, asked = [self._circumstances, "everything"], "Every module, as difftest run compares them"
+        recalled = self._journal.recall(key, Look)
+        look = recalled or Look(evidence=self.engine.as_run_does())
+        return self._note(key, asked, look, words, resumed=recalled is not None)
+
+    def logits(self, stages: list[list[Mend]], starts: dict[str, int]) -> tuple[list[list[Series]], bool]:
+        """With each set of mends: the engine's logits against the reference's. Also says if they were recalled."""
+        key = [self._circumstances, stages, starts]
+        if (recalled := self._journal.recall(key, list[list[Series]])) is not None:
+            return recalled, True
+        values, inputs = self.engine.folder / "values.safetensors", [*starts]
+        lenders = [planned.repeats for planned in self.plan.inputs if planned.name in starts and planned.repeats]
+        sites = [dataclasses.asdict(mend.site) for stage in stages for mend in stage]
+        self.engine.make_way()
+        self._call("values", self._reference.plan_file, sites=sites, inputs=[*inputs, *lenders], out=values)
+        self.engine.trace_bytes += values.stat().st_size
+        runs = [self.engine.run(Watch(logits=starts, mends=stage, values=str(values))) for stage in stages]
+        self.engine.make_way()
+        jobs = [[ran.capture.root, ran.capture.job] for ran in runs]
+        measured = self._call("logits", self._reference.plan_file, jobs=jobs, inputs=inputs)
+        for ran in runs:
+            self.engine.forget(ran)
+        self._journal.keep(key, measured)
+        return records.build(list[list[Series]], measured), False
+
+    def _note(self, key: Any, asked: str, look: Look, words: Callable[[Look], str], *, resumed: bool) -> Look:
+        crash = look.evidence.crash
+        if not resumed and (crash is None or crash.kind == "raised"):  # a full disk or a kill need not happen again
+            self._journal.keep(key, look)
+        look.evidence.tolerance = self._reference.case.tolerance
+        self._journal.tell(asked, words(look), resumed=resumed)
+        return look
+
+    def _run(self, question: Question) -> Ran:
+        plan_file = None
+        if question.inputs is not None:
+            self._plans += 1
+            plan_file = self.engine.folder / f"plan-{self._plans}.json"
+            records.write(plan_file, replace(self.plan, inputs=question.inputs, paths=[]))
+        return self.engine.run(_watch(self.plan, question.blocks), plan_file)
+
+    def _measure(self, question: Question, ran: Ran) -> Look:
+        evidence = replace(gather(self._reference, ran.capture, ran.crash, ran.plan_file), version=self.engine.version)
+        look = Look(evidence=evidence)
+        findings = reading.observed(replace(evidence, tolerance=None), question.blocks) if question.blocks else []
+        names = [planned.name for planned in evidence.plan.inputs][:_INPUTS_INSIDE]
+        for finding in findings:
+            point = self.plan.point_of(finding.location or "")
+            if point and point.kind == "part" and not point.tower and point.name not in look.insides:
+                inputs = [*names, *(other.input for other in findings if other.input)]
+                where = {"root": ran.capture.root, "job": ran.capture.job, "released": evidence.misaligned}
+                measured = self._call("inside", ran.plan_file, part=point.name, inputs=inputs, **where)
+                look.insides[point.name] = records.build(Inside, measured)
+        self.engine.forget(ran)
+        return look
+
+    def _call(self, job: str, plan_file: Any, /, **arguments: Any) -> Any:
+        return self._reference.call(f"{_JOBS}:{job}", folder=self._reference.scratch, plan=plan_file, **arguments)
+
+
+def _watch(plan: Plan, blocks: Sequence[str]) -> Watch:
+    if not blocks:
+        return Watch(points=[point.name for point in plan.points if point.block is None], compact=True, sampled=True)
+    outer = [point for point in plan.points if point.block is None]
+    # What enters a block is what the one before it gave. A tower's last module feeds the first block of text.
+    before = [earlier.name for earlier, point in pairwise(outer) if point.name in blocks]
+    parts = [point for point in plan.points if point.block in blocks]
+    return Watch(
+        points=[*before, *blocks, *(part.name for part in parts)],
+        caches=sorted({part.layer for part in parts if not part.tower and part.layer is not None}),
+        inside=[part.name for part in parts if not part.tower],
+    )

@@ -1,0 +1,61 @@
+"""repro.yaml: a case that shows the finding under `difftest run`, from any folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import yaml
+
+from difftest.bisect.answer import Shrunk
+from difftest.case import Case, Input, Setup
+
+FILE_NAME = "repro.yaml"
+_COPIED = ("revision", "layers", "tensor_parallel", "modalities", "tolerance", "timeout", "trust_remote_code")
+
+
+def candidates(case: Case, shrunk: Shrunk | None) -> Iterator[Case]:
+    """Smallest first. A fault may need a serving path, or the company of other inputs. The last is `case` itself."""
+    if shrunk is not None:
+        given = Input(
+            name="shrunk", token_ids=tuple(shrunk.token_ids), completion_ids=tuple(shrunk.completion_ids) or None
+        )
+        small = case.model_copy(update={"inputs": (given,), "decode_steps": 0})
+        yield small.model_copy(update={"paths": ()})
+        yield from (small.model_copy(update={"paths": (path,)}) for path in case.paths)
+    if case.paths:
+        yield case.model_copy(update={"paths": ()})
+    if len(case.paths) > 1:
+        yield from (case.model_copy(update={"paths": (path,)}) for path in case.paths)
+    yield case
+
+
+def content(case: Case, dtype: str | None, setup: Setup) -> dict[str, Any]:
+    """Every path in a loaded case is absolute."""
+    plain = case.model_dump(mode="json", exclude_defaults=True)
+    keys = {"model": plain["model"], "dtype": dtype, **{key: plain.get(key) for key in _COPIED}}
+    keys |= {"engines": {setup.name: _setup(setup)}, "reference": _setup(case.reference), "inputs": plain.get("inputs")}
+    keys |= {"decode_steps": case.decode_steps, "paths": list(case.paths)}
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def text(keys: dict[str, Any], hide: Callable[[Any], Any]) -> str:
+    """A variable that holds a secret is left out, so that the engine inherits it from the shell."""
+    left_out: list[str] = []
+
+    def without_secrets(setup: dict[str, Any]) -> dict[str, Any]:
+        secret = [name for name, value in setup.get("env", {}).items() if hide(value) != value]
+        left_out.extend(secret)
+        env = {name: value for name, value in setup.get("env", {}).items() if name not in secret}
+        return {key: value for key, value in (setup | {"env": env}).items() if value}
+
+    engines = {name: without_secrets(setup) for name, setup in keys["engines"].items()}
+    public = keys | {"engines": engines, "reference": without_secrets(keys["reference"])}
+    notes = [f"# Left out, as it may be a secret. Set it in your shell: {name!a}\n" for name in left_out]
+    if hide(public) != public:
+        notes.append("# Secrets are masked below. Put their values back before you run this.\n")
+    return "".join(notes) + yaml.safe_dump(hide(public), sort_keys=False, default_flow_style=None, width=110)
+
+
+def _setup(setup: Setup) -> dict[str, Any]:
+    return setup.model_dump(mode="json", exclude_defaults=True, exclude={"name"})

@@ -1,0 +1,83 @@
+"""What the user asks to have searched, checked and resolved into a case and its set-ups."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from difftest.bisect import arguments, releases
+from difftest.case import Case, Overrides, Setup, load_targets
+from difftest.case.wording import unknown
+from difftest.errors import BadUsage
+
+_SEARCHES = ("layers", "args", "versions")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    target: str
+    engine: str | None = None
+    over: str = "layers"
+    good: str | None = None
+    bad: str | None = None
+    git_bisect: bool = False
+
+    def check(self) -> None:
+        if self.over not in _SEARCHES:
+            raise BadUsage(f"--over: {unknown('search', self.over, _SEARCHES)}")
+        if self.git_bisect:
+            if self.over != "layers" or self.good:
+                raise BadUsage("With --git-bisect, git does the searching. Leave out --over and --good.")
+        elif self.over == "layers" and (self.good or self.bad):
+            raise BadUsage("--good and --bad go with --over args or --over versions.")
+        elif self.over == "args" and not (self.good and (self.bad or self.engine)):
+            raise BadUsage("--over args needs --good and --bad: the names of two set-ups of the case.")
+        elif self.over == "versions" and not (self.good and self.bad):
+            raise BadUsage("--over versions needs --good and --bad: two releases, such as 0.33.0 and 0.35.0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    case: Case
+    setup: Setup
+    good: Setup | None = None
+    releases: tuple[str, str] | None = None
+
+
+def subject_of(request: Request, overrides: Overrides) -> Subject:
+    listed = _one_case(request.target, replace(overrides, args=())).candidates
+    if request.over == "args":
+        assert request.good is not None
+        if request.good == (bad := request.bad or _name(listed, request.engine)):
+            raise BadUsage(f'The good and the bad set-up are both "{bad}".')
+        case = _one_case(request.target, replace(overrides, engines=[request.good, bad]))
+        if len(case.candidates) != 2:
+            raise BadUsage("--good and --bad each name one set-up.")
+        good, setup = case.candidates
+        if request.engine not in (None, setup.name, setup.engine):
+            raise BadUsage(f'--engine is "{request.engine}", and "{setup.name}" is a set-up of {setup.engine}.')
+        arguments.differences(good, setup)
+        return Subject(case=case, setup=setup, good=good)
+    case = _one_case(request.target, replace(overrides, engines=[_name(listed, request.engine)]))
+    if len(case.candidates) != 1:
+        raise BadUsage("--engine names one engine or set-up.")
+    (setup,) = case.candidates
+    if request.over != "versions":
+        return Subject(case=case, setup=setup)
+    return Subject(case=case, setup=setup, releases=releases.bounds(request.good or "", request.bad or ""))
+
+
+def _one_case(target: str, overrides: Overrides) -> Case:
+    cases = load_targets([target], overrides)
+    if len(cases) > 1:
+        raise BadUsage(f"{target} holds {len(cases)} cases, and bisect takes one. Name its file.")
+    return cases[0]
+
+
+def _name(listed: tuple[Setup, ...], asked: str | None) -> str:
+    """An engine's name stands for the case's set-up of that engine, if it has just one."""
+    if any(setup.name == asked for setup in listed):
+        return asked or ""
+    fitting = [setup.name for setup in listed if asked is None or setup.engine == asked.lower()]
+    if len(fitting) > 1:
+        raise BadUsage(f"Say which to search with --engine: {', '.join(fitting)}.")
+    return fitting[0] if fitting else asked or ""

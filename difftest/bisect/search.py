@@ -1,0 +1,142 @@
+"""One search, from a case to its answer."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import replace
+
+from difftest.bisect import arguments, narrowed, reading, releases, repro, trials
+from difftest.bisect.answer import Answer, Details, Fault
+from difftest.bisect.engine import Engine
+from difftest.bisect.journal import Journal, circumstances
+from difftest.bisect.layers import LayerSearch
+from difftest.bisect.probes import Prober
+from difftest.bisect.shrink import shrink
+from difftest.case import Case, Setup, Tiny
+from difftest.errors import CouldNotTest
+from difftest.findings import CaseResult, EngineResult, Stage, Verdict
+from difftest.runner import Runner, devices
+from difftest.runner.reference import Reference
+
+
+class Search:
+    def __init__(
+        self, runner: Runner, case: Case, dtype: str | None, journal: Journal, *, require_gpu: bool = False
+    ) -> None:
+        self._runner, self._dtype, self._journal, self._require_gpu = runner, dtype, journal, require_gpu
+        self._case = case.model_copy(update={"expect": ()})
+
+    def over_layers(self, setup: Setup) -> Answer:
+        return self._narrow(setup, Details(over="layers"))
+
+    def over_arguments(self, good: Setup, bad: Setup) -> Answer:
+        arguments.differences(good, bad)
+        if (reference := self._reference(bad)) is None:
+            return self._as_run(bad, Details(over="args"))
+        smallest, found = arguments.search(trials.Trials(self._runner.bench, reference, self._journal), good, bad)
+        return self._narrow(smallest, Details(over="args", arguments=found))
+
+    def over_releases(self, setup: Setup, good: str, bad: str) -> Answer:
+        good, bad = releases.bounds(good, bad)
+        if (reference := self._reference(releases.at(setup, bad))) is None:
+            return self._as_run(releases.at(setup, bad), Details(over="versions"))
+        runs, log = (
+            trials.Trials(self._runner.bench, reference, self._journal),
+            self._runner.bench.log("uv", "releases"),
+        )
+        first, found = releases.search(runs, setup, good, bad, log)
+        return self._narrow(first, Details(over="versions", releases=found))
+
+    def _reference(self, setup: Setup) -> Reference | None:
+        """None where `difftest run` would not start this engine either, and can say why."""
+        gpus, case = devices.gpu_count(setup.env), self._case
+        if gpus < max(case.requires.gpus, self._require_gpu) or 0 < gpus < case.tensor_parallel:
+            return None
+        try:
+            self._runner.bench.warm_up(case.reference)
+            self._runner.bench.warm_up(setup)
+            return self._runner.reference(case, self._dtype)
+        except CouldNotTest:
+            return None
+
+    def _narrow(self, setup: Setup, details: Details) -> Answer:
+        reference, case = self._reference(setup), self._case
+        if reference is None or reference.plan.reference is None:
+            return self._as_run(setup, details)
+        with closing(Engine(self._runner.bench, reference, setup)) as engine:
+            known = circumstances(case, reference.dtype, setup, reference.checkpoint)
+            prober = Prober(reference, engine, self._journal, known)
+            search = LayerSearch(prober, self._journal)
+            # A tolerance is on every position's logits, and another loader is held against the default one.
+            search.run(whole=case.tolerance is not None or engine.other_loader)
+            details.starts, details.trace_bytes = engine.starts, engine.trace_bytes
+            result = _result(search, reference, setup, str(engine.log))
+            first = result.first_divergence
+            # Token ids would bypass the processor that is at fault.
+            if search.blames and first is not None and first.stage is not Stage.PROCESSOR:
+                details.shrunk = shrink(prober, search.blames[0])
+        if self._require_gpu and result.device == "cpu" and result.verdict is Verdict.MATCH:
+            result.verdict, result.reason = Verdict.ERROR, "--require-gpu is set, and the engine ran on the CPU."
+        details.faults = [blame.fault for blame in search.blames]
+        answer = Answer(result=_case_result(reference, result), details=details)
+        if result.first_divergence is not None:
+            answer.repro = repro.content(self._smallest(setup, result, details), answer.result.dtype, setup)
+        return answer
+
+    def _smallest(self, setup: Setup, result: EngineResult, details: Details) -> Case:
+        """Each candidate goes through `difftest run` itself, in an engine that is started for it alone."""
+        if not details.faults or (result.first_divergence and result.first_divergence.stage is Stage.PROCESSOR):
+            return self._case
+        for case in repro.candidates(self._case, details.shrunk):
+            (again,) = self._run(case, setup).engines
+            details.reproduced = _shows(again, details.faults[0])
+            inputs = "the shrunk input" if case.inputs != self._case.inputs else "the case's inputs"
+            paths = f"paths: [{', '.join(case.paths)}]"
+            self._journal.tell(f"difftest run on {inputs}, {paths}", trials.in_words(again))
+            if details.reproduced:
+                break
+        if case.inputs == self._case.inputs:
+            details.shrunk = None
+            details.notes.append("No shorter input of text showed the fault, so repro.yaml has the case's inputs.")
+        return case
+
+    def _as_run(self, setup: Setup, details: Details) -> Answer:
+        result = self._run(self._case, setup)
+        self._journal.tell("difftest run", trials.in_words(result.engines[0]))
+        if result.engines[0].first_divergence is None:
+            return Answer(result=result, details=details)
+        details.notes.append(
+            "Without a replay in transformers, nothing can be narrowed further than difftest run does."
+        )
+        return Answer(result=result, details=details, repro=repro.content(self._case, result.dtype, setup))
+
+    def _run(self, case: Case, setup: Setup) -> CaseResult:
+        return self._runner.run(case.model_copy(update={"engines": (setup,)}), self._dtype)
+
+
+def _shows(result: EngineResult, fault: Fault) -> bool:
+    return any(reading.by_value(finding) and finding.location == fault.within for finding in result.findings)
+
+
+def _result(search: LayerSearch, reference: Reference, setup: Setup, log: str) -> EngineResult:
+    result = replace(reading.judged(search.evidence, setup.name, setup.engine), log=log)
+    result.coverage = {Stage.CHECKPOINT: reference.checked} | result.coverage
+    result.gaps = [*reference.gaps, *result.gaps]
+    narrowed.with_faults(result, reference.plan, [blame.fault for blame in search.blames])
+    if not search.whole:
+        narrowed.with_skipped_blocks(result, reference.plan, search.examined)
+    return result
+
+
+def _case_result(reference: Reference, engine: EngineResult) -> CaseResult:
+    case = reference.case
+    return CaseResult(
+        id=reference.id,
+        name=case.name,
+        model=f"tiny {case.model.tiny}" if isinstance(case.model, Tiny) else case.model,
+        dtype=reference.dtype,
+        reference=reference.plan.reference,
+        revision=reference.revision,
+        tolerance=case.tolerance.model_dump(exclude_none=True) if case.tolerance else None,
+        engines=[engine],
+    )

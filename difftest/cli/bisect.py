@@ -1,0 +1,36 @@
+"""`difftest bisect`: its flags."""
+
+from typing import Annotated
+
+import typer
+
+from difftest.cli.flags import CaseFlags, Out, option, with_case_flags
+
+
+@with_case_flags
+def bisect(
+    target: Annotated[
+        str, typer.Argument(metavar="TARGET", help="A case file, a checkpoint folder, a hub id or a saved capture.")
+    ],
+    flags: CaseFlags,
+    engine: Annotated[str | None, option("--engine", "NAME", "The engine or set-up. Default: the only one.")] = None,
+    over: Annotated[str, option("--over", "layers|args|versions", "What to search. Default: layers.")] = "layers",
+    good: Annotated[str | None, option("--good", "NAME|VERSION", "The set-up or release without the fault.")] = None,
+    bad: Annotated[
+        str | None,
+        option("--bad", "NAME|VERSION", "The one with it. With --git-bisect: the report.json of a bad commit."),
+    ] = None,
+    git_bisect: Annotated[
+        bool, typer.Option("--git-bisect", help="Run once, and exit 0 (good), 1 (bad) or 125 (cannot test).")
+    ] = False,
+    out: Out = None,
+) -> None:
+    """Narrow a divergence down to one operation, prove it, and write a small reproduction.
+
+    Exit codes are those of run. To resume an interrupted search, repeat the command with the same --out.
+    """
+    # Imported here, so that --help stays quick.
+    from difftest.cli.bisecting import Request, carry_out
+
+    request = Request(target=target, engine=engine, over=over, good=good, bad=bad, git_bisect=git_bisect)
+    raise typer.Exit(carry_out(request, flags, out))

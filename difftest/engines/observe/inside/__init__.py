@@ -1,0 +1,1 @@
+"""An engine's side of `difftest bisect`: record less, look inside a part, or overwrite a value there."""
