@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
 
-from benchmarks.detection import clean, runs
+from benchmarks.detection import clean, runs, tables
 from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.results import Results
 from benchmarks.detection.workspace import Workspace
@@ -31,6 +31,7 @@ def main() -> None:
         for result in chain(planted, runs.clean(runner, workspace, clean.cases(), wanted)):
             results.add(result)
             print(f"{result.id}: {result.verdict}", file=sys.stderr)
+    print(tables.render(results.by_id))
 
 
 if __name__ == "__main__":

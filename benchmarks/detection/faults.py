@@ -48,6 +48,7 @@ _BLOCK, _HEAD = "model.layers.1", "lm_head"
 _ATTENTION, _MLP, _NORM = f"{_BLOCK}.self_attn", f"{_BLOCK}.mlp", f"{_BLOCK}.input_layernorm"
 _ROTARY = "model.layers.0.self_attn"  # all layers share one table
 _FIRST_MLP, _CONV = "model.layers.0.mlp", "model.layers.0.conv"
+_TOO_WIDE = _misread(intermediate_size=4096)
 _FLOAT32 = ("float32",)
 _OTHER_MEAN = {"vllm": {"mm_processor_kwargs": {"image_mean": [0.4, 0.4, 0.4]}}}
 
@@ -59,7 +60,8 @@ FAULTS = (
     Fault("spaces_merged", _P, None, "The tokenizer merges runs of spaces"),
     Fault("no_generation_prompt", _P, None, "The chat template leaves out the assistant's turn"),
     Fault("image_mean", _P, None, "Pixels are centred on 0.4", "llava", _OTHER_MEAN, ("vllm",)),
-    Fault("mlp_too_wide", _L, _FIRST_MLP, "The MLP is built too wide to load", args=_misread(intermediate_size=4096)),
+    # SGLang pads the tensors with zeros, and so computes the right function.
+    Fault("mlp_too_wide", _L, _FIRST_MLP, "The MLP is built too wide to load", args=_TOO_WIDE, engines=("vllm",)),
     Fault("repacking_raises", _L, _MLP, "Repacking down_proj asks for a scale that it lacks"),
     Fault("attention_scale", _S, _ATTENTION, "Attention scale x1.1"),
     Fault("gelu_for_silu", _S, _MLP, "GELU for SiLU"),

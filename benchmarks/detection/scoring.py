@@ -1,0 +1,42 @@
+"""What each of the four rules makes of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from benchmarks.detection.faults import Fault
+from benchmarks.detection.results import Result
+from difftest.findings import Stage, Verdict
+
+LOG_PROBABILITY_LIMIT, LAYER_LIMIT = 0.05, 0.045
+
+
+def alarmed(result: Result) -> bool:
+    return result.verdict in (Verdict.DIVERGED, Verdict.CRASHED)
+
+
+def named(fault: Fault, result: Result) -> bool:
+    """Whether difftest's first divergence is where the fault was planted."""
+    if not alarmed(result) or not result.causes:
+        return False
+    first = result.causes[0]
+    if fault.module is None:
+        return first.stage is fault.stage
+    location = first.location or ""
+    # A block's name begins those of all its parts, so only the weights and load stages may name something inside.
+    inside = first.stage in (Stage.WEIGHTS, Stage.LOAD) or result.verdict is Verdict.CRASHED
+    return first.layer == fault.layer and (
+        location == fault.module or (inside and location.startswith(f"{fault.module}."))
+    )
+
+
+def _beyond(result: Result, value: float | None, limit: float) -> bool:
+    return result.verdict is Verdict.CRASHED or (value is not None and not value <= limit)
+
+
+COMMON_RULES: dict[str, Callable[[Result], bool]] = {
+    "Top 5": lambda result: _beyond(result, None if result.top5 is None else 1 - result.top5, 0),
+    "Log-probabilities": lambda result: _beyond(result, result.gap, LOG_PROBABILITY_LIMIT),
+    "Layer outputs": lambda result: _beyond(result, result.layer_error, LAYER_LIMIT),
+}
+RULES = {"difftest": alarmed, **COMMON_RULES}
