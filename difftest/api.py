@@ -41,7 +41,7 @@ def run(
 ) -> Report:
     """As `difftest run`, but it prints and installs nothing. A bad target or case raises `DifftestError`."""
     overrides = Overrides(engines=[engines] if isinstance(engines, str) else list(engines))
-    cases = load_targets(map(os.fspath, targets), overrides)
+    cases = load_targets([os.fspath(target) for target in targets], overrides)
     folder, secrets = make_folder(None if out is None else Path(out), Path.cwd()), Secrets(cases)
     runs = [(case, dtype) for case in cases for dtype in case.dtypes]
     results = [secrets.hide(reported(untested(case, dtype), case, dtype, overrides)) for case, dtype in runs]

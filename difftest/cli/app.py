@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from difftest import __version__
-from difftest.cli import checkpoint, engines, gate, init, run, traces
+from difftest.cli import bisect, checkpoint, engines, gate, init, run, traces
 from difftest.cli.exits import Commands
 
 app = typer.Typer(
@@ -35,6 +35,7 @@ def _options(
 
 
 app.command()(run.run)
+app.command()(bisect.bisect)
 app.command()(gate.gate)
 app.command()(traces.capture)
 app.command()(traces.compare)

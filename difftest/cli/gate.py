@@ -33,12 +33,15 @@ def gate(
 
     Exit codes: 0 nothing is worse, 1 something is, 2 bad usage, 3 could not test.
     """
+    from difftest.case import is_case_file
     from difftest.cli.batch import Batch, close
     from difftest.gate import read_baseline
     from difftest.report.folder import make_folder
 
     if not targets and not reports:
         raise BadUsage("difftest gate needs a TARGET to run, or --from and the reports of finished runs.")
+    if any(is_case_file(baseline.absolute(), Path(target).absolute()) for target in targets or ()):
+        raise BadUsage(f"{baseline} would be taken for a case. Name the baseline {baseline.stem}.json.")
     known = read_baseline(baseline, may_be_new=update)
     if reports:
         if flags != CaseFlags() or served:

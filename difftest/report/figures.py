@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,25 +40,25 @@ def _depth(marks: list[dict[str, Any]]) -> dict[str, Any]:
         decade = min(high, math.log10(max(share, 10.0**low))) if math.isfinite(share) else high
         return round(_BOTTOM - (decade - low) / (high - low) * (_BOTTOM - _TOP), 1)
 
-    points = [
+    points: list[dict[str, Any]] = [
         {"x": round(LEFT + (index + 0.5) * step, 1), "y": height(share), "over": not share <= 1, "tip": _tip(mark)}
         for index, (mark, share) in enumerate(zip(marks, shares, strict=True))
     ]
     # The reference's own rounding can overflow too, and then says nothing.
     noises = [noise if math.isfinite(noise := float(mark["noise"])) else 0.0 for mark in marks]
     band = "".join(f"V{height(noise)}H{LEFT + (index + 1) * step:.1f}" for index, noise in enumerate(noises))
-    starts: dict[int, float] = {}
-    for mark, point in zip(marks, points, strict=True):
-        if mark["layer"] is not None:
-            starts[mark["layer"]] = point["x"]
+    middles: dict[int, float] = {}
+    for layer, run in itertools.groupby(zip(marks, points, strict=True), key=lambda pair: pair[0]["layer"]):
+        if layer is not None:
+            middles[layer] = round(statistics.fmean(point["x"] for _, point in run), 1)
     return {
         "points": points,
         "line": " ".join(f"{point['x']},{point['y']}" for point in points),
-        "band": f"M{LEFT},{_BOTTOM}{band}V{_BOTTOM}z",
+        "band": f"M{LEFT},{_BOTTOM}{band}V{_BOTTOM}z" if any(noises) else None,
         "limit": height(1),
         "bottom": _BOTTOM,
         "grid": [(height(10.0**decade), f"{10.0**decade:.7g}") for decade in range(low, high + 1)],
-        "ticks": [(x, layer) for layer, x in _spread(list(starts.items()))],
+        "ticks": [(x, layer) for layer, x in _spread(list(middles.items()))],
     }
 
 

@@ -27,12 +27,12 @@ def _blocks(results: Sequence[CaseResult], gate: GateOutcome | None) -> Iterator
     yield f"## difftest: {wording.summary(results)}\n"
     if gate:
         yield f"**{wording.gate_headline(gate).removesuffix(gate.baseline).strip()}** {_code(gate.baseline)}\n"
-        for change in gate.changes:
-            yield f"- **{change.level}** {_code(change.case)} {_code(change.engine)} {_code(change.message)}"
+        for level, *texts in wording.gate_rows(gate):
+            yield f"- **{level}** " + " ".join(map(_code, texts))
         yield ""
     names = list(dict.fromkeys(engine.name for result in results for engine in result.engines))
     yield "| Case |" + "".join(f" {_cell(name)} |" for name in names) + "\n|---|" + "---|" * len(names)
-    for result in results:
+    for result in sorted(results, key=lambda result: not any(e.verdict in wording.FAILING for e in result.engines)):
         verdicts = {engine.name: f"{VERDICT_SYMBOLS[engine.verdict]} {engine.verdict}" for engine in result.engines}
         yield f"| {_cell(result.id)} |" + "".join(f" {verdicts.get(name, '')} |" for name in names)
     ran = (f"{wording.release(e)} on {e.device}" for result in results for e in result.engines if e.device)

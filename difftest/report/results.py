@@ -64,7 +64,7 @@ def named(result: CaseResult, case: Case) -> CaseResult:
 
 
 def with_arguments(result: CaseResult, arguments: Iterable[str]) -> ReportedCase:
-    return ReportedCase(**vars(result) | {"arguments": list(arguments)})
+    return replace(ReportedCase(**vars(result)), arguments=list(arguments))
 
 
 def merge(parts: Sequence[CaseResult]) -> CaseResult:

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from difftest.findings import CaseResult, EngineResult, Verdict
 from difftest.report import wording
-from difftest.report.results import GateOutcome
+from difftest.report.results import UNFINISHED, GateOutcome
 from difftest.report.screen import inert
 from difftest.report.stage_table import VERDICT_STYLES, stage_table
 
@@ -46,15 +46,14 @@ def failures(results: Sequence[CaseResult]) -> list[Text]:
         Text(inert(f"{result.id}: {wording.headline(engine)}"), VERDICT_STYLES[engine.verdict])
         for result in results
         for engine in result.engines
-        if engine.verdict in wording.FAILING
+        if engine.verdict in wording.FAILING and engine.reason != UNFINISHED
     ]
 
 
 def gate_view(gate: GateOutcome) -> list[Text]:
     lines = [Text(inert(wording.gate_headline(gate) + "."), "bold red" if gate.exit_code else "bold green")]
-    for change in gate.changes:
-        line = f"  {change.level}: {change.case}, {change.engine}: {change.message}"
-        lines.append(Text(inert(line), _LEVEL_STYLES.get(change.level, "")))
+    for level, case, engine, message in wording.gate_rows(gate):
+        lines.append(Text(inert(f"  {level}: {case}, {engine}: {message}"), _LEVEL_STYLES.get(level, "")))
     return lines
 
 

@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from difftest.errors import ExitCode
-from difftest.findings import CaseResult, EngineResult, Finding, Gap, Verdict
+from difftest.findings import CaseResult, EngineResult, Finding, Gap, Stage, Verdict
 from difftest.report.results import GateOutcome
 
 FAILING = (Verdict.DIVERGED, Verdict.CRASHED, Verdict.ERROR)
 
 _CRASHES = ("exception", "hung", "killed")
+_NOT_BISECTED = ("served", "expect-not-met", "tolerance", "against-engine", "prefill-against-decode")
 _MAX_FINDINGS = 5
 _MAX_LOCATIONS = 3
 _AT_FAULT = {
@@ -32,6 +33,16 @@ def gate_headline(gate: GateOutcome) -> str:
         return f"Not everything could be tested, so nothing was written to {gate.baseline}"
     outcome = {ExitCode.OK: "passes", ExitCode.DIVERGED: "fails"}.get(gate.exit_code, "could not test everything")
     return f"The gate {outcome} against {gate.baseline}"
+
+
+def gate_rows(gate: GateOutcome) -> Iterator[tuple[str, str, str, str]]:
+    """Level, case, engine and message. A note that many cases share, such as a new version, is given once."""
+    alike: dict[tuple[str, str, str], list[str]] = {}
+    for change in gate.changes:
+        alike.setdefault((change.level, change.engine, change.message), []).append(change.case)
+    for (level, engine, message), cases in alike.items():
+        together = level == "note" and len(cases) > _MAX_LOCATIONS
+        yield from ((level, case, engine, message) for case in ([f"{len(cases)} cases"] if together else cases))
 
 
 def release(engine: EngineResult) -> str:
@@ -85,6 +96,7 @@ def other_findings(engine: EngineResult) -> Iterator[str]:
         for finding in (finding for finding in others if finding.severity == severity and not finding.consequence):
             alike.setdefault((_gist(finding), "" if finding.location else where(finding)), []).append(finding)
         for (gist, place), group in list(alike.items())[:_MAX_FINDINGS]:
+            gist = " ".join(filter(None, (gist, _AT_FAULT.get(group[0].at_fault))))
             yield f"{lead} {place or 'at ' + _listed([finding.location or '' for finding in group])}: {gist}"
         if len(alike) > _MAX_FINDINGS:
             yield f"{len(alike) - _MAX_FINDINGS} more of severity {severity} in the report."
@@ -134,7 +146,14 @@ def run_command(result: CaseResult) -> str | None:
 
 
 def bisect_command(result: CaseResult, engine: EngineResult) -> str | None:
-    return None
+    """Only where there are values to narrow: not for a crash, the checkpoint's files, or the run as served."""
+    first, arguments = engine.first_divergence, getattr(result, "arguments", None)
+    if not arguments or engine.verdict is not Verdict.DIVERGED or first is None:
+        return None
+    if first.stage in (Stage.CHECKPOINT, Stage.PROCESSOR, Stage.LOAD) or first.code in _NOT_BISECTED:
+        return None
+    arguments = arguments[:-1] if arguments[-1] == "--served" else arguments
+    return shlex.join(["difftest", "bisect", *arguments, "--engine", engine.name])
 
 
 def ranges(numbers: Sequence[int]) -> str:

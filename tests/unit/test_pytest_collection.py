@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -66,6 +67,15 @@ def test_a_session_that_compared_nothing_is_no_pass(project, workers):
         ("a-q-float32", "q", ["skipped"]),
         ("b-q", "q", ["skipped", "skipped"]),
     ]
+
+
+@pytest.mark.parametrize("options", [(), ("--dist", "loadgroup")])
+def test_the_engines_of_one_run_go_to_one_worker(project, options):
+    project.makeconftest(SKIP_ALL)
+    project.makefile(".yaml", **{f"cases/c/{name}": "model: a/b\ndtype: [bf16, fp32]" for name in "wxyz"})
+    done = project.runpytest_subprocess("cases/c", "-n", "2", "-v", *options)
+    ran = re.findall(r"^\[(gw\d)\].* (cases/\S+)::\w+\[(\w+)\] *$", done.stdout.str(), re.MULTILINE)
+    assert (len(ran), len(set(ran)), {worker for worker, *_ in ran}) == (16, 8, {"gw0", "gw1"})
 
 
 def test_a_mixed_session_keeps_the_exit_code_of_pytest(project):

@@ -46,7 +46,7 @@ def result(text="plain", error=0.5):
     plan = Plan(dtype="bfloat16", inputs=inputs, points=points, reference=text, token_text={"1": text})
     measures = {
         "profile": profile(Evidence(plan=plan, replay=Replay(series=series), processed=Processed(ids={text: [2]}))),
-        "settings": {"table": [{"setting": text, "layers": [0, 1, 2], "reference": 8, "engine": None}]},
+        "settings": {"table": [{"setting": text, "layers": "0-2", "reference": "8", "engine": "none", "same": False}]},
         "cache": {
             "shapes": [{"kind": text, "layers": [0], "reference": [2, 8], "allocated": [2, 4], "expected": None}]
         },
@@ -92,7 +92,10 @@ def test_the_page_shows_a_divergence_without_colour(show, tmp_path, error):
     page = show(read_report(tmp_path))
     assert page.locator("#matrix .verdict").all_inner_texts() == ["✓ match", "✗ diverged"]
     assert page.locator("h3").first.inner_text() == "✗ plain first diverges at plain"
-    assert page.locator(".command code").first.inner_text() == "difftest run plain"
+    assert page.locator(".command code").all_inner_texts() == [
+        "difftest run plain",
+        "difftest bisect plain --engine plain",
+    ]
     assert page.locator(".depth .over").text_content().startswith("plain.1: ")
     over, limit, clean = (
         page.locator(f".depth {shape}").first.bounding_box() for shape in (".over", ".limit", "circle")
