@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import difflib
 import importlib.metadata
 import mimetypes
@@ -88,6 +89,13 @@ def data_url(path: str) -> str:
     """The file as a client sends it, so that the engine does its own decoding."""
     kind = mimetypes.guess_type(path)[0] or "image/png"
     return f"data:{kind};base64,{base64.b64encode(Path(path).read_bytes()).decode()}"
+
+
+def import_ahead(*modules: str) -> None:
+    """For `preload`. Only a saving, so a module that this release lacks is passed over."""
+    for module in modules:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
 
 
 def on_cpu_route() -> bool:

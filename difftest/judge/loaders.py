@@ -28,6 +28,8 @@ def faults(evidence: Evidence) -> Iterator[Fault]:
                 kinds = ": complex before, and real after" if "complex" in before.dtype else ""
                 problem = f"{{it}} is {before.dtype} under the default loader and {held.dtype} under this one{kinds}."
                 # A real buffer may be rounded to the model's dtype before use anyway.
+                point = evidence.plan.point_of(where or "")
+                where = _under(evidence, point.name, name) if point and point.name == where else where
                 yield Fault("lossy-cast", where or name, subject, problem, bool(kinds) or held.parameter)
             elif before.dtype == held.dtype and (before.shape, before.checksum) != (held.shape, held.checksum):
                 problem = "{it} holds other values than under the default loader."
@@ -52,6 +54,12 @@ def _missing_attribute(evidence: Evidence, ours: Inventory, usual: Inventory) ->
         yield Fault(
             "missing-attribute", reference_name(evidence, module) or module, f"The engine's {module}", problem, True
         )
+
+
+def _under(evidence: Evidence, point: str, name: str) -> str:
+    """The engine's tensor `name`, which lies in `point`, spelt from that point down."""
+    module = next((aligned.modules[point] for aligned in evidence.aligned if point in aligned.modules), name)
+    return point + name.removeprefix(module)
 
 
 def _pairs(evidence: Evidence) -> list[tuple[Inventory, Inventory]]:

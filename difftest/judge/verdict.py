@@ -14,6 +14,7 @@ from difftest.judge import (
     load,
     logits,
     processor,
+    profile,
     routing,
     served,
     settings,
@@ -59,6 +60,7 @@ def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Ex
     for name, reason in evidence.replay.incomplete.items():
         result.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f'Input "{name}" was not compared in full: {reason}.'))
     result.gaps, result.notes = [*dict.fromkeys(result.gaps)], [*dict.fromkeys(result.notes)]
+    result.measures["profile"] = profile.profile(evidence)
     result.verdict, result.reason = _verdict(evidence, result)
     expect.apply(result, expectations)
     # A known divergence must not hide that the rest went unchecked. Other ids for an image do cut its input short.

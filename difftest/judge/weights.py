@@ -39,8 +39,10 @@ def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Fi
         effects = [finding for finding in observed if _accounts_for(plan, fault.location, finding, shown)]
         if fault.certain or effects:
             groups[fault.code, re.sub(r"\d+", "*", fault.subject)].append((fault, effects))
+        elif plan.reference is None:  # nothing could have shown an effect
+            outcome.findings.append(replace(_finding(plan, fault, [], ""), severity="warning", at_fault="unknown"))
         elif fault.location is not None:
-            reason = f"{fault.problem.replace('{it}', 'A tensor of it')} No input showed an effect."
+            reason = f"{fault.problem.replace('{it}', 'One of its tensors')} No input showed an effect."
             point = plan.point_of(fault.location)
             outcome.gaps.append(
                 Gap(stage=Stage.WEIGHTS, location=point.name if point else fault.location, reason=reason)

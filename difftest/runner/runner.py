@@ -34,7 +34,7 @@ class Runner:
     ) -> None:
         logs = out.absolute() / "logs"
         self._answers: dict[str, bool] = {}
-        self._consent, self._require_gpu, self._served = consent, require_gpu, served
+        self._consent, self._require_gpu, self.served = consent, require_gpu, served
         self.bench = Bench(logs, Workers(logs), self._ask_once, progress)
         self.on_evidence: Callable[[Case, CaseResult, EngineResult, Evidence], None] = lambda *seen: None
         """Sees all that the judge will be given, just before it is."""
@@ -125,7 +125,7 @@ class Runner:
                 with tempfile.TemporaryDirectory(dir=reference.scratch) as folder:
                     trial = Trial(self.bench, reference, setup, Path(folder))
                     engine.log = str(trial.log)
-                    evidence = trial.run(as_served=self._served)
+                    evidence = trial.run(as_served=self.served)
                 self.on_evidence(case, result, engine, evidence)
                 conclude(evidence, engine, case.expect)
             except (CouldNotTest, OSError) as error:

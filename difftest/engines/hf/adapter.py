@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from difftest.engines.base import Adapter, MediaSink, describe_processor
+from difftest.engines.base import Adapter, MediaSink, describe_processor, import_ahead
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
 
@@ -16,9 +16,13 @@ class TransformersAdapter(Adapter):
 
     @classmethod
     def preload(cls) -> None:
-        from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, PreTrainedModel  # noqa: F401
-
-        import difftest.engines.hf.jobs  # noqa: F401
+        import_ahead(
+            "difftest.engines.hf.jobs",
+            "difftest.checkpoint.check.sequence",
+            "difftest.checkpoint.tiny.fresh",
+            "transformers.models.auto.processing_auto",
+            "transformers.models.llama.modeling_llama",
+        )
 
     def __init__(self, launch: Launch) -> None:
         from difftest.checkpoint.architecture import parameter_names

@@ -44,7 +44,21 @@ class Injection:
         """-> the engine's shape and the reference's."""
         self.order: dict[str, int] = {}
         self._points, self._captured, self._released = points, captured, released
+        self._scale: float | None = None
         self._chosen: dict[tuple[str, str, int], str] = {}
+
+    def find_stream_scale(self, blocks: dict[str, torch.Tensor]) -> float | None:
+        """An engine may keep its whole residual stream scaled, against overflow, since every norm undoes that.
+
+        `blocks`: the outputs of the reference running alone. No single fault scales the last one and nothing else.
+        """
+        for name, ours in [*blocks.items()][-1:]:
+            slots = {slot: self._captured.rows(f"{name}|{slot}|0") for slot in readings.SLOTS["out"]}
+            slots = {slot: [r.where(r.positions < len(ours)) for r in ranks] for slot, ranks in slots.items() if ranks}
+            for positions in [ranks[0].positions for ranks in slots.values()][:1]:
+                values = {s: [r.values for r in ranks if len(r.values) == len(positions)] for s, ranks in slots.items()}
+                self._scale = readings.stream_scale(readings.readings(values), ours[positions])
+        return self._scale
 
     @contextmanager
     def into(
@@ -94,6 +108,8 @@ class Injection:
         values = {slot: [r.values for r in ranks if len(r.values) == len(rows)] for slot, ranks in slots.items()}
 
         candidates = list(readings.readings(values))
+        if self._scale and not point.tower and (point.kind, side) != ("block", "in"):
+            candidates += [candidate.divided_by(self._scale) for candidate in candidates]
         chosen = self._chosen.get((point.name, side, call))
         reading = readings.best([c for c in candidates if c.name == chosen] or candidates, reference)
         if reading is None:

@@ -6,12 +6,13 @@ the input of a later point.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 
 SLOTS = {"in": ("in", "in.added"), "out": ("out", "out.residual", "out.stream")}
+_SCALED_MISFIT = 0.02
 
 
 def relative_error(values: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
@@ -33,6 +34,9 @@ class Reading:
     name: str
     copies: list[torch.Tensor]
     """More than one where the ranks should each hold the whole value, and they differ."""
+
+    def divided_by(self, scale: float) -> Reading:
+        return Reading(f"scaled {self.name}", [copy.float() / scale for copy in self.copies])
 
     def worst(self, reference: torch.Tensor) -> tuple[torch.Tensor, int | None]:
         if len(self.copies) == 1:
@@ -69,6 +73,15 @@ def constant_factor(values: torch.Tensor, reference: torch.Tensor) -> float | No
     factor = float(((values * reference).sum(1) / reference.square().sum(1)).nanmedian())
     explained = abs(factor - 1) > 1e-4 and misfit(values, reference * factor) < 0.4 * misfit(values, reference)
     return factor if explained else None
+
+
+def stream_scale(candidates: Iterable[Reading], reference: torch.Tensor) -> float | None:
+    """A factor well away from 1 that, by itself, turns the reference into one of the readings."""
+    for values in (reading.copies[0] for reading in candidates if reading.copies[0].shape == reference.shape):
+        factor = constant_factor(values, reference) if len(values) else None
+        if factor and not 0.8 < factor < 1.25 and misfit(values, reference * factor) < _SCALED_MISFIT:
+            return 1 / round(1 / factor, 2) if factor < 1 else round(factor, 2)  # a config's figure, less the noise
+    return None
 
 
 def _over_ranks(name: str, ranks: list[torch.Tensor]) -> Iterator[Reading]:

@@ -85,6 +85,8 @@ class _Measurement:
             agreement.run_alone(self._reference, plan, planned, length, dtype, self._encoded)
             for dtype in dict.fromkeys((_ORACLE, plan.dtype))
         ]
+        if scale := injection.find_stream_scale(alone[0].blocks):
+            replay.notes.append(f"The engine keeps its residual stream scaled by {scale:.2g}, which its norms undo.")
         rounded: dict[tuple[str, str, int], torch.Tensor] = {}
         drift: dict[str, float] = {}
 

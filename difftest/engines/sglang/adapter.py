@@ -17,6 +17,7 @@ from difftest.engines.base import (
     data_url,
     describe_processor,
     forced_tokens,
+    import_ahead,
     messages_with,
     on_cpu_route,
     other_platform,
@@ -49,7 +50,7 @@ class SglangAdapter(Adapter):
     @classmethod
     def preload(cls) -> None:
         plugin.register()
-        import sglang.srt.entrypoints.openai.serving_chat  # noqa: F401
+        import_ahead("sglang.srt.entrypoints.openai.serving_chat", "sglang.srt.dllm.algorithm.base")
         from sglang.srt.entrypoints import engine
 
         # Engine insists on spawn, and has no setting for it.

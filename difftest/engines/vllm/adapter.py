@@ -17,6 +17,7 @@ from difftest.engines.base import (
     data_url,
     describe_processor,
     forced_tokens,
+    import_ahead,
     messages_with,
     on_cpu_route,
     other_platform,
@@ -46,8 +47,12 @@ class VllmAdapter(Adapter):
     @classmethod
     def preload(cls) -> None:
         plugin.register()
-        from vllm import LLM  # noqa: F401
-
+        import_ahead(
+            "vllm.entrypoints.llm",
+            "vllm.entrypoints.common.cli_args",
+            "vllm.model_executor.models.transformers",
+            "vllm.model_executor.layers.quantization.online.base",
+        )
         _inspect_models_here()
 
     def __init__(self, launch: Launch) -> None:
