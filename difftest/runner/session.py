@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import selectors
 import socket
 import time
 from pathlib import Path
@@ -15,6 +16,8 @@ from difftest.trace import records
 from difftest.trace.capture import Crash
 
 _IMPORT_SECONDS = 900
+_GRACE_SECONDS = 10
+"""For an engine to say how it lost a process."""
 
 
 class JobFailed(Exception):
@@ -48,6 +51,7 @@ class Session:
         try:
             self._jobs.settimeout(max(0.001, self._deadline - time.monotonic()))
             self._jobs.sendall(json.dumps({"job": job, "arguments": arguments}, default=str).encode() + b"\n")
+            self._wait_for_reply()
             line = self._replies.readline()
         except TimeoutError:
             raise JobFailed(self._aftermath.hung(self._pid, self._seconds)) from None
@@ -73,6 +77,20 @@ class Session:
         for stream in (self._replies, self._status, self._jobs, self._lifeline):
             stream.close()
         self._aftermath.close()
+
+    def _wait_for_reply(self) -> None:
+        """An engine can wait for ever on a process that has died, which is no hang and is not worth the timeout."""
+        lost = None
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._jobs, selectors.EVENT_READ)
+            while not selector.select(0.25):
+                now = time.monotonic()
+                if lost is None and self._aftermath.lost_a_process():
+                    lost = now
+                if lost is not None and now > min(lost + _GRACE_SECONDS, self._deadline):
+                    raise JobFailed(self._aftermath.killed(self._pid, None))
+                if now > self._deadline:
+                    raise TimeoutError
 
     def _exit_code(self) -> int | None:
         with contextlib.suppress(OSError, ValueError):
