@@ -57,16 +57,18 @@ class Clean:
 
 
 def cases() -> Iterator[Clean]:
-    for dtype in DTYPES:
-        yield from (Clean(family, dtype, 0, "default") for family in (*SEEN, *UNSEEN))
+    """Ordered so that a run that is cut short has still seen every family and dtype."""
     for dtype in DTYPES[:2]:
         for family in ("qwen3", "llama"):
             inputs = [{"name": "long", "token_ids": random.Random(family).choices(_IDS, k=_LONG)}]
             yield Clean(family, dtype, 0, str(_LONG), {"max_position_embeddings": 2 * _LONG}, {"inputs": inputs})
-    for dtype in DTYPES:
-        yield from (Clean(family, dtype, 0, "default", keys={"layers": 4}) for family in TRAINED)
-    for seed, dtype in enumerate(DTYPES, 1):
-        yield from (seeded(family, dtype, seed) for family in (*SEEN, *UNSEEN))
+    for turn in range(2 * len(DTYPES)):
+        for index, family in enumerate((*UNSEEN, *SEEN)):
+            number = (index + turn // 2) % len(DTYPES)
+            dtype = DTYPES[(number + turn % 2) % len(DTYPES)]
+            yield Clean(family, dtype, 0, "default") if turn % 2 else seeded(family, dtype, number + 1)
+        if turn < len(DTYPES):
+            yield from (Clean(family, DTYPES[turn], 0, "default", keys={"layers": 4}) for family in TRAINED)
 
 
 def seeded(family: str, dtype: str, seed: int) -> Clean:
