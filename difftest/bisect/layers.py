@@ -18,7 +18,8 @@ from difftest.judge import Evidence
 from difftest.trace.inside import Inside, Mend, Site, spans
 from difftest.trace.plan import Plan, within
 
-_AT_A_TIME = 3
+_FIRST = 3
+"""Where many blocks diverge, so many are opened first. One fault in every layer is common, and need not be traced."""
 
 
 class LayerSearch:
@@ -42,6 +43,18 @@ class LayerSearch:
             if self._suspects() or self._places(self._blames()) != self._places(self.blames):
                 self._narrow()
 
+    def doubtful(self) -> list[str]:
+        """The blocks, and the modules outside them, that diverge."""
+        outer = [point for point in self._plan.points if point.block is None]
+        places = {finding.location or "" for finding in reading.observed(self.evidence)}
+        first_block = next((point for point in outer if point.kind == "block" and not point.tower), None)
+        return [
+            point.name
+            for point in outer
+            if any(within(place, point.name) for place in places)
+            or (point is first_block and self._plan.embedding in places)
+        ]
+
     def _survey(self, *, whole: bool) -> None:
         boundaries = Question(asked="Block boundaries")
         look = self._prober.everything(self._where) if whole else self._prober.look([boundaries], self._where)[0]
@@ -49,15 +62,16 @@ class LayerSearch:
 
     def _narrow(self) -> bool:
         """Returns whether the faults that it found account for the logits."""
-        guessed = False
-        while pending := self._suspects():
-            batch, rest = pending[:_AT_A_TIME], pending[_AT_A_TIME:]
+        pending = self._suspects()
+        batch, rest = (pending[:_FIRST], pending[_FIRST:]) if len(pending) > 2 * _FIRST else (pending, [])
+        if batch:
             self._examine(batch)
-            if len(rest) > _AT_A_TIME and not guessed and (likewise := self._likewise(batch, rest)):
-                guessed = True
-                self.blames = [b for b in self._blames() if self._block(b) not in rest] + likewise
-                if proof.prove(self._prober, self._journal, self.blames) and likewise[-1].fault.confirmed:
-                    return True
+        if rest and (likewise := self._likewise(batch, rest)):
+            self.blames = [blame for blame in self._blames() if self._block(blame) not in rest] + likewise
+            if proof.prove(self._prober, self._journal, self.blames) and likewise[-1].fault.confirmed:
+                return True
+        while pending := self._suspects():
+            self._examine(pending)
         self.blames = self._blames()
         return proof.prove(self._prober, self._journal, self.blames)
 
@@ -66,15 +80,17 @@ class LayerSearch:
             found = naming.blames(look.evidence, reading.observed(look.evidence, blocks), look.insides)
             return "; ".join(f"{b.fault.part} of {b.fault.within} is wrong" for b in found) or "its parts agree"
 
-        (look,) = self._prober.look([Question(asked=f"Inside {', '.join(blocks)}", blocks=blocks)], words)
+        asked = f"Inside {', '.join(blocks[:_FIRST])}" + (f" and {len(blocks) - _FIRST} more" * (len(blocks) > _FIRST))
+        (look,) = self._prober.look([Question(asked=asked, blocks=blocks, doubtful=self.doubtful())], words)
         self.examined += blocks
         self._insides |= look.insides
         if not self.whole and look.evidence.replay.series:
             self.evidence = reading.merged(self.evidence, look.evidence, blocks)
 
     def _suspects(self) -> list[str]:
-        blocks = (reading.block_of(self._plan, finding.location) for finding in reading.observed(self.evidence))
-        return [block for block in dict.fromkeys(blocks) if block and block not in self.examined]
+        """The blocks that diverge and have not been opened, down the model."""
+        blocks = {point.name for point in self._plan.points if point.kind == "block"}
+        return [name for name in self.doubtful() if name in blocks and name not in self.examined]
 
     def _blames(self) -> list[Blame]:
         return naming.blames(self.evidence, reading.observed(self.evidence), self._insides)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any
 
 from difftest.bisect import reading
@@ -36,6 +35,8 @@ class Question:
     asked: str
     blocks: Sequence[str] = ()
     """Look inside these. With none, look at the boundaries of all."""
+    doubtful: Sequence[str] = ()
+    """The blocks, and the modules outside them, that may be wrong too."""
     inputs: list[PlannedInput] | None = None
     """In place of the case's."""
 
@@ -99,7 +100,7 @@ class Prober:
             self._plans += 1
             plan_file = self.engine.folder / f"plan-{self._plans}.json"
             records.write(plan_file, replace(self.plan, inputs=question.inputs, paths=[]))
-        return self.engine.run(_watch(self.plan, question.blocks), plan_file)
+        return self.engine.run(_watch(self.plan, question.blocks, question.doubtful), plan_file)
 
     def _measure(self, question: Question, ran: Ran) -> Look:
         evidence = replace(gather(self._reference, ran.capture, ran.crash, ran.plan_file), version=self.engine.version)
@@ -120,15 +121,18 @@ class Prober:
         return self._reference.call(f"{_JOBS}:{job}", folder=self._reference.scratch, plan=plan_file, **arguments)
 
 
-def _watch(plan: Plan, blocks: Sequence[str]) -> Watch:
+def _watch(plan: Plan, blocks: Sequence[str], doubtful: Sequence[str]) -> Watch:
+    outer = [point.name for point in plan.points if point.block is None]
     if not blocks:
-        return Watch(points=[point.name for point in plan.points if point.block is None], compact=True, sampled=True)
-    outer = [point for point in plan.points if point.block is None]
-    # What enters a block is what the one before it gave. A tower's last module feeds the first block of text.
-    before = [earlier.name for earlier, point in pairwise(outer) if point.name in blocks]
-    parts = [point for point in plan.points if point.block in blocks]
+        return Watch(points=outer, compact=True, sampled=True)
+    # The replay tells what an engine's tensor means by how well it fits, so it must keep in step with the engine
+    # through every earlier fault. Before the first, the reference running alone is close enough.
+    last = max(map(outer.index, blocks))
+    opened = [name for name in outer[: last + 1] if name in blocks or name in doubtful]
+    stretch = outer[max(0, outer.index(opened[0]) - 1) : last + 1]
+    inside = [point for point in plan.points if point.block in blocks and not point.tower]
     return Watch(
-        points=[*before, *blocks, *(part.name for part in parts)],
-        caches=sorted({part.layer for part in parts if not part.tower and part.layer is not None}),
-        inside=[part.name for part in parts if not part.tower],
+        points=[*stretch, *(point.name for point in plan.points if point.block in opened)],
+        caches=sorted({part.layer for part in inside if part.layer is not None}),
+        inside=[part.name for part in inside],
     )

@@ -74,7 +74,7 @@ class Search:
             first = result.first_divergence
             # Token ids would bypass the processor that is at fault.
             if search.blames and first is not None and first.stage is not Stage.PROCESSOR:
-                details.shrunk = shrink(prober, search.blames[0])
+                details.shrunk = shrink(prober, search.blames[0], search.doubtful())
         if self._require_gpu and result.device == "cpu" and result.verdict is Verdict.MATCH:
             result.verdict, result.reason = Verdict.ERROR, "--require-gpu is set, and the engine ran on the CPU."
         details.faults = [blame.fault for blame in search.blames]

@@ -27,7 +27,7 @@ class Cut:
 Shows = Callable[[Sequence[Cut]], list[bool]]
 
 
-def shrink(prober: Prober, blame: Blame) -> Shrunk | None:
+def shrink(prober: Prober, blame: Blame, doubtful: Sequence[str]) -> Shrunk | None:
     """None if no input of text shows the fault when it runs alone."""
     fault, inputs = blame.fault, {planned.name: planned for planned in prober.plan.inputs}
     names = [name for name in blame.starts if not inputs[name].images]
@@ -39,14 +39,13 @@ def shrink(prober: Prober, blame: Blame) -> Shrunk | None:
 
     def same(look: Look) -> bool:
         found = naming.blames(look.evidence, reading.observed(look.evidence, blocks), look.insides)
-        # One token cannot tell an expert from the others that it goes to, and so is no reproduction of that one.
         return any((b.fault.location, b.fault.part) == (fault.location, fault.part) for b in found)
 
     def question(cut: Cut) -> Question:
         planned = PlannedInput(name="shrunk", ids=ids[cut.start : cut.decode], decode_ids=ids[cut.decode : cut.end])
         decoded = f", the last {cut.end - cut.decode} in decode" if cut.decode < cut.end else ""
         asked = f'Tokens {cut.start}-{cut.end - 1} of "{source.name}" alone{decoded}'
-        return Question(asked=asked, blocks=blocks, inputs=[planned])
+        return Question(asked=asked, blocks=blocks, doubtful=doubtful, inputs=[planned])
 
     def shows(cuts: Sequence[Cut]) -> list[bool]:
         looks = prober.look([*map(question, cuts)], lambda look: "the same fault" if same(look) else "not that fault")
