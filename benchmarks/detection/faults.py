@@ -48,7 +48,7 @@ _BLOCK, _HEAD = "model.layers.1", "lm_head"
 _ATTENTION, _MLP, _NORM = f"{_BLOCK}.self_attn", f"{_BLOCK}.mlp", f"{_BLOCK}.input_layernorm"
 _ROTARY = "model.layers.0.self_attn"  # all layers share one table
 _FIRST_MLP, _CONV = "model.layers.0.mlp", "model.layers.0.conv"
-_TOO_WIDE = _misread(intermediate_size=4096)
+_TOO_WIDE, _TIED = _misread(intermediate_size=4096), _misread(tie_word_embeddings=True)
 _FLOAT32 = ("float32",)
 _OTHER_MEAN = {"vllm": {"mm_processor_kwargs": {"image_mean": [0.4, 0.4, 0.4]}}}
 
@@ -82,7 +82,8 @@ FAULTS = (
     Fault("unused_embedding_zeroed", _W, "model.embed_tokens", "The embedding of the last token id is zero"),
     Fault("expert_weight_scaled", _W, _MLP, "One expert's down projection x1.25", "mixtral"),
     Fault("mlp_cut_short", _W, _FIRST_MLP, "The loader takes part of the MLP", args=_misread(intermediate_size=64)),
-    Fault("head_tied", _W, _HEAD, "An untied head is tied", args=_misread(tie_word_embeddings=True)),
+    # vLLM sees that the checkpoint's head differs, and unties it again.
+    Fault("head_tied", _W, _HEAD, "An untied head is tied", args=_TIED, engines=("sglang",)),
     Fault("down_proj_kernel_scaled", _A, _MLP, "down_proj's result x1.02, with the right weight"),
     Fault("down_proj_input_fp8", _A, _MLP, "down_proj's input through FP8"),
     Fault("norm_kernel_epsilon", _A, _NORM, "A norm's kernel uses 1e-6, while its module says 1e-5"),
