@@ -1,0 +1,48 @@
+"""Cases with several set-ups, each with a patch from this folder. They share one checkpoint and one reference."""
+
+import contextlib
+import ipaddress
+from pathlib import Path
+
+import psutil
+import yaml
+
+INPUTS = [{"name": f"{length} ids", "token_ids": list(range(length, 2 * length))} for length in (70, 20, 12)]
+"""One goes alone and two together, unchunked, so a step of one or two rows is a decode step."""
+
+
+def setup(engine, patch, **keys):
+    """`patch` is ``FILE:FUNCTION``."""
+    file, _, function = patch.partition(":")
+    return {"engine": engine, "patch": f"{Path(__file__).with_name(file)}.py:{function}", **keys}
+
+
+def case_file(folder, setups, model="qwen3", layers=2, **keys):
+    tiny = {"tiny": model, "config": {"num_hidden_layers": layers} if layers else {}}
+    content = {"model": tiny, "dtype": "float32", "engines": setups, "inputs": INPUTS, "decode_steps": 3}
+    content |= {"paths": ["batch"], **keys}
+    path = folder / f"{folder.name}.yaml"
+    path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")
+    return path
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def writing_to(log):
+    """An engine's processes, whoever their parent now is: they all inherit its log."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{process.pid}/fd/2").readlink() == Path(log):
+                found.append(process)
+    return found
+
+
+def listening_beyond_loopback(processes):
+    addresses = [c.laddr for p in processes for c in p.net_connections("inet") if c.status == psutil.CONN_LISTEN]
+    parsed = [(address, ipaddress.ip_address(address.ip)) for address in addresses]
+    return [address for address, ip in parsed if not (getattr(ip, "ipv4_mapped", None) or ip).is_loopback]
