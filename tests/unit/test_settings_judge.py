@@ -82,6 +82,11 @@ def test_a_window_does_not_account_for_what_differs_inside_it():
     assert ([finding.position for finding in outcome.findings], explained) == ([None], [])
 
 
+def test_a_slight_difference_does_not_account_for_a_gross_error():
+    assert judged(Setting.ROUTED_SCALE, 2.5, 2.501, wrong={0: 0})[1] == []
+    assert len(judged(Setting.ROUTED_SCALE, 2.5, 5.0, wrong={0: 0})[1]) == 1
+
+
 def test_many_layers_are_one_finding_at_the_first():
     outcome, explained = judged(Setting.WINDOW, 32, 33, layers=6, wrong={2: 32, 4: 35})
     (finding,) = outcome.findings

@@ -71,6 +71,8 @@ class EngineTables:
     def _read_stored(self, settings: Settings, point: str, rotary: Any) -> None:
         cache = rotary.cos_sin_cache
         positions = [position for position in self._positions if position < len(cache)]
+        if not positions:  # a table that is filled on first use
+            return
         cos, sin = (half.tolist() for half in cache[positions].flatten(1).float().chunk(2, -1))
         dtype = str(cache.dtype).removeprefix("torch.")
         settings.put_table(point, RotaryTable(positions=positions, cos=cos, sin=sin, dtype=dtype))

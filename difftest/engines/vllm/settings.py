@@ -33,7 +33,8 @@ def _attention(settings: Settings, point: str, module: Any) -> None:
 
 def _routing(settings: Settings, point: str, module: Any) -> None:
     for name, runner in module.named_modules():
-        if not hasattr(router := getattr(runner, "router", None), "select_experts"):
+        router: Any = getattr(runner, "router", None)
+        if not hasattr(router, "select_experts"):
             continue
         settings.put(point, Setting.TOP_K, router.top_k)
         put_fused_activation(settings, point, runner.routed_experts.activation.value, name)

@@ -24,6 +24,8 @@ _TAKEN_AT_FACE_VALUE = (
     Setting.TOP_K,
 )
 """The others can be made up for elsewhere: a scale in the query, a pair style in the order of the weights."""
+_WELL_ESTIMATED, _AMPLIFICATION = (Setting.ACTIVATION, Setting.ROUTED_SCALE), 25
+"""An error that many times the estimate has another cause, which must not pass as this one's consequence."""
 _REACH_THE_CACHE = (Setting.ROTARY, Setting.PAIRS, Setting.EPSILON, Setting.HEADS, Setting.HEAD_SIZE, Setting.TIME_STEP)
 
 
@@ -62,7 +64,9 @@ class Guard:
         agreed = bool(outputs) and all(item.score.first is None for item in outputs)
         size = effect(pair, length, self._magnitudes.get(pair.point, {}).get(pair.setting))
         refuted = agreed and size > MUST_SHOW[self._plan.dtype]
-        return Weighed(pair, [] if refuted else effects, agreed, refuted, length)
+        worst = max((max(item.series.error, default=0.0) for item in outputs), default=0.0)
+        too_small = pair.setting in _WELL_ESTIMATED and worst > _AMPLIFICATION * size
+        return Weighed(pair, [] if refuted or too_small else effects, agreed, refuted, length)
 
 
 def _can_follow(finding: Finding, pair: Pair, seen_at: str) -> bool:

@@ -113,7 +113,7 @@ def table(pairs: Iterable[Pair], plan: Plan) -> list[dict[str, Any]]:
     rows: dict[tuple[Setting, bool, tuple[str, str], bool], list[int | None]] = defaultdict(list)
     for pair in pairs:
         point = points.get(pair.point)
-        rows[pair.setting, bool(point and point.tower), pair.shown, pair.same].append(point and point.layer)
+        rows[pair.setting, bool(point and point.tower), pair.shown, pair.same].append(point.layer if point else None)
     return [
         {
             "setting": WORDS[setting].name + (" (vision)" if tower else ""),
