@@ -10,7 +10,8 @@ from typing import Any
 from difftest.bisect import reading
 from difftest.bisect.engine import Engine, Ran
 from difftest.bisect.journal import Journal
-from difftest.judge import Evidence
+from difftest.findings import Finding
+from difftest.judge import Evidence, activations
 from difftest.runner.reference import Reference
 from difftest.runner.trial import gather
 from difftest.trace import records
@@ -19,8 +20,8 @@ from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Series
 
 _JOBS = "difftest.engines.hf.inside.jobs"
-_INPUTS_INSIDE = 16
-"""Beyond those that show a finding. Telling one expert from another takes many tokens."""
+_MORE_INPUTS, _MORE_FOR_EXPERTS = 2, 16
+"""Beyond those that a finding names. Telling one expert from another takes many tokens."""
 
 
 @dataclass(kw_only=True)
@@ -106,11 +107,10 @@ class Prober:
         evidence = replace(gather(self._reference, ran.capture, ran.crash, ran.plan_file), version=self.engine.version)
         look = Look(evidence=evidence)
         findings = reading.observed(replace(evidence, tolerance=None), question.blocks) if question.blocks else []
-        names = [planned.name for planned in evidence.plan.inputs][:_INPUTS_INSIDE]
         for finding in findings:
             point = self.plan.point_of(finding.location or "")
             if point and point.kind == "part" and not point.tower and point.name not in look.insides:
-                inputs = [*names, *(other.input for other in findings if other.input)]
+                inputs = _telling_inputs(evidence, point.name, [f for f in findings if f.location == point.name])
                 where = {"root": ran.capture.root, "job": ran.capture.job, "released": evidence.misaligned}
                 measured = self._call("inside", ran.plan_file, part=point.name, inputs=inputs, **where)
                 look.insides[point.name] = records.build(Inside, measured)
@@ -119,6 +119,14 @@ class Prober:
 
     def _call(self, job: str, plan_file: Any, /, **arguments: Any) -> Any:
         return self._reference.call(f"{_JOBS}:{job}", folder=self._reference.scratch, plan=plan_file, **arguments)
+
+
+def _telling_inputs(evidence: Evidence, part: str, findings: list[Finding]) -> list[str]:
+    """Each costs the reference a few passes. The longest on which the part diverges show the most."""
+    wrong = {i.series.input for i in activations.scored(evidence) if i.series.point == part and i.score.share > 1}
+    ranked = sorted(evidence.plan.inputs, key=lambda planned: (planned.name not in wrong, -len(planned.all_ids)))
+    more = _MORE_FOR_EXPERTS if any(routing.point == part for routing in evidence.replay.routings) else _MORE_INPUTS
+    return [*(finding.input for finding in findings if finding.input), *(planned.name for planned in ranked[:more])]
 
 
 def _watch(plan: Plan, blocks: Sequence[str], doubtful: Sequence[str]) -> Watch:

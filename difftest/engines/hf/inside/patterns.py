@@ -33,7 +33,7 @@ def describe(
         where += "" if _most(channels) else f"; channels {_listed(channels)} of each head's {head_size}"
     elif not _most(columns):
         where += f"; channels {_listed(columns)} of {len(columns)}"
-    shape = _shape(engine[:, columns], reference[:, columns]) or _growth(error, positions)
+    shape = _shape(engine[:, columns], reference[:, columns]) or _growth(error[bad], positions[bad])
     return [f"Affected: {where}.", *([shape] if shape else [])]
 
 
