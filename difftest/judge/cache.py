@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from difftest.checkpoint.keys import keys_with_value
@@ -22,7 +23,8 @@ def judge(evidence: Evidence) -> Outcome:
     dtype = evidence.plan.dtype
     # An engine may keep a cache in a narrower dtype than the model's.
     items = [Scored(s, rule.score(s, rule.coarser(dtype, s.dtype))) for s in evidence.replay.series if is_cache(s)]
-    foreign = _in_unknown_layouts(evidence, items)
+    sound = _right_in_decode(evidence)
+    foreign = _in_unknown_layouts(items, sound)
     judged = [
         item
         for item in items
@@ -33,7 +35,12 @@ def judge(evidence: Evidence) -> Outcome:
     for shape in shapes.values():
         outcome.compared += shape.expected is not None
         if shape.expected is not None and _sizes(shape.expected) != _sizes(shape.allocated):
-            outcome.timed.append((Moment(_AT_LOAD, shape.layer, False, 0, False, 0), _misshapen(evidence, shape)))
+            finding = _misshapen(evidence, shape)
+            if finding.location in sound:  # padding, or a layout of this device's that difftest does not know
+                finding = replace(
+                    finding, severity="warning", message=f"{finding.message}\nDecode agrees all the same."
+                )
+            outcome.timed.append((Moment(_AT_LOAD, shape.layer, False, 0, False, 0), finding))
     outcome.measures["shapes"] = _side_by_side(evidence, [*shapes.values()])
     outcome.gaps += _gaps(evidence, items, foreign)
     return outcome
@@ -45,11 +52,17 @@ def _describe(item: Scored, extent: str) -> dict[str, Any]:
     return {"code": f"cache-{series.side}", "location": series.point, "message": message}
 
 
-def _in_unknown_layouts(evidence: Evidence, items: list[Scored]) -> set[str]:
-    """Caches that are nothing like the reference's, while every decode step that read them was right."""
+def _right_in_decode(evidence: Evidence) -> set[str]:
+    """The points whose every output agreed, in decode too, where they read their cache."""
+    if evidence.plan.reference is None or evidence.crash is not None:
+        return set()
     outputs = [item for item in activations.scored(evidence) if item.series.side == "out"]
     decoded = {i.series.point for i in outputs if i.series.positions[-1] >= len(evidence.input(i.series.input).ids)}
-    sound = decoded - {item.series.point for item in outputs if item.score.first is not None}
+    return decoded - {item.series.point for item in outputs if item.score.first is not None}
+
+
+def _in_unknown_layouts(items: list[Scored], sound: set[str]) -> set[str]:
+    """Caches that are nothing like the reference's, while every decode step that read them was right."""
     alike = {i.series.key for i in items if not i.score.finite or statistics.median(i.series.error) < _UNRELATED}
     return {item.series.key for item in items if item.series.point in sound} - alike
 

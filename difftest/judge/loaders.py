@@ -18,7 +18,7 @@ def faults(evidence: Evidence) -> Iterator[Fault]:
     for ours, usual in _pairs(evidence):
         for name, held in ours.tensors.items():
             before = usual.tensors.get(name)
-            if before is None:
+            if before is None or (before.shape, before.checksum) == (held.shape, held.checksum):
                 continue
             where, subject = (
                 reference_name(evidence, name),
@@ -31,7 +31,7 @@ def faults(evidence: Evidence) -> Iterator[Fault]:
                 point = evidence.plan.point_of(where or "")
                 where = _under(evidence, point.name, name) if point and point.name == where else where
                 yield Fault("lossy-cast", where or name, subject, problem, bool(kinds) or held.parameter)
-            elif before.dtype == held.dtype and (before.shape, before.checksum) != (held.shape, held.checksum):
+            elif before.dtype == held.dtype:
                 problem = "{it} holds other values than under the default loader."
                 # A buffer may be scratch space that nothing has written yet.
                 yield Fault("changed-weight", where, subject, problem, held.parameter)

@@ -59,9 +59,11 @@ def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: C
         return Score(math.inf, math.inf, rows[first], "NaN or infinite", False, _beyond(rows, tokens))
     if rms(typical) <= 1 and max(tokens) <= 1:
         return Score(rms(typical), max(tokens), None, "", True)
-    # An error that is everywhere too large starts at its first row, though a later one is the first to stand out.
-    shares = typical if rms(typical) > 1 else tokens
-    first = next(index for index, share in enumerate(shares) if share > 1)
+    # An error that is everywhere a little too large starts at its first row, though a later one stands out first.
+    first = next((index for index, share in enumerate(tokens) if share > 1), len(tokens))
+    shares = tokens
+    if first and rms(typical[:first]) > 1:
+        shares, first = typical, next(index for index, share in enumerate(typical) if share > 1)
     size = f"off by up to {max(errors[first:]):.2g}"
     if dtype == "float32":
         size += f", where float32 rounding stays below {TOKEN_ERROR:g}"

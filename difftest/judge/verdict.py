@@ -57,7 +57,7 @@ def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Ex
             result.notes += outcome.notes
             if outcome.measures:
                 result.measures.setdefault(stage, {}).update(outcome.measures)
-    for name, reason in evidence.replay.incomplete.items():
+    for name, reason in () if evidence.crash else evidence.replay.incomplete.items():
         result.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f'Input "{name}" was not compared in full: {reason}.'))
     result.gaps, result.notes = [*dict.fromkeys(result.gaps)], [*dict.fromkeys(result.notes)]
     result.measures["profile"] = profile.profile(evidence)
@@ -81,6 +81,8 @@ def _describe_engine(evidence: Evidence, result: EngineResult) -> None:
     for ready in evidence.ready[:1]:
         result.device, result.attention_backend = ready.device, ready.attention_backend
         result.substitutes = ready.substitutes
+        if ready.device == "cuda" and evidence.plan.dtype == "float32":
+            result.notes.append("TF32 was turned off for this run, which a server in float32 may not do.")
 
 
 def _by_value(evidence: Evidence) -> list[tuple[Stage, Outcome]]:
@@ -115,7 +117,9 @@ def _with_consequences(observed: list[Finding], accounted_for: list[Finding], *,
         if spread and finding.stage is not Stage.LOGITS:
             continue
         same_module = any(
-            earlier.location == finding.location and (earlier.stage, earlier.code) != (finding.stage, finding.code)
+            earlier.severity == "error"
+            and earlier.location == finding.location
+            and (earlier.stage, earlier.code) != (finding.stage, finding.code)
             for earlier in marked
         )
         follows = spread or (whole_model and bool(marked)) or finding in accounted_for

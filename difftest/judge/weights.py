@@ -91,7 +91,8 @@ def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arriv
                 "lossy-cast", f"{{it}} is stored as {arrival.dtype}, and the engine's {where} is {arrival.cast}."
             )
             return
-        if arrival.changed:
+        # The shards of a fused layer each store their own shape, and the engine keeps just one.
+        if arrival.changed and not (tensor in plan.side_tensors and arrival.dtype == "int64"):
             yield fault(
                 "changed-weight", f"{{it}} was loaded into {where}, which no longer holds it: {arrival.changed}."
             )

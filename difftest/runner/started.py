@@ -93,7 +93,8 @@ def launch_for(reference: Reference, setup: Setup) -> Launch:
 def _root_cause(capture: Capture, seen: Crash) -> Crash:
     """What the process that ran the model wrote down, if it could. The session sees only the aftermath."""
     written = capture.crash()
-    if written is not None:
+    # When a rank is killed, the others only write down that they lost it.
+    if written is not None and not (seen.kind == "killed" and seen.frame):
         return replace(written, exception=written.exception or seen.exception)
     if seen.kind in ("hung", "killed") and capture.ready():
         return replace(seen, during="run")

@@ -35,9 +35,11 @@ class Trial:
     def run(self, *, as_served: bool = False) -> Evidence:
         reference, served_plan = self._reference, self._folder / "served.json"
         launch, usual, answers = launch_for(reference, self._setup), None, None
+        usual_also_crashed = True
         if launch.args.get("load_format", "auto") != "auto":
             args = {name: value for name, value in launch.args.items() if name not in _LOADER_ARGUMENTS}
-            usual, _ = self._capture(replace(launch, args=args, inventory=True), "default-loader")
+            usual, usual_crash = self._capture(replace(launch, args=args, inventory=True), "default-loader")
+            usual_also_crashed = usual_crash is not None
             launch = replace(launch, inventory=True, twin=str(usual.root))
         if as_served:
             with self._start(replace(launch, served=True), "served") as engine:
@@ -49,7 +51,7 @@ class Trial:
             capture = engine.capture(reference.plan_file)
             repeat = engine.capture(served_plan, "served") if answers and not answers.failure else None
         crash = engine.crash
-        if crash is not None and _speaks_of_dtype(crash, launch.dtype):
+        if crash is not None and _speaks_of_dtype(crash) and usual_also_crashed:
             crash, answers = self._as_refusal(crash, launch), None
 
         self._tell("replaying")
@@ -133,7 +135,12 @@ def gather(reference: Reference, capture: Capture, crash: Crash | None, plan_fil
     return evidence
 
 
-def _speaks_of_dtype(crash: Crash, dtype: str) -> bool:
-    deliberate = crash.kind == "raised" and (crash.source or "").startswith(("raise", "assert"))
-    short = {"float32": "fp32", "float16": "fp16|half", "bfloat16": "bf16"}[dtype]
-    return deliberate and bool(re.search(rf"\b({dtype}|{short}|dtype)\b", f"{crash.exception} {crash.source}", re.I))
+def _speaks_of_dtype(crash: Crash) -> bool:
+    """A check of the engine's that names a dtype, or a compiled kernel's word on what it supports.
+
+    Two tensors of different dtypes meeting in one operation is a fault, and no refusal.
+    """
+    deliberate = (crash.source or "").startswith(("raise", "assert"))
+    declines = deliberate or re.search(r"support|not implemented for", crash.exception, re.I)
+    names = r"\b(dtype|b?float(16|32)?|[bf][fp]16|fp32|half)\b"
+    return bool(crash.kind == "raised" and declines and re.search(names, f"{crash.exception} {crash.source}", re.I))

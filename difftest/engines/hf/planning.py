@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections import Counter
 from contextlib import ExitStack
@@ -125,7 +126,13 @@ def _survey(model: Any, plan: Plan, reference: Reference) -> None:
         raise NoReference(f"transformers filled {blank} at random.")
     tensors = headers(Path(reference.brief.checkpoint)) or model.state_dict()
     plan.parameters = {tensor: found for tensor, found in parameter_names(model, tensors).items() if found}
-    plan.side_tensors = [tensor for tensor in plan.parameters if weight_of(tensor)]
+    stored = sorted(
+        (tensor for tensor in plan.parameters if weight_of(tensor)), key=lambda t: math.prod(tensors[t].shape)
+    )
+    largest = {weight_of(tensor): tensor for tensor in stored}  # the packed values themselves, if there is no `.weight`
+    plan.side_tensors = [
+        tensor for tensor in stored if weight_of(tensor) in tensors or largest[weight_of(tensor)] != tensor
+    ]
     state = model.state_dict(keep_vars=True)
     sharers = Counter(id(value) for value in state.values())
     by_name = {point.name: point for point in plan.points}

@@ -17,10 +17,15 @@ def add_tensors(inventory: Inventory, model: torch.nn.Module) -> bool:
             inventory.tensors[name] = Held(
                 dtype=dtype_name(tensor),
                 shape=[*tensor.shape],
-                checksum=0 if tensor.is_meta else Fingerprint.of(tensor).checksum,
+                checksum=0 if tensor.is_meta else _checksum(tensor),
                 parameter=isinstance(tensor, torch.nn.Parameter),
             )
     return len(inventory.tensors) > known
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    """Of the values, so that a cast which changes none of them is no loss."""
+    return Fingerprint.of(tensor.detach().cpu().float() if tensor.is_floating_point() else tensor).checksum
 
 
 def attributes(model: torch.nn.Module) -> dict[str, list[str]]:

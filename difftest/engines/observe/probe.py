@@ -271,6 +271,7 @@ def apply_patch(patch: str | None, model: torch.nn.Module) -> None:
     file, _, name = patch.rpartition(":")
     try:
         function = runpy.run_path(file, run_name="difftest_patch")[name]
+        inspect.signature(function).bind(model)
     except Exception as error:
         raise BadUsage(f"The patch {patch} cannot be loaded: {type(error).__name__}: {error}") from error
     with torch.no_grad():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from difftest.engines.observe.calls import returned_values
 from difftest.engines.observe.settings_rotary import EngineTables
 from difftest.engines.observe.structure import has_parameters
 from difftest.trace import records
@@ -78,8 +80,28 @@ def norms(module: nn.Module) -> Iterator[tuple[str, nn.Module, float]]:
 
 
 def _read_epsilons(settings: Settings, point: str, module: nn.Module) -> None:
-    for name, _, epsilon in norms(module):
-        settings.put(point, Setting.EPSILON, epsilon, name)
+    for name, norm, epsilon in norms(module):
+        used = _measured_epsilon(norm, epsilon)
+        # The measurement is rough in 16 bits, so it overrules the attribute only where the two are far apart.
+        settings.put(point, Setting.EPSILON, epsilon if used is None or 0.5 < used / epsilon < 2 else used, name)
+
+
+def _measured_epsilon(norm: nn.Module, stated: float) -> float | None:
+    """What the kernel really adds: an input of size a comes out a / sqrt(a² + epsilon) as large as a big one does."""
+    weight = getattr(norm, "weight", None)
+    if not torch.is_tensor(weight) or weight.ndim != 1 or len(weight) % 2 or stated <= 0:
+        return None
+    signs = torch.tensor([[1.0, -1.0]]).repeat(1, len(weight) // 2)
+    size = 2.0 ** round(math.log2(stated) / 2)
+    try:
+        offset, small, large = (
+            returned_values(norm.forward((signs * scale).to(weight.device, weight.dtype)))[0].double()
+            for scale in (0.0, size, 64 * size)
+        )
+        ratio = float((small - offset).norm() / (large - offset).norm())
+    except Exception:  # a gated or grouped norm wants more than one plain tensor
+        return None
+    return float(f"{size**2 * (ratio**-2 - 1):.1g}") if 0 < ratio < 1 else None
 
 
 def _read_activations(settings: Settings, point: str, module: nn.Module) -> None:

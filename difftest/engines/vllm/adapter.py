@@ -64,7 +64,7 @@ class VllmAdapter(Adapter):
             os.environ["VLLM_PLUGINS"] = f"{allowed},difftest,difftest_cpu"
         known = {*inspect.signature(LLM).parameters, *(field.name for field in dataclasses.fields(EngineArgs))}
         check_arguments("vllm", launch.args, known)
-        if launch.args.get("enforce_eager") is False and not launch.served:
+        if not launch.args.get("enforce_eager", True) and not launch.served:
             raise CouldNotTest("No hook sees into CUDA graphs. Remove enforce_eager from args, and use --served.")
         self._llm = LLM(**(_arguments(launch) | launch.args))
 
@@ -164,7 +164,7 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         # A step's budget must hold the largest image that the model could be sent, so there each request is capped.
         cap = "long_prefill_token_threshold" if launch.images else "max_num_batched_tokens"
         arguments[cap] = max(min(launch.chunk, launch.max_length), launch.args.get("max_num_seqs") or 0)
-    if not {"gpu_memory_utilization", "kv_cache_memory_bytes"} & launch.args.keys():
+    if "gpu_memory_utilization" not in launch.args:
         # Given a size in bytes, vLLM uses the share only to check at start-up that so much of the card is free.
         arguments |= {"kv_cache_memory_bytes": launch.cache_bytes, "gpu_memory_utilization": 0.1}
     if on_cpu_route():
