@@ -2,6 +2,8 @@
 
 import json
 import textwrap
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -12,7 +14,8 @@ from difftest.bisect.search import Search
 from difftest.case import load_case
 from difftest.cli import bisecting
 from difftest.cli.flags import CaseFlags
-from difftest.findings import Verdict
+from difftest.report.json_file import from_json
+from difftest.runner.saved import Saver
 
 SHORT = {"inputs": [{"token_ids": list(range(5, 29)), "completion_ids": [7, 8]}], "paths": []}
 
@@ -167,29 +170,33 @@ def test_the_one_argument_of_six_that_matters_is_found(search, tmp_path):
     assert answer.repro["engines"]["bad"]["args"] == {"attention_backend": "triton"}
 
 
-def test_a_match_rests_on_a_trace_of_everything(narrow):
-    answer = narrow("llama", "vllm", config={"num_hidden_layers": 2})
-    (result,) = answer.result.engines
-    assert (result.verdict, answer.details.faults, answer.repro) == (Verdict.MATCH, [], None)
-    assert result.coverage["cache"] > 0
+def test_a_fault_in_every_layer_takes_three_starts_where_the_engine_must_make_way(narrow, monkeypatch):
+    monkeypatch.setattr("difftest.bisect.engine.devices", SimpleNamespace(gpu_count=lambda env: 1))
+    patch = planted("for layer in layers: spoil(layer.mlp.down_proj, scaled)")
+    details = narrow("llama", "vllm", config={"num_hidden_layers": 7}, patch=patch).details
+    assert [(f.layer, f.part, f.inferred, f.confirmed) for f in details.faults] == [
+        (layer, "down_proj", layer > 2, True) for layer in range(7)
+    ]
+    assert (details.starts, len(details.shrunk.token_ids)) == (3, 1)
 
 
-def test_the_command_shrinks_an_ignored_window_to_one_token_past_it(runner, write_case, tmp_path, monkeypatch, capsys):
-    class Shared:
-        """The session's runner has the engine imported already."""
+@pytest.fixture
+def command(runner, monkeypatch):
+    """In this process, and with the session's runner, which has the engines imported already."""
+    monkeypatch.setattr(bisecting, "Runner", lambda *args, **kwargs: nullcontext(runner))
 
-        def __enter__(self):
-            return runner
+    def carry_out(target, out, **asked):
+        code = bisecting.carry_out(bisecting.Request(target=str(target), **asked), CaseFlags(), out)
+        return code, json.loads((out / "report.json").read_text(encoding="utf-8"))
 
-        def __exit__(self, *exception):
-            pass
+    return carry_out
 
-    monkeypatch.setattr(bisecting, "Runner", lambda *args, **kwargs: Shared())
+
+def test_the_command_shrinks_an_ignored_window_to_one_token_past_it(command, write_case, tmp_path, capsys):
     path = write_case("mistral", "sglang", config={"num_hidden_layers": 2, "sliding_window": 8}, **SHORT)
     out = tmp_path / "out"
-    assert bisecting.carry_out(bisecting.Request(target=str(path), engine="sglang"), CaseFlags(), out) == 1
-
-    report = json.loads((out / "report.json").read_text(encoding="utf-8"))
+    code, report = command(path, out, engine="sglang")
+    assert code == 1
     assert report["cases"][0]["engines"][0]["first_divergence"]["location"] == "model.layers.0.self_attn"
     first = report["bisect"]["faults"][0]
     assert (first["layer"], first["part"], first["position"], first["confirmed"]) == (0, "attention core", 8, True)
@@ -198,3 +205,29 @@ def test_the_command_shrinks_an_ignored_window_to_one_token_past_it(runner, writ
     assert (len(given.token_ids), given.completion_ids) == (9, None)
     assert "attention core" in (out / "issue.md").read_text(encoding="utf-8")
     assert "Block boundaries: a difference at layers 0-1" in capsys.readouterr().err
+
+
+def test_a_match_rests_on_a_trace_of_everything(command, write_case, tmp_path):
+    code, report = command(write_case("llama", "vllm", config={"num_hidden_layers": 2}, **SHORT), tmp_path / "out")
+    (result,) = report["cases"][0]["engines"]
+    assert (code, result["verdict"], report["bisect"]["faults"]) == (0, "match", [])
+    assert result["coverage"]["cache"] > 0
+    assert not {"repro.yaml", "issue.md", "bisect-probes"} & {path.name for path in (tmp_path / "out").iterdir()}
+
+
+def test_a_commit_is_tested_for_git_and_its_capture_is_narrowed_offline(
+    command, runner, write_case, tmp_path, monkeypatch
+):
+    patch = planted("spoil(layers[1].mlp, scaled)")
+    path = write_case("llama", "vllm", config={"num_hidden_layers": 2}, patch=patch, **SHORT)
+    saver = Saver(tmp_path / "capture", lambda value: value)
+    monkeypatch.setattr(runner, "on_evidence", saver.see)
+    code, report = command(path, tmp_path / "commit", git_bisect=True)
+    assert code == 1
+    saver.add(from_json(report["cases"][0]), [])
+    saver.finish()
+
+    code, report = command(tmp_path / "capture", tmp_path / "offline")
+    assert code == 1
+    assert [(f["location"], f["confirmed"]) for f in report["bisect"]["faults"]] == [("model.layers.1.mlp", False)]
+    assert report["bisect"]["shrunk"]["token_ids"] == [5]

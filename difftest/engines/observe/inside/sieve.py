@@ -42,6 +42,7 @@ class _Sieve:
         self._held: dict[str, torch.Tensor] = {}
         """A block's outputs, until it is known whether its residual stream follows."""
         self._logits: torch.Tensor | None = None
+        self._firsts: dict[bool, Step] = {}
 
     def add(self, original: Add, step: Step, key: str, tensor: torch.Tensor) -> None:
         name, slot = [*key.split("|"), ""][:2]
@@ -59,7 +60,7 @@ class _Sieve:
             or name == "cache"
             or (slot == "experts" and self._points)
             or slot.startswith("inner.")
-            or (slot == "sampled" and self._watch.sampled)
+            or (slot == "sampled" and self._watch.sampled and self._is_first_of_its_kind(step))
         ):
             original(step, key, tensor)
 
@@ -68,6 +69,10 @@ class _Sieve:
             self._add(step, key, tensor)
         self._held = {}
         original(step)
+
+    def _is_first_of_its_kind(self, step: Step) -> bool:
+        """A row of logits outweighs a token's every block boundary, so one prefill and one decode step must do."""
+        return self._firsts.setdefault(step.rows == len(step.spans), step) is step
 
     def _add_logits(self, step: Step, logits: torch.Tensor, rows: torch.Tensor) -> None:
         kept: list[int] = []
