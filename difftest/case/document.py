@@ -37,7 +37,19 @@ class _Composer(yaml.SafeLoader):
             raise _Refused(self.peek_event().start_mark, f"nested deeper than the limit of {MAX_DEPTH} levels.")
         node = super().compose_node(parent, index)
         self.depth -= 1
+        if isinstance(node, yaml.ScalarNode):
+            node.value = _whole_characters(node)
         return node
+
+
+def _whole_characters(node: yaml.ScalarNode) -> str:
+    """JSON spells an emoji as two escapes, which PyYAML leaves apart."""
+    try:
+        return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeDecodeError:
+        raise _Refused(
+            node.start_mark, "an escape from \\ud800 to \\udfff is half a character. Give both halves."
+        ) from None
 
 
 def _keeps_its_spelling(keys: Keys) -> bool:

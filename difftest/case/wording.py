@@ -7,7 +7,7 @@ from typing import Any
 
 
 def quote(text: object) -> str:
-    return json.dumps(str(text), ensure_ascii=False)
+    return json.dumps(str(text), ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def describe(value: Any) -> str:

@@ -78,7 +78,7 @@ expect: {engine: VLLM, stage: Cache, versions: 0.30}
         ("engines: {vllm: {patch: fix.py}}", "2: engines.vllm.patch: expected FILE:FUNCTION"),
         ("engines: {vllm: {patch: 'fix.py:f'}}", "2: engines.vllm.patch: there is no file"),
         ("engines: {vllm: {packages: [--pre]}}", '2: engines.vllm.packages: "--pre" is not a requirement'),
-        ("reference: {engine: vllm}", '2: the reference must be "hf"'),
+        ('modalities: "\\ud800"', "2: an escape from"),
         ("layers: 2\nlayers: 3", '3: duplicate key "layers", also on line 2'),
         ("engines:\n\tvllm:", "3: found a tab"),
         ("layers:\xa02\ntimeout: 1", "2: found a no-break space"),
@@ -113,6 +113,10 @@ def test_errors_name_the_line(load, text, start):
     with pytest.raises(BadUsage) as raised:
         load(f"model: a/b\n{text}\n")
     assert str(raised.value).startswith(f"a.yaml:{start}")
+
+
+def test_an_emoji_as_json_spells_it(load):
+    assert load('model: a/b\ninputs: [{prompt: "\\ud83d\\ude00"}]').inputs[0].prompt == "\U0001f600"
 
 
 def test_limits_of_size_and_alias_expansion(load):
