@@ -59,7 +59,9 @@ class CaseFile(pytest.File):
         for dtype in case.dtypes:
             for setup in case.candidates:
                 name = f"{setup.name}[{dtype}]" if dtype else setup.name
-                yield CaseTest.from_parent(self, name=name, case=case, dtype=dtype, engine=setup.name)
+                # Left to itself, pytest 9.2 takes the brackets for part of the name, and --lf then finds no match.
+                nodeid = f"{self.nodeid}::{name}"
+                yield CaseTest.from_parent(self, name=name, nodeid=nodeid, case=case, dtype=dtype, engine=setup.name)
 
 
 class CaseTest(pytest.Item):

@@ -78,6 +78,15 @@ def test_the_engines_of_one_run_go_to_one_worker(project, options):
     assert (len(ran), len(set(ran)), {worker for worker, *_ in ran}) == (16, 8, {"gw0", "gw1"})
 
 
+def test_a_failure_is_found_again_by_its_id_and_by_last_failed(project):
+    project.makefile(".yaml", **{"cases/b/q": "model: a/b\ndtype: [bf16, fp32]\nreference: {python: ./absent}"})
+    done = project.runpytest("cases/b", "-k", "rc", "-x")
+    done.assert_outcomes(failed=1, deselected=2)
+    assert done.ret == 3
+    failed = "cases/b/q.yaml::rc[bfloat16]"
+    assert collected(project, "--lf") == collected(project, failed) == [failed]
+
+
 def test_a_mixed_session_keeps_the_exit_code_of_pytest(project):
     project.makeconftest(SKIP_ALL)
     project.makepyfile("def test_own(): assert True")
