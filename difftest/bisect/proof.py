@@ -86,4 +86,6 @@ def _places(count: int) -> str:
 def _asked(mended: list[Blame]) -> str:
     if len(mended) > _ONE_BY_ONE:
         return f"Mend all {len(mended)} places"
-    return "Mend " + (" and ".join(f"{b.fault.part} of {b.fault.within}" for b in mended) or "nothing")
+    if not mended:
+        return "Mend nothing"
+    return f"Mend {'also ' * (len(mended) > 1)}{mended[-1].fault.part} of {mended[-1].fault.within}"

@@ -32,7 +32,7 @@ def observed(evidence: Evidence, blocks: Collection[str] = ()) -> list[Finding]:
 
 def block_of(plan: Plan, location: str | None) -> str | None:
     point = plan.point_of(location or "")
-    return point and (point.name if point.kind == "block" else point.block)
+    return None if point is None else point.name if point.kind == "block" else point.block
 
 
 def merged(boundaries: Evidence, closer: Evidence, blocks: Collection[str]) -> Evidence:

@@ -53,7 +53,9 @@ def shrink(prober: Prober, blame: Blame, doubtful: Sequence[str]) -> Shrunk | No
 
     width = _FOR_ONE_START if prober.engine.holds_gpu else 1
     cut = shortest(Cut(0, len(source.ids), len(ids)), blame.starts[source.name], shows, width)
-    return cut and Shrunk(
+    if cut is None:
+        return None
+    return Shrunk(
         input=source.name,
         tokens_before=len(ids),
         token_ids=ids[cut.start : cut.decode],

@@ -105,7 +105,7 @@ class _Command:
 
     def _conclude(self, folder: Path, earlier: list[CaseResult], answer: Answer) -> int:
         hide = self._secrets.hide
-        case_file = answer.repro and repro.text(answer.repro, hide)
+        case_file = repro.text(answer.repro, hide) if answer.repro else None
         answer = hide(replace(answer, repro=None))
         results = [*map(hide, earlier), answer.result]
         self._report(folder, results)

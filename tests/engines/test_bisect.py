@@ -80,6 +80,7 @@ def test_every_part_of_attention_and_mlp_is_named_in_order_and_confirmed(narrow,
         spoil(attention[1].o_proj, scaled)
         spoil(layers[1].mlp.gate_up_proj, scaled, slice(half, None))
         spoil(attention[2].q_norm, scaled)
+        spoil(attention[2].k_norm, scaled)
         spoil(attention[2].attn, torch.zeros_like, slice(head, 2 * head))
         spoil(layers[2].mlp.act_fn, scaled)
         attention[3].rotary_emb = copy.deepcopy(attention[3].rotary_emb)
@@ -95,12 +96,13 @@ def test_every_part_of_attention_and_mlp_is_named_in_order_and_confirmed(narrow,
         ("1.self_attn.o_proj", "o_proj"),
         ("1.mlp.up_proj", "up_proj"),
         ("2.self_attn.q_norm", "q_norm"),
+        ("2.self_attn.k_norm", "k_norm"),
         ("2.self_attn", "attention core"),
         ("2.mlp.act_fn", "activation"),
         ("3.self_attn", "rotary"),
         ("3.mlp.down_proj", "down_proj"),
     ]
-    assert [fault.confirmed for fault in answer.details.faults] == [True] * 11
+    assert [fault.confirmed for fault in answer.details.faults] == [True] * 12
     said = {fault.part: " ".join(fault.evidence) for fault in answer.details.faults}
     assert "constant offset of 0.25" in said["q_proj"]
     assert "permutation" in said["v_proj"]
@@ -131,9 +133,9 @@ def test_a_fault_that_cannot_be_mended_leaves_the_others_unconfirmed(narrow):
     assert [fault.proof.partition(":")[0] for fault in answer.details.faults] == ["Not confirmed"] * 2
 
 
-def test_an_interrupted_search_resumes(search, write_case):
+def test_an_interrupted_search_resumes_and_blames_no_rounding(search, write_case):
     patch = planted("spoil(attention[1].o_proj, scaled)")
-    path = write_case("llama", "vllm", config={"num_hidden_layers": 2}, patch=patch, **SHORT)
+    path = write_case("qwen3", "sglang", config={"num_hidden_layers": 2}, patch=patch, dtype="bfloat16", **SHORT)
 
     def interrupt(probe):
         if probe.asked.startswith("Inside"):

@@ -90,7 +90,7 @@ class Walk:
 
     def _after(self, name: str, module: Any, args: Any, output: Any) -> None:
         # An engine's module for the experts also routes, scales or adds, so only the point's output is comparable.
-        if name != self.experts and is_activation(first := next(iter(returned_values(output)), None)):
+        for first in filter(is_activation, returned_values(output)[:1] if name != self.experts else ()):
             self._visit(name, "out", first)
 
     def _passed(self, name: str, module: Any, args: Any, output: Any) -> None:
