@@ -108,7 +108,7 @@ def _gaps(evidence: Evidence) -> Iterator[Gap]:
     unaligned = {point: reason for aligned in evidence.aligned for point, reason in aligned.unaligned.items()}
     yield from (gap(point, reason) for point, reason in unaligned.items() if point not in found)
     for point, what in evidence.replay.silent.items():
-        if point in found:
+        if point in found and not any(other.location == point for other in evidence.replay.gaps):
             yield gap(point, f"The engine did not show {what}: the module is fused away, or was not called.")
     for key in sorted(evidence.misaligned):
         point, _, side = key.rpartition("|")

@@ -10,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from difftest.case import Expectation
 from difftest.findings import EngineResult, Finding, Stage, Verdict
+from difftest.trace.plan import within
 
 
 def apply(result: EngineResult, expectations: Sequence[Expectation]) -> None:
@@ -17,8 +18,15 @@ def apply(result: EngineResult, expectations: Sequence[Expectation]) -> None:
     if not known or result.verdict in (Verdict.ERROR, Verdict.SKIPPED):
         return
     causes = [finding for finding in result.findings if finding.severity == "error" and not finding.consequence]
-    others = [cause for cause in causes if not any(_matches(expectation, cause) for expectation in known)]
-    absent = [expectation for expectation in known if not any(_matches(expectation, cause) for cause in causes)]
+    effects = [finding for finding in result.findings if finding.consequence]
+
+    def covers(expectation: Expectation, cause: Finding) -> bool:
+        """Also by a consequence in the same module, so that an entry holds when difftest learns to see the cause."""
+        shown = [effect for effect in effects if effect.location and within(cause.location or "", effect.location)]
+        return any(_matches(expectation, finding) for finding in (cause, *shown))
+
+    others = [cause for cause in causes if not any(covers(expectation, cause) for expectation in known)]
+    absent = [expectation for expectation in known if not any(covers(expectation, cause) for cause in causes)]
     if others:
         result.reason = f'"expect" does not cover the divergence at {_place(others[0].stage, others[0].location)}.'
     elif absent:

@@ -35,12 +35,13 @@ def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Fi
 
     shown = {series.point for series in evidence.replay.series if series.side == "out"}
     groups: dict[tuple[str, str], list[tuple[Fault, list[Finding]]]] = defaultdict(list)
+    unproven: dict[tuple[str, str], list[Fault]] = defaultdict(list)
     for fault in sorted(faults, key=lambda fault: _natural(fault.subject)):
         effects = [finding for finding in observed if _accounts_for(plan, fault.location, finding, shown)]
         if fault.certain or effects:
             groups[fault.code, re.sub(r"\d+", "*", fault.subject)].append((fault, effects))
         elif plan.reference is None:  # nothing could have shown an effect
-            outcome.findings.append(replace(_finding(plan, fault, [], ""), severity="warning", at_fault="unknown"))
+            unproven[fault.code, fault.subject.partition(".")[0]].append(fault)
         elif fault.location is not None:
             reason = f"{fault.problem.replace('{it}', 'One of its tensors')} No input showed an effect."
             point = plan.point_of(fault.location)
@@ -53,6 +54,9 @@ def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Fi
         else:
             more = f"\nThe same holds for {len(members)} tensors named {pattern}."
             outcome.findings.append(_finding(plan, *next((m for m in members if m[1]), members[0]), more))
+    for first, *others in unproven.values():
+        more = f"\nThe same holds for {len(others)} more." if others else ""
+        outcome.findings.append(replace(_finding(plan, first, [], more), severity="warning", at_fault="unknown"))
     moments = {
         (finding.input, finding.layer, finding.position): index for index, finding in reversed([*enumerate(observed)])
     }

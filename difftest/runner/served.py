@@ -36,9 +36,6 @@ def hold_against(served: Served, reference: Reference, plan_file: Path, observed
     """Against the observed run of the same tokens or, where there is none, against the reference."""
     if served.failure:
         return
-    if reference.plan.reference is None:
-        served.failure = "there is no reference to say what rounding alone gives."
-        return
     served.observed = observed is not None
     try:
         if observed is not None:

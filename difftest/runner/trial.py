@@ -10,6 +10,7 @@ from pathlib import Path
 
 from difftest.case import Setup
 from difftest.errors import CouldNotTest
+from difftest.findings import Gap, Stage
 from difftest.judge import Evidence, alignment
 from difftest.judge.rule import EPSILON
 from difftest.runner import served
@@ -41,7 +42,7 @@ class Trial:
             usual, usual_crash = self._capture(replace(launch, args=args, inventory=True), "default-loader")
             usual_also_crashed = usual_crash is not None
             launch = replace(launch, inventory=True, twin=str(usual.root))
-        if as_served:
+        if as_served and reference.plan.reference:
             with self._start(replace(launch, served=True), "served") as engine:
                 answers = served.ask(engine, reference, served_plan)
             if engine.crash is not None and engine.crash.kind != "could-not-test":
@@ -56,6 +57,9 @@ class Trial:
 
         self._tell("replaying")
         evidence = replace(gather(reference, capture, crash), version=self._version)
+        if as_served and not reference.plan.reference:
+            reason = "The run as served was not compared: that needs transformers, to say what rounding alone gives."
+            evidence.replay.gaps.append(Gap(stage=Stage.LOGITS, reason=reason))
         if usual is not None:
             evidence.inventories, evidence.usual_inventories = capture.inventories(), usual.inventories()
             evidence.usual_loaded = usual.loaded()

@@ -21,6 +21,9 @@ def test_expect_is_strict(run):
     assert (expected.verdict, expected.reason) == ("expected", "Ignores the window.")
     assert (expected.first_divergence.layer, expected.first_divergence.position) == (0, 8)
 
+    by_its_effect = run("mistral", "sglang", expect=[{"engine": "sglang", "stage": "activations"}], **WINDOW)
+    assert (by_its_effect.verdict, by_its_effect.first_divergence.stage) == ("expected", "settings")
+
     another = run("mistral", "sglang", expect=known, patch=BREAK_MLP, **WINDOW)
     assert another.verdict == "diverged"
     assert "model.layers.1.mlp" in another.reason

@@ -37,6 +37,9 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool, args: Mapping[s
         settings["experts_implementation"] = "eager"  # the grouped kernel takes only some dtypes and sizes
     model, info = model_class(config, trust_remote_code).from_pretrained(folder, **(settings | dict(args)))
     missing = [*info["missing_keys"], *(key if isinstance(key, str) else key[0] for key in info["mismatched_keys"])]
+    for module in model.modules():
+        if type(module).__name__ == "Conv1D":  # as stored, a CPU multiplies by it far more slowly in 16 bits
+            module.weight.data = module.weight.data.t().contiguous().t()
     return model.to(device()).eval(), sorted(missing)
 
 

@@ -111,6 +111,7 @@ def _finding(evidence: Evidence, items: list[Weighed], effects: list[Finding], m
     headline = wording.headline(pair, [item.pair.holder for item in items], source)
     return Finding(
         code=pair.setting.value,
+        severity="warning" if source.ignored and not effects else "error",
         at_fault="reference" if source.ignored else "engine",
         stage=Stage.SETTINGS,
         location=pair.point,

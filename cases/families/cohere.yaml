@@ -1,0 +1,3 @@
+# Attention and MLP in parallel. The blocks return a stale residual.
+model: {tiny: cohere}
+dtype: bfloat16

@@ -1,0 +1,3 @@
+# Soft caps on attention and on the logits.
+model: {tiny: gemma2}
+dtype: bfloat16

@@ -1,0 +1,3 @@
+# Learned positions, layer norms and transposed weights.
+model: {tiny: gpt2}
+dtype: float16

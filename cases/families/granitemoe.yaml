@@ -1,0 +1,3 @@
+# Experts stored as one tensor, and a softmax after the top k.
+model: {tiny: granitemoe}
+dtype: bfloat16

@@ -1,0 +1,3 @@
+# Pre-norm blocks. vLLM runs it with its transformers backend.
+model: {tiny: llama}
+dtype: [float32, bfloat16, float16]

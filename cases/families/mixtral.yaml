@@ -1,0 +1,3 @@
+# A mixture of experts.
+model: {tiny: mixtral}
+dtype: bfloat16

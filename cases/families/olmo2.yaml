@@ -1,0 +1,3 @@
+# Norms after the branches.
+model: {tiny: olmo2}
+dtype: bfloat16

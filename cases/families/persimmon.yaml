@@ -1,0 +1,3 @@
+# Squared ReLU, and q, k and v stored head by head.
+model: {tiny: persimmon}
+dtype: bfloat16

@@ -1,0 +1,3 @@
+# A gated shared expert.
+model: {tiny: qwen2_moe}
+dtype: bfloat16

@@ -1,0 +1,9 @@
+# A vision tower with windowed attention, and rotary positions in three dimensions.
+model: {tiny: qwen2_5_vl}
+dtype: bfloat16
+paths: []
+expect:
+  - engine: sglang
+    versions: "<=1.0.1"
+    stage: processor
+    reason: A chat without images gets a second BOS token.

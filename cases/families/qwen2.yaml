@@ -1,0 +1,3 @@
+# Biases on q, k and v.
+model: {tiny: qwen2}
+dtype: float16

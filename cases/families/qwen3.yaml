@@ -1,0 +1,3 @@
+# Norms on q and k.
+model: {tiny: qwen3}
+dtype: bfloat16

@@ -1,0 +1,3 @@
+# A partial rotary embedding.
+model: {tiny: stablelm}
+dtype: bfloat16

@@ -1,0 +1,3 @@
+# Layer norms and biases throughout.
+model: {tiny: starcoder2}
+dtype: bfloat16

@@ -1,0 +1,8 @@
+model: {tiny: deepseek_v3, config: {rope_interleave: false}}
+engines: [vllm]
+paths: []
+expect:
+  - engine: vllm
+    versions: "<=0.35.0"
+    location: "model.layers.*.self_attn"
+    reason: Always takes the rotary pairs as interleaved.

@@ -1,0 +1,6 @@
+model: {tiny: gpt_oss}
+expect:
+  - engine: sglang
+    versions: "<=1.0.1"
+    location: "model.layers.*.self_attn.sinks"
+    reason: Holds the attention sinks in bfloat16, whatever the dtype.

@@ -1,0 +1,3 @@
+model: openai-community/gpt2
+dtype: [float32, bfloat16]
+tags: [real]
