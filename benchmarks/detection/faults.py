@@ -34,6 +34,8 @@ class Fault:
     """By engine. With none, it is planted by the function of its name in `planted`, or in `tokenizers`."""
     engines: tuple[str, ...] = ENGINES
     dtypes: tuple[str, ...] = DTYPES
+    raises: bool = False
+    """In a running engine. Otherwise only a fault of the load stage may crash it."""
 
     @property
     def layer(self) -> int | None:
@@ -95,7 +97,7 @@ FAULTS = (
     Fault("one_token_nan", _A, _ATTENTION, "One token: a NaN in attention's result at position 40"),
     Fault("decode_attention_scale", _A, _ATTENTION, "Decode only: attention scale x1.1"),
     Fault("decode_position", _A, _ATTENTION, "Decode only: rotary positions one too high"),
-    Fault("decode_raises", _A, _MLP, "Decode only: down_proj is given the wrong width, and raises"),
+    Fault("decode_raises", _A, _MLP, "Decode only: down_proj is given the wrong width, and raises", raises=True),
     Fault("chunk_positions", _A, _ATTENTION, "Later chunks only: rotary positions start again at 0"),
     Fault("chunk_first_row", _A, _ATTENTION, "Later chunks only: the first row is a copy of the second"),
     Fault("prefix_positions", _A, _ATTENTION, "Prefix hit only: rotary positions one too low"),

@@ -17,17 +17,17 @@ def alarmed(result: Result) -> bool:
 
 def named(fault: Fault, result: Result) -> bool:
     """Whether difftest's first divergence is where the fault was planted."""
-    if not alarmed(result) or not result.causes:
+    # A patch that fails by itself is also blamed on its module, and must not pass for a catch.
+    crashes = fault.raises or fault.stage is Stage.LOAD
+    if result.verdict is not (Verdict.CRASHED if crashes else Verdict.DIVERGED):
         return False
     first = result.causes[0]
     if fault.module is None:
         return first.stage is fault.stage
     location = first.location or ""
-    # A block's name begins those of all its parts, so only the weights and load stages may name something inside.
-    inside = first.stage in (Stage.WEIGHTS, Stage.LOAD) or result.verdict is Verdict.CRASHED
-    return first.layer == fault.layer and (
-        location == fault.module or (inside and location.startswith(f"{fault.module}."))
-    )
+    # A block's name begins those of all its parts, so only a tensor or a crash may be named inside the module.
+    inside = (crashes or first.stage is Stage.WEIGHTS) and location.startswith(f"{fault.module}.")
+    return first.layer == fault.layer and (location == fault.module or inside)
 
 
 def _beyond(result: Result, value: float | None, limit: float) -> bool:

@@ -149,7 +149,8 @@ def routed_scale_twice(model: Any) -> None:
 
 def correction_bias_ignored(model: Any) -> None:
     name = "e_score_correction_bias" if is_vllm(model) else "correction_bias"
-    setattr(router(model), name, torch.zeros_like(getattr(router(model), name)))
+    zeros = torch.zeros_like(getattr(router(model), name))
+    setattr(router(model), name, torch.nn.Parameter(zeros, requires_grad=False))
 
 
 def shared_expert_dropped(model: Any) -> None:
