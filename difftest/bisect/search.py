@@ -119,7 +119,10 @@ def _shows(result: EngineResult, fault: Fault) -> bool:
 
 
 def _result(search: LayerSearch, reference: Reference, setup: Setup, log: str) -> EngineResult:
-    result = replace(reading.judged(search.evidence, setup.name, setup.engine), log=log)
+    evidence = search.evidence
+    if not search.whole:  # figures from a row or two of logits would pass for those of all
+        evidence = replace(evidence, replay=replace(evidence.replay, agreements=[]))
+    result = replace(reading.judged(evidence, setup.name, setup.engine), log=log)
     result.coverage = {Stage.CHECKPOINT: reference.checked} | result.coverage
     result.gaps = [*reference.gaps, *result.gaps]
     narrowed.with_faults(result, reference.plan, [blame.fault for blame in search.blames])
