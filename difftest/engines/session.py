@@ -77,6 +77,7 @@ class Session:
         for index, (request, planned) in enumerate(requests.items()):
             if planned.images:  # alone, so that every row of the vision tower is this input's
                 crash.circumstances.during, crash.circumstances.input = "processor", planned.name
+                crash.circumstances.phase = crash.circumstances.position = None
                 keep = partial(_keep_media, folder / f"media-{index}.safetensors")
                 self._engine.generate_with_images(request, planned, keep)
 

@@ -16,6 +16,7 @@ from difftest.trace.replay import Replay, Served
 class Evidence:
     plan: Plan
     version: str | None = None
+    has_args: bool = False
     config: dict[str, Any] = field(default_factory=dict)
     checkpoint: list[Finding] = field(default_factory=list)
     loaded: list[Loaded] = field(default_factory=list)

@@ -42,7 +42,8 @@ def _blame(evidence: Evidence, crash: Crash) -> tuple[Party, str | None]:
     if crash.kind == "killed" and crash.frame is None:
         return "unknown", "transformers loads and runs this checkpoint. Something outside may have ended the engine."
     slow = " If it is only slow, raise timeout." if crash.kind == "hung" else ""
-    return "engine", f"transformers loads and runs this checkpoint, so the engine is at fault.{slow}"
+    unless = ", unless the set-up's args are" if evidence.has_args else ""
+    return "engine", f"transformers loads and runs this checkpoint, so the engine is at fault{unless}.{slow}"
 
 
 def _facts(crash: Crash) -> Iterator[str]:

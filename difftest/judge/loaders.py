@@ -22,7 +22,7 @@ def faults(evidence: Evidence) -> Iterator[Fault]:
                 continue
             where, subject = (
                 reference_name(evidence, name),
-                f"The engine's {'parameter' if held.parameter else 'buffer'} {name}",
+                f"The engine's {'parameter' if before.parameter else 'buffer'} {name}",
             )
             if _loses(before.dtype, held.dtype):
                 kinds = ": complex before, and real after" if "complex" in before.dtype else ""
@@ -30,11 +30,17 @@ def faults(evidence: Evidence) -> Iterator[Fault]:
                 # A real buffer may be rounded to the model's dtype before use anyway.
                 point = evidence.plan.point_of(where or "")
                 where = _under(evidence, point.name, name) if point and point.name == where else where
-                yield Fault("lossy-cast", where or name, subject, problem, bool(kinds) or held.parameter)
+                yield Fault(
+                    "complex-made-real" if kinds else "lossy-cast",
+                    where or name,
+                    subject,
+                    problem,
+                    bool(kinds) or before.parameter,
+                )
             elif before.dtype == held.dtype:
                 problem = "{it} holds other values than under the default loader."
                 # A buffer may be scratch space that nothing has written yet.
-                yield Fault("changed-weight", where, subject, problem, held.parameter)
+                yield Fault("changed-weight", where, subject, problem, before.parameter)
         yield from _missing_attribute(evidence, ours, usual)
 
 

@@ -133,7 +133,7 @@ def _with_crash(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
         return findings
     finding = load.crash_finding(evidence, crash)
     causes = [earlier for earlier in findings if earlier.severity == "error"]
-    fatal = ("not-finite", "cache-shape", "lossy-cast", "missing-attribute")
+    fatal = ("not-finite", "cache-shape", *weights.FATAL) if crash.during == "run" else ()
     finding = replace(finding, consequence=any(c.stage is Stage.CHECKPOINT or c.code in fatal for c in causes))
     if finding.stage is Stage.ACTIVATIONS or finding.consequence:
         return [*findings, finding]

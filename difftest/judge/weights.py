@@ -14,6 +14,8 @@ from difftest.judge.weight_faults import Fault, reference_name
 from difftest.trace.capture import Arrival
 from difftest.trace.plan import Plan, within
 
+FATAL = ("complex-made-real", "missing-attribute")
+"""Faults that account for a later crash."""
 _LISTED_SINGLY = 4
 
 
@@ -63,6 +65,7 @@ def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Fi
     outcome.findings.sort(
         key=lambda finding: moments.get((finding.input, finding.layer, finding.position), len(observed))
     )
+    outcome.findings.sort(key=lambda finding: finding.code not in FATAL)
     return outcome, [effect for members in groups.values() for _, effects in members for effect in effects]
 
 
@@ -92,7 +95,8 @@ def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arriv
         where = (arrival.slices or arrival.parameters)[0] + (f" on rank {rank}" if len(ranks) > 1 else "")
         if arrival.cast:
             yield fault(
-                "lossy-cast", f"{{it}} is stored as {arrival.dtype}, and the engine's {where} is {arrival.cast}."
+                "complex-made-real" if "complex" in arrival.dtype else "lossy-cast",
+                f"{{it}} is stored as {arrival.dtype}, and the engine's {where} is {arrival.cast}.",
             )
             return
         # The shards of a fused layer each store their own shape, and the engine keeps just one.

@@ -56,7 +56,7 @@ class Trial:
             crash, answers = self._as_refusal(crash, launch), None
 
         self._tell("replaying")
-        evidence = replace(gather(reference, capture, crash), version=self._version)
+        evidence = replace(gather(reference, capture, crash), version=self._version, has_args=bool(self._setup.args))
         if as_served and not reference.plan.reference:
             reason = "The run as served was not compared: that needs transformers, to say what rounding alone gives."
             evidence.replay.gaps.append(Gap(stage=Stage.LOGITS, reason=reason))

@@ -78,7 +78,7 @@ class TestTensorizer:
     def test_a_complex_buffer_made_real_is_named(self, through_tensorizer):
         result = through_tensorizer("qwen3", COMPLEX_TABLE, "bfloat16")
         first = result.first_divergence
-        assert (result.verdict, first.stage, first.code) == ("crashed", "weights", "lossy-cast")
+        assert (result.verdict, first.stage, first.code) == ("crashed", "weights", "complex-made-real")
         assert first.location == "model.layers.1.mlp.freqs_cis"
         assert "complex64 under the default loader and bfloat16 under this one" in first.message
         assert result.findings[-1].consequence

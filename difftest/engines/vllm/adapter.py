@@ -28,6 +28,9 @@ from difftest.errors import CouldNotTest
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
 
+_CHUNK = "vision_chunk"
+"""The modality under which some models take images and video alike."""
+
 
 class VllmAdapter(Adapter):
     distribution = "vllm"
@@ -114,10 +117,18 @@ class VllmAdapter(Adapter):
             with private_api("the chat rendering", "vllm"):  # `LLM.chat` gives the ids only after generating
                 render = self._llm._preprocess_chat
             return render([messages])[0]
-        from PIL import Image
+        return self._render_text({"prompt": planned.prompt, **self._media(planned)})
 
-        images = {"multi_modal_data": {"image": [*map(Image.open, planned.images)]}} if planned.images else {}
-        return self._render_text({"prompt": planned.prompt, **images})
+    def _media(self, planned: PlannedInput) -> dict[str, Any]:
+        if not planned.images:
+            return {}
+        from vllm.multimodal.utils import fetch_image
+
+        images = [fetch_image(data_url(path)) for path in planned.images]
+        with private_api("the model's modalities", "vllm"):  # a chat is converted for the model; a prompt is not
+            chunks = _CHUNK in self._llm.renderer.mm_processor.info.supported_mm_limits
+        data = {_CHUNK: [{"type": "image", "image": image} for image in images]} if chunks else {"image": images}
+        return {"multi_modal_data": data}
 
     def _render_text(self, prompt: dict[str, Any]) -> Any:
         with private_api("the prompt rendering", "vllm"):  # `LLM.generate` gives the ids only after generating
@@ -149,7 +160,8 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         "use_tqdm_on_load": False,
     }
     if launch.multimodal:
-        arguments["limit_mm_per_prompt"] = {"image": max(launch.images, launch.max_images), "video": 0, "audio": 0}
+        images = max(int(launch.images), launch.max_images)
+        arguments["limit_mm_per_prompt"] = {"image": images, _CHUNK: images, "video": 0, "audio": 0}
     if launch.served:
         arguments["enforce_eager"] = on_cpu_route()
     else:
