@@ -33,10 +33,12 @@ def _say_who_agrees(engines: list[EngineResult]) -> None:
             and signature(other) == signature(engine)
             and math.isclose(gap(other), gap(engine), rel_tol=0.1, abs_tol=1e-9)
         ]
-        if alike:
+        if alike and (first := engine.first_divergence):
+            settled = first.key is not None and first.at_fault == "engine"
+            side = f"But {first.file} sides with the reference." if settled else "The reference may be the wrong side."
             engine.notes.append(
                 f"{engine.name} and {', '.join(alike)} agree with each other against the reference: they part from it "
-                "in the same place and by the same amount. The reference may be the wrong side."
+                f"in the same place and by the same amount. {side}"
             )
 
 
