@@ -14,13 +14,12 @@ from difftest.judge import Evidence
 from difftest.runner import devices
 from difftest.runner.bench import Bench
 from difftest.runner.reference import Reference
-from difftest.runner.started import StartedEngine, launch_for, start
+from difftest.runner.started import StartedEngine, launch_for, start, under_default_loader
 from difftest.runner.trial import Trial
 from difftest.trace.capture import Capture, Crash, Launch
 from difftest.trace.inside import Watch
 
 _EXTENSION = "difftest.engines.observe.inside.extension:install"
-_LOADER_ARGUMENTS = ("load_format", "model_loader_extra_config")
 
 
 @dataclass(frozen=True)
@@ -83,9 +82,8 @@ class Engine:
     def _running(self) -> StartedEngine:
         if self._started is None:
             launch = launch_for(self._reference, self._setup)
-            if self.other_loader:  # only the default one shows which tensor goes where
-                usual = {name: value for name, value in launch.args.items() if name not in _LOADER_ARGUMENTS}
-                self._twin = self._twin or self._start(dataclasses.replace(launch, args=usual)).root
+            if usual := under_default_loader(launch):  # only the default one shows which tensor goes where
+                self._twin = self._twin or self._start(usual).root
                 launch.twin = str(self._twin)
             self._started = self._start(launch)
             self.version = self._started.version or self.version

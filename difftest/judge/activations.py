@@ -82,7 +82,7 @@ def _describe(evidence: Evidence, series: Series, before: Series | None, extent:
     if series.side == "out":
         headline = "The block's output differs, by more than the parts that were compared account for."
         return {"code": "block-output", "location": point.name, "message": "\n".join([headline, extent, *built[:1]])}
-    earlier = before and evidence.plan.point_of(before.point)
+    earlier = evidence.plan.point_of(before.point) if before else None
     if not point.tower and (earlier is None or earlier.tower):
         merged = ", with the image's features merged in," if evidence.input(series.input).images else ""
         message = f"The embeddings that enter the first layer{merged} differ.\n{extent}"

@@ -139,5 +139,5 @@ def _gaps(evidence: Evidence, items: list[Scored], foreign: set[str]) -> Iterato
                 yield gap(evidence.plan.cache_point(int(layer), kind), f"The engine did not show its {_NAMES[kind]}.")
     for shape in (shape for ready in evidence.ready for shape in ready.caches):
         if (shape.layer, shape.kind) not in seen:
-            point = evidence.plan.cache_point(shape.layer, shape.kind)
-            yield gap(point, f"The reference has no counterpart to the engine's {_NAMES[shape.kind]}.")
+            holder = evidence.plan.cache_point(shape.layer, shape.kind)
+            yield gap(holder, f"The reference has no counterpart to the engine's {_NAMES[shape.kind]}.")

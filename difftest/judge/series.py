@@ -50,7 +50,7 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], descr
         tower = point is not None and point.tower
         phase = "prefill" if tower else evidence.phase(series.input, when.position)
         phase = "decode" if when.step else phase  # a cached row of the prompt can be spoilt later
-        fields = {"layer": series.layer, "position": None if tower else when.position}
+        fields: dict[str, Any] = {"layer": series.layer, "position": None if tower else when.position}
         fields |= describe(item, f'Input "{series.input}", {phase}: {_extent(item, "row" if tower else "position")}.')
         if not tower and (shown := _by_path(evidence, [other for other in scored if other.series.key == series.key])):
             fields["message"] += f"\n{shown}"

@@ -16,14 +16,13 @@ from difftest.judge.rule import EPSILON
 from difftest.runner import served
 from difftest.runner.bench import Bench
 from difftest.runner.reference import Reference
-from difftest.runner.started import StartedEngine, launch_for, start
+from difftest.runner.started import StartedEngine, launch_for, start, under_default_loader
 from difftest.trace import records
 from difftest.trace.capture import Capture, Crash, Launch
 from difftest.trace.plan import Plan
 from difftest.trace.replay import Replay
 
 _MAIN = "engine"
-_LOADER_ARGUMENTS = ("load_format", "model_loader_extra_config")
 _UNREADABLE = "difftest cannot read"
 
 
@@ -37,9 +36,8 @@ class Trial:
         reference, served_plan = self._reference, self._folder / "served.json"
         launch, usual, answers = launch_for(reference, self._setup), None, None
         usual_also_crashed = True
-        if launch.args.get("load_format", "auto") != "auto":
-            args = {name: value for name, value in launch.args.items() if name not in _LOADER_ARGUMENTS}
-            usual, usual_crash = self._capture(replace(launch, args=args, inventory=True), "default-loader")
+        if twin := under_default_loader(launch):
+            usual, usual_crash = self._capture(replace(twin, inventory=True), "default-loader")
             usual_also_crashed = usual_crash is not None
             launch = replace(launch, inventory=True, twin=str(usual.root))
         if as_served and reference.plan.reference:

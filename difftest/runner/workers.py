@@ -36,7 +36,14 @@ class Worker:
         flags = ["gpu"] if devices.gpu_count(env) else [start]
         self._control, theirs = socket.socketpair()
         log.parent.mkdir(parents=True, exist_ok=True)
-        command = [python, "-m", "difftest.engines.worker", _adapter(engine), str(theirs.fileno()), json.dumps([*env])]
+        command = [
+            str(python),
+            "-m",
+            "difftest.engines.worker",
+            _adapter(engine),
+            str(theirs.fileno()),
+            json.dumps([*env]),
+        ]
         with theirs, log.open("ab") as output:
             try:
                 self._process = subprocess.Popen(

@@ -53,6 +53,12 @@ def test_vllm_says_which_model_code_ran(run, args, implementation):
     assert (result.verdict, result.implementation, result.device) == ("match", implementation, "cpu")
 
 
+def test_the_cache_of_sglangs_transformers_backend_is_read(run):
+    result = run("qwen3", "sglang", setup={"args": {"model_impl": "transformers"}}, **SHORT)
+    assert (result.verdict, result.implementation) == ("match", "transformers")
+    assert not [gap for gap in result.gaps if gap.stage == "cache"]
+
+
 def test_a_refused_dtype_says_which_would_work(run):
     result = run("qwen3_next", "vllm", inputs=[{"token_ids": [20, 21, 22]}], decode_steps=1, paths=[])
     assert result.verdict == "error"

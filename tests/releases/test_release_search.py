@@ -31,8 +31,7 @@ def test_the_first_release_to_ignore_a_layers_window_is_found(installing_runner,
 @pytest.mark.parametrize("model", ["llama", "gemma3_text"])
 def test_an_older_release_is_read_in_full(installing_runner, write_case, name, version, model):
     config = {"sliding_window": 8} if model == "gemma3_text" else {}
-    args = {"disable_overlap_schedule": True} if name == "sglang" else {}
-    case = load_case(write_case(model, name, config=config, setup={"version": version, "args": args}))
+    case = load_case(write_case(model, name, config=config, setup={"version": version}))
     (result,) = installing_runner.run(case, "float32").engines
     assert (result.verdict, result.reason, result.version) == (Verdict.MATCH, None, version)
     assert result.coverage["cache"] > 0

@@ -157,8 +157,9 @@ class Injection:
     def leftovers(self) -> dict[tuple[str, PointSide], tuple[str, str]]:
         """After a pass: the tower's tensors of which the engine has more than the reference used, such as padding."""
         found = {}
+        sides: tuple[PointSide, ...] = ("in", "out")
         for point in self._points:
-            for side in ("in", "out"):
+            for side in sides:
                 used = self._tower_used[point.name, side]
                 if used and (ranks := self._captured.tower(f"{point.name}|{side}")) and len(ranks[0]) > used:
                     found[point.name, side] = f"{len(ranks[0])} values", f"{used} values"

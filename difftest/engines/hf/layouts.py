@@ -57,6 +57,6 @@ def _conv(engine: torch.Tensor, reference: torch.Tensor, ranks: int) -> Iterator
     channels = torch.arange(reference.shape[1])
     if ranks > 1 and held.shape[1] < len(channels) and columns <= reference.shape[2]:
         # A rank has a slice of each of several projections, whose sizes only the model code knows.
-        histories = (t[..., -columns:].transpose(0, 1).flatten(1).float() for t in (held, reference))
-        channels = torch.cdist(*histories).argmin(1)
+        theirs, ours = (t[..., -columns:].transpose(0, 1).flatten(1).float() for t in (held, reference))
+        channels = torch.cdist(theirs, ours).argmin(1)
     yield lambda tensor: tensor[:, channels, -columns:].mT if flipped else tensor[:, channels, -columns:]

@@ -85,7 +85,8 @@ class Passes:
 
     def _step_through(self, model: Any, result: Pass) -> None:
         """One prefill leaves only the last state, so states come from a prefill and real decode steps."""
-        prompt, output = min(self.prompt, len(self.ids)), {}
+        prompt = min(self.prompt, len(self.ids))
+        output: dict[str, Any] = {}
         for end in range(prompt, len(self.ids) + 1):
             if end == prompt:
                 start, inputs = 0, encoding.model_inputs(self.ids[:end], self.encoded, model)

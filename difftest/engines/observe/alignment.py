@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import cache
 
 from torch import nn
 
@@ -101,7 +100,6 @@ def points_holding(module: str, aligned: Aligned) -> list[str]:
     return sorted(around, key=lambda point: len(aligned.modules[point]))[-1:]
 
 
-@cache
 def _describe(kind: type) -> str:
     code = getattr(inspect.unwrap(getattr(kind, "forward", kind)), "__code__", None)
     place = f", {short_path(code.co_filename)}:{code.co_firstlineno}" if code else ""

@@ -13,7 +13,7 @@ or a stale one. So nothing is decided here. Each is stored under a slot, and the
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -29,7 +29,7 @@ MAX_TOWER_PART = 1 << 21
 """Elements. A tiled image passes gigabytes through the parts of a vision tower; its blocks are always kept."""
 
 
-def is_activation(value: Any) -> bool:
+def is_activation(value: Any) -> TypeGuard[torch.Tensor]:
     # One byte wide means quantised, with a scale beside it that is no residual.
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 1 and value.itemsize > 1
 

@@ -162,6 +162,8 @@ def _arguments(launch: Launch) -> dict[str, Any]:
     if not launch.served:
         arguments |= {"disable_radix_cache": not launch.prefix_cache, "enable_custom_logit_processor": True}
         arguments |= {"chunked_prefill_size": launch.chunk} if launch.chunk else {}
+    if not launch.served and SglangAdapter.version().startswith("0."):
+        arguments["disable_overlap_schedule"] = True  # these releases do not wait for the forced token
     if launch.multimodal and not launch.images:
         arguments["enable_multimodal"] = False
     if on_cpu_route():

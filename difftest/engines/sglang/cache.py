@@ -45,7 +45,10 @@ class Caches(CacheLayout):
     def _add_attention_layers(self) -> None:
         from sglang.srt.layers.radix_attention import RadixAttention
 
-        for name, module in self._runner.model.named_modules():
+        model = self._runner.model
+        # The transformers backend keeps its attention layers in a plain dict, outside the module tree.
+        apart = [module for owner in model.modules() for module in vars(owner).get("attention_instances", {}).values()]
+        for name, module in (*model.named_modules(), *(("", module) for module in apart)):
             # A latent layer has two of these, and the one with a single K/V head reads the cache.
             if not isinstance(module, RadixAttention) or (self._runner.use_mla_backend and module.tp_k_head_num != 1):
                 continue

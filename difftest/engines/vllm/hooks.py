@@ -67,7 +67,7 @@ def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         return result
 
 
-def _subclasses(parent: type) -> set[type]:
+def _subclasses(parent: Any) -> set[type]:
     return {kind for child in parent.__subclasses__() for kind in (child, *_subclasses(child))}
 
 
