@@ -42,7 +42,9 @@ def _prompt_as_fed(evidence: Evidence, planned: PlannedInput) -> list[int] | Non
         return planned.ids if len(fed) >= len(planned.ids) else None
     decode = planned.decode_ids or []
     ends = (end for end in range(len(fed), 0, -1) if decode and fed[end : end + len(decode)] == decode)
-    return fed[: next(ends, len(fed))]
+    # After a longer prompt, the last decode steps lie past the planned length, and are not on record.
+    cut = (len(fed) - count for count in range(len(decode), 0, -1) if fed[-count:] == decode[:count])
+    return fed[: next(ends, None) or next(cut, len(fed))]
 
 
 def _other_ids(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Finding:

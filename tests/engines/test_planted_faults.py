@@ -108,6 +108,13 @@ def test_a_residual_stream_kept_scaled_is_no_divergence_and_hides_no_fault(run):
     assert "The engine keeps its residual stream scaled by 0.4, which its norms undo." in result.notes
 
 
+def test_positions_counted_from_one_are_no_divergence(run):
+    """SGLang's multimodal Gemma 3 does so, which turns every cached key and changes no output."""
+    result = run("gemma3", "sglang", dtype="bfloat16", modalities=["text"], **SHORT)
+    assert (result.verdict, result.findings) == ("match", [])
+    assert not [gap for gap in result.gaps if gap.stage == "cache"]
+
+
 def test_a_branch_scaled_outside_its_module_is_no_divergence(run, engine):
     """The engine's attention gives twice the reference's output and its next norm halves it: the same model."""
     patch = f"""{SCALE_OUTPUT}

@@ -20,7 +20,27 @@ def arrangement(
     """
     candidates = _conv(engine, reference, ranks) if kind == "conv" else _by_head(kind, engine, rank, ranks, rotary)
     fitting = [arrange for arrange in candidates if arrange(reference).shape == engine.shape]
-    return min(fitting, key=lambda arrange: misfit(engine, arrange(reference)), default=None)
+    best = min(fitting, key=lambda arrange: misfit(engine, arrange(reference)), default=None)
+    if best is None or kind != "key" or engine.shape[-1] % 2:
+        return best
+    turned = _turned(engine, best(reference))
+    # Fitted to the data, so it always helps a little. It is taken only where it accounts for nearly everything.
+    if misfit(engine, turned(best(reference))) < 0.5 * misfit(engine, best(reference)):
+        return lambda tensor: turned(best(tensor))
+    return best
+
+
+def _turned(engine: torch.Tensor, reference: torch.Tensor) -> Arrange:
+    """Each rotary pair turned by one angle for all rows, as when an engine counts positions from 1.
+
+    Attention sees only differences of position, so its own output shows whether the queries were turned alike.
+    """
+
+    def pairs(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.complex(*tensor.float().chunk(2, -1))
+
+    turn = (pairs(engine) * pairs(reference).conj()).sum((0, 1)).sgn()
+    return lambda tensor: torch.view_as_real(pairs(tensor) * turn).mT.flatten(-2)
 
 
 def _by_head(kind: str, engine: torch.Tensor, rank: int, ranks: int, rotary: int) -> Iterator[Arrange]:

@@ -39,7 +39,7 @@ class Caches(CacheLayout):
             self.backend = ", ".join(sorted({group.backend.get_name() for _, group in groups})) or None
             for table, group in groups:
                 for name in group.layer_names:
-                    self._add(names.get(id(modules[name]), name), name, modules[name], table, group)
+                    self._add(names.get(id(modules[name]), name), modules[name], table, group)
 
     def read(self, tables: Any, index: int, span: Span) -> Iterator[CacheRead]:
         with private_api("the cache", "vllm"):
@@ -47,8 +47,8 @@ class Caches(CacheLayout):
                 table = tables[layer.table][index : index + 1]
                 yield from _rows(layer, table, span) if layer.widths else _states(layer, table[0], span)
 
-    def _add(self, path: str, name: str, module: Any, table: int, group: Any) -> None:
-        number = re.search(r"\.(\d+)\.", f".{name}.")
+    def _add(self, path: str, module: Any, table: int, group: Any) -> None:
+        number = re.search(r"\.(\d+)\.", f".{path}.")  # a cache's own name may count past the last layer
         held, widths = module.kv_cache, _widths(module)
         if number and hasattr(module, "get_state_shape"):
             for kind, state, shape in zip(_state_kinds(held), held, module.get_state_shape(), strict=False):
