@@ -18,7 +18,29 @@ class EngineBug:
     evidence: str
 
 
-BUGS: tuple[EngineBug, ...] = ()
+BUGS = (
+    EngineBug(
+        "sglang",
+        ("mistral",),
+        "sliding-window",
+        "*.self_attn",
+        "`models/mistral.py` builds Llama's attention, which never reads `sliding_window`.",
+    ),
+    EngineBug(
+        "sglang",
+        ("phi",),
+        "exception",
+        "*.self_attn",
+        "`models/phi.py` builds `qkv_proj` without `num_key_value_heads`, and fails to load.",
+    ),
+    EngineBug(
+        "sglang",
+        ("olmoe",),
+        "exception",
+        "*.k_norm.weight",
+        "`models/olmoe.py` builds `k_norm` as wide as the queries, and fails to load fewer key heads.",
+    ),
+)
 
 
 def bug_behind(result: Result) -> EngineBug | None:
