@@ -52,12 +52,14 @@ def judge(evidence: Evidence) -> Outcome:
     blind = {point: reason for aligned in evidence.aligned for point, reason in aligned.blind.items()}
     pixels = pixel_inputs(evidence)
     items = [item for item in scored(evidence) if item.series.key not in evidence.misaligned]
-    previous = {id(item): before.series for before, item in pairwise(items)}
-    judged = [
-        item
+    items = [
+        Scored(item.series, rule.gross(item.series))
+        if item.series.side == "out" and item.series.point in blind
+        else item
         for item in items
-        if not (item.series.side == "out" and item.series.point in blind) and not any(item.series is s for s in pixels)
     ]
+    previous = {id(item): before.series for before, item in pairwise(items)}
+    judged = [item for item in items if not any(item.series is series for series in pixels)]
 
     def describe(item: Scored, extent: str) -> dict[str, Any]:
         before = previous.get(id(item))

@@ -21,6 +21,17 @@ def figures(evidence: Evidence) -> dict[str, Any]:
     }
 
 
+def in_decode(evidence: Evidence) -> tuple[float, float] | None:
+    """Mean KL and top-1 agreement over the decode steps, if there are any."""
+    rows = [
+        (kl, same_top)
+        for a in evidence.replay.agreements
+        for position, kl, same_top in zip(a.positions, a.engine.kl, a.engine.same_top, strict=True)
+        if evidence.phase(a.input, position) == "decode"
+    ]
+    return (statistics.fmean(row[0] for row in rows), statistics.fmean(row[1] for row in rows)) if rows else None
+
+
 def in_words(measured: dict[str, Any]) -> str:
     def words(side: dict[str, Any]) -> str:
         gap = side["log_probability_gap"]

@@ -12,6 +12,9 @@ from difftest.case import Expectation
 from difftest.findings import EngineResult, Finding, Stage, Verdict
 from difftest.trace.plan import within
 
+_STOPS = ("exception", "hung", "killed", "not-finite")
+"""These leave the rest unchecked, so a location alone does not excuse them."""
+
 
 def apply(result: EngineResult, expectations: Sequence[Expectation]) -> None:
     known = [expectation for expectation in expectations if _applies(expectation, result)]
@@ -19,14 +22,9 @@ def apply(result: EngineResult, expectations: Sequence[Expectation]) -> None:
         return
     causes = [finding for finding in result.findings if finding.severity == "error" and not finding.consequence]
     effects = [finding for finding in result.findings if finding.consequence]
-
-    def covers(expectation: Expectation, cause: Finding) -> bool:
-        """Also by a consequence in the same module, so that an entry holds when difftest learns to see the cause."""
-        shown = [effect for effect in effects if effect.location and within(cause.location or "", effect.location)]
-        return any(_matches(expectation, finding) for finding in (cause, *shown))
-
-    others = [cause for cause in causes if not any(covers(expectation, cause) for expectation in known)]
-    absent = [expectation for expectation in known if not any(covers(expectation, cause) for cause in causes)]
+    covered = [_covered(expectation, causes, effects) for expectation in known]
+    others = [cause for cause in causes if not any(cause in found for found in covered)]
+    absent = [expectation for expectation, found in zip(known, covered, strict=True) if not found]
     if others:
         result.reason = f'"expect" does not cover the divergence at {_place(others[0].stage, others[0].location)}.'
     elif absent:
@@ -42,6 +40,18 @@ def apply(result: EngineResult, expectations: Sequence[Expectation]) -> None:
         result.reason = " ".join(dict.fromkeys(entry.reason for entry in known if entry.reason)) or None
 
 
+def _covered(expectation: Expectation, causes: list[Finding], effects: list[Finding]) -> list[Finding]:
+    """An entry that names only a consequence covers one kind of cause in that module.
+
+    So it still holds once difftest has learnt to see the cause.
+    """
+    if direct := [cause for cause in causes if _matches(expectation, cause)]:
+        return direct
+    places = [effect.location for effect in effects if effect.location and _matches(expectation, effect)]
+    behind = [c for c in causes if c.code not in _STOPS and any(within(c.location or "", place) for place in places)]
+    return [cause for cause in behind if cause.code == behind[0].code]
+
+
 def _applies(expectation: Expectation, result: EngineResult) -> bool:
     if expectation.engine not in (result.name, result.engine):
         return False
@@ -53,6 +63,8 @@ def _applies(expectation: Expectation, result: EngineResult) -> bool:
 
 
 def _matches(expectation: Expectation, finding: Finding) -> bool:
+    if finding.code in _STOPS and expectation.stage is None and not finding.consequence:
+        return False
     in_place = expectation.location is None or fnmatchcase(finding.location or "", expectation.location)
     return in_place and expectation.stage in (None, finding.stage)
 

@@ -13,6 +13,7 @@ from difftest.judge.series import Scored, outcome_of
 
 _AT_THE_END = Moment(1 << 30, 0, False, 0, True, 0)
 _RANKED = 5
+_DECODE_KL, _DECODE_TOP1 = 3.0, 0.5
 
 
 def judge(evidence: Evidence) -> Outcome:
@@ -54,6 +55,12 @@ def _weigh_distributions(evidence: Evidence, outcome: Outcome) -> None:
         beyond.append(f"Mean KL is {kl:.3g}, and the case allows {tolerance.kl:g}.")
     if tolerance and tolerance.top1 is not None and not top1 >= tolerance.top1:
         beyond.append(f"Top-1 agreement is {top1:.1%}, and the case asks for {tolerance.top1:.1%}.")
+    # Decode has few rows, which a long prompt would dilute. Being few they are also noisy, and get some slack.
+    if tolerance and (decode := closeness.in_decode(evidence)):
+        if tolerance.kl is not None and not decode[0] <= _DECODE_KL * tolerance.kl:
+            beyond.append(f"In decode alone, mean KL is {decode[0]:.3g}.")
+        if tolerance.top1 is not None and not decode[1] >= tolerance.top1 * _DECODE_TOP1:
+            beyond.append(f"In decode alone, top-1 agreement is {decode[1]:.1%}.")
     if beyond:
         finding = _finding(evidence, "tolerance", "\n".join([*beyond, worst]))
         outcome.timed.append((_AT_THE_END, replace(finding, at_fault="unknown")))

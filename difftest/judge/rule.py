@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ OUTPUT_FLOOR, INPUT_FLOOR = 0.5, 0.25
 """In epsilons: rounding noise is never taken to be less, since a fused kernel rounds in other places."""
 RMS_ERROR, TOKEN_ERROR = 3e-5, 1e-4
 """float32: limits on the error itself."""
+GROSS_ERROR = 0.5
+"""On the median token. Eight-bit floats round each value by up to 6%."""
 ROTARY_POSITIONS = 1000
 """float32: a rotary angle's rounding grows with the position, and so do the limits beyond this one."""
 
@@ -54,6 +57,11 @@ def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: C
         typical = [error / (RMS_RATIO * base) for error in errors]
         tokens = [error / (TOKEN_RATIO * max(own, base)) for error, own in zip(errors, noise, strict=True)]
 
+    if series.peak:
+        floor = max(rms(series.peak_noise), OUTPUT_FLOOR * EPSILON[dtype])
+        limits = [TOKEN_ERROR if dtype == "float32" else TOKEN_RATIO * max(series.peak_noise[r], floor) for r in rows]
+        tokens = [max(share, series.peak[row] / limit) for share, row, limit in zip(tokens, rows, limits, strict=True)]
+
     if not all(map(math.isfinite, errors)):
         first = next(index for index, share in enumerate(tokens) if not share <= 1)
         return Score(math.inf, math.inf, rows[first], "NaN or infinite", False, _beyond(rows, tokens))
@@ -69,7 +77,20 @@ def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: C
         size += f", where float32 rounding stays below {TOKEN_ERROR:g}"
     else:
         size += f", {max(typical[first:]) * RMS_RATIO:.0f}x rounding noise"
+    if series.peak and typical[first] <= 1:
+        size = f"off in a few entries, by up to {max(series.peak[row] for row in rows[first:]):.2g} of the largest"
     return Score(rms(typical), max(tokens), rows[first], size, True, _beyond(rows, shares))
+
+
+def gross(series: Series) -> Score:
+    """For an output that carries rounding which the replay does not model: is it the right quantity at all?"""
+    finite = all(map(math.isfinite, series.error))
+    typical = statistics.median(series.error) if finite else math.inf
+    wrong = frozenset(
+        row for row, error in enumerate(series.error) if typical > GROSS_ERROR and not error <= GROSS_ERROR
+    )
+    size = f"off by {typical:.2g}, far more than quantising explains" if finite else "NaN or infinite"
+    return Score(0.0, 0.0, min(wrong, default=None), size, finite, wrong)
 
 
 def _beyond(rows: list[int], shares: list[float]) -> frozenset[int]:

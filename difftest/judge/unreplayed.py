@@ -17,6 +17,7 @@ from difftest.trace.replay import Series
 
 LIMITS = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.2}
 """On each token in float32. Otherwise on the median of a phase's tokens, which a flipped expert does not move."""
+_UNRELATED = 0.8
 
 
 def judge(evidence: Evidence) -> list[tuple[Stage, Outcome]]:
@@ -45,12 +46,11 @@ def _score(evidence: Evidence, series: Series) -> Score:
     for row, position in enumerate(series.positions):
         phases.setdefault(evidence.phase(series.input, position), []).append(row)
     typical = max if dtype == "float32" else statistics.median
-    # The median of one or two tokens is no guard against a flipped expert.
     sizes = {
-        tuple(rows): typical(series.error[row] for row in rows) if finite else math.inf
-        for rows in phases.values()
-        if len(rows) > 2 or dtype == "float32" or not finite
+        tuple(rows): typical(series.error[row] for row in rows) if finite else math.inf for rows in phases.values()
     }
+    # The median of one or two tokens is no guard against a flipped expert, so those count only if far off.
+    sizes = {rows: size for rows, size in sizes.items() if len(rows) > 2 or dtype == "float32" or size > _UNRELATED}
     beyond = (row for rows, size in sizes.items() if size > LIMITS[dtype] for row in rows)
     first = next((row for row in beyond if not series.error[row] <= LIMITS[dtype]), None)
     size = max(sizes.values(), default=0.0)

@@ -35,7 +35,10 @@ def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Ex
     timed = sorted((item for _, outcome in outcomes for item in outcome.timed), key=lambda item: item[0])
     observed = [finding for _, finding in timed]
     if evidence.tolerance and evidence.replay.agreements:
-        observed = [finding for finding in observed if finding.code in _NOT_BY_THE_RULE]
+        kept = [finding for finding in observed if finding.code in _NOT_BY_THE_RULE]
+        if excused := len(observed) - len(kept):
+            result.notes.append(f"{excused} differences beyond rounding are left to the case's tolerance.")
+        observed = kept
     of_weights, accounted_for = weights.judge(evidence, observed)
     of_settings, explained = settings.judge(evidence, observed)
     outcomes.append((Stage.SETTINGS, of_settings))
@@ -63,13 +66,8 @@ def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Ex
     result.measures["profile"] = profile.profile(evidence)
     result.verdict, result.reason = _verdict(evidence, result)
     expect.apply(result, expectations)
-    # A known divergence must not hide that the rest went unchecked. Other ids for an image do cut its input short.
-    cut_short = any(
-        finding.code == "placeholders" or finding.stage is Stage.CHECKPOINT
-        for finding in result.findings
-        if finding.severity == "error"
-    )
-    if result.verdict is Verdict.EXPECTED and not cut_short and (shortfall := _shortfall(evidence, result)):
+    # A known divergence must not hide that the rest went unchecked.
+    if result.verdict is Verdict.EXPECTED and (shortfall := _shortfall(evidence, result)):
         result.verdict, result.reason = Verdict.ERROR, shortfall
 
 
@@ -163,11 +161,16 @@ def _shortfall(evidence: Evidence, result: EngineResult) -> str | None:
         return f"The run as served was not compared: {evidence.served.failure}"
     if evidence.served is not None and not evidence.served.observed:
         return None if result.coverage.get(Stage.LOGITS) else "The engine gave no log-probabilities."
+    errors = [finding for finding in result.findings if finding.severity == "error"]
+    if plan.reference is None and any(finding.stage is Stage.CHECKPOINT for finding in errors):
+        return None  # the files rule out a reference, and the finding says so
     if plan.reference is None and plan.peer is None:
         checked = "decode against prefill, and allocated cache shapes against expected ones"
         return f"There is no reference. {plan.no_reference} The engine was only checked against itself: {checked}."
+    cut_short = {finding.input for finding in errors if finding.code == "placeholders"}
     for name, reason in evidence.replay.incomplete.items():
-        return f'Input "{name}" was not compared in full: {reason}.'
+        if name not in cut_short:
+            return f'Input "{name}" was not compared in full: {reason}.'
     compared = {
         (series.point, series.side) for series in evidence.replay.series if series.key not in evidence.misaligned
     }

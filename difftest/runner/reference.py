@@ -75,6 +75,7 @@ class Reference:
             text_only=case.modalities is not None and "image" not in case.modalities,
             inputs=None if case.inputs is None else [*map(_planned, case.inputs)],
             decode_steps=case.decode_steps,
+            max_positions=min(filter(None, map(context_length, (*(case.engines or ()), case.reference))), default=None),
             peer=setup is not case.reference,
             paths=list(case.paths),
             threads=threads(setup),
@@ -109,7 +110,8 @@ class Reference:
             folder = self.scratch / f"tiny-{name}"
             self.call("build_tiny", model_type=model.tiny, config=model.config, out=folder)
         else:
-            self._bench.progress(f"{self.id}: fetching {model}")
+            if local_folder(model) is None:
+                self._bench.progress(f"{self.id}: fetching {model}")
             folder = fetch(model, revision, layers=layers)
             if name == "checkpoint" and local_folder(model) is None:
                 self.revision = folder.name  # a snapshot is named for its commit
@@ -145,6 +147,12 @@ class Reference:
 def transformers_for(case: Case) -> Setup:
     """Where another engine is the reference, the default transformers still plans the run and measures it."""
     return case.reference if case.reference.engine == "hf" else _DEFAULT
+
+
+def context_length(setup: Setup) -> int | None:
+    """The longest request that the set-up's own args allow."""
+    lengths = (setup.args.get(name) for name in ("max_model_len", "context_length"))
+    return next((length for length in lengths if type(length) is int and length > 0), None)
 
 
 def _planned(given: Input) -> PlannedInput:

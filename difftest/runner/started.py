@@ -12,7 +12,7 @@ from typing import Any
 
 from difftest.case import Setup
 from difftest.runner.bench import Bench, threads
-from difftest.runner.reference import Reference
+from difftest.runner.reference import Reference, context_length
 from difftest.runner.session import JobFailed, Session
 from difftest.trace import records
 from difftest.trace.capture import ROW_KINDS, Capture, Crash, Launch
@@ -70,6 +70,9 @@ def launch_for(reference: Reference, setup: Setup) -> Launch:
     length = int(min(64 * math.ceil((longest + 16) / 64), plan.max_positions or math.inf))
     elements = [(kind, math.prod(shape)) for kinds in plan.cache_shapes.values() for kind, shape in kinds.items()]
     request = sum(size * (length + 256 if kind in ROW_KINDS else 4) for kind, size in elements)
+    # An engine refuses to start unless one request of the length that it was given fits.
+    per_token = sum(size for kind, size in elements if kind in ROW_KINDS)
+    cache_bytes = max(32 * request, 6 * per_token * (context_length(setup) or 0))
     return Launch(
         model=str(reference.checkpoint),
         dtype=plan.dtype,
@@ -86,7 +89,7 @@ def launch_for(reference: Reference, setup: Setup) -> Launch:
         max_batch=max(2, min(16, sum(not (p.images or p.repeats) for p in plan.inputs) - 1)),
         chunk=plan.chunk,
         prefix_cache=any(planned.repeats for planned in plan.inputs),
-        cache_bytes=max(64 * _MEBIBYTE, 32 * request) if elements else 1024 * _MEBIBYTE,
+        cache_bytes=max(64 * _MEBIBYTE, cache_bytes) if elements else 1024 * _MEBIBYTE,
         threads=threads(setup, case.tensor_parallel),
     )
 

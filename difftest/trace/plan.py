@@ -52,6 +52,8 @@ class Brief:
     """None: build them from the config."""
     decode_steps: int = 0
     paths: list[str] = field(default_factory=list)
+    max_positions: int | None = None
+    """The shortest context that one of the case's set-ups is held to."""
     peer: bool = False
     """Another engine is the reference, and transformers only plans and measures."""
     unsound: str | None = None

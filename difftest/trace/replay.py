@@ -30,6 +30,9 @@ class Series:
     """Relative L2 distance of the engine from the float32 replay."""
     noise: list[float]
     """The same for the replay in the engine's dtype: what rounding alone gives."""
+    peak: list[float] = field(default_factory=list)
+    """For logits: the largest error of any one of them, over the largest logit."""
+    peak_noise: list[float] = field(default_factory=list)
     factor: float | None = None
     """Set where the engine's value is the reference's times this constant."""
     rank: int | None = None

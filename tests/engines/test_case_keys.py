@@ -32,6 +32,37 @@ def test_expect_is_strict(run):
     assert (absent.verdict, absent.first_divergence.code) == ("diverged", "expect-not-met")
 
 
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [("attention.o_proj.weight.zero_()", "diverged"), ("attention.forward = lambda *a, **k: 1 / 0", "crashed")],
+)
+def test_expect_does_not_cover_a_second_fault_in_the_same_module(run, fault, verdict):
+    known = [{"engine": "sglang", "location": "model.layers.*.self_attn"}]
+    patch = f"def apply(model):\n    attention = model.model.layers[0].self_attn\n    {fault}"
+    assert run("mistral", "sglang", expect=known, patch=patch, **WINDOW).verdict == verdict
+
+
+def test_tolerance_is_judged_on_what_the_sampler_is_given(run):
+    patch = """
+    def apply(model):
+        def roll(module, args, output):
+            output.next_token_logits = output.next_token_logits.roll(7, -1)
+
+        model.logits_processor.register_forward_hook(roll)
+    """
+    result = run("qwen3", "sglang", patch=patch, tolerance={"kl": 0.01}, **SHORT)
+    assert (result.verdict, result.first_divergence.code) == ("diverged", "tolerance")
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [("vllm", {"max_model_len": 64}), ("sglang", {"context_length": 64}), ("vllm", {"max_model_len": 40000})],
+)
+def test_a_set_ups_own_context_length_is_no_crash(run, name, args):
+    result = run("qwen3", name, config={"max_position_embeddings": 65536}, setup={"args": args})
+    assert (result.verdict, result.findings) == ("match", [])
+
+
 def test_layers_cuts_the_model_on_every_side(run, engine):
     result = run("qwen3", engine, config={"num_hidden_layers": 4}, layers=1, **SHORT)
     assert result.verdict == "match"

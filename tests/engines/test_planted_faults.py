@@ -115,6 +115,29 @@ def test_positions_counted_from_one_are_no_divergence(run):
     assert not [gap for gap in result.gaps if gap.stage == "cache"]
 
 
+def test_one_wrong_logit_in_a_large_vocabulary_is_found_in_bfloat16(run):
+    patch = """
+    def apply(model):
+        def lower_the_best(module, args, logits):
+            return logits.scatter_add(1, logits.argmax(1, keepdim=True), torch.full_like(logits[:, :1], -0.5))
+
+        model.logits_processor.register_forward_hook(lower_the_best)
+    """
+    result = run("qwen3", "vllm", patch=patch, config={"vocab_size": 16384}, dtype="bfloat16", **SHORT)
+    assert [place(cause) for cause in causes(result)] == [("logits", "lm_head", None)]
+    assert "off in a few entries" in result.first_divergence.message
+
+
+@pytest.mark.parametrize(("factor", "found"), [(1.0, []), (0.0, [("activations", "model.layers.1.self_attn", 1)])])
+def test_attention_over_a_quantised_cache_is_a_gap_that_hides_no_gross_fault(run, factor, found):
+    patch = f"{SCALE_OUTPUT}\ndef apply(model):\n    scale(model.model.layers[1].self_attn, {factor})"
+    result = run(
+        "llama", "sglang", patch=patch, setup={"args": {"kv_cache_dtype": "fp8_e4m3"}}, dtype="bfloat16", **SHORT
+    )
+    assert [place(cause) for cause in causes(result)] == found
+    assert any("cache is quantised" in gap.reason for gap in result.gaps)
+
+
 def test_a_branch_scaled_outside_its_module_is_no_divergence(run, engine):
     """The engine's attention gives twice the reference's output and its next norm halves it: the same model."""
     patch = f"""{SCALE_OUTPUT}

@@ -108,7 +108,9 @@ class Injection:
         values = {slot: [r.values for r in ranks if len(r.values) == len(rows)] for slot, ranks in slots.items()}
 
         candidates = list(readings.readings(values))
-        if self._scale and not point.tower and (point.kind, side) != ("block", "in"):
+        # The embeddings are not yet scaled, and the final norm's output no longer is.
+        unscaled = (point.kind, side) == ("block", "in") or (point.kind, point.block, side) == ("part", None, "out")
+        if self._scale and not point.tower and not unscaled:
             candidates += [candidate.divided_by(self._scale) for candidate in candidates]
         chosen = self._chosen.get((point.name, side, call))
         reading = readings.best([c for c in candidates if c.name == chosen] or candidates, reference)

@@ -60,16 +60,16 @@ class InputPlanner:
     def inputs(self) -> list[PlannedInput]:
         given = self._brief.inputs
         planned = [self._settle(item) for item in (self._defaults() if given is None else given)]
-        room = self._limits.positions
+        room, spare = self._limits.positions, _RESERVED - 1 if given is None else 0
         for item in planned:
-            if room and len(item.all_ids) >= room:
+            if room and len(item.all_ids) >= room - spare:
                 problem = (
                     f'Input "{item.name}" has {len(item.all_ids)} tokens with decode, and the model takes {room - 1}.'
                 )
                 if given is not None:
                     raise BadUsage(f"{problem} Shorten it, or lower decode_steps.")
                 self.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f"{problem} It was left out."))
-        planned = [item for item in planned if not room or len(item.all_ids) < room]
+        planned = [item for item in planned if not room or len(item.all_ids) < room - spare]
         if not planned:
             raise BadUsage(f"No input fits the model's {room} positions. Lower decode_steps.")
         longest = max(len(item.all_ids) for item in planned)

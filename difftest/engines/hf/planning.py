@@ -53,7 +53,8 @@ def make_plan(reference: Reference, folder: Path) -> Plan:
         plan.points, plan.parameters = [], {}
 
     limits = Limits.of(config)
-    plan.max_positions = limits.positions
+    plan.max_positions = min(filter(None, (limits.positions, brief.max_positions)), default=None)
+    limits = replace(limits, positions=plan.max_positions)
     planner = _plan_inputs(plan, reference, limits, folder)
     if not any(planned.images for planned in plan.inputs):
         plan.points = [point for point in plan.points if not point.tower]

@@ -23,6 +23,12 @@ def relative_error(values: torch.Tensor, reference: torch.Tensor) -> torch.Tenso
     return (distance / size.clamp_min(1e-30)).clamp_max(1e9).where(distance.isfinite(), torch.nan).float()
 
 
+def peak_error(values: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    """[rows, width] -> [rows]. A norm over a whole vocabulary hides what happens to a few of its entries."""
+    reference = reference.float()
+    return ((values.float() - reference).abs().amax(1) / reference.abs().amax(1).clamp_min(1e-30)).nan_to_num(0.0, 1e9)
+
+
 def misfit(values: torch.Tensor, reference: torch.Tensor) -> float:
     """The typical row's error, which a fault in some of the rows does not sway."""
     every = 1 + len(values) // 64
@@ -79,7 +85,7 @@ def stream_scale(candidates: Iterable[Reading], reference: torch.Tensor) -> floa
     """A factor well away from 1 that, by itself, turns the reference into one of the readings."""
     for values in (reading.copies[0] for reading in candidates if reading.copies[0].shape == reference.shape):
         factor = constant_factor(values, reference) if len(values) else None
-        if factor and not 0.8 < factor < 1.25 and misfit(values, reference * factor) < _SCALED_MISFIT:
+        if factor and factor > 0 and not 0.8 < factor < 1.25 and misfit(values, reference * factor) < _SCALED_MISFIT:
             return 1 / round(1 / factor, 2) if factor < 1 else round(factor, 2)  # a config's figure, less the noise
     return None
 

@@ -12,7 +12,7 @@ from difftest.engines.hf.captured import BORROWED, CapturedInput, CapturedSteps,
 from difftest.engines.hf.injection import Injection, Visit
 from difftest.engines.hf.loading import Reference
 from difftest.engines.hf.passes import Pass, Passes
-from difftest.engines.hf.readings import constant_factor, relative_error
+from difftest.engines.hf.readings import constant_factor, peak_error, relative_error
 from difftest.engines.hf.routing import as_mask, compare_choices
 from difftest.findings import Gap, Stage
 from difftest.trace.capture import Capture
@@ -142,7 +142,10 @@ class _Measurement:
                 rows = Rows(rows.values[:, :width], rows.positions, rows.steps)
                 noise = None if yardstick is None else yardstick.logits[rows.positions, :width]
                 self._add(self._plan.head, side, _LAST, None, rows, oracle.logits[rows.positions, :width], noise)
-                compared = compared or rows
+                compared = compared or Rows(rows.values.float().clone(), rows.positions, rows.steps)
+                sampled = torch.isin(compared.positions, rows.positions)
+                if side == "sampled" and compared.values[sampled].shape == rows.values.shape:
+                    compared.values[sampled] = rows.values.float()  # these are what a user gets
         return compared
 
     def _caches(self, oracle: Pass, yardstick: Pass | None, order: dict[str, int]) -> None:
@@ -217,6 +220,9 @@ class _Measurement:
             noise=noise.tolist(),
             factor=constant_factor(engine.values, reference) if suspect else None,
         )
+        if side in ("logits", "sampled"):
+            series.peak = peak_error(engine.values, reference)[keep].tolist()
+            series.peak_noise = peak_error(reference if rounded is None else rounded, reference)[keep].tolist()
         if series.error:
             self._replay.series.append(series)
         return series
