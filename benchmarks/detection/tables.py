@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from benchmarks.detection import clean, faults
-from benchmarks.detection.engine_bugs import bug_behind
+from benchmarks.detection.engine_bugs import bugs_behind
 from benchmarks.detection.faults import FAULTS, Fault
 from benchmarks.detection.results import Result
 from benchmarks.detection.runs import clean_id, fault_id
@@ -20,7 +20,7 @@ def render(results: Results) -> str:
     clean_ids = [clean_id(run, engine) for run in clean.cases() for engine in faults.ENGINES]
     planted_ids = [fault_id(f, dtype, engine) for f in FAULTS for dtype in f.dtypes for engine in f.engines]
     unplanted = [results[run] for run in clean_ids if run in results]
-    counted = [result for result in unplanted if result.verdict is not Verdict.ERROR and not bug_behind(result)]
+    counted = [result for result in unplanted if result.verdict is not Verdict.ERROR and not bugs_behind(result)]
     done = [f"{sum(run in results for run in ids)} of {len(ids)}" for ids in (planted_ids, clean_ids)]
     sections = {
         "Score": _score(results, counted),
@@ -103,12 +103,12 @@ def _margins(counted: Sequence[Result]) -> str:
 
 def _unmatched(unplanted: Sequence[Result]) -> str:
     def why(result: Result) -> str:
-        if bug := bug_behind(result):
-            return f"Engine bug: {bug.evidence}"
+        if bugs := bugs_behind(result):
+            return " ".join(["Engine bug:", *(bug.evidence for bug in bugs)])
         if alarmed(result):
             first = result.causes[0]
             return f"**False alarm**: {first.code} at `{first.location}`"
-        return f"Could not test: {(result.reason or '').splitlines()[0]}"
+        return f"Could not test: {(result.reason or '').partition('. ')[0]}"
 
     counts = Counter((r.subject, r.engine, why(r)) for r in unplanted if r.verdict is not Verdict.MATCH)
     return _table(["Family", "Engine", "Why", "Runs"], [[*key, count] for key, count in sorted(counts.items())])
