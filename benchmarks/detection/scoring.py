@@ -26,7 +26,7 @@ def named(fault: Fault, result: Result) -> bool:
         return first.stage is fault.stage
     location = first.location or ""
     # A block's name begins those of all its parts, so only a tensor or a crash may be named inside the module.
-    inside = (crashes or first.stage is Stage.WEIGHTS) and location.startswith(f"{fault.module}.")
+    inside = (crashes or fault.stage is Stage.WEIGHTS) and location.startswith(f"{fault.module}.")
     return first.layer == fault.layer and (location == fault.module or inside)
 
 
