@@ -106,3 +106,12 @@ CONV = torch.randn(3, 8, 4, generator=torch.Generator().manual_seed(3))
 )
 def test_the_reference_is_laid_out_as_the_engine_holds_it(kind, engine, reference, rank, ranks):
     assert torch.equal(layouts.arrangement(kind, engine, reference, rank, ranks, 8)(reference), engine)
+
+
+@pytest.mark.parametrize(("turned_rows", "is_layout"), [(slice(None), True), (slice(1, None), False)])
+def test_keys_all_turned_alike_are_a_layout_and_keys_turned_in_decode_are_not(turned_rows, is_layout):
+    engine = CACHE.clone()
+    first, second = CACHE[turned_rows].chunk(2, -1)
+    engine[turned_rows] = torch.cat([0.8 * first - 0.6 * second, 0.6 * first + 0.8 * second], -1)
+    laid_out = layouts.arrangement("key", engine, CACHE, 0, 1, 8)(CACHE)
+    assert torch.allclose(laid_out, engine if is_layout else CACHE, atol=1e-5)

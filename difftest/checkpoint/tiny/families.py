@@ -32,6 +32,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "deepseek_v32": _SIGMOID_ROUTER,
     "dots1": {**_SIGMOID_ROUTER, "n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 1},
     "dbrx": {"attn_config": {"rope_theta": 500_000.0, "kv_n_heads": 2, "clip_qkv": 8.0}},
+    "gpt_bigcode": {"num_key_value_heads": 1},  # what its default, multi_query, means
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2},
     "glm4_moe_lite": {"topk_method": "noaux_tc"},
     "granitemoehybrid": {"layer_types": [LINEAR, FULL], "num_hidden_layers": 2},

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from difftest.engines.hf.readings import misfit
+from difftest.engines.hf.readings import misfit, relative_error
 
 Arrange = Callable[[torch.Tensor], torch.Tensor]
 
@@ -24,8 +24,10 @@ def arrangement(
     if best is None or kind != "key" or engine.shape[-1] % 2:
         return best
     turned = _turned(engine, best(reference))
-    # Fitted to the data, so it always helps a little. It is taken only where it accounts for nearly everything.
-    if misfit(engine, turned(best(reference))) < 0.5 * misfit(engine, best(reference)):
+    # Fitted to the data, it always helps a little, and it would follow a fault that turns most rows. So it is taken
+    # only where it accounts for most of the error, and spoils no row that agreed.
+    before, after = (relative_error(engine, laid_out) for laid_out in (best(reference), turned(best(reference))))
+    if after.median() < 0.5 * before.median() and bool((after <= 2 * before).all()):
         return lambda tensor: turned(best(tensor))
     return best
 
