@@ -14,6 +14,7 @@ from difftest.engines.hf.loading import Reference
 from difftest.engines.hf.passes import Pass, Passes
 from difftest.engines.hf.readings import constant_factor, peak_error, relative_error
 from difftest.engines.hf.routing import as_mask, compare_choices
+from difftest.engines.observe.steps import dtype_name
 from difftest.findings import Gap, Stage
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
@@ -213,7 +214,7 @@ class _Measurement:
             side=side,
             order=order,
             layer=layer,
-            dtype=str(engine.values.dtype).removeprefix("torch."),
+            dtype=dtype_name(engine.values),
             positions=engine.positions[keep].tolist(),
             steps=engine.steps[keep].tolist(),
             error=error.tolist(),

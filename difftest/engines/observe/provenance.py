@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from difftest.engines.crash import circumstances
+from difftest.engines.observe.steps import dtype_name
 from difftest.engines.observe.wrapping import wrapped
 from difftest.trace.capture import Arrival
 
@@ -83,7 +84,7 @@ class Provenance(TorchDispatchMode):
         for name, stored in weights:
             circumstances.tensor = name
             tensor = stored.clone()  # tensors of one file can share its mapping
-            dtype = str(tensor.dtype).removeprefix("torch.")
+            dtype = dtype_name(tensor)
             self.arrivals[name] = Arrival(numel=tensor.numel(), dtype=dtype, zero=tensor.ndim == 1 and _is_zero(tensor))
             self._tags[tensor.untyped_storage()] = {name}
             self._originals[tensor.untyped_storage()] = name

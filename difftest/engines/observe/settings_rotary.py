@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from difftest.engines.observe.steps import dtype_name
 from difftest.trace.settings import RotaryCall, RotaryTable, Setting, Settings, rotary_positions
 
 
@@ -74,6 +75,6 @@ class EngineTables:
         if not positions:  # a table that is filled on first use
             return
         cos, sin = (half.tolist() for half in cache[positions].flatten(1).float().chunk(2, -1))
-        dtype = str(cache.dtype).removeprefix("torch.")
+        dtype = dtype_name(cache)
         settings.put_table(point, RotaryTable(positions=positions, cos=cos, sin=sin, dtype=dtype))
         settings.put(point, Setting.PAIRS, "halves" if rotary.is_neox_style else "neighbours")
