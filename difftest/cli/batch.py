@@ -23,8 +23,10 @@ from difftest.runner import Runner, environments
 
 
 class Batch:
-    def __init__(self, targets: list[str], flags: CaseFlags, out: Path | None, *, served: bool = False) -> None:
-        self._flags, self._served = flags, served
+    def __init__(
+        self, targets: list[str], flags: CaseFlags, out: Path | None, *, served: bool = False, reuse: bool = False
+    ) -> None:
+        self._flags, self._served, self._reuse = flags, served, reuse
         self._missing: set[str] = set()
         self._overrides = replace(flags.overrides(), available=self._available)
         cases = load_targets(targets, self._overrides)
@@ -63,27 +65,30 @@ class Batch:
             progress=self._tell,
             require_gpu=self._flags.require_gpu,
             served=self._served,
+            reuse=self._reuse,
         )
         try:
             with opened as runner:
                 self.begin(runner)
-                for index, (case, dtype) in enumerate(self._runs):
-                    self._counter = f"[{index + 1}/{len(self._runs)}] " if len(self._runs) > 1 else ""
-                    self.results[index] = self._reported(self._run_one(runner, case, dtype), case, dtype)
+                self._count(0)
+                for done, (index, outcome) in enumerate(runner.run_all(self._runs), 1):
+                    case, dtype = self._runs[index]
                     self._progress.clear()
+                    self.results[index] = self._reported(self._result(outcome, case, dtype), case, dtype)
                     self.record(self.results[index])
+                    self._count(done)
         finally:
             self._progress.clear()
 
-    def _run_one(self, runner: Runner, case: Case, dtype: str | None) -> CaseResult:
-        try:
-            result = runner.run(case, dtype)
-        except DifftestError as error:
-            if isinstance(error, BadUsage):
+    def _count(self, done: int) -> None:
+        self._counter = f"[{done + 1}/{len(self._runs)}] " if len(self._runs) > 1 else ""
+
+    def _result(self, result: CaseResult | DifftestError, case: Case, dtype: str | None) -> CaseResult:
+        if isinstance(result, DifftestError):
+            if isinstance(result, BadUsage):
                 self._bad_usage = True
-                self._progress.clear()
-                self._stderr.say(self.secrets.hide(str(error)))
-            return untested(case, dtype, str(error))
+                self._stderr.say(self.secrets.hide(str(result)))
+            return untested(case, dtype, str(result))
         left_out = sorted(self._missing - {setup.name for setup in case.candidates})
         return replace(result, notes=[*result.notes, *(f"Left out {name}: it is not installed." for name in left_out)])
 

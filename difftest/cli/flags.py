@@ -22,6 +22,7 @@ Targets = Annotated[
 ]
 Out = Annotated[Path | None, option("--out", "DIR", "Where the results and the logs go. Default: reports/TIMESTAMP.")]
 Served = Annotated[bool, typer.Option("--served", help="Also run each engine with its own defaults and no hooks.")]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither reuse stored traces nor store new ones.")]
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
 from difftest.case import DEFAULT_ENGINES, Case, Setup, Tiny
-from difftest.errors import CouldNotTest
+from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
 from difftest.judge import Evidence, conclude, together
 from difftest.runner import devices, environments
@@ -31,6 +31,7 @@ class Runner:
         progress: Callable[[str], None],
         require_gpu: bool = False,
         served: bool = False,
+        reuse: bool = False,
     ) -> None:
         logs = out.absolute() / "logs"
         self._answers: dict[str, bool] = {}
@@ -70,6 +71,14 @@ class Runner:
         if trials:
             self._run_trials(case, dtype, trials, result)
         return result
+
+    def run_all(self, runs: Sequence[tuple[Case, str | None]]) -> Iterator[tuple[int, CaseResult | DifftestError]]:
+        """Each run's index and outcome, in the order in which they end."""
+        for index, (case, dtype) in enumerate(runs):
+            try:
+                yield index, self.run(case, dtype)
+            except DifftestError as error:
+                yield index, error
 
     def reference(self, case: Case, dtype: str | None) -> Reference:
         """The case's prepared reference. It stays open until another is asked for."""
