@@ -93,6 +93,8 @@ class EngineResult:
     """Figures behind the verdict, such as how close the worst clean point came to its limit."""
     log: str | None = None
     seconds: float | None = None
+    reused: str | None = None
+    """When its trace was captured, if an earlier run did that."""
 
     @property
     def first_divergence(self) -> Finding | None:

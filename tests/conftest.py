@@ -11,6 +11,12 @@ from difftest.runner import Runner
 ENGINES = ("vllm", "sglang")
 
 
+@pytest.fixture(autouse=True)
+def own_store(tmp_path_factory, monkeypatch):
+    """No test finds the traces of another, or of the user."""
+    monkeypatch.setenv("DIFFTEST_STORE_DIR", str(tmp_path_factory.mktemp("store")))
+
+
 @pytest.fixture(params=ENGINES)
 def engine(request):
     return request.param

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from difftest import __version__
-from difftest.cli import bisect, checkpoint, engines, gate, init, run, traces
+from difftest.cli import bisect, cache, checkpoint, engines, gate, init, run, traces
 from difftest.cli.exits import Commands
 
 app = typer.Typer(
@@ -43,3 +43,4 @@ app.command()(checkpoint.check)
 app.command()(checkpoint.tiny)
 app.command()(init.init)
 app.add_typer(engines.app, name="engines")
+app.add_typer(cache.app, name="cache")

@@ -32,7 +32,10 @@ def document(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> 
                 outcome, lines = objection[0], objection[1] + lines
             elif gate and outcome == "failure":
                 outcome, lines = "skipped", [f"Known to the baseline: {lines[0]}", *lines[1:]]
-            _add(suite, result.id, engine.name, outcome, lines).set("time", str(engine.seconds or 0))
+            test = _add(suite, result.id, engine.name, outcome, lines)
+            test.set("time", str(engine.seconds or 0))
+            for line in wording.reuse(engine):
+                ElementTree.SubElement(test, "system-out").text = inert(line)
     for (case, name), (level, lines) in objections.items():
         _add(suite, case, name, level, lines)
     suite.set("tests", str(len(suite)))

@@ -33,7 +33,9 @@ def _blocks(results: Sequence[CaseResult], gate: GateOutcome | None) -> Iterator
     names = list(dict.fromkeys(engine.name for result in results for engine in result.engines))
     yield "| Case |" + "".join(f" {_cell(name)} |" for name in names) + "\n|---|" + "---|" * len(names)
     for result in sorted(results, key=lambda result: not any(e.verdict in wording.FAILING for e in result.engines)):
-        verdicts = {engine.name: f"{VERDICT_SYMBOLS[engine.verdict]} {engine.verdict}" for engine in result.engines}
+        verdicts = {
+            engine.name: f"{VERDICT_SYMBOLS[engine.verdict]} {wording.verdict(engine)}" for engine in result.engines
+        }
         yield f"| {_cell(result.id)} |" + "".join(f" {verdicts.get(name, '')} |" for name in names)
     ran = (f"{wording.release(e)} on {e.device}" for result in results for e in result.engines if e.device)
     versions = dict.fromkeys([*ran, *(result.reference for result in results if result.reference)])

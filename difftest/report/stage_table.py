@@ -6,7 +6,7 @@ from rich.text import Text
 
 from difftest.findings import EngineResult, Stage, Verdict
 from difftest.report.screen import inert
-from difftest.report.wording import release
+from difftest.report.wording import release, verdict
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def stage_table(engines: list[EngineResult], unicode: bool) -> list[Text]:
         line.align("left", width)
         for stage, cell in zip(stages, row, strict=True):
             line.append("  " + cell.shown(unicode).center(len(stage)), cell.style)
-        lines.append(line.append(f"  {engine.verdict}", VERDICT_STYLES[engine.verdict]))
+        lines.append(line.append(f"  {verdict(engine)}", VERDICT_STYLES[engine.verdict]))
     if legend := [f"{cell.shown(unicode)} {cell.meaning}" for cell in (MINOR, NOTHING) if cell in used]:
         lines.append(Text(" " * (width + 2) + "   ".join(legend), "dim"))
     return lines

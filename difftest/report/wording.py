@@ -23,7 +23,18 @@ _AT_FAULT = {
 
 def summary(results: Sequence[CaseResult]) -> str:
     counts = Counter(engine.verdict for result in results for engine in result.engines)
-    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict]) or "nothing compared"
+    text = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict]) or "nothing compared"
+    reused = sum(bool(engine.reused) for result in results for engine in result.engines)
+    return f"{text} ({reused} reused)" if reused else text
+
+
+def verdict(engine: EngineResult) -> str:
+    return f"{engine.verdict} (reused)" if engine.reused else str(engine.verdict)
+
+
+def reuse(engine: EngineResult) -> list[str]:
+    text = f"Reused the trace of {engine.reused}, since nothing that it depends on has changed. --no-cache runs afresh."
+    return [text] if engine.reused else []
 
 
 def gate_headline(gate: GateOutcome) -> str:
@@ -117,6 +128,7 @@ def gaps(found: Sequence[Gap]) -> Iterator[str]:
 
 
 def circumstances(engine: EngineResult) -> Iterator[str]:
+    yield from reuse(engine)
     if counts := [f"{stage} {count}" for stage, count in engine.coverage.items() if count]:
         yield f"Compared: {', '.join(counts)}."
     facts = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ import psutil
 
 from difftest.case import Setup
 from difftest.runner import devices, environments
+from difftest.runner.scratch import Scratch
 from difftest.runner.session import Session
 from difftest.runner.workers import Workers
 
@@ -20,17 +22,18 @@ from difftest.runner.workers import Workers
 @dataclass
 class Bench:
     logs: Path
+    scratch: Scratch
     workers: Workers
     consent: Callable[[str], bool]
     progress: Callable[[str], None]
 
     def warm_up(self, setup: Setup) -> None:
         """Start importing the engine while other work goes on."""
-        self.workers.get(self._python(setup), setup.engine, setup.env)
+        self.workers.get(self.python(setup), setup.engine, setup.env)
 
     @contextmanager
     def session(self, setup: Setup, log: Path) -> Iterator[Session]:
-        python = self._python(setup)
+        python = self.python(setup)
         with (
             devices.hold_gpus(setup.env, self.progress),
             self.workers.session(python, setup.engine, setup.env, log) as s,
@@ -43,7 +46,7 @@ class Bench:
         path.unlink(missing_ok=True)
         return path
 
-    def _python(self, setup: Setup) -> Path:
+    def python(self, setup: Setup) -> Path:
         return environments.find(setup, consent=self.consent, progress=self.progress).python
 
 
@@ -52,8 +55,21 @@ def threads(setup: Setup, ranks: int = 1) -> int:
     asked = setup.env.get("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", ""))
     if asked.isdecimal() and int(asked):
         return int(asked)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
-    return max(1, cores // ranks // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    return max(1, cores() // ranks)
+
+
+def cores() -> int:
+    """This process's share."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+    return max(1, allowed // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+
+
+def in_words(error: Exception) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+    return f"{text}." + (" Free some space, or set TMPDIR to a folder on a larger disk." if full else "")
 
 
 def _file_name(name: str) -> str:

@@ -1,12 +1,14 @@
-"""Which GPUs a process would see, found without torch, and whose turn it is on them."""
+"""Which GPUs a process would see, found without torch, whose turn it is on them, and how much memory is free."""
 
 import os
 import re
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+
+import psutil
 
 from difftest.runner.environments.cache import locked
 
@@ -17,6 +19,15 @@ AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 def gpu_count(env: Mapping[str, str] | None = None) -> int:
     """The NVIDIA or AMD GPUs visible to this process, or to a child that also gets the variables in `env`."""
     return len(visible_gpus(env or {}))
+
+
+def free_memory() -> int:
+    """Bytes of the host's. A container's limit does not show in the machine's own figure."""
+    free = int(psutil.virtual_memory().available)
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return free
 
 
 @contextmanager

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
+import threading
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from difftest.case import Case, Input, Setup, Tiny
 from difftest.checkpoint.files import fetch, local_folder, read_config, stored_dtype
 from difftest.checkpoint.schemes import quantization_config
 from difftest.checkpoint.truncate import first_layers
+from difftest.engines import reads
 from difftest.errors import CouldNotTest
 from difftest.findings import Finding, Gap
 from difftest.runner import devices
@@ -40,11 +42,15 @@ class Reference:
         self.checked = 0
         self.revision: str | None = None
         self.peer_ids: dict[str, list[int]] = {}
+        self.peer_reads: set[str] = set()
+        self.folders: dict[str, Path] = {}
+        """The ``checkpoint`` and its ``original`` as the user or the hub has them. A tiny one is built later."""
+        self.prepared = False
+        self.failure: CouldNotTest | None = None
         self.setup = transformers_for(case)
-        self.scratch = Path(tempfile.mkdtemp(prefix="difftest-"))
         self._bench = bench
-        self._log = bench.log(f"{case.name}-{dtype or 'default'}", "reference")
-        self._open = ExitStack()
+        self._reads: set[str] = set()
+        self._open, self._turn = ExitStack(), threading.RLock()
         self._session: Session | None = None
 
     @property
@@ -55,10 +61,38 @@ class Reference:
     def plan_file(self) -> Path:
         return self.scratch / "plan.json"
 
+    @cached_property
+    def scratch(self) -> Path:
+        return self._bench.scratch.new()
+
+    @cached_property
+    def _log(self) -> Path:
+        return self._bench.log(f"{self.case.name}-{self.asked_dtype or 'default'}", "reference")
+
+    def locate(self) -> None:
+        case = self.case
+        for name, model, revision in (("checkpoint", case.model, case.revision), ("original", self.setup.model, None)):
+            if isinstance(model, str) and name not in self.folders:
+                if remote := local_folder(model) is None:
+                    self._bench.progress(f"{self.id}: fetching {model}")
+                self.folders[name] = fetch(model, revision, layers=case.layers)
+                if remote and name == "checkpoint":
+                    self.revision = self.folders[name].name  # a snapshot is named for its commit
+
+    def size_on_disk(self) -> int:
+        files = (path for folder in self.folders.values() for path in folder.glob("*") if path.is_file())
+        return sum(path.stat().st_size for path in files)
+
+    def reads(self) -> set[str]:
+        """The files that were opened once the reference's patch was loaded."""
+        self._reads |= reads.noted(self._log)
+        return self._reads | self.peer_reads
+
     def prepare(self) -> None:
         case, setup = self.case, self.setup
-        self.checkpoint = self._on_disk(case.model, case.revision, "checkpoint")
-        original = setup.model and self._on_disk(setup.model, None, "original")
+        self.locate()
+        self.checkpoint = self._on_disk(case.model, "checkpoint")
+        original = setup.model and self._on_disk(setup.model, "original")
         self._check(original or None)
         self.config = read_config(self.checkpoint)
         self.dtype = self.dtype or stored_dtype(self.checkpoint)
@@ -75,7 +109,7 @@ class Reference:
             text_only=case.modalities is not None and "image" not in case.modalities,
             inputs=None if case.inputs is None else [*map(_planned, case.inputs)],
             decode_steps=case.decode_steps,
-            max_positions=min(filter(None, map(context_length, (*(case.engines or ()), case.reference))), default=None),
+            max_positions=shortest_context(case),
             peer=setup is not case.reference,
             paths=list(case.paths),
             threads=threads(setup),
@@ -101,20 +135,17 @@ class Reference:
 
     def close(self) -> None:
         self._end_session()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        if "scratch" in vars(self):
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _on_disk(self, model: str | Tiny, revision: str | None, name: str) -> Path:
+    def _on_disk(self, model: str | Tiny, name: str) -> Path:
         layers = self.case.layers
         if isinstance(model, Tiny):
             self._bench.progress(f"{self.id}: building a tiny {model.tiny}")
             folder = self.scratch / f"tiny-{name}"
             self.call("build_tiny", model_type=model.tiny, config=model.config, out=folder)
         else:
-            if local_folder(model) is None:
-                self._bench.progress(f"{self.id}: fetching {model}")
-            folder = fetch(model, revision, layers=layers)
-            if name == "checkpoint" and local_folder(model) is None:
-                self.revision = folder.name  # a snapshot is named for its commit
+            folder = self.folders[name]
         return folder if layers is None else first_layers(folder, layers, self.scratch / name)
 
     def _check(self, original: Path | None) -> None:
@@ -126,6 +157,10 @@ class Reference:
 
     def call(self, job: str, /, **arguments: Any) -> Any:
         """Run a function in the reference's interpreter: ``module:name``, or a name in `engines.hf.jobs`."""
+        with self._turn:
+            return self._call(job, arguments)
+
+    def _call(self, job: str, arguments: dict[str, Any]) -> Any:
         if self._session is None:
             self._session = self._open.enter_context(self._bench.session(self.setup, self._log))
         self._session.limit(max(_LEAST_SECONDS, self.case.timeout))
@@ -140,13 +175,20 @@ class Reference:
             raise CouldNotTest(f"The reference failed: {crash.exception}{where}. See {self._log}") from None
 
     def _end_session(self) -> None:
-        self._session = None
-        self._open.close()
+        with self._turn:
+            session, self._session = self._session, None
+            self._open.close()
+            if session is not None:
+                self._reads |= reads.take(self._log)
 
 
 def transformers_for(case: Case) -> Setup:
     """Where another engine is the reference, the default transformers still plans the run and measures it."""
     return case.reference if case.reference.engine == "hf" else _DEFAULT
+
+
+def shortest_context(case: Case) -> int | None:
+    return min(filter(None, map(context_length, (*(case.engines or ()), case.reference))), default=None)
 
 
 def context_length(setup: Setup) -> int | None:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
 from difftest.case import DEFAULT_ENGINES, Case, Setup, Tiny
 from difftest.errors import CouldNotTest, DifftestError
-from difftest.findings import CaseResult, EngineResult, Stage, Verdict
-from difftest.judge import Evidence, conclude, together
+from difftest.findings import CaseResult, EngineResult, Verdict
 from difftest.runner import devices, environments
-from difftest.runner.bench import Bench
+from difftest.runner.bench import Bench, in_words
+from difftest.runner.case_run import CaseRun, Onlooker, make_ready
+from difftest.runner.overlap import Overlap
 from difftest.runner.reference import Reference, transformers_for
-from difftest.runner.trial import Trial
+from difftest.runner.scratch import Scratch
+from difftest.runner.store import Keys, Store
 from difftest.runner.workers import Workers
 
 
@@ -33,58 +33,72 @@ class Runner:
         served: bool = False,
         reuse: bool = False,
     ) -> None:
+        """`reuse`: take traces from the store, and add new ones to it."""
         logs = out.absolute() / "logs"
         self._answers: dict[str, bool] = {}
         self._consent, self._require_gpu, self.served = consent, require_gpu, served
-        self.bench = Bench(logs, Workers(logs), self._ask_once, progress)
-        self.on_evidence: Callable[[Case, CaseResult, EngineResult, Evidence], None] = lambda *seen: None
+        self._overlap, self._store = Overlap(progress), Store() if reuse else None
+        self.on_evidence: Onlooker = lambda *seen: None
         """Sees all that the judge will be given, just before it is."""
         self._reference: Reference | None = None
-        self._unprepared: CouldNotTest | None = None
+        with ExitStack() as opened:
+            try:
+                scratch = opened.enter_context(closing(Scratch()))
+                workers = opened.enter_context(closing(Workers(logs, scratch.new())))
+            except OSError as error:
+                raise CouldNotTest(in_words(error)) from None
+            opened.callback(self._drop_reference)
+            self._opened = opened.pop_all()
+        self.bench = Bench(logs, scratch, workers, self._ask_once, self._overlap.tell)
+        self._keys = Keys(self.bench)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        try:
-            self._drop_reference()
-        finally:
-            self.bench.workers.close()
+        self._opened.close()
 
     def run(self, case: Case, dtype: str | None, only: str | None = None) -> CaseResult:
         """`only` names the one set-up to run."""
-        model = f"tiny {case.model.tiny}" if isinstance(case.model, Tiny) else case.model
-        result = CaseResult(id=f"{case.name}-{dtype}" if dtype else case.name, name=case.name, model=model, dtype=dtype)
-        result.tolerance = case.tolerance.model_dump(exclude_none=True) if case.tolerance else None
-        setups, left_out = self._engines(case)
-        for name in left_out:
-            reason = f"{name} was left out, since it is not installed. To add it: difftest engines install {name}"
-            result.notes.append(reason)
-            if name == only:
-                result.engines.append(EngineResult(name=name, engine=name, verdict=Verdict.SKIPPED, reason=reason))
-        trials = []
-        for setup in (setup for setup in setups if only in (None, setup.name)):
-            engine = EngineResult(name=setup.name, engine=setup.engine, verdict=Verdict.ERROR)
-            result.engines.append(engine)
-            if self._can_start(case, setup, engine):
-                trials.append((setup, engine))
-        if trials:
-            self._run_trials(case, dtype, trials, result)
-        return result
+        with ExitStack() as on_failure:
+            on_failure.callback(self._drop_reference)
+            (run,) = self._overlap.as_finished([self._admit(self._kept(case, dtype), only)], self.bench.workers)
+            if run.error is not None:
+                raise run.error
+            run.reference.make_way()
+            on_failure.pop_all()
+        return self._judge(run)
 
     def run_all(self, runs: Sequence[tuple[Case, str | None]]) -> Iterator[tuple[int, CaseResult | DifftestError]]:
         """Each run's index and outcome, in the order in which they end."""
-        for index, (case, dtype) in enumerate(runs):
-            try:
-                yield index, self.run(case, dtype)
-            except DifftestError as error:
-                yield index, error
+        self._drop_reference()
+        under_way: dict[CaseRun, int] = {}
+
+        def admitted() -> Iterator[CaseRun]:
+            for index, (case, dtype) in enumerate(runs):
+                run = self._admit(Reference(self.bench, case, dtype), None)
+                under_way[run] = index
+                yield run
+
+        # The runner ends this, should the caller leave it half-way.
+        finished = self._opened.enter_context(closing(self._overlap.as_finished(admitted(), self.bench.workers)))
+        try:
+            for run in finished:
+                run.reference.close()
+                yield under_way.pop(run), run.error or self._judge(run)
+        finally:
+            finished.close()
+            for run in under_way:
+                run.reference.close()
 
     def reference(self, case: Case, dtype: str | None) -> Reference:
         """The case's prepared reference. It stays open until another is asked for."""
-        reference = self._prepared(case, dtype)
-        if self._unprepared is not None:
-            raise self._unprepared
+        with ExitStack() as on_failure:
+            on_failure.callback(self._drop_reference)
+            make_ready(self.bench, reference := self._kept(case, dtype))
+            on_failure.pop_all()
+        if reference.failure is not None:
+            raise reference.failure
         return reference
 
     def _ask_once(self, question: str) -> bool:
@@ -92,13 +106,43 @@ class Runner:
             self._answers[question] = self._consent(question)
         return self._answers[question]
 
-    def _engines(self, case: Case) -> tuple[list[Setup], list[str]]:
-        """The set-ups to run, and the names of those left out."""
-        if case.engines is not None:
-            return list(case.engines), []
-        setups = [Setup(name=name, engine=name) for name in DEFAULT_ENGINES]
-        available = [setup for setup in setups if environments.available(setup)] or setups
-        return available, [setup.name for setup in setups if setup not in available]
+    def _admit(self, reference: Reference, only: str | None) -> CaseRun:
+        """All that may ask the user or download: the engines, the checkpoint, and then a look in the store."""
+        case, dtype = reference.case, reference.asked_dtype
+        model = f"tiny {case.model.tiny}" if isinstance(case.model, Tiny) else case.model
+        result = CaseResult(id=reference.id, name=case.name, model=model, dtype=dtype)
+        result.tolerance = case.tolerance.model_dump(exclude_none=True) if case.tolerance else None
+        run = CaseRun(self.bench, reference, result, served=self.served)
+        try:
+            self._add_engines(run, only)
+            if run.to_capture:
+                reference.locate()
+                if self._store is not None:
+                    run.look_up(self._keys, self._store)
+            for setup in (reference.setup, case.reference, *run.to_capture) if run.to_capture else ():
+                self.bench.warm_up(setup)
+        except (CouldNotTest, OSError) as error:
+            reference.failure = CouldNotTest(in_words(error))
+        except DifftestError as error:
+            run.error = error
+        return run
+
+    def _add_engines(self, run: CaseRun, only: str | None) -> None:
+        case, result = run.reference.case, run.result
+        setups = list(case.engines or ())
+        if case.engines is None:
+            defaults = [Setup(name=name, engine=name) for name in DEFAULT_ENGINES]
+            setups = [setup for setup in defaults if environments.available(setup)] or defaults
+            for name in (setup.name for setup in defaults if setup not in setups):
+                reason = f"{name} was left out, since it is not installed. To add it: difftest engines install {name}"
+                result.notes.append(reason)
+                if name == only:
+                    result.engines.append(EngineResult(name=name, engine=name, verdict=Verdict.SKIPPED, reason=reason))
+        for setup in (setup for setup in setups if only in (None, setup.name)):
+            engine = EngineResult(name=setup.name, engine=setup.engine, verdict=Verdict.ERROR)
+            result.engines.append(engine)
+            if self._can_start(case, setup, engine):
+                run.add(setup, engine)
 
     def _can_start(self, case: Case, setup: Setup, engine: EngineResult) -> bool:
         gpus = devices.gpu_count(setup.env)
@@ -110,59 +154,27 @@ class Runner:
             engine.reason = f"tensor_parallel is {case.tensor_parallel}, and {gpus} GPUs are visible."
         else:
             try:
-                self.bench.warm_up(transformers_for(case))
-                self.bench.warm_up(case.reference)
-                self.bench.warm_up(setup)
+                for needed in (transformers_for(case), case.reference, setup):
+                    self.bench.python(needed)
                 return True
-            except CouldNotTest as error:
-                engine.reason = str(error)
+            except (CouldNotTest, OSError) as error:
+                engine.reason = in_words(error)
         return False
 
-    def _run_trials(
-        self, case: Case, dtype: str | None, trials: list[tuple[Setup, EngineResult]], result: CaseResult
-    ) -> None:
-        reference = self._prepared(case, dtype)
-        result.id, result.dtype, result.revision = reference.id, reference.dtype, reference.revision
-        if self._unprepared is None:
-            result.reference = reference.plan.reference or reference.plan.peer
-        for setup, engine in trials:
-            started = time.monotonic()
-            engine.coverage[Stage.CHECKPOINT], engine.gaps = reference.checked, list(reference.gaps)
-            try:
-                if self._unprepared is not None:
-                    raise self._unprepared
-                with tempfile.TemporaryDirectory(dir=reference.scratch) as folder:
-                    trial = Trial(self.bench, reference, setup, Path(folder))
-                    engine.log = str(trial.log)
-                    evidence = trial.run(as_served=self.served)
-                self.on_evidence(case, result, engine, evidence)
-                conclude(evidence, engine, case.expect)
-            except (CouldNotTest, OSError) as error:
-                engine.findings, engine.reason = list(reference.findings), str(error)
-                engine.verdict = Verdict.DIVERGED if engine.first_divergence else Verdict.ERROR
+    def _judge(self, run: CaseRun) -> CaseResult:
+        run.judge(self.on_evidence, self._store)
+        for engine in run.result.engines:
             if self._require_gpu and engine.device == "cpu" and engine.verdict in (Verdict.MATCH, Verdict.EXPECTED):
                 engine.verdict, engine.reason = Verdict.ERROR, "--require-gpu is set, and the engine ran on the CPU."
-            engine.seconds = round(time.monotonic() - started, 1)
-        reference.make_way()
-        together.add_notes([engine for _, engine in trials])
+        return run.result
 
-    def _prepared(self, case: Case, dtype: str | None) -> Reference:
+    def _kept(self, case: Case, dtype: str | None) -> Reference:
         if self._reference is None or self._reference.case is not case or self._reference.asked_dtype != dtype:
             self._drop_reference()
-            reference = Reference(self.bench, case, dtype)
-            with contextlib.ExitStack() as unless_kept:
-                unless_kept.callback(reference.close)
-                try:
-                    reference.prepare()
-                    if case.reference.engine != "hf":
-                        Trial(self.bench, reference, case.reference, reference.scratch).run_as_reference()
-                except CouldNotTest as error:
-                    self._unprepared = error
-                unless_kept.pop_all()
-            self._reference = reference
+            self._reference = Reference(self.bench, case, dtype)
         return self._reference
 
     def _drop_reference(self) -> None:
-        if self._reference is not None:
-            self._reference.close()
-        self._reference, self._unprepared = None, None
+        reference, self._reference = self._reference, None
+        if reference is not None:
+            reference.close()

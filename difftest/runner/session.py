@@ -68,10 +68,15 @@ class Session:
             raise BadUsage(crash.exception)
         raise JobFailed(self._aftermath.killed(self._pid, None) if self._aftermath.lost_a_process() else crash)
 
-    def close(self) -> None:
-        """Returns once every process of the session is gone, and with them their hold on a GPU."""
+    def end(self) -> None:
+        """Has its processes killed. Any thread may call this."""
         with contextlib.suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """Returns once every process of the session is gone, and with them their hold on a GPU."""
+        self.end()
+        with contextlib.suppress(OSError):
             if self._pid is not None:
                 self._status.read()
         for stream in (self._replies, self._status, self._jobs, self._lifeline):

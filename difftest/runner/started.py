@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -55,7 +54,7 @@ def start(
     records.write(root / "launch.json", launch)
     reference.make_way()
     # A socket's path has to be short, so the engine's own temporary files do not go under `root`.
-    with tempfile.TemporaryDirectory(prefix="difftest-") as scratch, bench.session(setup, log) as session:
+    with bench.scratch.folder() as scratch, bench.session(setup, log) as session:
         engine = StartedEngine(session, root, reference.case.timeout)
         engine.version = engine.call("version")
         engine.renew_timeout()

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from difftest.case import Setup
+from difftest.engines import reads
 from difftest.errors import CouldNotTest
 from difftest.findings import Gap, Stage
 from difftest.judge import Evidence, alignment
@@ -30,6 +31,8 @@ class Trial:
     def __init__(self, bench: Bench, reference: Reference, setup: Setup, folder: Path) -> None:
         self.log = bench.log(reference.id, setup.name)
         self._bench, self._reference, self._setup, self._folder = bench, reference, setup, folder
+        self.reads: set[str] = set()
+        """The files that the engine opened once its patch was loaded."""
         self._version: str | None = None
 
     def run(self, *, as_served: bool = False) -> Evidence:
@@ -78,6 +81,7 @@ class Trial:
         if crash is not None:
             raise CouldNotTest(f"The reference, {self._setup.engine}, failed: {crash.exception} See {self._bench.logs}")
         reference.plan.peer, reference.peer_ids = f"{self._setup.engine} {self._version}", capture.processed().ids
+        reference.peer_reads = self.reads
         records.write(reference.plan_file, reference.plan)
 
     def _tell(self, doing: str) -> None:
@@ -92,6 +96,7 @@ class Trial:
             self._version = engine.version
             self._tell(f"running {len(reference.plan.inputs)} inputs")
             yield engine
+        self.reads |= reads.take(log)
 
     def _capture(self, launch: Launch, name: str) -> tuple[Capture, Crash | None]:
         with self._start(launch, name) as engine:

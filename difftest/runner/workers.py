@@ -6,11 +6,10 @@ import contextlib
 import importlib.metadata
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
-import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -28,6 +27,7 @@ _MAX_IDLE = 6
 class Worker:
     def __init__(self, python: Path, engine: str, env: Mapping[str, str], importable: Path, log: Path) -> None:
         self.log = log
+        self.sessions: set[Session] = set()
         environment = {**os.environ, **env, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(importable), environment.get("PYTHONPATH")]))
         start = environment.get(START_VARIABLE, "fork")
@@ -79,40 +79,66 @@ class Worker:
 
 
 class Workers:
-    def __init__(self, logs: Path) -> None:
-        self._logs = logs
+    """Any thread may use it."""
+
+    def __init__(self, logs: Path, importable: Path) -> None:
+        self._logs, self._importable = logs, importable
         self._started = 0
         self._workers: dict[tuple[object, ...], Worker] = {}
-        self._importable = Path(tempfile.mkdtemp(prefix="difftest-"))
-        _expose_difftest(self._importable)
+        self._lock, self._cut_off = threading.RLock(), False
+        expose_difftest(importable, PLUGINS)
 
     def get(self, python: Path, engine: str, env: Mapping[str, str]) -> Worker:
         """Returns at once. The engine is imported in the background."""
         key = (python, engine, *sorted(env.items()))
-        worker = self._workers.pop(key, None)
-        if worker is not None and not worker.alive:
-            worker.close()
-            worker = None
-        if worker is None:
-            self._started += 1
-            log = self._logs / f"import-{engine}-{os.getpid()}-{self._started}.log"
-            worker = Worker(python, engine, env, self._importable, log)
-        self._workers[key] = worker
-        if len(self._workers) > _MAX_IDLE:
-            self._workers.pop(next(iter(self._workers))).close()
+        with self._lock:
+            if self._cut_off:
+                raise CouldNotTest("The run was stopped.")
+            worker = self._workers.pop(key, None)
+            if worker is None or not worker.alive:
+                earlier, self._started = worker, self._started + 1
+                log = self._logs / f"import-{engine}-{os.getpid()}-{self._started}.log"
+                worker = Worker(python, engine, env, self._importable, log)
+                if earlier is not None:
+                    worker.sessions = earlier.sessions  # they outlive the worker that forked them
+                    earlier.close()
+            idle = [other for other, kept in self._workers.items() if not kept.sessions]
+            if idle and len(self._workers) >= _MAX_IDLE:
+                self._workers.pop(idle[0]).close()
+            self._workers[key] = worker
         return worker
 
     @contextlib.contextmanager
     def session(self, python: Path, engine: str, env: Mapping[str, str], log: Path) -> Iterator[Session]:
         log.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.closing(self.get(python, engine, env).fork(log)) as session:
+        with self._lock:
+            worker = self.get(python, engine, env)
+            worker.sessions.add(session := worker.fork(log))
+        try:
             session.wait_until_started()
             yield session
+        finally:
+            with self._lock:
+                worker.sessions.discard(session)
+            session.close()
+
+    @contextlib.contextmanager
+    def cut_off(self) -> Iterator[None]:
+        """Ends every session and starts none, so that the threads which wait for them return."""
+        with self._lock:
+            self._cut_off = True
+            for session in (session for worker in self._workers.values() for session in worker.sessions):
+                session.end()
+            self.close()
+        try:
+            yield
+        finally:
+            self._cut_off = False
 
     def close(self) -> None:
-        while self._workers:
-            self._workers.popitem()[1].close()
-        shutil.rmtree(self._importable, ignore_errors=True)
+        with self._lock:
+            while self._workers:
+                self._workers.popitem()[1].close()
 
 
 def _adapter(engine: str) -> str:
@@ -122,13 +148,13 @@ def _adapter(engine: str) -> str:
     return (registered | ADAPTERS)[engine]
 
 
-def _expose_difftest(folder: Path) -> None:
+def expose_difftest(folder: Path, plugins: Mapping[str, Mapping[str, str]]) -> None:
     """Only the package goes on a worker's path. The driver's site-packages would shadow the engine's torch."""
     (folder / "difftest").symlink_to(Path(difftest.__file__).parent)
     metadata = folder / "difftest_hooks-0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: difftest-hooks\nVersion: 0\n", encoding="utf-8")
     groups = [
-        f"[{group}]\n" + "".join(f"{n} = {v}\n" for n, v in entries.items()) for group, entries in PLUGINS.items()
+        f"[{group}]\n" + "".join(f"{n} = {v}\n" for n, v in entries.items()) for group, entries in plugins.items()
     ]
     (metadata / "entry_points.txt").write_text("\n".join(groups), encoding="utf-8")

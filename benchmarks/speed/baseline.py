@@ -1,0 +1,75 @@
+"""What people do without difftest: for each checkpoint, a fresh process of each of the three, one after another."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from difftest.case import Case, Setup, Tiny
+from difftest.engines import PLUGINS
+from difftest.engines.sglang import cpu as sglang_cpu
+from difftest.engines.vllm import cpu as vllm_cpu
+from difftest.runner import Runner, environments
+from difftest.runner.started import launch_for
+from difftest.runner.workers import expose_difftest
+
+_QUIET = {"DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+_VARIABLES = {
+    "hf": {},
+    "vllm": {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", **vllm_cpu.ENVIRONMENT},
+    "sglang": {"SGLANG_HOST_IP": "127.0.0.1", "HOST_IP": "127.0.0.1", **sglang_cpu.ENVIRONMENT},
+}
+_CPU_PLUGIN_ALONE = PLUGINS | {
+    "vllm.general_plugins": {"difftest": f"{vllm_cpu.__name__}:install"},
+    "sglang.srt.plugins": {"difftest": f"{sglang_cpu.__name__}:install"},
+}
+
+
+def prepare(cases: list[Case], work: Path) -> list[Path]:
+    """A job file for each case, with its checkpoint on disk and its inputs as ids. None of this is timed."""
+    jobs = []
+    with Runner(work, consent=lambda question: False, progress=lambda line: None) as runner:
+        for case in cases:
+            reference, folder = runner.reference(case, case.dtypes[0]), work / case.name
+            tiny = isinstance(case.model, Tiny)
+            job = {
+                "model": str(shutil.copytree(reference.checkpoint, folder) if tiny else reference.checkpoint),
+                "dtype": reference.dtype,
+                "length": launch_for(reference, case.reference).max_length,
+                # The inputs that difftest adds for the serving paths are its own cost.
+                "requests": [[p.ids, len(p.decode_ids or ()) + 1] for p in reference.plan.inputs if not p.derived],
+            }
+            jobs.append(work / f"{case.name}.json")
+            jobs[-1].write_text(json.dumps(job))
+    return jobs
+
+
+def seconds(jobs: list[Path]) -> dict[str, float]:
+    """For each of the three, in all."""
+    return {engine: sum(_time(engine, job) for job in jobs) for engine in _VARIABLES}
+
+
+def _time(engine: str, job: Path) -> float:
+    python = environments.find(Setup(name=engine, engine=engine), consent=lambda question: False, progress=print).python
+    log = job.with_suffix(f".{engine}.log")
+    with tempfile.TemporaryDirectory() as folder, log.open("wb") as output:
+        expose_difftest(Path(folder), _CPU_PLUGIN_ALONE)
+        own = {"PYTHONPATH": folder, "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store"}
+        started = time.perf_counter()
+        ended = subprocess.run(
+            [python, "-P", Path(__file__).with_name("generate.py"), engine, job],
+            env=os.environ | _QUIET | _VARIABLES[engine] | own,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            check=False,
+        )
+        if ended.returncode:
+            raise RuntimeError(f"The baseline failed. See {log}")
+        return time.perf_counter() - started

@@ -1,0 +1,59 @@
+"""Twenty of the project's own cases, each another architecture: afresh, unchanged, and with one engine changed."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.speed import baseline, command
+from benchmarks.speed.rows import Row
+from difftest.case import load_case, load_targets
+
+_CASES = Path(__file__).parents[2] / "cases"
+_COUNT = 20
+
+
+def measure(work: Path) -> Iterator[Row]:
+    folder, store = work / "cases", work / "store"
+    folder.mkdir()
+    # The first by name of those that match on both engines and take no image, which the baseline does not send.
+    cases = [load_case(path) for path in sorted((_CASES / "families").glob("*.yaml"))]
+    for case in [case for case in cases if not case.expect and "-vl" not in case.name][:_COUNT]:
+        shutil.copy(str(case.source), folder)
+    (folder / "difftest.yaml").write_text("engines: [vllm, sglang]\ndtype: float32\n")
+
+    first = command.run(folder, work / "first", store)
+    again = command.run(folder, work / "again", store)
+    changed = command.run(folder, work / "changed", store, "--arg", "vllm.seed=1")
+    if changed.captured.count("vllm") != _COUNT:
+        raise RuntimeError("A trace of the changed engine was reused.")
+    usual = baseline.seconds(baseline.prepare(load_targets([folder]), work / "baseline"))
+
+    yield Row(
+        work=f"{_COUNT} tiny cases",
+        figure=first.seconds,
+        against="the baseline",
+        baseline=sum(usual.values()),
+        unit="s",
+        limit=1 / 8,
+        detail=command.shares(usual),
+    )
+    yield Row(
+        work="The same again, unchanged",
+        figure=again.seconds,
+        against="the first run",
+        baseline=first.seconds,
+        unit="s",
+        limit=0.1,
+        detail=f"{len(again.captured)} traces captured",
+    )
+    yield Row(
+        work="One engine changed",
+        figure=len(changed.captured),
+        against="that engine's",
+        baseline=_COUNT,
+        unit="traces captured",
+        limit=1,
+        detail=f"{changed.seconds:.0f} s",
+    )

@@ -1,0 +1,54 @@
+"""A runner's temporary files. What a killed run leaves behind, the next one removes."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+_PREFIX, _OWNED = "difftest-", "owned"
+
+
+class Scratch:
+    def __init__(self) -> None:
+        _remove_abandoned()
+        self.root = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self._numbers = itertools.count()
+        # The system lets go of the lock when this process dies. The mark comes after it, and only if it took.
+        self._lock = os.open(self.root, os.O_RDONLY)
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            (self.root / _OWNED).touch()
+
+    def new(self) -> Path:
+        """Its name is short, since an engine puts sockets there."""
+        folder = self.root / str(next(self._numbers))
+        folder.mkdir()
+        return folder
+
+    @contextlib.contextmanager
+    def folder(self) -> Iterator[Path]:
+        folder = self.new()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
+        os.close(self._lock)
+
+
+def _remove_abandoned() -> None:
+    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+            if (folder / _OWNED).stat().st_uid == os.getuid():
+                descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
+                opened.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder, ignore_errors=True)

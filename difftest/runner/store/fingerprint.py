@@ -1,0 +1,116 @@
+"""A digest of values and files. In doubt it changes: that costs a run, while the opposite could pass a fault."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+READ_UP_TO = 16 << 20
+"""Bytes. A larger file counts by its `Stamp`, so that no run waits for a terabyte of weights to be read."""
+_SECOND = 10**9
+
+
+class Stamp(NamedTuple):
+    mode: int
+    inode: int
+    size: int
+    modified: int
+    changed: int
+    """The kernel sets this at every write, and no call sets it back."""
+    links: int
+
+
+def stamp(path: str) -> Stamp | None:
+    try:
+        found = os.stat(path)  # noqa: PTH116 (a Path for each of an environment's files doubles the time)
+    except (OSError, ValueError):
+        return None
+    return Stamp(found.st_mode, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_nlink)
+
+
+def _settled(path: str) -> Stamp | None:
+    """Two writes in one tick of the file system's clock leave the same stamp, so a tick is waited out."""
+    if (found := stamp(path)) is not None:
+        tick = _SECOND // 50 if found.changed % _SECOND else 2 * _SECOND
+        if 0 <= (age := time.time_ns() - found.changed) < tick:
+            time.sleep((tick - age) / _SECOND)
+            return stamp(path)
+    return found
+
+
+def walk(root: str, enter: Callable[[str], bool], seen: set[str] | None = None) -> Iterator[list[str]]:
+    """Each folder's files, in one order. Follows links, and goes into the subfolders whose path `enter` accepts."""
+    seen = {os.path.realpath(root)} if seen is None else seen
+    try:
+        with os.scandir(root) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+        folders = [entry for entry in entries if entry.is_dir()]
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return  # nor can an engine list it
+    yield [entry.path for entry in entries if not entry.is_dir()]
+    for folder in folders:
+        if folder.name == "__pycache__" or not enter(folder.path):
+            continue
+        if not folder.is_symlink():
+            yield from walk(folder.path, enter, seen)
+        elif (target := os.path.realpath(folder.path)) not in seen:
+            yield from walk(folder.path, enter, seen | {target})
+
+
+class Fingerprint:
+    def __init__(self) -> None:
+        self.blind: str | None = None
+        """Why it does not cover all that it should, and so cannot vouch for a trace."""
+        self._hash = hashlib.sha256()
+        self._watched: dict[str, Stamp | None] = {}
+        self._parts: list[Fingerprint] = []
+
+    @property
+    def digest(self) -> str:
+        return self._hash.hexdigest()
+
+    def add(self, *values: Any) -> None:
+        self._hash.update(json.dumps(values, default=repr).encode())
+
+    def include(self, part: Fingerprint) -> None:
+        self.add(part.digest)
+        self.blind = self.blind or part.blind
+        self._parts.append(part)
+
+    def add_file(self, path: str | Path) -> None:
+        """By its content where that is cheap. That it is absent counts too."""
+        path = os.fspath(path)
+        found = self._watched[path] = _settled(path)
+        if found is None or not stat.S_ISREG(found.mode):
+            self.add(path, found and stat.S_IFMT(found.mode))
+        elif found.size > READ_UP_TO:
+            self.add(path, found)
+        else:
+            try:
+                self.add(path, hashlib.sha256(Path(path).read_bytes()).hexdigest())
+            except OSError:
+                self.add(path, found)
+
+    def add_installed(self, path: str) -> None:
+        """Unread. Installers share a file among environments by hard links, and each new link moves `changed`."""
+        found = _settled(path)
+        self._hash.update(ascii((path, found and found[: 4 if found.links > 1 else 5])).encode())
+
+    def add_folder(self, folder: str | Path, enter: Callable[[str], bool] = lambda path: True) -> None:
+        for files in walk(os.fspath(folder), enter):
+            for path in files:
+                self.add_file(path)
+
+    def changed_since(self, moment: int) -> bool:
+        return any(found is not None and found.changed >= moment for found in self._watched.values())
+
+    def still_holds(self) -> bool:
+        """A file that was edited during a run and then put back has its old digest, but that is not what ran."""
+        untouched = all(stamp(path) == found for path, found in self._watched.items())
+        return untouched and all(part.still_holds() for part in self._parts)

@@ -1,0 +1,98 @@
+"""The name that one engine's trace of one case is stored under."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import difftest
+from difftest.case import Case, Setup
+from difftest.runner.bench import Bench, threads
+from difftest.runner.environments import catalogue
+from difftest.runner.reference import Reference, shortest_context
+from difftest.runner.store import machine, named, source
+from difftest.runner.store.fingerprint import Fingerprint
+
+_IMPORTED = time.time_ns()
+_NOT_IN_A_TRACE = {"name", "source", "dtypes", "engines", "reference", "expect", "tolerance", "requires", "tags"}
+"""Of a case's keys. Some count in another way, and the judge applies the rest afresh. A new key counts by default."""
+_OTHER_REPOSITORY = re.compile(rb'"[\w.-]+/[\w.-]+--[\w.]+"')
+_SYSTEM = ("/proc/", "/sys/", "/dev/")
+
+
+@dataclass(frozen=True)
+class Key:
+    covered: Fingerprint
+    made: int
+    """In nanoseconds."""
+
+    @property
+    def digest(self) -> str:
+        return self.covered.digest
+
+
+class Keys:
+    """Code is looked at once, before a worker imports it, since that is what the worker runs from then on."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._sources: dict[tuple[object, ...], Fingerprint] = {}
+
+    def of(self, reference: Reference, setups: Iterable[Setup], *, served: bool) -> list[Key]:
+        """One for each set-up. The reference has located its checkpoints."""
+        made, case, shared = time.time_ns(), reference.case, Fingerprint()
+        shared.include(_own_code())
+        shared.add(case.model_dump(exclude=_NOT_IN_A_TRACE), reference.asked_dtype, shortest_context(case), served)
+        for setup in (reference.setup, case.reference)[: 1 + (reference.setup is not case.reference)]:
+            shared.include(self._setup(setup, case))
+        for folder in reference.folders.values():
+            shared.include(_checkpoint(folder, case))
+        for image in (image for given in case.inputs or () for image in given.images):
+            shared.add_file(image)
+        keys = [(Key(Fingerprint(), made), setup) for setup in setups]
+        for key, setup in keys:
+            key.covered.include(shared)
+            key.covered.include(self._setup(setup, case))
+        return [key for key, _ in keys]
+
+    def _setup(self, setup: Setup, case: Case) -> Fingerprint:
+        found, python = Fingerprint(), self._bench.python(setup)
+        where = (python, setup.engine, *(item for item in sorted(setup.env.items()) if item[0].startswith("PYTHON")))
+        if where not in self._sources:
+            package = catalogue.entry(setup.engine).distribution.replace("-", "_")
+            self._sources[where] = source.fingerprint(python, setup.env, package)
+        found.add(setup.model_dump(exclude={"name"}), threads(setup), threads(setup, case.tensor_parallel))
+        for part in (self._sources[where], machine.fingerprint(setup.env), named.fingerprint(setup)):
+            found.include(part)
+        return found
+
+
+def of_reads(paths: Iterable[str]) -> Fingerprint:
+    """The files that were opened once a patch had been loaded. They are known only after the run."""
+    found = Fingerprint()
+    for path in paths:
+        if not path.startswith(_SYSTEM):
+            found.add_file(path)
+    return found
+
+
+@cache
+def _own_code() -> Fingerprint:
+    found = Fingerprint()
+    found.add_folder(Path(difftest.__file__).parent)
+    if found.changed_since(_IMPORTED):
+        found.blind = "difftest's own code has changed since it was imported"
+    return found
+
+
+def _checkpoint(folder: Path, case: Case) -> Fingerprint:
+    found = Fingerprint()
+    found.add_folder(folder, lambda path: not re.fullmatch(r"\..*|reports", Path(path).name))
+    configs = (path for path in folder.glob("*config.json") if case.trust_remote_code and path.is_file())
+    if any(_OTHER_REPOSITORY.search(path.read_bytes()) for path in configs):
+        found.blind = "the checkpoint takes code from another repository"
+    return found

@@ -1,0 +1,70 @@
+"""The files that a set-up names: its patch, and any path among its arguments and variables."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from difftest.case import Setup
+from difftest.runner.store import machine
+from difftest.runner.store.fingerprint import Fingerprint, walk
+
+_MOST_FILES = 10_000
+_REMOTE = re.compile(r"\w+://.*|[\w.-]+/[\w.-]+")
+_NAMES_A_MODEL = re.compile(r"(.*_)?(tokenizer|model|paths?)")
+_OF_AN_ENGINE = re.compile(r"(VLLM|SGLANG|SGL)_\w+")
+_NO_INPUT = re.compile(r"PATH|PYTHONPATH|LD_LIBRARY_PATH|\w*(CACHE|HOME|TMP)\w*")
+"""Folders that count in another way, or that a run fills."""
+
+
+def fingerprint(setup: Setup) -> Fingerprint:
+    found = Fingerprint()
+    if setup.patch:
+        file = Path(setup.patch.rpartition(":")[0])
+        # What else it reads is noted as it runs, but safetensors opens its files where Python does not see.
+        for path in (file, *sorted(file.parent.glob("*.safetensors"))):
+            found.add_file(path)
+    for name, value in _texts("", setup.args):
+        if not _add(found, name, value) and (_REMOTE.fullmatch(value) or _NAMES_A_MODEL.fullmatch(name)):
+            found.blind = f'"{name}" in the args names something that is not on this disk'
+    for name, value in machine.variables(setup.env).items():
+        folders = (name in setup.env or _OF_AN_ENGINE.fullmatch(name)) and not _NO_INPUT.fullmatch(name)
+        for part in {value: None} | dict.fromkeys(re.split(f"[{os.pathsep} ]", value)):
+            if folders or os.path.isfile(part):  # noqa: PTH113 (Path's raises on a long text)
+                _add(found, name, part)
+    return found
+
+
+def _add(found: Fingerprint, name: str, value: str) -> bool:
+    """Whether `value` is a path that exists."""
+    path = os.path.expanduser(value)  # noqa: PTH111 (Path's raises on ~nobody)
+    if not os.path.exists(path):  # noqa: PTH110
+        return False
+    path = str(Path(path).absolute())
+    files = [*islice(chain.from_iterable(walk(path, lambda folder: not folder.endswith("/.git"))), _MOST_FILES + 1)]
+    if len(files) > _MOST_FILES:
+        found.blind = f'"{name}" names a folder of more than {_MOST_FILES:,} files'
+        return True
+    for file in (path, *files):
+        found.add_file(file)
+    return True
+
+
+def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Each string at any depth, with the key that it stands under."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts(str(key), item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(name, item)
+    elif isinstance(value, str) and value:
+        # A path can also stand inside a string: in JSON, after "name=", or before the rank of a sharded file.
+        yield name, value
+        yield from ((name, inner) for inner in re.findall(r'(?<=["=])[^"=]*/[^"=]*', value))
+        if "%" in value and "/" in value:
+            yield name, value.rpartition("/")[0]

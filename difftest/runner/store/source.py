@@ -1,0 +1,90 @@
+"""All the code that an interpreter could import, found without importing any of it."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from difftest.runner.store.fingerprint import Fingerprint, walk
+
+_INSTALLED = ("site-packages", "dist-packages")
+_CODE = (".py", ".pyc", ".so", ".dylib", ".pth")
+_ABOUT_A_PACKAGE = (".dist-info", ".egg-info")
+
+# An editable install can be found through an import hook, and then lies under no entry of sys.path.
+_QUESTION = """
+import glob, json, os, sys, sysconfig
+from importlib import util
+from urllib.parse import unquote, urlparse
+
+names, projects = set(sys.argv[1:]), []
+for entry in sys.path:
+    for origin in glob.glob(os.path.join(glob.escape(entry), "*.dist-info", "direct_url.json")):
+        about, listed = json.load(open(origin)), os.path.join(os.path.dirname(origin), "top_level.txt")
+        if about.get("dir_info", {}).get("editable"):
+            projects.append(unquote(urlparse(about["url"]).path))
+            names.update(open(listed).read().split() if os.path.exists(listed) else ())
+specs = [util.find_spec(name) for name in sorted(names) if name.isidentifier()]
+packages = [path for spec in specs if spec for path in spec.submodule_search_locations or [spec.origin] if path]
+print("\\n" + json.dumps([sys.version, sysconfig.get_path("stdlib"), sys.path, projects, packages]))
+"""
+
+
+def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerprint:
+    """`package`, editable installs and checkouts count by content, and other installed files by their stamps."""
+    found = Fingerprint()
+    try:
+        answer = subprocess.run(
+            [python, "-c", _QUESTION, package],
+            env={**os.environ, **env, "PYTHONSAFEPATH": "1"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=120,
+            check=True,
+        )
+        version, standard, path, projects, packages = json.loads(answer.stdout.splitlines()[-1])
+        found.add(str(python), version, path)
+        found.add_installed(str(python))
+        if not any(Path(location).exists() for location in packages):
+            found.blind = f"{python} does not say where {package} lies"
+        for location in packages:
+            found.add_file(location)
+            found.add_folder(location)
+        for root in dict.fromkeys([*path, *projects]):
+            found.add_file(root)  # it may be a zip file
+            installed = Path(root).name in _INSTALLED or Path(root).is_relative_to(standard)
+            (_add_installed if installed else _add_checkout)(found, root, set(packages))
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        found.blind = f"the packages of {python} could not be listed"
+    return found
+
+
+def _add_installed(found: Fingerprint, root: str, done: set[str]) -> None:
+    for files in walk(root, lambda folder: folder not in done and not folder.endswith(_INSTALLED)):
+        for path in files:
+            # The installer's own hashes tell two builds apart where an image gives every file the same times.
+            (found.add_file if path.endswith(".dist-info/RECORD") else found.add_installed)(path)
+
+
+def _add_checkout(found: Fingerprint, root: str, done: set[str]) -> None:
+    """Its packages whole, and only the code of the rest, where reports and logs come and go."""
+
+    def importable(folder: str) -> bool:
+        name = Path(folder).name
+        return (name.isidentifier() or name.endswith(_ABOUT_A_PACKAGE)) and not Path(folder, "pyvenv.cfg").exists()
+
+    def enter(folder: str) -> bool:
+        if folder in done or not importable(folder):
+            return False
+        whole = folder.endswith(_ABOUT_A_PACKAGE) or Path(folder, "__init__.py").exists()
+        if whole:
+            found.add_folder(folder)
+        return not whole
+
+    for files in walk(root, enter):
+        for path in files:
+            if path.endswith(_CODE):
+                found.add_file(path)
