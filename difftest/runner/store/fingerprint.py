@@ -6,14 +6,17 @@ import hashlib
 import json
 import os
 import stat
+import struct
 import time
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 READ_UP_TO = 16 << 20
 """Bytes. A larger file counts by its `Stamp`, so that no run waits for a terabyte of weights to be read."""
 _SECOND = 10**9
+_INSTALLED = struct.Struct("QQqq")
 
 
 class Stamp(NamedTuple):
@@ -49,7 +52,7 @@ def walk(root: str, enter: Callable[[str], bool], seen: set[str] | None = None) 
     seen = {os.path.realpath(root)} if seen is None else seen
     try:
         with os.scandir(root) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
+            entries = sorted(listing, key=attrgetter("name"))
         folders = [entry for entry in entries if entry.is_dir()]
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return  # nor can an engine list it
@@ -93,14 +96,16 @@ class Fingerprint:
             self.add(path, found)
         else:
             try:
-                self.add(path, hashlib.sha256(Path(path).read_bytes()).hexdigest())
+                with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                    self._hash.update(b"%s\0%s" % (os.fsencode(path), hashlib.sha256(file.read()).digest()))
             except OSError:
                 self.add(path, found)
 
     def add_installed(self, path: str) -> None:
         """Unread. Installers share a file among environments by hard links, and each new link moves `changed`."""
         found = _settled(path)
-        self._hash.update(ascii((path, found and found[: 4 if found.links > 1 else 5])).encode())
+        numbers = _INSTALLED.pack(*found[1:4], found.changed * (found.links == 1)) if found else b"absent"
+        self._hash.update(b"%s\0%s" % (os.fsencode(path), numbers))
 
     def add_folder(self, folder: str | Path, enter: Callable[[str], bool] = lambda path: True) -> None:
         for files in walk(os.fspath(folder), enter):

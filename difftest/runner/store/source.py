@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 
 from difftest.runner.store.fingerprint import Fingerprint, walk
@@ -34,7 +35,7 @@ print("\\n" + json.dumps([sys.version, sysconfig.get_path("stdlib"), sys.path, p
 
 
 def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerprint:
-    """`package`, editable installs and checkouts count by content, and other installed files by their stamps."""
+    """The Python files of `package`, editable installs and checkouts count by content, and other installed files by their stamps."""
     found = Fingerprint()
     try:
         answer = subprocess.run(
@@ -52,7 +53,9 @@ def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerpri
             found.blind = f"{python} does not say where {package} lies"
         for location in packages:
             found.add_file(location)
-            found.add_folder(location)
+            installed = Path(location).parent.name in _INSTALLED
+            for file in chain.from_iterable(walk(location, lambda folder: True)):
+                (found.add_installed if installed and not file.endswith(".py") else found.add_file)(file)
         for root in dict.fromkeys([*path, *projects]):
             found.add_file(root)  # it may be a zip file
             installed = Path(root).name in _INSTALLED or Path(root).is_relative_to(standard)
