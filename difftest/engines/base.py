@@ -33,7 +33,7 @@ class Adapter(ABC):
 
     @classmethod  # noqa: B027
     def preload(cls) -> None:
-        """Import, in a parent that only forks, what every start would import. Never called with a GPU."""
+        """Import, in a parent that only forks, what every start would import. With a GPU, only for transformers."""
 
     @classmethod
     def version(cls) -> str:

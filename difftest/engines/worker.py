@@ -1,13 +1,15 @@
-"""``python -m difftest.engines.worker ADAPTER FD NAMES [gpu] [fork]``: the parent of an interpreter's sessions.
+"""``python -m difftest.engines.worker ADAPTER FD NAMES [gpu] [fork] [ahead]``: the parent of an interpreter's sessions.
 
 NAMES is a JSON list of the environment variables that the case set, which difftest then leaves alone.
 
 With ``fork`` it imports the engine once, so that each session starts in about a second. It runs no model and starts
 no thread. Without it, as on a GPU, where importing can start CUDA, each session imports the engine for itself.
+``ahead`` imports it there too, provided that CUDA's driver can confirm afterwards that it was not started.
 """
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import json
 import os
@@ -24,6 +26,7 @@ from functools import partial
 from difftest.engines import keeper, session
 from difftest.engines.base import Adapter
 
+_CUDA_SUCCESS, _CUDA_NOT_INITIALIZED = 0, 3
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EVERY_ROUTE = {
     "DO_NOT_TRACK": "1",
@@ -47,10 +50,11 @@ def main(adapter_path: str, descriptor: str, set_by_case: str, *flags: str) -> N
     adapter: type[Adapter] = pkgutil.resolve_name(adapter_path)
     ours = _EVERY_ROUTE | adapter.environment(gpu="gpu" in flags, fork="fork" in flags)
     os.environ.update({name: value for name, value in ours.items() if name not in json.loads(set_by_case)})
+    ahead = "fork" in flags or ("ahead" in flags and _cuda_started() is False)
     with _ending_with_driver(int(descriptor)):
-        unsafe = "fork" in flags and not _preloaded(adapter)
+        unsafe = ahead and not _preloaded(adapter)
     if unsafe:
-        arguments = [adapter_path, descriptor, set_by_case, *set(flags) - {"fork"}]
+        arguments = [adapter_path, descriptor, set_by_case, *set(flags) - {"fork", "ahead"}]
         os.execv(sys.executable, [sys.executable, "-m", "difftest.engines.worker", *arguments])
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -98,7 +102,16 @@ def _preloaded(adapter: type[Adapter]) -> bool:
     gc.freeze()  # the engines collect garbage many times while they start
     gc.enable()
     torch = sys.modules.get("torch")
-    return torch is None or not torch.cuda.is_initialized()
+    return not (_cuda_started() or (torch is not None and torch.cuda.is_initialized()))
+
+
+def _cuda_started() -> bool | None:
+    """By any library, which torch would not know of. Asking starts nothing. None without NVIDIA's driver."""
+    try:
+        answer = ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+    except (OSError, AttributeError):
+        return None
+    return {_CUDA_SUCCESS: True, _CUDA_NOT_INITIALIZED: False}.get(answer)
 
 
 if __name__ == "__main__":

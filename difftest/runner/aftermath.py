@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import shutil
 import signal
@@ -16,6 +17,8 @@ from difftest.engines import last_words
 from difftest.errors import CouldNotTest
 from difftest.trace import records
 from difftest.trace.capture import Crash
+
+OUT_OF_MEMORY = "The machine ran out of memory, and the engine was killed."
 
 _ANSWER_SECONDS = 3.0
 _EXCEPTION_LINE = re.compile(r"^(?:[\w.]+\.)?(\w*(?:Error|Exception)\b.*)$", re.MULTILINE)
@@ -53,7 +56,7 @@ class Aftermath:
         noted = self._noted()
         fatal = {pid: found[1] for pid in noted if (found := _FATAL.search(self._stack(pid)))}
         if not fatal and _memory_kills() > self._memory_kills:
-            return Crash(kind="could-not-test", exception="The machine ran out of memory, and the engine was killed.")
+            return Crash(kind="could-not-test", exception=OUT_OF_MEMORY)
         suspects = [*fatal] or [pid for pid in noted if not _is_alive(pid)]
         if fatal:
             exception = f"The engine's process died of a fatal signal: {fatal[suspects[0]]}."
@@ -86,6 +89,23 @@ class Aftermath:
             with contextlib.suppress(OSError, CouldNotTest):
                 return replace(records.read(self._folder / f"{pid}.json", Crash), frame=_innermost(self._stack(pid)))
         return Crash(exception="")
+
+
+def end_orphans(session: int, log: Path) -> None:
+    """In place of a keeper that was killed. A process that has left the session still has it in its environment."""
+    deadline = time.monotonic() + _ANSWER_SECONDS * 10
+    while time.monotonic() < deadline and (found := [p for p in psutil.process_iter() if _belongs(p, session, log)]):
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.05)
+
+
+def _belongs(process: psutil.Process, session: int, log: Path) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        if _is_alive(process.pid):
+            return os.getsid(process.pid) == session or process.environ().get(last_words.LOG_VARIABLE) == str(log)
+    return False
 
 
 def last_exception(log: Path) -> str | None:

@@ -18,6 +18,8 @@ from difftest.runner.scratch import Scratch
 from difftest.runner.session import Session
 from difftest.runner.workers import Workers
 
+MAKE_ROOM = "Free some space, or set TMPDIR to a folder on a larger disk."
+
 
 @dataclass
 class Bench:
@@ -69,7 +71,7 @@ def in_words(error: Exception) -> str:
         return str(error)
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
-    return f"{text}." + (" Free some space, or set TMPDIR to a folder on a larger disk." if full else "")
+    return f"{text}." + (f" {MAKE_ROOM}" if full else "")
 
 
 def _file_name(name: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.errors import BadUsage, CouldNotTest
-from difftest.runner.aftermath import Aftermath, last_exception
+from difftest.runner.aftermath import Aftermath, end_orphans, last_exception
 from difftest.trace import records
 from difftest.trace.capture import Crash
 
@@ -33,6 +33,7 @@ class Session:
         self._replies, self._status = jobs.makefile("rb"), lifeline.makefile("rb")
         self._aftermath = Aftermath(log)
         self._pid: int | None = None
+        self._code: int | None = None
         self.limit(_IMPORT_SECONDS)
 
     def wait_until_started(self) -> None:
@@ -58,7 +59,7 @@ class Session:
         except OSError:
             line = b""
         if not line.endswith(b"\n"):
-            raise JobFailed(self._aftermath.killed(self._pid, self._exit_code()))
+            raise self._ended()
         reply = json.loads(line)
         if "crash" not in reply:
             return reply["value"]
@@ -76,9 +77,8 @@ class Session:
     def close(self) -> None:
         """Returns once every process of the session is gone, and with them their hold on a GPU."""
         self.end()
-        with contextlib.suppress(OSError):
-            if self._pid is not None:
-                self._status.read()
+        if self._pid is not None and self._exit_code() is None:
+            end_orphans(self._pid, self.log)
         for stream in (self._replies, self._status, self._jobs, self._lifeline):
             stream.close()
         self._aftermath.close()
@@ -88,7 +88,8 @@ class Session:
         lost = None
         with selectors.DefaultSelector() as selector:
             selector.register(self._jobs, selectors.EVENT_READ)
-            while not selector.select(0.25):
+            selector.register(self._lifeline, selectors.EVENT_READ)
+            while not (ready := selector.select(0.25)):
                 now = time.monotonic()
                 if lost is None and self._aftermath.lost_a_process():
                     lost = now
@@ -96,8 +97,18 @@ class Session:
                     raise JobFailed(self._aftermath.killed(self._pid, None))
                 if now > self._deadline:
                     raise TimeoutError
+        if all(key.fileobj is self._lifeline for key, _ in ready):
+            raise self._ended()
+
+    def _ended(self) -> JobFailed:
+        if (code := self._exit_code()) is None:
+            reason = "The process of difftest's that watched over the engine was killed. Run the case again."
+            return JobFailed(Crash(kind="could-not-test", exception=reason))
+        return JobFailed(self._aftermath.killed(self._pid, code))
 
     def _exit_code(self) -> int | None:
-        with contextlib.suppress(OSError, ValueError):
-            return int(self._status.readline())
-        return None
+        """Waits until the keeper has ended every process. None if it did not live to say so."""
+        if self._code is None:
+            with contextlib.suppress(OSError, ValueError):
+                self._code = int(self._status.readline())
+        return self._code

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from difftest.case import Setup
-from difftest.runner.bench import Bench, threads
+from difftest.runner.aftermath import OUT_OF_MEMORY
+from difftest.runner.bench import MAKE_ROOM, Bench, threads
 from difftest.runner.reference import Reference, context_length
 from difftest.runner.session import JobFailed, Session
 from difftest.trace import records
@@ -39,7 +41,7 @@ class StartedEngine:
             try:
                 return self._session.call(job, **arguments)
             except JobFailed as failure:
-                self.crash = _root_cause(Capture(self.root), failure.crash)
+                self.crash = _full_disk(self.root, self._session.log) or _root_cause(Capture(self.root), failure.crash)
         return None
 
     def renew_timeout(self) -> None:
@@ -100,9 +102,17 @@ def under_default_loader(launch: Launch) -> Launch | None:
     return replace(launch, args={name: value for name, value in launch.args.items() if name not in _LOADER_ARGUMENTS})
 
 
+def _full_disk(root: Path, log: Path) -> Crash | None:
+    """With no room at all, an engine cannot even write down why it failed."""
+    for folder, fix in ((root, MAKE_ROOM), (log.parent, "Free some space, or write the report elsewhere.")):
+        if (disk := shutil.disk_usage(folder)).total and disk.free < _MEBIBYTE:
+            return Crash(kind="could-not-test", exception=f"The disk of {folder} is full. {fix}")
+    return None
+
+
 def _root_cause(capture: Capture, seen: Crash) -> Crash:
     """What the process that ran the model wrote down, if it could. The session sees only the aftermath."""
-    written = capture.crash()
+    written = None if seen.exception == OUT_OF_MEMORY else capture.crash()
     # When a rank is killed, the others only write down that they lost it.
     if written is not None and not (seen.kind == "killed" and seen.frame):
         return replace(written, exception=written.exception or seen.exception)

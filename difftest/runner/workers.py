@@ -33,7 +33,9 @@ class Worker:
         start = environment.get(START_VARIABLE, "fork")
         if start not in ("fork", "spawn"):
             raise BadUsage(f'{START_VARIABLE} is "{start}". It can be "fork" or "spawn".')
-        flags = ["gpu"] if devices.gpu_count(env) else [start]
+        # On a GPU the reference starts anew for each replay. The other engines are left to start as shipped.
+        ahead = ["ahead"] if (engine, start) == ("hf", "fork") else []
+        flags = ["gpu", *ahead] if devices.gpu_count(env) else [start]
         self._control, theirs = socket.socketpair()
         log.parent.mkdir(parents=True, exist_ok=True)
         command = [

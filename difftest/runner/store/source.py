@@ -35,7 +35,7 @@ print("\\n" + json.dumps([sys.version, sysconfig.get_path("stdlib"), sys.path, p
 
 
 def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerprint:
-    """The Python files of `package`, editable installs and checkouts count by content, and other installed files by their stamps."""
+    """Checkouts and the Python files of `package` count by content, and other installed files by their stamps."""
     found = Fingerprint()
     try:
         answer = subprocess.run(
