@@ -5,12 +5,11 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-from planted import case_file, is_running, listening_beyond_loopback, setup, writing_to
+from planted import case_file, command, is_running, listening_beyond_loopback, setup, wait_for, writing_to
 
 from difftest.case import load_case
 from difftest.findings import Stage, Verdict
@@ -24,6 +23,7 @@ PATCHES = (
     "segfault_in_prefill",
     "nan_then_sampler",
     "exhaust_memory",
+    "fill_the_disk",
     "need_a_gpu",
     "break_the_observer",
 )
@@ -114,6 +114,7 @@ def test_a_nan_is_named_where_it_starts_though_the_sampler_crashes(one_case, eng
     ("name", "reason"),
     [
         ("exhaust_memory", "Out of memory"),
+        ("fill_the_disk", "No space left on device"),
         ("need_a_gpu", "Run it on a GPU."),
         ("break_the_observer", "difftest itself failed: TypeError"),
         ("misspelt", 'has no argument "load_fromat". Did you mean "load_format"?'),
@@ -147,17 +148,6 @@ def test_a_step_after_loading_that_takes_a_convolution_for_a_matrix(runner, tmp_
         assert re.search(r"Module in hand: model.layers.0.\S*conv \(", crash.message)
         assert re.search(r"its weight \[\d+, 1, 3\]", crash.message)
         assert "transformers loads and runs this checkpoint" in crash.message
-
-
-def command(case, out, *flags):
-    return [sys.executable, "-m", "difftest", "run", str(case), "--out", str(out), *flags]
-
-
-def wait_for(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return value
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from difftest.engines import TRACE_VARIABLE
+from difftest.engines import TRACE_VARIABLE, reads
 from difftest.engines.crash import answer_when_hung, circumstances, short_path
 from difftest.engines.observe import inventory
 from difftest.engines.observe.alignment import Holdings, align, points_holding
@@ -268,6 +268,7 @@ def _quantised_activations(model: torch.nn.Module) -> Mapping[str, str]:
 def apply_patch(patch: str | None, model: torch.nn.Module) -> None:
     if patch is None:
         return
+    reads.note_from_now_on()
     file, _, name = patch.rpartition(":")
     try:
         function = runpy.run_path(file, run_name="difftest_patch")[name]

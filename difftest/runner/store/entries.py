@@ -119,5 +119,5 @@ class Store:
         files = []
         for path in self.folder.glob("*"):
             with contextlib.suppress(FileNotFoundError):  # another run may have removed it
-                files += [(path, path.stat())] if pattern.fullmatch(path.name) else []
+                files += [(path, path.lstat())] if pattern.fullmatch(path.name) else []
         return files

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import difftest
 from difftest.case import Case, Setup
@@ -36,28 +37,36 @@ class Key:
 
 
 class Keys:
-    """Code is looked at once, before a worker imports it, since that is what the worker runs from then on."""
+    """Looks at code before a worker imports it, and at a checkpoint before the reference loads it: they keep that."""
 
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
         self._sources: dict[tuple[object, ...], Fingerprint] = {}
+        self._shared: WeakKeyDictionary[Reference, Key] = WeakKeyDictionary()
 
     def of(self, reference: Reference, setups: Iterable[Setup], *, served: bool) -> list[Key]:
         """One for each set-up. The reference has located its checkpoints."""
-        made, case, shared = time.time_ns(), reference.case, Fingerprint()
-        shared.include(_own_code())
-        shared.add(case.model_dump(exclude=_NOT_IN_A_TRACE), reference.asked_dtype, shortest_context(case), served)
-        for setup in (reference.setup, case.reference)[: 1 + (reference.setup is not case.reference)]:
-            shared.include(self._setup(setup, case))
-        for folder in reference.folders.values():
-            shared.include(_checkpoint(folder, case))
-        for image in (image for given in case.inputs or () for image in given.images):
-            shared.add_file(image)
-        keys = [(Key(Fingerprint(), made), setup) for setup in setups]
+        if reference not in self._shared:
+            self._shared[reference] = self._of_case(reference, served)
+        shared = self._shared[reference]
+        keys = [(Key(Fingerprint(), shared.made), setup) for setup in setups]
         for key, setup in keys:
-            key.covered.include(shared)
-            key.covered.include(self._setup(setup, case))
+            key.covered.include(shared.covered)
+            key.covered.include(self._setup(setup, reference.case))
         return [key for key, _ in keys]
+
+    def _of_case(self, reference: Reference, served: bool) -> Key:
+        made, case, found = time.time_ns(), reference.case, Fingerprint()
+        found.include(_own_code())
+        found.add(case.model_dump(exclude=_NOT_IN_A_TRACE), reference.asked_dtype, shortest_context(case), served)
+        found.include(self._setup(reference.setup, case))
+        if case.reference is not reference.setup:
+            found.include(self._setup(case.reference, case))
+        for folder in reference.folders.values():
+            found.include(_checkpoint(folder, case))
+        for image in (image for given in case.inputs or () for image in given.images):
+            found.add_file(image)
+        return Key(found, made)
 
     def _setup(self, setup: Setup, case: Case) -> Fingerprint:
         found, python = Fingerprint(), self._bench.python(setup)

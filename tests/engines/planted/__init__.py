@@ -2,6 +2,8 @@
 
 import contextlib
 import ipaddress
+import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -24,6 +26,17 @@ def case_file(folder, setups, model="qwen3", layers=2, **keys):
     path = folder / f"{folder.name}.yaml"
     path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")
     return path
+
+
+def command(case, out, *flags):
+    return [sys.executable, "-m", "difftest", "run", str(case), "--out", str(out), *flags]
+
+
+def wait_for(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return value
 
 
 def is_running(process):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -114,3 +115,20 @@ def take_weights_for_matrices(model):
                 module.quant_method = module.in_proj.quant_method
     method = next(module.quant_method for name, module in model.named_modules() if name.endswith("in_proj"))
     type(method).process_weights_after_loading = staticmethod(repack_linear)
+
+
+def fill_the_disk(model):
+    """From the first decode step on, the trace's writes fail as they do on a full disk."""
+
+    def write_to_full_device(*arguments, **options):
+        Path("/dev/full").write_bytes(b"trace")
+
+    steps = sys.modules["difftest.engines.observe.steps"]
+    _before_mlp(model, lambda hidden: setattr(steps, "save_file", write_to_full_device), decode=True)
+
+
+def say_hello_and_hang(model):
+    """For any engine, before it runs."""
+    _detach_a_process()
+    print(f"planted hang in {os.getpid()}", flush=True)
+    time.sleep(600)
