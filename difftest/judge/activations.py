@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,8 +15,22 @@ from difftest.judge.series import Scored, outcome_of
 from difftest.trace.replay import Series
 
 
+@contextmanager
+def scored_once(evidence: Evidence) -> Iterator[None]:
+    """For as long as the evidence does not change. Several stages ask for the scores."""
+    vars(evidence)["_scored"] = cache(partial(_score_all, evidence))
+    try:
+        yield
+    finally:
+        vars(evidence).pop("_scored", None)
+
+
 def scored(evidence: Evidence) -> list[Scored]:
     """Every side of every point, in the order of execution for each input."""
+    return [*vars(evidence)["_scored"]()] if "_scored" in vars(evidence) else _score_all(evidence)
+
+
+def _score_all(evidence: Evidence) -> list[Scored]:
     dtype = evidence.plan.dtype
     ties = {(r.input, r.point): routing.ties(r, dtype) for r in evidence.replay.routings}
     shown = {(s.input, s.point) for s in evidence.replay.series if s.side == "out" and s.key not in evidence.misaligned}
@@ -40,7 +56,8 @@ def scored(evidence: Evidence) -> list[Scored]:
 
 
 def in_tower(evidence: Evidence, series: Series) -> bool:
-    return any(point.tower and point.name == series.point for point in evidence.plan.points)
+    point = evidence.plan.point_of(series.point)
+    return point is not None and point.tower and point.name == series.point
 
 
 def pixel_inputs(evidence: Evidence) -> list[Series]:
@@ -109,8 +126,9 @@ def _gaps(evidence: Evidence) -> Iterator[Gap]:
     found = {point for aligned in evidence.aligned for point in aligned.modules}
     unaligned = {point: reason for aligned in evidence.aligned for point, reason in aligned.unaligned.items()}
     yield from (gap(point, reason) for point, reason in unaligned.items() if point not in found)
+    explained = {other.location for other in evidence.replay.gaps}
     for point, what in evidence.replay.silent.items():
-        if point in found and not any(other.location == point for other in evidence.replay.gaps):
+        if point in found and point not in explained:
             yield gap(point, f"The engine did not show {what}: the module is fused away, or was not called.")
     for key in sorted(evidence.misaligned):
         point, _, side = key.rpartition("|")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from difftest.findings import Finding, Stage
@@ -68,11 +70,12 @@ def _weigh_distributions(evidence: Evidence, outcome: Outcome) -> None:
 
 def _ranking(evidence: Evidence) -> list[tuple[str, float]]:
     """Each module's own error, given the same input, largest first."""
-    errors: dict[str, list[float]] = defaultdict(list)
+    errors: dict[str, list[Sequence[float]]] = defaultdict(list)
     parts = {point.name for point in evidence.plan.points if point.kind == "part"}
     for series in evidence.replay.series:
         if (
             series.side == "out" and series.point in parts and series.key not in evidence.misaligned
         ) or series.side == "logits":
-            errors[series.point] += series.error
-    return sorted(((name, rule.rms(values)) for name, values in errors.items()), key=lambda item: -item[1])
+            errors[series.point].append(series.error)
+    sizes = ((name, rule.rms([*chain(*inputs)])) for name, inputs in errors.items())
+    return sorted(sizes, key=lambda item: -item[1])

@@ -24,12 +24,12 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Tensor:
     item: Scored
-    rows: list[int]
+    rows: Sequence[int]
     """Those that count: a router's near ties do not."""
 
     @property
     def error(self) -> float:
-        return rule.rms([self.item.series.error[row] for row in self.rows])
+        return rule.rms(rule.at(self.item.series.error, self.rows))
 
 
 def profile(evidence: Evidence) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def _judged(evidence: Evidence) -> list[_Tensor]:
     tensors = []
     for item in (item for item in items if item.series.key not in blind and item.series.key not in evidence.misaligned):
         excused = ties.get((item.series.input, item.series.point), set()) if item.series.side == "out" else set()
-        if rows := [row for row, position in enumerate(item.series.positions) if position not in excused]:
+        if rows := rule.rows_without(item.series, excused):
             tensors.append(_Tensor(item, rows))
     return tensors
 
@@ -101,8 +101,9 @@ def _heat(evidence: Evidence, tensors: list[_Tensor]) -> dict[str, Any] | None:
     for layers in _bins(sorted({tensor.item.series.layer or 0 for tensor in tensors}), MAX_ROWS):
         cells = [-1] * len(columns)
         for tensor in (tensor for tensor in tensors if (tensor.item.series.layer or 0) in layers):
-            for position, level in _levels(tensor):
-                cells[column_of[position]] = max(cells[column_of[position]], level)
+            where = map(column_of.__getitem__, rule.at(tensor.item.series.positions, tensor.rows))
+            for column, level in set(zip(where, _levels(tensor), strict=True)):
+                cells[column] = max(cells[column], level)
         rows.append({"layer": layers[0], "cells": "".join("." if cell < 0 else str(cell) for cell in cells)})
     size = {"positions": len(column_of), "bin": len(columns[0]), "prompt": len(evidence.input(name).ids)}
     return {"input": name, **size, "levels": list(LEVELS), "rows": rows}
@@ -115,16 +116,18 @@ def _urgency(evidence: Evidence, tensor: _Tensor) -> tuple[float, ...]:
     return astuple(evidence.moment(series.input, series.steps[first], series.order, series.positions[first]))
 
 
-def _levels(tensor: _Tensor) -> list[tuple[int, int]]:
+def _levels(tensor: _Tensor) -> list[int]:
     """Only what the rule found at fault is shown above the limit."""
     series, score, typical = tensor.item.series, tensor.item.score, tensor.error
     scale = score.rms / typical if score.finite and typical else 0.0
     within = LEVELS.index(1.0)
+    if score.finite and not score.wrong:
+        return [bisect.bisect_left(LEVELS, error * scale, 0, within) for error in rule.at(series.error, tensor.rows)]
     levels = []
     for row in tensor.rows:
         error = series.error[row]
         level = bisect.bisect_left(LEVELS, error * scale) if math.isfinite(error) else len(LEVELS)
-        levels.append((series.positions[row], max(level, within + 1) if row in score.wrong else min(level, within)))
+        levels.append(max(level, within + 1) if row in score.wrong else min(level, within))
     return levels
 
 

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Collection
+from array import array
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from difftest.trace.replay import Series
+
+T = TypeVar("T")
 
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
@@ -43,19 +47,23 @@ class Score:
 
 def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: Collection[int] = ()) -> Score:
     """Rows at `excused` positions are left out. At `quiet` ones the yardstick is itself off, and counts as no noise."""
-    rows = [row for row, position in enumerate(series.positions) if position not in excused]
-    errors = [series.error[row] for row in rows]
+    rows = rows_without(series, excused)
+    errors = at(series.error, rows)
     if not rows:
         return Score(0.0, 0.0, None, "", True)
     if dtype == "float32":
-        growth = [max(1.0, series.positions[row] / ROTARY_POSITIONS) for row in rows]
-        typical = [error / (RMS_ERROR * allowed) for error, allowed in zip(errors, growth, strict=True)]
+        typical = [
+            error / (RMS_ERROR * (position / ROTARY_POSITIONS) if position > ROTARY_POSITIONS else RMS_ERROR)
+            for error, position in zip(errors, at(series.positions, rows), strict=True)
+        ]
         tokens = [share * RMS_ERROR / TOKEN_ERROR for share in typical]
     else:
-        noise = [0.0 if series.positions[row] in quiet else series.noise[row] for row in rows]
+        noise = at(series.noise, rows)
+        if quiet:
+            noise = [0.0 if series.positions[row] in quiet else series.noise[row] for row in rows]
         base = max(rms(noise), (INPUT_FLOOR if series.side == "in" else OUTPUT_FLOOR) * EPSILON[dtype])
         typical = [error / (RMS_RATIO * base) for error in errors]
-        tokens = [error / (TOKEN_RATIO * max(own, base)) for error, own in zip(errors, noise, strict=True)]
+        tokens = [e / (TOKEN_RATIO * (base if base > own else own)) for e, own in zip(errors, noise, strict=True)]
 
     if series.peak:
         floor = max(rms(series.peak_noise), OUTPUT_FLOOR * EPSILON[dtype])
@@ -65,8 +73,9 @@ def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: C
     if not all(map(math.isfinite, errors)):
         first = next(index for index, share in enumerate(tokens) if not share <= 1)
         return Score(math.inf, math.inf, rows[first], "NaN or infinite", False, _beyond(rows, tokens))
-    if rms(typical) <= 1 and max(tokens) <= 1:
-        return Score(rms(typical), max(tokens), None, "", True)
+    clean = Score(rms(typical), max(tokens), None, "", True)
+    if clean.rms <= 1 and clean.token <= 1:
+        return clean
     # An error that is everywhere a little too large starts at its first row, though a later one stands out first.
     first = next((index for index, share in enumerate(tokens) if share > 1), len(tokens))
     shares = tokens
@@ -93,7 +102,18 @@ def gross(series: Series) -> Score:
     return Score(0.0, 0.0, min(wrong, default=None), size, finite, wrong)
 
 
-def _beyond(rows: list[int], shares: list[float]) -> frozenset[int]:
+def rows_without(series: Series, positions: Collection[int]) -> Sequence[int]:
+    if not positions:
+        return range(len(series.positions))
+    return array("i", [row for row, position in enumerate(series.positions) if position not in positions])
+
+
+def at(values: Sequence[T], rows: Sequence[int]) -> Sequence[T]:
+    """`rows` ascend, so as many as there are values are all of them."""
+    return values if len(rows) == len(values) else [values[row] for row in rows]
+
+
+def _beyond(rows: Sequence[int], shares: list[float]) -> frozenset[int]:
     return frozenset(row for row, share in zip(rows, shares, strict=True) if not share <= 1)
 
 
@@ -102,4 +122,4 @@ def coarser(first: str, second: str) -> str:
 
 
 def rms(values: Collection[float]) -> float:
-    return math.sqrt(sum(value * value for value in values) / len(values))
+    return math.hypot(*values) / math.sqrt(len(values))

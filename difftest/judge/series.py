@@ -32,11 +32,12 @@ def is_cache(series: Series) -> bool:
 def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], describe: Describe) -> Outcome:
     """One finding for each tensor that diverges, from the input that shows it first."""
     outcome, earliest = Outcome(), dict[str, tuple[Moment, Scored]]()
-    scored = list(scored)
+    by_key: dict[str, list[Scored]] = {}
     clean = []
     for item in scored:
         outcome.compared += 1
         series, row = item.series, item.score.first
+        by_key.setdefault(series.key, []).append(item)
         if row is None:
             clean.append(item)
             continue
@@ -52,7 +53,7 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], descr
         phase = "decode" if when.step else phase  # a cached row of the prompt can be spoilt later
         fields: dict[str, Any] = {"layer": series.layer, "position": None if tower else when.position}
         fields |= describe(item, f'Input "{series.input}", {phase}: {_extent(item, "row" if tower else "position")}.')
-        if not tower and (shown := _by_path(evidence, [other for other in scored if other.series.key == series.key])):
+        if not tower and (shown := _by_path(evidence, by_key[series.key])):
             fields["message"] += f"\n{shown}"
         fields["code"] = fields["code"] if item.score.finite else "not-finite"
         outcome.timed.append((when, Finding(stage=stage, at_fault="engine", phase=phase, input=series.input, **fields)))

@@ -11,7 +11,7 @@ from typing import Any
 
 from difftest.findings import Stage
 from difftest.judge.evidence import Evidence, Outcome
-from difftest.judge.rule import Score
+from difftest.judge.rule import Score, at
 from difftest.judge.series import Scored, outcome_of
 from difftest.trace.replay import Series
 
@@ -42,13 +42,12 @@ def judge(evidence: Evidence) -> list[tuple[Stage, Outcome]]:
 
 def _score(evidence: Evidence, series: Series) -> Score:
     dtype, finite = evidence.plan.dtype, all(map(math.isfinite, series.error))
-    phases: dict[str, list[int]] = {}
+    phases: dict[bool, list[int]] = {}
+    prompt = len(evidence.input(series.input).ids)
     for row, position in enumerate(series.positions):
-        phases.setdefault(evidence.phase(series.input, position), []).append(row)
+        phases.setdefault(position < prompt, []).append(row)
     typical = max if dtype == "float32" else statistics.median
-    sizes = {
-        tuple(rows): typical(series.error[row] for row in rows) if finite else math.inf for rows in phases.values()
-    }
+    sizes = {tuple(rows): typical(at(series.error, rows)) if finite else math.inf for rows in phases.values()}
     # The median of one or two tokens is no guard against a flipped expert, so those count only if far off.
     sizes = {rows: size for rows, size in sizes.items() if len(rows) > 2 or dtype == "float32" or size > _UNRELATED}
     beyond = (row for rows, size in sizes.items() if size > LIMITS[dtype] for row in rows)

@@ -30,6 +30,11 @@ _INSIDE = (Stage.PROCESSOR, Stage.SETTINGS, Stage.WEIGHTS, Stage.ACTIVATIONS, St
 
 def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Expectation] = ()) -> None:
     """Fills in `result`: what ran, the findings, coverage, gaps and verdict."""
+    with activations.scored_once(evidence):
+        _conclude(evidence, result, expectations)
+
+
+def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Expectation]) -> None:
     _describe_engine(evidence, result)
     outcomes = [(Stage.PROCESSOR, processor.judge(evidence)), *_by_value(evidence)]
     timed = sorted((item for _, outcome in outcomes for item in outcome.timed), key=lambda item: item[0])

@@ -9,7 +9,6 @@ Each file is ``{"format", "capture", "sha256", "content"}``. ``capture`` is draw
 from __future__ import annotations
 
 import copy
-import dataclasses
 import hashlib
 import json
 import re
@@ -186,9 +185,7 @@ def _trace_files(folder: Path) -> list[Path]:
 
 def _plain(record: Any) -> Any:
     def convert(value: Any) -> Any:
-        if dataclasses.is_dataclass(value):
-            return {part.name: getattr(value, part.name) for part in dataclasses.fields(value)}
-        return value.model_dump(mode="json")
+        return value.model_dump(mode="json") if hasattr(value, "model_dump") else records.plain(value)
 
     return json.loads(json.dumps(record, default=convert))
 

@@ -129,8 +129,12 @@ class Plan:
 
     def point_of(self, name: str) -> Point | None:
         """The innermost point that is, or holds, the reference's module or parameter `name`."""
-        holders = [point for point in self.points if within(name, point.name)]
-        return max(holders, key=lambda point: len(point.name), default=None)
+        known = vars(self).get("_index")
+        if known is None or known[0] is not self.points or known[1] != len(self.points):
+            known = vars(self)["_index"] = self.points, len(self.points), {p.name: p for p in reversed(self.points)}
+        while name and name not in known[2]:
+            name = name.rpartition(".")[0]
+        return known[2].get(name)
 
     def cache_point(self, layer: int, kind: str) -> str | None:
         writers = self.cache_points.get(str(layer), {})

@@ -6,13 +6,15 @@ import dataclasses
 import json
 import os
 import types
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from difftest.errors import CouldNotTest
+from difftest.trace import json_stream
 
 FORMAT = 1
 T = TypeVar("T")
@@ -24,48 +26,99 @@ _hints = cache(get_type_hints)
 def atomically(path: Path) -> Iterator[Path]:
     """Yields the path to write to. Readers see `path` whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        yield partial
-        partial.replace(path)
+        yield unfinished
+        unfinished.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
+
+
+def plain(value: Any) -> Any:
+    """For the `default` of `json.dumps`: one level of a record."""
+    if isinstance(value, array):
+        return value.tolist()
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
 def dumps(record: Any) -> str:
-    return json.dumps({"format": FORMAT, **dataclasses.asdict(record)})
+    return json.dumps({"format": FORMAT, **plain(record)}, default=plain)
 
 
 def loads(text: str, kind: type[T], source: object) -> T:
-    try:
+    with _reading(source):
         content = json.loads(text)
-        if content["format"] > FORMAT:
-            raise CouldNotTest(f"{source} has format {content['format']}. Upgrade difftest to read it.")
+        _check_format(content["format"], source)
         return build(kind, content)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise CouldNotTest(f"{source} is damaged ({error}). Run the case again.") from error
 
 
 def write(path: Path, record: Any) -> None:
-    with atomically(path) as partial:
-        partial.write_text(dumps(record), encoding="utf-8")
+    with atomically(path) as unfinished, unfinished.open("w", encoding="utf-8") as file:
+        file.writelines(json_stream.pieces({"format": FORMAT, **plain(record)}, plain))
 
 
 def read(path: Path, kind: type[T]) -> T:
-    return loads(path.read_text(encoding="utf-8"), kind, path)
+    """A record's lists are built an item at a time, since a replay's text is several times its size in memory."""
+    hints, fields, version = _hints(kind), {}, None
+    with _reading(path), path.open(encoding="utf-8") as file:
+        for name, value in json_stream.members(file):
+            if name == "format":
+                _check_format(version := value, path)
+            elif name in hints:
+                whole = isinstance(value, Iterator) and get_origin(hints[name]) is not list
+                fields[name] = build(hints[name], [*value] if whole else value)
+        if version is None:
+            raise KeyError("format")
+        return kind(**fields)
 
 
 def build(kind: Any, value: Any) -> Any:
     """`value`, parsed from JSON, as an instance of the annotation `kind`."""
+    return None if value is None else _builder(kind)(value)
+
+
+@cache
+def _builder(kind: Any) -> Callable[[Any], Any]:
     origin, arguments = get_origin(kind), get_args(kind)
-    if value is None:
-        return None
     if origin in (Union, types.UnionType):
-        return build(arguments[0], value)
+        return _builder(arguments[0])
+    if origin is Sequence:
+        return _packed_floats if arguments[0] is float else partial(_packed, "i")
     if origin is list:
-        return [build(arguments[0], item) for item in value]
+        if _builder(arguments[0]) is _unchanged:
+            return list
+        return lambda items: [build(arguments[0], item) for item in items]
     if origin is dict:
-        return {key: build(arguments[1], item) for key, item in value.items()}
+        return lambda items: {key: build(arguments[1], item) for key, item in items.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{name: build(hint, value[name]) for name, hint in _hints(kind).items() if name in value})
-    return kind(value) if isinstance(kind, type) and issubclass(kind, str) else value
+        return lambda value: kind(**{n: build(hint, value[n]) for n, hint in _hints(kind).items() if n in value})
+    return kind if isinstance(kind, type) and issubclass(kind, str) else _unchanged
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _packed(code: str, numbers: list[Any]) -> array[Any]:
+    try:
+        return array(code, numbers)
+    except OverflowError as error:
+        raise ValueError(error) from error
+
+
+def _packed_floats(numbers: list[float]) -> array[float]:
+    narrow = _packed("f", numbers)
+    return narrow if narrow.tolist() == numbers else _packed("d", numbers)
+
+
+def _check_format(version: int, source: object) -> None:
+    if version > FORMAT:
+        raise CouldNotTest(f"{source} has format {version}. Upgrade difftest to read it.")
+
+
+@contextmanager
+def _reading(source: object) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise CouldNotTest(f"{source} is damaged ({error}). Run the case again.") from error

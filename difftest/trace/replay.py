@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,7 +14,7 @@ Side = Literal["in", "out", "logits", "sampled", "key", "value", "latent", "conv
 
 @dataclass(kw_only=True)
 class Series:
-    """One tensor of one input, row by row. The lists are parallel."""
+    """One tensor of one input, row by row. The sequences are parallel, and may be lists or arrays."""
 
     input: str
     point: str
@@ -23,16 +24,16 @@ class Series:
     layer: int | None = None
     dtype: str
     """As the engine holds it."""
-    positions: list[int]
-    steps: list[int]
+    positions: Sequence[int]
+    steps: Sequence[int]
     """The engine's steps for this input, counted from 0."""
-    error: list[float]
+    error: Sequence[float]
     """Relative L2 distance of the engine from the float32 replay."""
-    noise: list[float]
+    noise: Sequence[float]
     """The same for the replay in the engine's dtype: what rounding alone gives."""
-    peak: list[float] = field(default_factory=list)
+    peak: Sequence[float] = field(default_factory=list)
     """For logits: the largest error of any one of them, over the largest logit."""
-    peak_noise: list[float] = field(default_factory=list)
+    peak_noise: Sequence[float] = field(default_factory=list)
     factor: float | None = None
     """Set where the engine's value is the reference's times this constant."""
     rank: int | None = None
@@ -51,9 +52,9 @@ class Routing:
     point: str
     experts: int
     reached: list[int]
-    positions: list[int]
-    steps: list[int]
-    margin: list[float]
+    positions: Sequence[int]
+    steps: Sequence[int]
+    margin: Sequence[float]
     """How far the router's logits must move to change the choice, over the largest logit."""
     flipped: list[bool] | None
     """Whether the engine chose otherwise. None where its choice cannot be read."""

@@ -5,80 +5,113 @@ from __future__ import annotations
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from difftest.engines.hf import encoding
 from difftest.engines.hf.captured import Rows
+from difftest.engines.hf.disk import Spill
 from difftest.engines.hf.loading import Reference
 from difftest.engines.hf.routing import watching_routers
+from difftest.engines.hf.tables import Lazy, by_row, narrowed, picked
+from difftest.engines.hf.widening import widened
 from difftest.engines.observe.calls import returned_values
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Agreement, Closeness
 
-_KEPT_BYTES = 512 << 20
-"""So much of these passes is kept for the case's other engines."""
+_KEPT_BYTES, _KEPT_PASSES = 512 << 20, 200
+"""So much of these passes is kept on disk for the case's other engines. Each holds a file open."""
 
 
 @dataclass(frozen=True)
 class Alone:
-    logits: torch.Tensor
-    blocks: dict[str, torch.Tensor]
-    experts: dict[str, torch.Tensor]
+    logits: Lazy
+    blocks: dict[str, Lazy]
+    experts: dict[str, Lazy]
     """Point -> [tokens, experts], true where the token goes."""
-
-    @property
-    def size(self) -> int:
-        return sum(tensor.nbytes for tensor in (self.logits, *self.blocks.values()))
+    size: int
 
 
 def run_alone(
-    reference: Reference, plan: Plan, planned: PlannedInput, length: int, dtype: str, encoded: dict[str, Any]
+    reference: Reference,
+    plan: Plan,
+    planned: PlannedInput,
+    length: int,
+    dtype: str,
+    encoded: dict[str, Any],
+    logit_rows: torch.Tensor | None = None,
+    folder: Path | None = None,
 ) -> Alone:
+    """With `logit_rows`, the other rows of the logits may be missing. `folder` is on the disk to use."""
     ids = planned.all_ids[:length]
     key = (dtype, tuple(ids), tuple(planned.images), len(plan.points))
     if key in reference.passes:
         return reference.passes[key]
-    model, blocks = reference.model(dtype), {}
+    model, blocks, spill = reference.model(dtype), {}, Spill(folder)
 
     def keep(name: str, module: Any, args: Any, output: Any) -> None:
-        blocks[name] = returned_values(output)[0].reshape(length, -1).to("cpu", copy=True)
+        blocks[name] = spill.keep(returned_values(output)[0].reshape(length, -1))
 
-    with ExitStack() as hooks, torch.no_grad(), watching_routers(model, plan.points, length) as routers:
+    with ExitStack() as hooks, torch.no_grad(), widened(model), watching_routers(model, plan.points, length) as routers:
         for point in plan.points:
             if point.kind == "block" and not point.tower and dtype == "float32":
                 hooks.enter_context(model.get_submodule(point.name).register_forward_hook(partial(keep, point.name)))
-        logits = model(**encoding.model_inputs(ids, encoded, model))["logits"][0].cpu()
-    alone = Alone(logits, blocks, {name: c.chosen for name, router in routers.items() if (c := router.choice(None))})
-    if alone.size + sum(kept.size for kept in reference.passes.values()) <= _KEPT_BYTES:
-        reference.passes[key] = alone
-    return alone
+        logits = model(**encoding.model_inputs(ids, encoded, model))["logits"][0]
+    experts = {name: spill.keep(c.chosen) for name, router in routers.items() if (c := router.choice(None))}
+    size = spill.size + logits.nbytes
+    if (
+        size + sum(kept.size for kept in reference.passes.values()) > _KEPT_BYTES
+        or len(reference.passes) >= _KEPT_PASSES
+    ):
+        rows = torch.arange(len(logits)) if logit_rows is None else logit_rows
+        return Alone(spill.keep_only(logits, rows), blocks, experts, size)
+    reference.passes[key] = Alone(spill.keep(logits), blocks, experts, size)
+    return reference.passes[key]
 
 
 def measure(planned: PlannedInput, engine: Rows, exact: Alone, rounded: Alone) -> Agreement:
     """`engine`: its logits. `exact`, `rounded`: the reference in float32, and in the engine's dtype."""
     ids, width = planned.all_ids, engine.values.shape[1]
     following = torch.tensor([*ids[1:], ids[-1]])[engine.positions].clamp(max=width - 1)[:, None]
-    ours = exact.logits[engine.positions, :width].double().log_softmax(1)
+    passes = (exact,) if rounded is exact else (exact, rounded)
+    ours, *others = (narrowed(picked(alone.logits, engine.positions), width) for alone in passes)
+    figures = by_row(_figures, ours, following, engine.values, *others)
 
-    def closeness(logits: torch.Tensor) -> Closeness:
-        theirs = logits.double().log_softmax(1)
-        top = [side.topk(min(5, width)).indices for side in (theirs, ours)]
+    def closeness(side: int) -> Closeness:
+        log_probability, kl, same_top, in_top_five = figures[:, side].unbind(1)
         return Closeness(
-            log_probability=theirs.gather(1, following)[:, 0].tolist(),
-            kl=torch.nn.functional.kl_div(theirs, ours, reduction="none", log_target=True).sum(1).tolist(),
-            same_top=(top[0][:, 0] == top[1][:, 0]).tolist(),
-            in_top_five=((top[0][:, :1] == top[1]).any(1) & (top[1][:, :1] == top[0]).any(1)).tolist(),
+            log_probability=log_probability.tolist(),
+            kl=kl.tolist(),
+            same_top=same_top.bool().tolist(),
+            in_top_five=in_top_five.bool().tolist(),
         )
 
     return Agreement(
         input=planned.name,
         positions=engine.positions.tolist(),
-        log_probability=ours.gather(1, following)[:, 0].tolist(),
-        engine=closeness(engine.values),
-        rounding=closeness(rounded.logits[engine.positions, :width]),
+        log_probability=figures[:, 0, 0].tolist(),
+        engine=closeness(1),
+        rounding=closeness(2 if others else 0),
     )
+
+
+def _figures(exact: torch.Tensor, following: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    """[rows, sides, the four figures of a `Closeness`]. The first side is `exact` against itself."""
+    sides = [logits.log_softmax(1, dtype=torch.float64) for logits in (exact, *others)]
+    tops = [side.topk(min(5, side.shape[1])).indices for side in sides]
+    ours, our_top, probabilities = sides[0], tops[0], sides[0].exp()
+    figures = [
+        [
+            theirs.gather(1, following)[:, 0],
+            (ours - theirs).mul_(probabilities).sum(1),
+            top[:, 0] == our_top[:, 0],
+            (top[:, :1] == our_top).any(1) & (our_top[:, :1] == top).any(1),
+        ]
+        for theirs, top in zip(sides, tops, strict=True)
+    ]
+    return torch.stack([torch.stack(side, 1) for side in figures], 1)
 
 
 def count_flips(agreement: Agreement, point: str, chosen: Rows, exact: Alone, rounded: Alone) -> None:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from difftest.errors import CouldNotTest
-from difftest.findings import Gap
-from difftest.trace import records
-from difftest.trace.capture import Capture, Span, StepPart
+from difftest.engines.hf.disk import Extent, joined, runs
+from difftest.engines.hf.step_files import CapturedSteps, StepFiles
+from difftest.engines.hf.tables import Lazy, Table, picked
 from difftest.trace.plan import PlannedInput
 from difftest.trace.replay import StepTaken
 
@@ -21,52 +19,35 @@ BORROWED = -1
 """The step of a row that another request computed, and that this one found in the prefix cache."""
 
 
-@dataclass
-class _StepFiles:
-    spans: list[Span] = field(default_factory=list)
-    files: dict[str, Any] = field(default_factory=dict)
-    aliases: dict[str, str] = field(default_factory=dict)
+_EVERY_POSITION = range(1 << 62)
 
-    def get(self, key: str) -> torch.Tensor | None:
-        key = self.aliases.get(key, key)
-        return self.files[key].get_tensor(key) if key in self.files else None
+_Stretch = tuple[int, int, int]
+"""Consecutive rows of a step's tensor: the first of them, its position, and how many."""
+
+Values = TypeVar("Values", bound=Table, covariant=True)
 
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Generic[Values]):
     """Parallel along the first axis."""
 
-    values: torch.Tensor
+    values: Values
     positions: torch.Tensor
     steps: torch.Tensor
 
-    def where(self, keep: torch.Tensor) -> Rows:
-        return self if bool(keep.all()) else Rows(self.values[keep], self.positions[keep], self.steps[keep])
+    def where(self, keep: torch.Tensor) -> Rows[Values]:
+        if bool(keep.all()):
+            return self
+        values: Any = picked(self.values, keep.nonzero()[:, 0]) if isinstance(self.values, Lazy) else self.values[keep]
+        return Rows(values, self.positions[keep], self.steps[keep])
 
-
-class CapturedSteps:
-    def __init__(self, capture: Capture) -> None:
-        self.gaps: list[Gap] = []
-        self.ranks: dict[int, dict[int, _StepFiles]] = defaultdict(lambda: defaultdict(_StepFiles))
-        for path in capture.step_files():
-            self._add(path)
-
-    def _add(self, path: Path) -> None:
-        rank, number, _ = (int(piece) for piece in path.stem.split("-"))
-        try:
-            file = safe_open(path, "pt")
-        except SafetensorError as error:
-            raise CouldNotTest(f"{path} is damaged ({error}). Run the case again.") from error
-        part, step = records.loads(file.metadata()["step"], StepPart, path), self.ranks[rank][number]
-        step.spans = step.spans or part.spans
-        step.files |= dict.fromkeys(file.keys(), file)
-        step.aliases |= part.aliases
-        self.gaps += [gap for gap in part.gaps if gap not in self.gaps]
+    def read(self) -> Rows[torch.Tensor]:
+        return Rows(self.values[:], self.positions, self.steps)
 
 
 @dataclass(frozen=True)
 class _Piece:
-    step: _StepFiles
+    step: StepFiles
     index: int
     number: int
     end: int
@@ -77,6 +58,8 @@ class CapturedInput:
     """Every method gives one entry for each rank that has the tensor."""
 
     def __init__(self, steps: CapturedSteps, planned: PlannedInput, others: list[PlannedInput]) -> None:
+        self._keys = steps.keys
+        self._layouts: dict[tuple[tuple[int, int, int], ...], tuple[torch.Tensor, torch.Tensor]] = {}
         self._pieces = [_pieces(rank, planned.name, len(planned.all_ids)) for _, rank in sorted(steps.ranks.items())]
         pieces = max(self._pieces, key=len, default=[])
         spans = [piece.step.spans[piece.index] for piece in pieces]
@@ -99,60 +82,84 @@ class CapturedInput:
                     self.lender = other.name
                     break
 
-    def rows(self, key: str) -> list[Rows]:
-        """A tensor with a row for each of a step's tokens, or for those that its ``|rows`` lists."""
+    def rows(self, key: str, within: range = _EVERY_POSITION) -> list[Rows[torch.Tensor]]:
+        return [rows.read() for rows in self.stored(key, within)]
 
-        def cut(piece: _Piece) -> Rows | None:
-            values, span = piece.step.get(key), piece.step.spans[piece.index]
+    def stored(self, key: str, within: range = _EVERY_POSITION) -> list[Rows[Lazy]]:
+        """A tensor with a row for each of a step's tokens, or for those that its ``|rows`` lists."""
+        if key not in self._keys:
+            return []
+        listing = f"{key}|rows"
+
+        def find(piece: _Piece) -> tuple[Extent, list[_Stretch]] | None:
+            values, span = piece.step.tensors.get(key), piece.step.spans[piece.index]
             if values is None:
                 return None
-            stop = span.row + min(len(span.ids), piece.end - span.start)
-            rows = piece.step.get(f"{key}|rows")
-            if rows is None:
-                rows, values = torch.arange(span.row, stop), values[span.row : stop]
-            else:
-                mine = (rows >= span.row) & (rows < stop)
-                rows, values = rows[mine], values[mine]
-            return Rows(values, rows - span.row + span.start, torch.full_like(rows, piece.number))
+            shift = span.row - span.start
+            wanted = range(max(span.start, within.start), min(span.start + len(span.ids), piece.end, within.stop))
+            if (rows := piece.step.tensors.get(listing)) is not None:
+                return values, _stretches([row - shift for row in joined([rows])[:].tolist()], wanted)
+            count = min(wanted.stop, values.shape[0] - shift) - wanted.start
+            return values, [(wanted.start + shift, wanted.start, count)] if count > 0 else []
 
-        return self._joined(cut)
+        return self._joined(find)
 
-    def cache(self, layer: int, kind: str) -> list[Rows]:
-        def cut(piece: _Piece) -> Rows | None:
+    def cache(self, layer: int, kind: str) -> list[Rows[torch.Tensor]]:
+        def find(piece: _Piece) -> tuple[Extent, list[_Stretch]] | None:
             key = f"cache|{piece.index}|{layer}|{kind}"
-            values, positions = piece.step.get(key), piece.step.get(f"{key}|positions")
+            values, positions = piece.step.tensors.get(key), piece.step.tensors.get(f"{key}|positions")
             if values is None or positions is None or piece.number == BORROWED:
                 return None
-            return Rows(values, positions, torch.full_like(positions, piece.number)).where(positions < piece.end)
+            return values, _stretches(joined([positions])[:].tolist(), range(-_EVERY_POSITION.stop, piece.end))
 
-        return self._joined(cut)
+        return [rows.read() for rows in self._joined(find)]
 
-    def tower(self, key: str) -> list[torch.Tensor]:
+    def tower(self, key: str) -> list[Lazy]:
         """All calls of a tower's module, flattened and joined."""
         found = []
         for pieces in self._pieces:
             calls = []
             for piece in pieces:
                 call = 0
-                while (values := piece.step.get(f"{key}|{call}")) is not None:
-                    calls.append(values.flatten())
+                while (values := piece.step.tensors.get(f"{key}|{call}")) is not None:
+                    calls.append(values._replace(shape=(math.prod(values.shape),)))
                     call += 1
-            found += [torch.cat(calls)] if calls else []
+            found += [joined(calls)] if calls else []
         return found
 
-    def _joined(self, cut: Any) -> list[Rows]:
+    def _joined(self, find: Callable[[_Piece], tuple[Extent, list[_Stretch]] | None]) -> list[Rows[Lazy]]:
         found = []
         for pieces in self._pieces:
-            parts = [rows for piece in pieces if (rows := cut(piece)) is not None]
-            parts = [rows for rows in parts if rows.values.shape[1:] == parts[0].values.shape[1:]]
-            if any(len(rows.values) for rows in parts):
-                found.append(
-                    Rows(*(torch.cat([getattr(rows, name) for rows in parts]) for name in Rows.__annotations__))
-                )
+            parts = [(*part, piece.number) for piece in pieces if (part := find(piece)) is not None]
+            extents, layout = [], []
+            for values, stretches, step in parts:
+                for row, position, count in stretches if values.shape[1:] == parts[0][0].shape[1:] else ():
+                    extents.append(values.cut(row, row + count))
+                    layout.append((position, count, step))
+            if extents:
+                found.append(Rows(joined(extents), *self._positions_and_steps(tuple(layout))))
         return found
 
+    def _positions_and_steps(self, layout: tuple[tuple[int, int, int], ...]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Nearly all of an input's tensors have the same."""
+        if layout not in self._layouts:
+            positions = [position for first, count, _ in layout for position in range(first, first + count)]
+            steps = [step for _, count, step in layout for _ in range(count)]
+            self._layouts[layout] = torch.tensor(positions), torch.tensor(steps)
+        return self._layouts[layout]
 
-def _pieces(steps: dict[int, _StepFiles], name: str, end: int) -> list[_Piece]:
+
+def _stretches(positions: list[int], wanted: range) -> list[_Stretch]:
+    """`positions`: that of each row."""
+    found, row = [], 0
+    for start, stop in runs(positions):
+        first, last = max(start, wanted.start), min(stop, wanted.stop)
+        found += [(row + first - start, first, last - first)] if first < last else []
+        row += stop - start
+    return found
+
+
+def _pieces(steps: dict[int, StepFiles], name: str, end: int) -> list[_Piece]:
     found = [
         (step, index)
         for _, step in sorted(steps.items())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ import torch
 
 from difftest.engines.hf import readings
 from difftest.engines.hf.captured import CapturedInput, Rows
+from difftest.engines.hf.tables import Lazy, picked
 from difftest.engines.observe.calls import activations_in, is_activation, returned_values
 from difftest.trace.plan import Point
 
@@ -28,7 +30,8 @@ class Visit:
     call: int
     order: int
     reference: torch.Tensor
-    engine: Rows
+    """Overwritten once the visit is over."""
+    engine: Rows[torch.Tensor]
     dtype: torch.dtype
     rank: int | None
 
@@ -47,17 +50,18 @@ class Injection:
         self._scale: float | None = None
         self._chosen: dict[tuple[str, str, int], str] = {}
 
-    def find_stream_scale(self, blocks: dict[str, torch.Tensor]) -> float | None:
+    def find_stream_scale(self, blocks: dict[str, Lazy]) -> float | None:
         """An engine may keep its whole residual stream scaled, against overflow, since every norm undoes that.
 
         `blocks`: the outputs of the reference running alone. No single fault scales the last one and nothing else.
         """
         for name, ours in [*blocks.items()][-1:]:
-            slots = {slot: self._captured.rows(f"{name}|{slot}|0") for slot in readings.SLOTS["out"]}
-            slots = {slot: [r.where(r.positions < len(ours)) for r in ranks] for slot, ranks in slots.items() if ranks}
-            for positions in [ranks[0].positions for ranks in slots.values()][:1]:
+            slots = {
+                slot: self._captured.stored(f"{name}|{slot}|0", range(len(ours))) for slot in readings.SLOTS["out"]
+            }
+            for positions in [ranks[0].positions for ranks in slots.values() if ranks][:1]:
                 values = {s: [r.values for r in ranks if len(r.values) == len(positions)] for s, ranks in slots.items()}
-                self._scale = readings.stream_scale(readings.readings(values), ours[positions])
+                self._scale = readings.stream_scale(readings.readings(values), picked(ours, positions))
         return self._scale
 
     @contextmanager
@@ -94,7 +98,7 @@ class Injection:
         count = tensor.numel() // tensor.shape[-1] if point.tower else len(self._positions)
         if not count or tensor.numel() % count:
             return
-        whole = tensor.reshape(count, -1).to("cpu", copy=True)
+        whole = tensor.reshape(count, -1).cpu()
         slots = self._tower_slots(point, side, whole) if point.tower else self._text_slots(point, side, call)
         if not slots:
             if (point.name, side) not in self.misshapen:
@@ -122,22 +126,16 @@ class Injection:
         found = Rows(engine, layout.positions, layout.steps)
         self._visited(Visit(point, side, call, order, reference, found, layout.values.dtype, rank))
         if f"{point.name}|{side}" not in self._released and 0 not in tensor.stride()[-1:]:
-            finite = engine.isfinite().all(1)  # a NaN is named where it starts, and kept out of the reference
-            whole = whole.clone()
-            whole[rows[finite]] = engine[finite].to(whole.dtype)
+            # A NaN is named where it starts, and kept out of the reference. One sum rules it out, as a rule.
+            if not torch.equal(rows, torch.arange(count)) or not math.isfinite(engine.sum()):
+                finite = engine.isfinite().all(1)
+                engine = whole.index_put((rows[finite],), engine[finite].to(whole.dtype))
             # In place, since a block keeps the same tensor as its residual.
-            tensor.copy_(whole.view(tensor.shape))
+            tensor.copy_(engine.reshape(tensor.shape))
 
     def _text_slots(self, point: Point, side: PointSide, call: int) -> dict[str, list[Rows]]:
-        slots = {}
-        for slot in readings.SLOTS[side]:
-            ranks = self._captured.rows(f"{point.name}|{slot}|{call}")
-            ranks = [
-                r.where((r.positions >= self._positions.start) & (r.positions < self._positions.stop)) for r in ranks
-            ]
-            if ranks := [rows for rows in ranks if len(rows.values)]:
-                slots[slot] = ranks
-        return slots
+        keys = {slot: f"{point.name}|{slot}|{call}" for slot in readings.SLOTS[side]}
+        return {slot: ranks for slot, key in keys.items() if (ranks := self._captured.rows(key, self._positions))}
 
     def _tower_slots(self, point: Point, side: PointSide, reference: torch.Tensor) -> dict[str, list[Rows]]:
         """One side may take the images together and the other one by one, so rows are dealt out in order."""

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from difftest.engines.hf.readings import misfit, relative_error
+from difftest.engines.hf.readings import misfit, relative_error, sample
+from difftest.engines.hf.tables import derived
 
 Arrange = Callable[[torch.Tensor], torch.Tensor]
 
@@ -19,14 +20,20 @@ def arrangement(
     Both tensors have rows or steps first. `rotary` is the width at the end of a row whose pairs may be interleaved.
     """
     candidates = _conv(engine, reference, ranks) if kind == "conv" else _by_head(kind, engine, rank, ranks, rotary)
-    fitting = [arrange for arrange in candidates if arrange(reference).shape == engine.shape]
-    best = min(fitting, key=lambda arrange: misfit(engine, arrange(reference)), default=None)
-    if best is None or kind != "key" or engine.shape[-1] % 2:
+    # Every layout treats each row alone, so a few rows choose among them.
+    theirs, ours = sample(engine), sample(reference)[:]
+    tried = [(arrange, arrange(ours)) for arrange in candidates] if len(engine) == len(reference) else []
+    fitting = [(arrange, laid_out) for arrange, laid_out in tried if laid_out.shape == theirs.shape]
+    if not fitting:
+        return None
+    best, _ = fitting[0] if len(fitting) == 1 else min(fitting, key=lambda pair: misfit(theirs, pair[1]))
+    if kind != "key" or engine.shape[-1] % 2:
         return best
-    turned = _turned(engine, best(reference))
+    plain = best(reference)
+    turned = _turned(engine, plain)
     # Fitted to the data, it always helps a little, and it would follow a fault that turns most rows. So it is taken
     # only where it accounts for most of the error, and spoils no row that agreed.
-    before, after = (relative_error(engine, laid_out) for laid_out in (best(reference), turned(best(reference))))
+    before, after = relative_error(engine, plain), relative_error(engine, derived(turned, plain))
     if after.median() < 0.5 * before.median() and bool((after <= 2 * before).all()):
         return lambda tensor: turned(best(tensor))
     return best
@@ -53,8 +60,8 @@ def _by_head(kind: str, engine: torch.Tensor, rank: int, ranks: int, rotary: int
         return tensor.repeat_interleave(copies, 1)[:, rank * heads : (rank + 1) * heads] if ranks > 1 else tensor
 
     def like_engine(tensor: torch.Tensor) -> torch.Tensor:
-        same_but_for_ones = [n for n in tensor.shape if n != 1] == [n for n in engine.shape if n != 1]
-        return tensor.reshape(engine.shape) if same_but_for_ones else tensor
+        same_but_for_ones = [n for n in tensor.shape[1:] if n != 1] == [n for n in engine.shape[1:] if n != 1]
+        return tensor.reshape(len(tensor), *engine.shape[1:]) if same_but_for_ones else tensor
 
     yield lambda tensor: like_engine(share(tensor))
     if kind == "state":

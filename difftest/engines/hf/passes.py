@@ -14,8 +14,11 @@ from difftest.checkpoint.architecture import first_line
 from difftest.engines import crash
 from difftest.engines.hf import cache, encoding
 from difftest.engines.hf.captured import CapturedInput
+from difftest.engines.hf.disk import Spill
 from difftest.engines.hf.injection import Injection, PointSide, Visit
 from difftest.engines.hf.routing import Choice, watching_routers
+from difftest.engines.hf.tables import Lazy
+from difftest.engines.hf.widening import widened
 from difftest.trace.capture import ROW_KINDS
 from difftest.trace.plan import Plan
 
@@ -24,10 +27,11 @@ from difftest.trace.plan import Plan
 class Pass:
     """What it gave, beyond the points."""
 
-    logits: torch.Tensor
+    logits: Lazy
+    """Only the rows that the engine has too."""
     leftovers: dict[tuple[str, PointSide], tuple[str, str]]
-    rows: dict[tuple[int, str], torch.Tensor]
-    states: dict[tuple[int, str], dict[int, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
+    rows: dict[tuple[int, str], Lazy]
+    states: dict[tuple[int, str], dict[int, Lazy]] = field(default_factory=lambda: defaultdict(dict))
     choices: dict[str, Choice] = field(default_factory=dict)
     cannot_decode: str | None = None
 
@@ -39,10 +43,10 @@ class Pass:
 
     def cached(self, layer: int, kind: str, positions: torch.Tensor) -> torch.Tensor:
         if kind not in ROW_KINDS:
-            return torch.stack([self.states[layer, kind][position] for position in positions.tolist()])
+            return torch.cat([self.states[layer, kind][position][:] for position in positions.tolist()])
         if kind == "latent":
             keys, values = self.rows[layer, "key"], self.rows[layer, "value"]
-            return torch.cat([keys, values], -1)[positions]
+            return torch.cat([keys[positions], values[positions]], -1)
         return self.rows[layer, kind][positions]
 
 
@@ -55,22 +59,26 @@ class Passes:
     encoded: dict[str, Any]
     captured: CapturedInput
     injection: Injection
+    spill: Spill
+    logit_rows: torch.Tensor
 
     def run(self, model: Any, visited: Callable[[Visit], None]) -> Pass:
-        rows: dict[tuple[int, str], torch.Tensor] = {}
+        rows: dict[tuple[int, str], Lazy] = {}
 
         def seen(layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-            rows[layer, "key"], rows[layer, "value"] = keys.to("cpu", copy=True), values.to("cpu", copy=True)
+            rows[layer, "key"], rows[layer, "value"] = self.spill.keep(keys), self.spill.keep(values)
 
         with (
             self.injection.into(model, range(len(self.ids)), visited),
+            widened(model),
             cache.RowWatch(seen).over(model),
             watching_routers(model, self.plan.points, len(self.ids)) as routers,
         ):
             logits = model(**encoding.model_inputs(self.ids, self.encoded, model))["logits"]
-        result = Pass(logits[0].cpu(), self.injection.leftovers(), rows)
+        result = Pass(self.spill.keep_only(logits[0], self.logit_rows), self.injection.leftovers(), rows)
+        del logits
         for point, router in routers.items():
-            chosen = self.captured.rows(f"{point}|experts|0")
+            chosen = self.captured.stored(f"{point}|experts|0")
             if choice := router.choice(chosen[0].values.shape[1] if chosen else None):
                 result.choices[point] = choice
         if any(kind not in ROW_KINDS for shapes in self.plan.cache_shapes.values() for kind in shapes):
@@ -92,7 +100,7 @@ class Passes:
                 start, inputs = 0, encoding.model_inputs(self.ids[:end], self.encoded, model)
             else:
                 start, inputs = end - 1, cache.decode_inputs(model, output, self.ids[end - 1], end - 1)
-            with self.injection.into(model, range(start, end)):
+            with self.injection.into(model, range(start, end)), widened(model):
                 output = model(**inputs)
             for layer, kind, state in cache.states(cache.cache_of(output), self.plan.layers or 0):
-                result.states[layer, kind][end - 1] = state
+                result.states[layer, kind][end - 1] = self.spill.keep(state[None])

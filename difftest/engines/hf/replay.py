@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from difftest.engines.hf import agreement, encoding, layouts
-from difftest.engines.hf.captured import BORROWED, CapturedInput, CapturedSteps, Rows
+from difftest.engines.hf import agreement, encoding, layouts, tables
+from difftest.engines.hf.captured import BORROWED, CapturedInput, Rows
+from difftest.engines.hf.disk import Spill
 from difftest.engines.hf.injection import Injection, Visit
 from difftest.engines.hf.loading import Reference
 from difftest.engines.hf.passes import Pass, Passes
-from difftest.engines.hf.readings import constant_factor, peak_error, relative_error
+from difftest.engines.hf.readings import constant_factor, norms, overall_error, peak_error, ratio
 from difftest.engines.hf.routing import as_mask, compare_choices
-from difftest.engines.observe.steps import dtype_name
+from difftest.engines.hf.step_files import CapturedSteps
+from difftest.engines.hf.tables import Lazy, Table, narrowed, packed, picked
 from difftest.findings import Gap, Stage
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
@@ -23,6 +27,7 @@ from difftest.trace.replay import Agreement, Mismatch, Replay, Series, Side
 _ORACLE = "float32"
 _LAST = 1 << 30
 _CACHE_KINDS: tuple[Side, ...] = ("key", "value", "latent", "conv", "state")
+_LOGITS: dict[Side, str] = {"logits": "logits|all", "sampled": "logits|sampled"}
 
 
 def measure(reference: Reference, plan: Plan, capture: Capture, released: Collection[str]) -> Replay:
@@ -34,7 +39,7 @@ def measure(reference: Reference, plan: Plan, capture: Capture, released: Collec
         if (media := capture.folder / f"media-{index}.safetensors").exists():
             measurement.media(load_file(media))
         if length := usable_length(planned, captured, replay):
-            measurement.model(length, set(released))
+            measurement.model(length, set(released), capture.folder)
     if capture.crash() is not None:
         replay.silent.clear()  # the engine never got that far
     return replay
@@ -78,21 +83,25 @@ class _Measurement:
                 zero = torch.zeros(1, dtype=torch.long)
                 self._add(name, "media", -1, None, Rows(engine[None], zero, zero), ours.reshape(1, -1), None)
 
-    def model(self, length: int, released: set[str]) -> None:
+    def model(self, length: int, released: set[str], folder: Path) -> None:
+        """What one pass leaves for a later one waits on disk, in `folder`."""
         plan, planned, replay = self._plan, self._planned, self._replay
         injection = Injection(plan.points, self._captured, released)
-        passes = Passes(plan, planned.all_ids[:length], len(planned.ids), self._encoded, self._captured, injection)
+        spill, logits = Spill(folder), self._engine_logits(length)
+        wanted = torch.cat([torch.arange(0), *(rows.positions for _, rows in logits)]).unique()
+        ids, prompt = planned.all_ids[:length], len(planned.ids)
+        passes = Passes(plan, ids, prompt, self._encoded, self._captured, injection, spill, wanted)
         alone = [
-            agreement.run_alone(self._reference, plan, planned, length, dtype, self._encoded)
+            agreement.run_alone(self._reference, plan, planned, length, dtype, self._encoded, wanted, folder)
             for dtype in dict.fromkeys((_ORACLE, plan.dtype))
         ]
         if scale := injection.find_stream_scale(alone[0].blocks):
             replay.notes.append(f"The engine keeps its residual stream scaled by {scale:.2g}, which its norms undo.")
-        rounded: dict[tuple[str, str, int], torch.Tensor] = {}
+        rounded: dict[tuple[str, str, int], Lazy] = {}
         drift: dict[str, float] = {}
 
         def keep(visit: Visit) -> None:
-            rounded[visit.point.name, visit.side, visit.call] = visit.reference
+            rounded[visit.point.name, visit.side, visit.call] = spill.keep(visit.reference)
 
         def compare(visit: Visit) -> None:
             point, engine = visit.point, visit.engine
@@ -100,9 +109,7 @@ class _Measurement:
             series = self._add(point.name, visit.side, visit.order, point.layer, engine, visit.reference, noise)
             series.dtype, series.rank = str(visit.dtype).removeprefix("torch."), visit.rank
             if visit.side == "out" and point.name in alone[0].blocks and series.key not in released:
-                drift[point.name] = float(
-                    relative_error(engine.values[None], alone[0].blocks[point.name][None, engine.positions])
-                )
+                drift[point.name] = overall_error(engine.values, picked(alone[0].blocks[point.name], engine.positions))
 
         start = len(replay.series)
         yardstick = None if plan.dtype == _ORACLE else passes.run(self._reference.model(plan.dtype), keep)
@@ -111,42 +118,44 @@ class _Measurement:
         spoilt = {f"{point}|{side}" for point, side in oracle.leftovers}
         if not spoilt <= released:
             del replay.series[start:]
-            self.model(length, released | spoilt)
+            self.model(length, released | spoilt, folder)
             return
         replay.series[start:] = [series for series in replay.series[start:] if series.key not in spoilt]
         for (point, side), shapes in (injection.misshapen | oracle.leftovers).items():
             self._mismatch(point, side, None, *shapes)
         replay.silent |= injection.silent
         self._caches(oracle, yardstick, injection.order)
-        logits = self._logits(length, oracle, yardstick)
-        overall = None if logits is None else agreement.measure(planned, logits, alone[0], alone[-1])
+        compared = self._logits(logits, oracle, yardstick)
+        overall = None if compared is None else agreement.measure(planned, compared, alone[0], alone[-1])
         self._routings(length, oracle, yardstick, overall, alone)
         if overall is not None:
             overall.drift = drift
             replay.agreements.append(overall)
 
-    def _logits(self, length: int, oracle: Pass, yardstick: Pass | None) -> Rows | None:
+    def _engine_logits(self, length: int) -> list[tuple[Side, Rows[Lazy]]]:
+        found = [(side, rows) for side, key in _LOGITS.items() for rows in self._captured.stored(key, range(length))]
+        return [(side, own) for side, rows in found if len((own := rows.where(rows.steps != BORROWED)).values)]
+
+    def _logits(self, logits: list[tuple[Side, Rows[Lazy]]], oracle: Pass, yardstick: Pass | None) -> Rows | None:
         """Returns the engine's logits, as far as they were compared."""
-        sides: dict[Side, str] = {"logits": "logits|all", "sampled": "logits|sampled"}
-        compared, tokens, ours = None, self._plan.tokens, oracle.logits.shape[1]
-        for side, key in sides.items():
-            for rows in self._captured.rows(key):
-                rows = rows.where((rows.positions < length) & (rows.steps != BORROWED))
-                if not len(rows.values):
-                    continue
-                # Past the tokenizer's last id an engine may pad the vocabulary, cut it or mask it.
-                width = min(rows.values.shape[1], ours)
-                if width < min(ours, tokens or ours):
-                    self._mismatch(self._plan.head, side, None, str(width), str(ours))
-                if tokens and rows.values[:, tokens:width].isneginf().any():
-                    width = tokens
-                rows = Rows(rows.values[:, :width], rows.positions, rows.steps)
-                noise = None if yardstick is None else yardstick.logits[rows.positions, :width]
-                self._add(self._plan.head, side, _LAST, None, rows, oracle.logits[rows.positions, :width], noise)
-                compared = compared or Rows(rows.values.float().clone(), rows.positions, rows.steps)
-                sampled = torch.isin(compared.positions, rows.positions)
-                if side == "sampled" and compared.values[sampled].shape == rows.values.shape:
-                    compared.values[sampled] = rows.values.float()  # these are what a user gets
+        compared: Rows[Table] | None = None
+        tokens, ours = self._plan.tokens, oracle.logits.shape[1]
+        for side, whole in logits:
+            # Past the tokenizer's last id an engine may pad the vocabulary, cut it or mask it.
+            width = min(whole.values.shape[1], ours)
+            if width < min(ours, tokens or ours):
+                self._mismatch(self._plan.head, side, None, str(width), str(ours))
+            if tokens and tokens < width and _masks(whole.values, slice(tokens, width)):
+                width = tokens
+            rows = Rows(narrowed(whole.values, width), whole.positions, whole.steps)
+            exact = narrowed(picked(oracle.logits, rows.positions), width)
+            noise = None if yardstick is None else narrowed(picked(yardstick.logits, rows.positions), width)
+            self._add(self._plan.head, side, _LAST, None, rows, exact, noise)
+            compared = compared or rows
+            sampled = torch.isin(compared.positions, rows.positions)
+            if side == "sampled" and (int(sampled.sum()), compared.values.shape[1]) == rows.values.shape:
+                values = tables.replaced(compared.values, sampled, rows.values)  # these are what a user gets
+                compared = Rows(values, compared.positions, compared.steps)
         return compared
 
     def _caches(self, oracle: Pass, yardstick: Pass | None, order: dict[str, int]) -> None:
@@ -155,9 +164,10 @@ class _Measurement:
                 Gap(stage=Stage.CACHE, reason=f"The reference cannot decode: {oracle.cannot_decode}")
             )
         for layer, kind in ((int(layer), kind) for layer in self._plan.cache_shapes for kind in _CACHE_KINDS):
+            if not (ranks := self._captured.cache(layer, kind)):
+                continue
             point = self._plan.cache_point(layer, kind) or ""
             known = oracle.positions(layer, kind) & (yardstick or oracle).positions(layer, kind)
-            ranks = self._captured.cache(layer, kind)
             for rank, rows in enumerate(ranks):
                 rows = rows.where(torch.tensor([position in known for position in rows.positions.tolist()]))
                 if not len(rows.values):
@@ -182,7 +192,7 @@ class _Measurement:
 
         for point, choice in oracle.choices.items():
             ranks = [as_mask(rows, choice.chosen.shape[1]) for rows in own(self._captured.rows(f"{point}|experts|0"))]
-            rows = next(iter(ranks or own(self._captured.rows(f"{point}|in|0"))), None)
+            rows = next(iter(ranks or own(self._captured.stored(f"{point}|in|0"))), None)
             if rows is not None:
                 rounded = (yardstick or oracle).choices.get(point, choice)
                 self._replay.routings.append(compare_choices(self._planned.name, point, rows, ranks, choice, rounded))
@@ -196,34 +206,36 @@ class _Measurement:
         order: int,
         layer: int | None,
         engine: Rows,
-        reference: torch.Tensor,
-        rounded: torch.Tensor | None,
+        reference: Table,
+        rounded: Table | None,
     ) -> Series:
         # Where the reference itself is not finite there is nothing to hold the engine to.
-        keep = (engine.steps != BORROWED) & reference.flatten(1).isfinite().all(1)
-        if not reference.flatten(1).isfinite().all():
+        measured = norms(engine.values, reference)
+        finite = measured[:, 1] < np.inf
+        if not finite.all():
             self._replay.incomplete.setdefault(self._planned.name, f"the reference gives NaN or infinity at {point}")
-        error = relative_error(engine.values, reference)[keep]
-        noise = torch.zeros_like(error)
+        keep = (engine.steps.numpy() != BORROWED) & finite
+        error = ratio(measured)[keep]
+        noise = np.zeros_like(error)
         if rounded is not None and rounded.shape == reference.shape:
-            noise = relative_error(rounded, reference)[keep].nan_to_num(0.0)
-        suspect = len(error) and float(error.median()) > max(2 * float(noise.median()), 1e-5)
+            noise = np.fmax(ratio(norms(rounded, reference))[keep], 0)  # NaN counts as none
+        suspect = len(error) and _median(error) > max(2 * _median(noise), 1e-5)
         series = Series(
             input=self._planned.name,
             point=point,
             side=side,
             order=order,
             layer=layer,
-            dtype=dtype_name(engine.values),
-            positions=engine.positions[keep].tolist(),
-            steps=engine.steps[keep].tolist(),
-            error=error.tolist(),
-            noise=noise.tolist(),
+            dtype=str(engine.values.dtype).removeprefix("torch."),
+            positions=packed(engine.positions.numpy()[keep]),
+            steps=packed(engine.steps.numpy()[keep]),
+            error=packed(error),
+            noise=packed(noise),
             factor=constant_factor(engine.values, reference) if suspect else None,
         )
         if side in ("logits", "sampled"):
-            series.peak = peak_error(engine.values, reference)[keep].tolist()
-            series.peak_noise = peak_error(reference if rounded is None else rounded, reference)[keep].tolist()
+            series.peak = packed(peak_error(engine.values, reference).numpy()[keep])
+            series.peak_noise = packed(noise if rounded is None else peak_error(rounded, reference).numpy()[keep])
         if series.error:
             self._replay.series.append(series)
         return series
@@ -232,3 +244,11 @@ class _Measurement:
         self._replay.mismatches.append(
             Mismatch(input=self._planned.name, point=point, side=side, layer=layer, engine=engine, reference=reference)
         )
+
+
+def _median(values: np.ndarray) -> float:
+    return float(torch.from_numpy(values).median())
+
+
+def _masks(logits: Table, ids: slice) -> bool:
+    return bool(tables.by_row(lambda rows: rows[:, ids].isneginf().any(1), logits).any())

@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from difftest.engines.hf.captured import Rows
+from difftest.engines.hf.tables import packed
 from difftest.trace.plan import Point
 from difftest.trace.replay import Routing
 
@@ -35,6 +36,7 @@ class RouterWatch(TorchFunctionMode):
         self._tokens = tokens
         self._products: dict[int, torch.Tensor] = {}
         self._selections: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._settled: Choice | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -45,8 +47,17 @@ class RouterWatch(TorchFunctionMode):
             self._selections.append((_table(args[0]), result[1].reshape(self._tokens, -1).cpu()))
         return result
 
+    def settle(self) -> None:
+        """Once its module has run: let go of all that `choice` will not need, since every layer has a watch."""
+        narrowest = sorted(self._products.items())[:1]
+        if self._selections:
+            self._settled, narrowest = self.choice(None), []
+        self._products, self._selections = dict(narrowest), []
+
     def choice(self, engine_k: int | None) -> Choice | None:
         """`engine_k` stands in for a router that selects without `topk`."""
+        if self._settled is not None:
+            return self._settled
         selections = self._selections
         if not selections and engine_k and self._products:
             logits = self._products[min(self._products)]
@@ -93,6 +104,7 @@ def watching_routers(model: Any, points: list[Point], tokens: int) -> Iterator[d
 
     def leave(name: str, module: Any, args: Any, output: Any) -> None:
         watches[name].__exit__(None, None, None)
+        watches[name].settle()
 
     with ExitStack() as stack:
         for point in points:
@@ -131,9 +143,9 @@ def compare_choices(name: str, point: str, rows: Rows, ranks: list[Rows], exact:
         point=point,
         experts=ours.shape[1],
         reached=ours.any(0).nonzero()[:, 0].tolist(),
-        positions=positions,
-        steps=rows.steps.tolist(),
-        margin=exact.margin[rows.positions].tolist(),
+        positions=packed(rows.positions),
+        steps=packed(rows.steps),
+        margin=packed(exact.margin[rows.positions]),
         flipped=[str(position) in choices for position in positions] if ranks else None,
         noise_flipped=(rounded.chosen[rows.positions] != ours).any(1).tolist(),
         choices=choices,

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 
 import torch
 
 from difftest.engines.hf import readings
-from difftest.engines.hf.captured import BORROWED, CapturedInput, CapturedSteps, Rows
+from difftest.engines.hf.captured import BORROWED, CapturedInput, Rows
 from difftest.engines.hf.replay import usable_length
+from difftest.engines.hf.step_files import CapturedSteps
+from difftest.engines.hf.tables import narrowed, packed
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Series, Side
@@ -29,7 +33,7 @@ class _Side:
             if layer is None
             else {s: f"{self.blocks[layer]}|{s}|0" for s in readings.SLOTS["out"]}
         )
-        found = {slot: self._inputs[name].rows(key) for slot, key in slots.items()}
+        found = {slot: self._inputs[name].stored(key) for slot, key in slots.items()}
         layout = next((ranks[0] for ranks in found.values() if ranks), None)
         if layout is None:
             return []
@@ -63,16 +67,12 @@ def against_peer(plan: Plan, capture: Capture, peer: Capture) -> Replay:
 def _series(plan: Plan, planned: PlannedInput, side: _Side, twin: str, other: _Side, start: int) -> Iterator[Series]:
     layers = range(len(side.blocks) if len(side.blocks) == len(other.blocks) else 0)
     for order, layer in enumerate([*layers, None]):
-        pairs = [
-            pair
-            for ours in side.outputs(planned.name, layer)
-            for theirs in other.outputs(twin, layer)
-            if len((pair := _shared(ours, theirs, start))[0].values)
-        ]
+        sides = product(side.outputs(planned.name, layer), other.outputs(twin, layer))
+        pairs = [pair for both in sides if len((pair := _shared(*both, start))[0].values)]
         if not pairs:
             continue
         # Where both sides have a residual to add, the sums are the first to be tried, and a stale one fits no worse.
-        ours, theirs = min(pairs, key=lambda pair: readings.misfit(pair[0].values, pair[1].values))
+        ours, theirs = pairs[0] if len(pairs) == 1 else min(pairs, key=_misfit)
         kind: Side = "logits" if layer is None else "out"
         yield Series(
             input=planned.name,
@@ -81,17 +81,20 @@ def _series(plan: Plan, planned: PlannedInput, side: _Side, twin: str, other: _S
             order=order,
             layer=layer,
             dtype=plan.dtype,
-            positions=ours.positions.tolist(),
-            steps=ours.steps.tolist(),
-            error=readings.relative_error(ours.values, theirs.values).tolist(),
-            noise=[0.0] * len(ours.values),
+            positions=packed(ours.positions),
+            steps=packed(ours.steps),
+            error=packed(readings.relative_error(ours.values, theirs.values)),
+            noise=packed(torch.zeros(len(ours.values))),
         )
 
 
+def _misfit(pair: tuple[Rows, Rows]) -> float:
+    return readings.misfit(pair[0].values, pair[1].values)
+
+
 def _shared(ours: Rows, theirs: Rows, start: int) -> tuple[Rows, Rows]:
-    ours = ours.where(torch.isin(ours.positions, theirs.positions) & (ours.positions >= start))
-    theirs = theirs.where(torch.isin(theirs.positions, ours.positions))
+    if start or not torch.equal(ours.positions, theirs.positions):
+        ours = ours.where(torch.isin(ours.positions, theirs.positions) & (ours.positions >= start))
+        theirs = theirs.where(torch.isin(theirs.positions, ours.positions))
     width = min(ours.values.shape[1], theirs.values.shape[1])  # engines pad a vocabulary differently
-    return Rows(ours.values[:, :width], ours.positions, ours.steps), Rows(
-        theirs.values[:, :width], theirs.positions, theirs.steps
-    )
+    return replace(ours, values=narrowed(ours.values, width)), replace(theirs, values=narrowed(theirs.values, width))

@@ -52,13 +52,14 @@ def _by_weights(
     point: Point, holdings: Holdings, plan: Plan, modules: Mapping[str, nn.Module], aligned: Aligned
 ) -> str | None:
     wanted = {tensor for tensor in point.tensors if tensor in holdings.modules}
-    if not wanted:
+    if not wanted or not all(tensor in plan.parameters for tensor in wanted):
         return None
     block = aligned.modules.get(point.block or "")
     candidates = [
         name
         for name in holdings.modules[min(wanted)]
-        if holdings.tensors[name] & plan.parameters.keys() == wanted
+        if wanted <= holdings.tensors[name]
+        and all(tensor in wanted for tensor in holdings.tensors[name] if tensor in plan.parameters)
         and name in modules
         and not isinstance(modules[name], CONTAINERS)
         and (block is None or name.startswith(block + "."))

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
+import numpy as np
 import torch
 
 from difftest.engines.observe.steps import Step, snapshot
 from difftest.findings import Gap, Stage
 from difftest.trace.capture import CacheShape
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -52,18 +53,35 @@ class CacheRecorder:
             if read.rows:
                 fresh = self._fresh((span.input, read.layer, read.kind), end - len(values), values)
                 values, positions = values[fresh], positions[fresh]
-            step.add(key, values if read.rows else values[None])
-            step.add(f"{key}|positions", positions)
+            if len(positions):
+                step.add(key, values if read.rows else values[None])
+                step.add(f"{key}|positions", positions)
+                step.flush_if_large()
 
     def forget(self, input_name: str) -> None:
         self._seen = {key: seen for key, seen in self._seen.items() if key[0] != input_name}
 
     def _fresh(self, key: tuple[str, int, str], first: int, values: torch.Tensor) -> torch.Tensor:
-        bits = values.view(_BITS[values.itemsize]).flatten(1)  # as bits, NaN equals itself
+        prints = _fingerprints(values)
         fresh = torch.ones(len(values), dtype=torch.bool)
-        earlier_first, earlier = self._seen.get(key, (0, bits[:0]))
+        earlier_first, earlier = self._seen.get(key, (0, prints[:0]))
         if first >= earlier_first:
-            shared = earlier[first - earlier_first :][: len(bits)]
-            fresh[: len(shared)] = (bits[: len(shared)] != shared).any(1)
-        self._seen[key] = first, bits
+            shared = earlier[first - earlier_first :][: len(prints)]
+            fresh[: len(shared)] = prints[: len(shared)] != shared
+        self._seen[key] = first, prints
         return fresh
+
+
+def _fingerprints(rows: torch.Tensor) -> torch.Tensor:
+    """Eight bytes a row, in place of a second copy of the cache. They are of its bits, as which NaN equals itself.
+
+    A sum of 32-bit words times random 64-bit odd numbers misses no change of one word, and one in 2**32 of the rest.
+    """
+    raw = rows.flatten(1).view(torch.uint8)
+    words = raw if raw.shape[1] % 4 else raw.view(torch.int32)
+    return torch.from_numpy(np.einsum("ij,j->i", words.numpy(), _multipliers(words.shape[1])))
+
+
+@cache
+def _multipliers(count: int) -> np.ndarray:
+    return np.frombuffer(random.Random(0).randbytes(8 * count), np.int64) | 1

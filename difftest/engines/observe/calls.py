@@ -108,6 +108,7 @@ class Tap:
         """Stores [tokens, width] without the padding, or a tower's tensor as it is."""
         kept = tensor if self._point.tower else _token_rows(tensor)[: step.rows].flatten(1)
         step.add(f"{self._point.name}|{slot}|{call}", snapshot(kept))
+        step.flush_if_large()
 
 
 def _token_rows(tensor: torch.Tensor) -> torch.Tensor:

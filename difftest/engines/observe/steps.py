@@ -15,6 +15,9 @@ from difftest.findings import Gap, Stage
 from difftest.trace import records
 from difftest.trace.capture import Span, StepPart
 
+_LARGE = 4 << 20
+"""Bytes. With less, a file of its own costs more than the memory is worth."""
+
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A blocking copy: engines overwrite their arguments and reuse their output buffers."""
@@ -35,6 +38,7 @@ class Step:
         self._parts = 0
         self._part = StepPart(spans=spans)
         self._tensors: dict[str, torch.Tensor] = {}
+        self._unwritten = 0
         self._recent: deque[tuple[str, torch.Tensor]] = deque(maxlen=6)
 
     def add(self, key: str, copy: torch.Tensor) -> None:
@@ -44,6 +48,7 @@ class Step:
                 self._part.aliases[key] = earlier
                 return
         self._tensors[key] = copy
+        self._unwritten += copy.numel() * copy.itemsize
         self._recent.append((key, copy))
 
     def gap(self, stage: Stage, location: str | None, reason: str) -> None:
@@ -56,10 +61,14 @@ class Step:
         except Unreadable as error:
             self.gap(stage, location, str(error))
 
+    def flush_if_large(self) -> None:
+        if self._unwritten > _LARGE:
+            self.flush()
+
     def flush(self) -> None:
         if self._parts and not (self._tensors or self._part.aliases or self._part.gaps):
             return
         with records.atomically(Path(f"{self._prefix}-{self._parts:04}.safetensors")) as partial:
             save_file(self._tensors, partial, metadata={"step": records.dumps(self._part)})
         self._parts += 1
-        self._part, self._tensors = StepPart(spans=[]), {}
+        self._part, self._tensors, self._unwritten = StepPart(spans=[]), {}, 0

@@ -13,13 +13,14 @@ import torch
 from safetensors.torch import save_file
 
 from difftest.engines.hf import encoding
-from difftest.engines.hf.captured import BORROWED, CapturedInput, CapturedSteps
+from difftest.engines.hf.captured import BORROWED, CapturedInput
 from difftest.engines.hf.inside.measuring import ORACLE, PartReplay
 from difftest.engines.hf.inside.walk import Walk
 from difftest.engines.hf.jobs import reference_in
 from difftest.engines.hf.loading import Reference
 from difftest.engines.hf.readings import relative_error
 from difftest.engines.hf.replay import usable_length
+from difftest.engines.hf.step_files import CapturedSteps
 from difftest.trace import records
 from difftest.trace.capture import Capture
 from difftest.trace.inside import Inside, Site

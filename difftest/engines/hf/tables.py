@@ -1,0 +1,87 @@
+"""Tensors whose rows are read or computed only when asked for, so that a large one is never whole in memory."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+Index = slice | torch.Tensor
+"""A slice of rows, or their numbers."""
+
+_SLICE = 1 << 18
+"""Elements. The few temporaries of a comparison then stay in the processor's cache."""
+
+
+@dataclass(frozen=True)
+class Lazy:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    fetch: Callable[[Index], torch.Tensor]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Index) -> torch.Tensor:
+        return self.fetch(rows)
+
+
+Table = torch.Tensor | Lazy
+"""``table[:]`` is the whole of either."""
+
+
+def slices(table: Table) -> list[slice]:
+    """At least one, even of no rows."""
+    rows = max(1, _SLICE // max(1, math.prod(table.shape[1:])))
+    return [slice(start, start + rows) for start in range(0, max(1, len(table)), rows)]
+
+
+def by_row(measure: Callable[..., torch.Tensor], *tables: Table) -> torch.Tensor:
+    """``measure(*tables)``, for a measure that treats each row alone and gives little for it."""
+    if any(len(table) != len(tables[0]) for table in tables):
+        raise ValueError(f"tables of {[len(table) for table in tables]} rows")
+    parts = [measure(*(table[rows] for table in tables)) for rows in slices(tables[0])]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def derived(compute: Callable[..., torch.Tensor], *tables: Table) -> Lazy:
+    """``compute(*tables)``, for a computation that treats each row alone."""
+    empty = compute(*(torch.empty((0, *table.shape[1:]), dtype=table.dtype) for table in tables))
+    return Lazy((len(tables[0]), *empty.shape[1:]), empty.dtype, lambda rows: compute(*(t[rows] for t in tables)))
+
+
+def picked(table: Table, rows: torch.Tensor) -> Lazy:
+    return Lazy((len(rows), *table.shape[1:]), table.dtype, lambda index: table[rows[index]])
+
+
+def narrowed(table: Table, width: int) -> Table:
+    return table if table.shape[1] <= width else derived(lambda rows: rows[:, :width], table)
+
+
+def replaced(table: Table, where: torch.Tensor, others: Table) -> Lazy:
+    """In float32, with `others` in place of the rows at which `where` is true."""
+    numbers = where.cumsum(0) - 1
+
+    def fetch(index: Index) -> torch.Tensor:
+        rows, mask = table[index].to(torch.float32, copy=True), where[index]
+        if mask.any():
+            rows[mask] = others[numbers[index][mask]].float()
+        return rows
+
+    return Lazy(tuple(table.shape), torch.float32, fetch)
+
+
+def packed(numbers: torch.Tensor | np.ndarray) -> array[Any]:
+    """For a record: four bytes each, where a list takes over thirty."""
+    given = np.asarray(numbers)
+    code = "f" if given.dtype.kind == "f" else "i"
+    return array(code, given.astype(code).tobytes())
+
+
+def equal(first: Table, second: Table) -> bool:
+    return first.shape == second.shape and all(torch.equal(first[rows], second[rows]) for rows in slices(first))
