@@ -11,6 +11,7 @@ import os
 import tempfile
 import weakref
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -52,15 +53,18 @@ def joined(extents: Sequence[Extent]) -> Lazy:
         if not len(rows) * size:
             return torch.empty((len(rows), *row), dtype=dtype)
         raw = np.empty(len(rows) * size, np.uint8)
-        unfilled = raw.data
+        unfilled, places = raw.data, defaultdict(list)
         for start, stop in runs(rows):
             if start < 0 or stop > starts[-1]:
                 raise IndexError(f"rows {start} to {stop} of {starts[-1]}")
             while start < stop:
                 at = bisect_right(starts, start) - 1
                 count = min(stop, starts[at + 1]) - start
-                _read(extents[at].file, extents[at].offset + (start - starts[at]) * size, unfilled[: count * size])
+                offset = extents[at].offset + (start - starts[at]) * size
+                places[extents[at].file].append((offset, unfilled[: count * size]))
                 start, unfilled = start + count, unfilled[count * size :]
+        for file, pieces in places.items():
+            _read(file, pieces)
         return torch.frombuffer(raw, dtype=dtype).view(len(rows), *row)
 
     return Lazy((starts[-1], *row), dtype, fetch)
@@ -102,14 +106,15 @@ class Spill:
         return picked(self.keep(picked(table, rows)), places)
 
 
-def _read(file: str | Spill, offset: int, into: memoryview) -> None:
+def _read(file: str | Spill, pieces: list[tuple[int, memoryview]]) -> None:
     descriptor = os.open(file, os.O_RDONLY) if isinstance(file, str) else file.file.fileno()
     try:
-        while into:
-            count = os.preadv(descriptor, [into], offset)
-            if not count:
-                raise CouldNotTest(f"{file} is damaged (it is cut short). Run the case again.")
-            offset, into = offset + count, into[count:]
+        for offset, into in pieces:
+            while into:
+                count = os.preadv(descriptor, [into], offset)
+                if not count:
+                    raise CouldNotTest(f"{file} is damaged (it is cut short). Run the case again.")
+                offset, into = offset + count, into[count:]
     finally:
         if isinstance(file, str):
             os.close(descriptor)

@@ -14,8 +14,8 @@ import torch
 Index = slice | torch.Tensor
 """A slice of rows, or their numbers."""
 
-_SLICE = 1 << 18
-"""Elements. The few temporaries of a comparison then stay in the processor's cache."""
+_SLICE = 1 << 19
+"""Elements. With fewer, Python's share of the time grows. With more, temporaries leave the processor's cache."""
 
 
 @dataclass(frozen=True)

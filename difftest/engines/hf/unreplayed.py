@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import product
+from functools import cache
+from itertools import count, product
 
 import torch
 
@@ -15,7 +16,10 @@ from difftest.engines.hf.step_files import CapturedSteps
 from difftest.engines.hf.tables import narrowed, packed
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
-from difftest.trace.replay import Replay, Series, Side
+from difftest.trace.replay import Replay, Series
+
+_MOST_THREADS = 4
+"""More would only wait for the interpreter's lock."""
 
 
 class _Side:
@@ -64,20 +68,19 @@ def against_peer(plan: Plan, capture: Capture, peer: Capture) -> Replay:
     return replay
 
 
-def _series(plan: Plan, planned: PlannedInput, side: _Side, twin: str, other: _Side, start: int) -> Iterator[Series]:
-    layers = range(len(side.blocks) if len(side.blocks) == len(other.blocks) else 0)
-    for order, layer in enumerate([*layers, None]):
+def _series(plan: Plan, planned: PlannedInput, side: _Side, twin: str, other: _Side, start: int) -> list[Series]:
+    layers = [*range(len(side.blocks) if len(side.blocks) == len(other.blocks) else 0), None]
+
+    def measure(order: int, layer: int | None) -> Series | None:
         sides = product(side.outputs(planned.name, layer), other.outputs(twin, layer))
         pairs = [pair for both in sides if len((pair := _shared(*both, start))[0].values)]
         if not pairs:
-            continue
-        # Where both sides have a residual to add, the sums are the first to be tried, and a stale one fits no worse.
-        ours, theirs = pairs[0] if len(pairs) == 1 else min(pairs, key=_misfit)
-        kind: Side = "logits" if layer is None else "out"
-        yield Series(
+            return None
+        ours, theirs = _best(pairs)
+        return Series(
             input=planned.name,
             point=plan.head if layer is None else side.blocks[layer],
-            side=kind,
+            side="logits" if layer is None else "out",
             order=order,
             layer=layer,
             dtype=plan.dtype,
@@ -87,9 +90,21 @@ def _series(plan: Plan, planned: PlannedInput, side: _Side, twin: str, other: _S
             noise=packed(torch.zeros(len(ours.values))),
         )
 
+    # No layer waits for another here, so each core reads and compares whole tensors of its own.
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(min(threads, _MOST_THREADS), initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            return [series for series in pool.map(measure, count(), layers) if series is not None]
+    finally:
+        torch.set_num_threads(threads)
 
-def _misfit(pair: tuple[Rows, Rows]) -> float:
-    return readings.misfit(pair[0].values, pair[1].values)
+
+def _best(pairs: list[tuple[Rows, Rows]]) -> tuple[Rows, Rows]:
+    """Where both sides have a residual to add, the sums are the first to be tried, and a stale one fits no worse."""
+    if len(pairs) == 1:
+        return pairs[0]
+    sample = cache(lambda values: readings.sample(values)[:])  # each reading is in several pairs
+    return min(pairs, key=lambda pair: readings.misfit(sample(pair[0].values), sample(pair[1].values)))
 
 
 def _shared(ours: Rows, theirs: Rows, start: int) -> tuple[Rows, Rows]:
