@@ -57,6 +57,12 @@ def read_header(path: Path, name: str | None = None) -> dict[str, TensorHeader]:
     return tensors
 
 
+def offsets(path: Path) -> dict[str, int]:
+    """Where in the file each tensor's bytes start."""
+    entries, start = _entries(path)
+    return {name: start + entry["data_offsets"][0] for name, entry in entries.items()}
+
+
 def copy_tensors(source: Path, shapes: Mapping[str, tuple[int, ...]], target: Path) -> None:
     """Write a file with only the tensors in ``shapes``, in constant memory. A smaller matrix is the top left corner."""
     entries, start = _entries(source)

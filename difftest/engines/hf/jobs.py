@@ -67,4 +67,4 @@ def run_alone(folder: str, plan: str) -> list[dict[str, Any]]:
 
 @lru_cache(maxsize=1)
 def reference_in(folder: str) -> Reference:
-    return Reference(records.read(Path(folder, "brief.json"), Brief))
+    return Reference(records.read(Path(folder, "brief.json"), Brief), Path(folder))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,17 @@ import transformers
 from difftest.checkpoint.architecture import model_class
 from difftest.checkpoint.files import read_config
 from difftest.checkpoint.keys import leaves
+from difftest.engines.hf.paging import choice
+from difftest.engines.hf.paging.loader import paging
+from difftest.engines.hf.paging.store import Store
 from difftest.engines.observe.probe import apply_patch
 from difftest.trace.plan import Brief
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json", "*.tiktoken")
+_PLACED_BY_TRANSFORMERS = {"device_map", "quantization_config", "gguf_file"}
+"""With one of these `args`, the weights are not plain parameters that could be paged."""
+_SMALL_PARAMETER = 1 / 2000
+"""Of the resident limit. Norms, biases and convolutions stay in memory, where any custom kernel can take them."""
 
 
 def device() -> str:
@@ -68,19 +76,25 @@ class Frontend:
 class Reference:
     """Loads each dtype once, for all the replays of a case."""
 
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, brief: Brief, scratch: Path | None = None) -> None:
         torch.set_num_threads(brief.threads)
         self.brief = brief
         self.frontend = Frontend(brief.reference, brief.trust_remote_code)
         self.missing: list[str] = []
         self.passes: dict[Any, Any] = {}
         """Its runs with nothing put in, which are the same for every engine."""
+        self.weight_bytes = choice.float32_bytes(Path(brief.reference))
+        self._resident_limit = choice.resident_limit()
+        paged = self.weight_bytes > self._resident_limit and not _PLACED_BY_TRANSFORMERS & brief.args.keys()
+        self.store = Store(scratch) if paged else None
+        """None: the weights are in memory."""
         self._models: dict[str, Any] = {}
 
     def model(self, dtype: str) -> Any:
         if dtype not in self._models:
-            brief = self.brief
-            model, self.missing = load_model(brief.reference, dtype, brief.trust_remote_code, brief.args)
+            brief, small = self.brief, int(self._resident_limit * _SMALL_PARAMETER)
+            with nullcontext() if self.store is None else paging(self.store, small):
+                model, self.missing = load_model(brief.reference, dtype, brief.trust_remote_code, brief.args)
             apply_patch(brief.patch, model)
             self._models[dtype] = model
         return self._models[dtype]

@@ -1,0 +1,1 @@
+"""A reference whose weights stay in files, and are read for one operation at a time."""

@@ -1,0 +1,52 @@
+"""Whether a reference is small enough to keep in memory, which is quicker."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from difftest.checkpoint.files import headers, stored_dtype
+from difftest.checkpoint.folder import listing, pickle_names
+from difftest.errors import BadUsage
+
+VARIABLE = "DIFFTEST_RESIDENT_GB"
+_RESIDENT_GB = 2.0
+_SHARE_OF_FREE = 1 / 3
+"""The model in the engine's dtype takes half as much again, and activations and the engine need the rest."""
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def float32_bytes(folder: Path) -> int:
+    if stored := headers(folder):
+        return 4 * sum(header.size for header in stored.values())
+    pickled = sum((folder / name).stat().st_size for name in pickle_names(listing(folder)))
+    return pickled * 4 // getattr(torch, stored_dtype(folder)).itemsize
+
+
+def resident_limit() -> int:
+    """The largest float32 size that is kept in memory."""
+    if not (asked := os.environ.get(VARIABLE)):
+        return int(min([_RESIDENT_GB * 1e9, *(free * _SHARE_OF_FREE for free in _free_memory())]))
+    with suppress(ValueError):
+        if 0 <= (limit := float(asked) * 1e9) < math.inf:
+            return int(limit)
+    raise BadUsage(f'{VARIABLE} is "{asked}". Give a number of GB, or 0 to page every model.')
+
+
+def _free_memory() -> Iterator[int]:
+    """The machine's, the container's and the GPU's, as far as there are such."""
+    with suppress(OSError, KeyError):
+        yield _figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+    with suppress(OSError, KeyError, ValueError):
+        yield int((_CGROUP / "memory.max").read_text()) - _figures(_CGROUP / "memory.stat")["anon"]
+    if torch.cuda.is_available():
+        yield torch.cuda.mem_get_info()[0]
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

@@ -1,0 +1,158 @@
+"""Where a paged weight's values lie: in the checkpoint's own files, or else in a spill file."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import tempfile
+import threading
+import weakref
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+from difftest.errors import CouldNotTest
+
+_READ = 1 << 19
+"""Elements converted at a time: few enough to stay in the processor's cache."""
+_WRITE = 1 << 23
+
+
+class File:
+    """Read with `pread`, since the pages of a mapped file count as the process's memory."""
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        self.descriptor, self.name = descriptor, name
+        weakref.finalize(self, os.close, descriptor)
+
+    def fill(self, target: torch.Tensor, offset: int) -> None:
+        rest = _bytes_of(target)
+        while rest:
+            if not (count := os.preadv(self.descriptor, [rest], offset)):
+                raise CouldNotTest(f"{self.name} ends early. If it was changed during the run, run the case again.")
+            rest, offset = rest[count:], offset + count
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive elements in a file."""
+
+    file: File
+    offset: int
+    count: int
+    stored: torch.dtype
+    through: tuple[torch.dtype, ...] = ()
+    """The dtypes that the values have been cast to since, each of which rounds them."""
+
+    def cut(self, start: int, stop: int) -> Run:
+        return replace(self, offset=self.offset + start * self.stored.itemsize, count=stop - start)
+
+    def read_into(self, target: torch.Tensor) -> None:
+        if target.is_cpu and {self.stored, *self.through} == {target.dtype}:
+            self.file.fill(target, self.offset)
+            return
+        staging = torch.empty(min(self.count, _READ), dtype=self.stored, device="cpu")
+        for index, piece in enumerate(target.split(_READ)):
+            values = staging[: len(piece)]
+            self.file.fill(values, self.offset + index * staging.nbytes)
+            values = values.to(target.device)
+            for dtype in self.through[:-1] if self.through[-1:] == (target.dtype,) else self.through:
+                values = values.to(dtype)
+            piece.copy_(values)
+
+
+class Page:
+    """What storage is to an ordinary tensor: the flat values that a weight and all its views share."""
+
+    def __init__(self, store: Store, runs: Iterable[Run]) -> None:
+        self.store = store
+        self._hold(runs)
+
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        for index in range(bisect_right(self._starts, start) - 1, len(self._runs)):
+            first, run = self._starts[index], self._runs[index]
+            if first >= stop:
+                return
+            yield run.cut(max(0, start - first), min(run.count, stop - first))
+
+    def read_into(self, target: torch.Tensor, start: int) -> None:
+        done = 0
+        for run in self.runs(start, start + len(target)):
+            run.read_into(target[done : done + run.count])
+            done += run.count
+
+    def write(self, values: torch.Tensor, start: int) -> None:
+        """The checkpoint's files are never written to."""
+        self._hold([*self.runs(0, start), *self.store.spill(values), *self.runs(start + len(values), self.count)])
+
+    def _hold(self, runs: Iterable[Run]) -> None:
+        self._runs = [run for run in runs if run.count]
+        self._starts = [0, *accumulate(run.count for run in self._runs)]
+        self.count = self._starts[-1]
+
+
+class Store:
+    """Shared by the reference's models in both dtypes."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.spilled = 0
+        """Bytes."""
+        self.loading = False
+        """Casts and joins then stay in the files. Later their results are activations, which belong in memory."""
+        self._folder = folder or Path(tempfile.gettempdir())
+        self._spill: File | None = None
+        self._offsets: dict[bytes, int] = {}
+        self._room = torch.empty(0, dtype=torch.uint8)
+        self._room_in_use = threading.Lock()
+
+    def spill(self, values: torch.Tensor) -> list[Run]:
+        return [self._keep(_narrowest(piece.cpu())) for piece in values.split(_WRITE)]
+
+    @contextmanager
+    def room(self, count: int, dtype: torch.dtype, device: torch.device) -> Iterator[torch.Tensor]:
+        """Memory that is used again. Fresh pages for each weight cost more than reading it does."""
+        size = count * dtype.itemsize
+        with self._room_in_use:
+            if len(self._room) < size or self._room.device != device:
+                self._room = torch.empty(0, dtype=torch.uint8)
+                with torch.inference_mode(False):
+                    self._room = torch.empty(size, dtype=torch.uint8, device=device)
+            yield self._room[:size].view(dtype)
+
+    def _keep(self, values: torch.Tensor) -> Run:
+        rest = _bytes_of(values)
+        digest = hashlib.sha256(rest).digest()
+        if self._spill is None:
+            with tempfile.TemporaryFile(dir=self._folder) as file:  # it has no name, so it goes with the process
+                self._spill = File(os.dup(file.fileno()), "The reference's spill file")
+        if digest not in self._offsets:
+            offset = self.spilled
+            try:
+                while rest:
+                    count = os.pwrite(self._spill.descriptor, rest, self.spilled)
+                    rest, self.spilled = rest[count:], self.spilled + count
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                fix = f"Set TMPDIR to a larger disk than that of {self._folder}, or set `layers`"
+                raise OSError(error.errno, f"{error.strerror} for the reference's weights. {fix}") from None
+            self._offsets[digest] = offset
+        return Run(self._spill, self._offsets[digest], len(values), values.dtype)
+
+
+def _narrowest(values: torch.Tensor) -> torch.Tensor:
+    """A float32 model's weights mostly came from 16 bits, and are then the same bytes as the other model's."""
+    for dtype in (torch.bfloat16, torch.float16) if values.dtype == torch.float32 else ():
+        if torch.equal((narrow := values.to(dtype)).float().view(torch.int32), values.view(torch.int32)):
+            return narrow
+    return values
+
+
+def _bytes_of(values: torch.Tensor) -> memoryview:
+    return values.view(torch.uint8).numpy().data
