@@ -37,7 +37,10 @@ class Report:
 
 
 def run(
-    *targets: str | os.PathLike[str], engines: Iterable[str] = (), out: str | os.PathLike[str] | None = None
+    *targets: str | os.PathLike[str],
+    engines: Iterable[str] = (),
+    out: str | os.PathLike[str] | None = None,
+    cache: bool = True,
 ) -> Report:
     """As `difftest run`, but it prints and installs nothing. A bad target or case raises `DifftestError`."""
     overrides = Overrides(engines=[engines] if isinstance(engines, str) else list(engines))
@@ -47,9 +50,11 @@ def run(
     results = [secrets.hide(reported(untested(case, dtype), case, dtype, overrides)) for case, dtype in runs]
     write_reports(folder, results)
     try:
-        with Runner(folder, consent=lambda question: False, progress=lambda line: None) as runner:
-            for index, (case, dtype) in enumerate(runs):
-                results[index] = secrets.hide(reported(runner.run(case, dtype), case, dtype, overrides))
+        with Runner(folder, consent=lambda question: False, progress=lambda line: None, reuse=cache) as runner:
+            for index, outcome in runner.run_all(runs):
+                if isinstance(outcome, DifftestError):
+                    raise outcome
+                results[index] = secrets.hide(reported(outcome, *runs[index], overrides))
     except DifftestError as error:
         raise type(error)(secrets.hide(str(error))) from None
     finally:

@@ -1,4 +1,4 @@
-# The cases on a hosted runner with no GPU, for pull requests. Copy it to .github/workflows/.
+# The cases on hosted runners with no GPU, for pull requests. Copy it to .github/workflows/.
 # Set the repository variable DIFFTEST_SOURCE to what pip should install: a git+https URL with a commit, or a path.
 name: difftest on a CPU
 
@@ -14,6 +14,10 @@ jobs:
   cases:
     runs-on: ubuntu-latest
     timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: [1, 2] # add numbers for more jobs
     steps:
       - uses: actions/checkout@v4
         with:
@@ -28,9 +32,11 @@ jobs:
           SOURCE: ${{ vars.DIFFTEST_SOURCE }}
         run: pip install --no-cache-dir "${SOURCE:?Set the repository variable DIFFTEST_SOURCE}" pytest-xdist
       - name: Cases
-        run: pytest cases/ -n 2 --difftest-install --difftest-out reports/cases
+        run: >-
+          pytest cases/ -n 2 --difftest-shard ${{ matrix.shard }}/${{ strategy.job-total }}
+          --difftest-install --difftest-out reports/cases
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
-          name: difftest-cpu
+          name: difftest-cpu-${{ matrix.shard }}
           path: reports/cases

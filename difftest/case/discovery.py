@@ -23,7 +23,11 @@ def is_defaults(path: Path) -> bool:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return is_file(folder / "config.json") or any(folder.glob("*.safetensors"))
+    try:
+        names = os.listdir(folder)  # noqa: PTH208 (this is asked once for each case, and a glob costs ten times as much)
+    except OSError:
+        names = []
+    return is_file(folder / "config.json") or any(name.endswith(".safetensors") for name in names)
 
 
 def is_case_file(path: Path, folder: Path) -> bool:

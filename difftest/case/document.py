@@ -1,6 +1,8 @@
 """YAML to plain values and the line of each, within limits that a broken file cannot pass."""
 
+import copy
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -174,6 +176,11 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[Keys, int]]:
         raise BadUsage(f"{origin}: not valid YAML: {error}.") from None
 
 
+_parsed = lru_cache(maxsize=16)(parse_yaml)
+"""Every case reads the defaults above it. The key is the text, so an edit is always seen."""
+
+
 def read_document(path: Path) -> tuple[Any, Place]:
-    value, lines = parse_yaml(read_text(path, MAX_MIB), shown(path))
-    return value, Place(shown(path), path.parent.resolve(), {(): 1} | lines)
+    origin = shown(path)
+    value, lines = _parsed(read_text(path, MAX_MIB), origin)
+    return copy.deepcopy(value), Place(origin, path.parent.resolve(), {(): 1} | lines)

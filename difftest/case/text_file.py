@@ -9,7 +9,10 @@ from difftest.errors import BadUsage
 
 def shown(path: Path) -> str:
     """The path as the user would type it here."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    try:
+        return str(path.relative_to(Path.cwd()))
+    except ValueError:
+        return str(path)
 
 
 def is_file(path: Path) -> bool:

@@ -1,6 +1,7 @@
-"""Run cases in turn, showing each result and keeping report.json current."""
+"""Run cases, showing each result and keeping report.json current."""
 
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,10 @@ from difftest.case import Case, Setup, load_targets
 from difftest.case.text_file import shown
 from difftest.cli.exits import unforeseen
 from difftest.cli.flags import CaseFlags
+from difftest.cluster import Cluster, Terms, usable_address
 from difftest.errors import BadUsage, DifftestError, ExitCode
-from difftest.findings import CaseResult
-from difftest.report import terminal, wording
+from difftest.findings import CaseResult, exit_code
+from difftest.report import shards, terminal, wording
 from difftest.report.files import finish_reports, write_reports
 from difftest.report.folder import make_folder
 from difftest.report.json_file import write_report
@@ -24,18 +26,41 @@ from difftest.runner import Runner, environments
 
 class Batch:
     def __init__(
-        self, targets: list[str], flags: CaseFlags, out: Path | None, *, served: bool = False, reuse: bool = False
+        self,
+        targets: list[str],
+        flags: CaseFlags,
+        out: Path | None,
+        *,
+        served: bool = False,
+        reuse: bool = False,
+        shard: str | None = None,
+        ray: str | None = None,
     ) -> None:
         self._flags, self._served, self._reuse = flags, served, reuse
+        part = None if shard is None else shards.parse(shard, "--shard")
+        self._ray = None if ray is None else usable_address(ray)
         self._missing: set[str] = set()
         self._overrides = replace(flags.overrides(), available=self._available)
         cases = load_targets(targets, self._overrides)
         self.out, self.secrets = make_folder(out, Path.cwd()), Secrets(cases)
         self._runs = [(case, dtype) for case in cases for dtype in case.dtypes]
+        self.shard: shards.Shard | None = None
+        self.own = self._all = {(case.name, dtype) for case, dtype in self._runs}
+        if part:
+            engines = (setup.name for case in cases for setup in case.candidates)
+            self.shard, self.own = shards.divide(self._all, engines, *part)
+            self._runs = [(case, dtype) for case, dtype in self._runs if (case.name, dtype) in self.own]
         self.results = [self._reported(untested(case, dtype), case, dtype) for case, dtype in self._runs]
         self.stdout, self._stderr, self._progress = Screen(sys.stdout), Screen(sys.stderr), Progress(sys.stderr)
         self._counter = ""
         self._bad_usage = False
+        # The runner reports progress from its own threads, while this one prints results.
+        self._screen = threading.RLock()
+
+    @property
+    def elsewhere(self) -> set[shards.Run]:
+        """The runs of the other shards."""
+        return self._all - self.own
 
     def run(self) -> ExitCode | None:
         """Returns the exit code of what went wrong, if that is more than the results say."""
@@ -51,32 +76,34 @@ class Batch:
             self.secrets.hide_in_logs(self.out)
         return ExitCode.USAGE if self._bad_usage else None
 
-    def begin(self, runner: Runner) -> None:
-        write_reports(self.out, self.results)
+    def begin(self, runner: Runner | Cluster) -> None:
+        write_reports(self.out, self.results, shard=self.shard)
 
-    def record(self, result: ReportedCase) -> None:
-        write_report(self.out, self.results)
-        self.stdout.show(terminal.case_view(result, unicode=self.stdout.unicode))
+    def record(self, index: int) -> None:
+        write_report(self.out, self.results, shard=self.shard)
+        self.stdout.show(terminal.case_view(self.results[index], unicode=self.stdout.unicode))
+
+    def _open(self) -> Runner | Cluster:
+        options = {"require_gpu": self._flags.require_gpu, "served": self._served, "reuse": self._reuse}
+        if self._ray is None:
+            return Runner(self.out, consent=self._consent, progress=self._tell, **options)
+        terms = Terms(out=self.out.absolute(), install=self._flags.install, secrets=Secrets, **options)
+        return Cluster(self._ray, terms, progress=self._tell)
 
     def _run_all(self) -> None:
-        opened = Runner(
-            self.out,
-            consent=self._consent,
-            progress=self._tell,
-            require_gpu=self._flags.require_gpu,
-            served=self._served,
-            reuse=self._reuse,
-        )
+        if self.shard:
+            self.stdout.say(self.shard.summary())
         try:
-            with opened as runner:
+            with self._open() as runner:
                 self.begin(runner)
                 self._count(0)
                 for done, (index, outcome) in enumerate(runner.run_all(self._runs), 1):
                     case, dtype = self._runs[index]
-                    self._progress.clear()
-                    self.results[index] = self._reported(self._result(outcome, case, dtype), case, dtype)
-                    self.record(self.results[index])
-                    self._count(done)
+                    with self._screen:
+                        self._progress.clear()
+                        self.results[index] = self._reported(self._result(outcome, case, dtype), case, dtype)
+                        self.record(index)
+                        self._count(done)
         finally:
             self._progress.clear()
 
@@ -96,24 +123,34 @@ class Batch:
         return self.secrets.hide(reported(result, case, dtype, self._overrides, ["--served"] if self._served else []))
 
     def _available(self, setup: Setup) -> bool:
-        if not environments.available(setup):
+        # What is installed here says nothing about a cluster's nodes.
+        if self._ray is None and not environments.available(setup):
             self._missing.add(setup.name)
         return setup.name not in self._missing
 
     def _tell(self, line: str) -> None:
-        self._progress.update(self.secrets.hide(self._counter + line))
+        with self._screen:
+            self._progress.update(self.secrets.hide(self._counter + line))
 
     def _consent(self, question: str) -> bool:
         if self._flags.install:
             return True
         if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
             return False
-        self._progress.clear()
-        self._stderr.say(f"{self.secrets.hide(question)} [y/N] ", end="")
-        return sys.stdin.readline().strip().lower() in ("y", "yes")
+        with self._screen:
+            self._progress.clear()
+            self._stderr.say(f"{self.secrets.hide(question)} [y/N] ", end="")
+            return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def close(out: Path, results: Sequence[CaseResult], gate: GateOutcome | None = None) -> None:
+def outcome_of(results: Sequence[CaseResult], shard: shards.Shard | None) -> ExitCode:
+    """A matrix may have more jobs than there are runs."""
+    return ExitCode.OK if shard and not shard.size and not results else exit_code(results)
+
+
+def close(
+    out: Path, results: Sequence[CaseResult], gate: GateOutcome | None = None, shard: shards.Shard | None = None
+) -> None:
     """Writes the reports, and sums up."""
     stdout = Screen(sys.stdout)
     if len(results) > 1:
@@ -121,4 +158,4 @@ def close(out: Path, results: Sequence[CaseResult], gate: GateOutcome | None = N
         stdout.say(f"In all: {wording.summary(results)}.")
     if gate:
         stdout.show(terminal.gate_view(gate))
-    stdout.say(f"Report: {shown(finish_reports(out, results, gate))}")
+    stdout.say(f"Report: {shown(finish_reports(out, results, gate, shard))}")

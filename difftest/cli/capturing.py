@@ -1,12 +1,13 @@
 """A batch that saves its evidence in place of reports."""
 
 import shlex
+from dataclasses import asdict
 
 from difftest.case.text_file import shown
 from difftest.cli.batch import Batch
+from difftest.cluster import Cluster
 from difftest.errors import ExitCode
 from difftest.findings import Verdict
-from difftest.report.results import ReportedCase
 from difftest.runner import Runner
 from difftest.runner.saved import Saver
 
@@ -16,17 +17,19 @@ class Capturing(Batch):
         self._saver, self._recorded = Saver(self.out, self.secrets.hide), 0
         mishap = self.run()
         if self._recorded == len(self.results):
-            self._saver.finish()
+            self._saver.finish(asdict(self.shard) if self.shard else None)
             self.stdout.say(f"Judge it, here or elsewhere:  {shlex.join(['difftest', 'compare', shown(self.out)])}")
         verdicts = {engine.verdict for result in self.results for engine in result.engines}
-        incomplete = Verdict.ERROR in verdicts or verdicts <= {Verdict.SKIPPED}
+        incomplete = Verdict.ERROR in verdicts or verdicts == {Verdict.SKIPPED}
         return mishap or (ExitCode.COULD_NOT_TEST if incomplete else ExitCode.OK)
 
-    def begin(self, runner: Runner) -> None:
+    def begin(self, runner: Runner | Cluster) -> None:
+        assert not isinstance(runner, Cluster), "capture has no --ray"
         runner.on_evidence = self._saver.see
 
-    def record(self, result: ReportedCase) -> None:
-        traced = self._saver.add(result, result.arguments)
+    def record(self, index: int) -> None:
+        result = self.results[index]
+        traced = self._saver.add(result, result.arguments, index)
         self._recorded += 1
         for engine in result.engines:
             whole = engine.name in traced and engine.verdict is not Verdict.ERROR

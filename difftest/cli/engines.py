@@ -4,8 +4,6 @@ from typing import Annotated
 
 import typer
 
-from difftest.runner.environments import commands
-
 app = typer.Typer(help="List the engines' environments, or install or remove those that difftest manages.")
 
 Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="An engine, as vllm or vllm==0.34.0.")]
@@ -17,6 +15,8 @@ def _say(line: str) -> None:
 
 @app.callback(invoke_without_command=True)
 def show(context: typer.Context) -> None:
+    from difftest.runner.environments import commands
+
     if context.invoked_subcommand is None:
         for line in commands.listing():
             _say(line)
@@ -25,10 +25,14 @@ def show(context: typer.Context) -> None:
 @app.command()
 def install(names: Names) -> None:
     """Install engines into difftest's cache."""
+    from difftest.runner.environments import commands
+
     commands.install_named(names, _say)
 
 
 @app.command()
 def remove(names: Names) -> None:
     """Remove environments from difftest's cache. A name without a version removes all of that engine's."""
+    from difftest.runner.environments import commands
+
     commands.remove_named(names, _say)

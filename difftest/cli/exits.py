@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 from typer.core import TyperGroup
 
 from difftest.errors import DifftestError, ExitCode
-from difftest.report.screen import Screen
 
 
 class Stopped(KeyboardInterrupt):
@@ -52,5 +51,8 @@ def _stop(number: int, frame: FrameType | None) -> NoReturn:
 
 
 def _end(message: str, code: int) -> NoReturn:
+    # Imported here, so that --help stays quick.
+    from difftest.report.screen import Screen
+
     Screen(sys.stderr).say(message)
     sys.exit(int(code))

@@ -23,6 +23,8 @@ Targets = Annotated[
 Out = Annotated[Path | None, option("--out", "DIR", "Where the results and the logs go. Default: reports/TIMESTAMP.")]
 Served = Annotated[bool, typer.Option("--served", help="Also run each engine with its own defaults and no hooks.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither reuse stored traces nor store new ones.")]
+ShardFlag = Annotated[str | None, option("--shard", "I/N", "Run only the I-th of N equal parts, counting from 1.")]
+RayFlag = Annotated[str | None, option("--ray", "ADDRESS", "Run the cases on a Ray cluster: HOST:PORT, or auto.")]
 
 
 @dataclass(frozen=True)

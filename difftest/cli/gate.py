@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from difftest.cli.flags import CaseFlags, Out, Served, option, with_case_flags
+from difftest.cli.flags import CaseFlags, Out, RayFlag, Served, ShardFlag, option, with_case_flags
 from difftest.errors import BadUsage, ExitCode
-from difftest.findings import CaseResult
 
 if TYPE_CHECKING:
+    from difftest.findings import CaseResult
     from difftest.gate import Baseline
     from difftest.report.results import GateOutcome
 
@@ -28,6 +28,8 @@ def gate(
     ] = None,
     out: Out = None,
     served: Served = False,
+    shard: ShardFlag = None,
+    ray: RayFlag = None,
 ) -> None:
     """Run cases, and fail on what is worse than the baseline.
 
@@ -35,44 +37,57 @@ def gate(
     """
     from difftest.case import is_case_file
     from difftest.cli.batch import Batch, close
-    from difftest.gate import read_baseline
+    from difftest.gate import read_baseline, share_of
     from difftest.report.folder import make_folder
 
     if not targets and not reports:
         raise BadUsage("difftest gate needs a TARGET to run, or --from and the reports of finished runs.")
     if any(is_case_file(baseline.absolute(), Path(target).absolute()) for target in targets or ()):
         raise BadUsage(f"{baseline} would be taken for a case. Name the baseline {baseline.stem}.json.")
+    if update and shard is not None and not reports:
+        raise BadUsage("--update with --shard would record only a part. Run the shards, then use --update with --from.")
     known = read_baseline(baseline, may_be_new=update)
     if reports:
-        if flags != CaseFlags() or served:
+        if flags != CaseFlags() or served or shard is not None or ray is not None:
             raise BadUsage("--from runs nothing, so it takes only --baseline, --update and --out.")
         results: Sequence[CaseResult] = _finished([*reports, *map(Path, targets or ())])
-        folder, mishap = make_folder(out, Path.cwd()), None
+        folder, mishap, part = make_folder(out, Path.cwd()), None, None
     else:
-        batch = Batch(targets or [], flags, out, served=served)
+        batch = Batch(targets or [], flags, out, served=served, shard=shard, ray=ray)
         mishap = batch.run()
-        folder, results = batch.out, batch.results
-    outcome = _decide(baseline, known, results, mishap, update=update)
-    close(folder, results, outcome)
+        folder, results, part = batch.out, batch.results, batch.shard
+        known = share_of(known, batch.own, batch.elsewhere)
+    outcome = _decide(baseline, known, results, mishap, update=update, empty_shard=part is not None and not part.size)
+    close(folder, results, outcome, part)
     raise typer.Exit(int(outcome.exit_code))
 
 
-def _finished(paths: list[Path]) -> list[CaseResult]:
-    from difftest.report.json_file import read_report
+def _finished(paths: list[Path]) -> list["CaseResult"]:
+    from difftest.report.json_file import read_part
     from difftest.report.results import merge_reports
+    from difftest.report.shards import check_whole
 
-    return merge_reports([(path, read_report(path)) for path in dict.fromkeys(paths)])
+    parts = {path: read_part(path) for path in paths}
+    check_whole([(path, shard) for path in paths if (shard := parts[path][1])])
+    return merge_reports([(path, results) for path, (results, _) in parts.items()])
 
 
 def _decide(
-    path: Path, known: "Baseline", results: Sequence[CaseResult], mishap: ExitCode | None, *, update: bool
+    path: Path,
+    known: "Baseline",
+    results: Sequence["CaseResult"],
+    mishap: ExitCode | None,
+    *,
+    update: bool,
+    empty_shard: bool,
 ) -> "GateOutcome":
     from difftest import gate
     from difftest.report.results import GateOutcome
 
     changes = gate.weigh(known, results)
     if not update:
-        return GateOutcome(str(path), mishap or gate.exit_code(changes, results), "weighed", changes)
+        code = gate.exit_code(changes, results, empty_shard=empty_shard)
+        return GateOutcome(str(path), mishap or code, "weighed", changes)
     entries = gate.entries_of(results)
     if mishap or not gate.can_be_recorded(entries):
         return GateOutcome(str(path), mishap or ExitCode.COULD_NOT_TEST, "refused", changes)

@@ -6,18 +6,18 @@ from typing import Annotated
 
 import typer
 
-from difftest.cli.flags import CaseFlags, Out, Targets, with_case_flags
+from difftest.cli.flags import CaseFlags, Out, ShardFlag, Targets, with_case_flags
 
 
 @with_case_flags
-def capture(targets: Targets, flags: CaseFlags, out: Out = None) -> None:
+def capture(targets: Targets, flags: CaseFlags, out: Out = None, shard: ShardFlag = None) -> None:
     """Run cases and save their traces, for difftest compare to judge on any machine.
 
     Exit codes: 0 all were captured, whatever they show; 2 bad usage; 3 could not capture.
     """
     from difftest.cli.capturing import Capturing
 
-    raise typer.Exit(int(Capturing(targets, flags, out).capture()))
+    raise typer.Exit(int(Capturing(targets, flags, out, shard=shard).capture()))
 
 
 def compare(
@@ -28,17 +28,18 @@ def compare(
 
     Exit codes are those of run. A damaged capture is 3.
     """
-    from difftest.cli.batch import close
-    from difftest.findings import exit_code
+    from difftest.cli.batch import close, outcome_of
     from difftest.report.folder import make_folder
     from difftest.report.results import with_arguments
     from difftest.report.screen import Screen
+    from difftest.report.shards import Shard
     from difftest.report.terminal import case_view
     from difftest.runner import saved
 
     results = [with_arguments(saved.judge(case, folder), case.arguments) for case in saved.load(folder)]
+    shard = saved.shard_of(folder, Shard)
     reports, stdout = make_folder(out, Path.cwd()), Screen(sys.stdout)
     for result in results:
         stdout.show(case_view(result, unicode=stdout.unicode))
-    close(reports, results)
-    raise typer.Exit(int(exit_code(results)))
+    close(reports, results, shard=shard)
+    raise typer.Exit(int(outcome_of(results, shard)))

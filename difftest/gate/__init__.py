@@ -3,6 +3,7 @@
 from difftest.gate.baseline import Baseline, can_be_recorded, read_baseline, write_baseline
 from difftest.gate.changes import Change, accepted, exit_code, weigh
 from difftest.gate.entries import entries_of
+from difftest.gate.sharing import share_of
 
 __all__ = [
     "Baseline",
@@ -12,6 +13,7 @@ __all__ = [
     "entries_of",
     "exit_code",
     "read_baseline",
+    "share_of",
     "weigh",
     "write_baseline",
 ]

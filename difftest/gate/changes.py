@@ -47,11 +47,11 @@ def accepted(changes: Iterable[Change]) -> list[Change]:
     return [replace(change, level="warning") if change.level == "failure" else change for change in changes]
 
 
-def exit_code(changes: Iterable[Change], results: Iterable[CaseResult]) -> ExitCode:
+def exit_code(changes: Iterable[Change], results: Iterable[CaseResult], *, empty_shard: bool = False) -> ExitCode:
     levels = {change.level for change in changes}
     if "failure" in levels:
         return ExitCode.DIVERGED
-    if "error" in levels or not any(entry.ran for entry in entries_of(results).values()):
+    if "error" in levels or not (empty_shard or any(entry.ran for entry in entries_of(results).values())):
         return ExitCode.COULD_NOT_TEST
     return ExitCode.OK
 

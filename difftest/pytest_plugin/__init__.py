@@ -12,6 +12,7 @@ from typing import Any
 
 import pytest
 
+from difftest.errors import BadUsage
 from difftest.pytest_plugin.recorder import Recorder
 
 _FOLDERS = pytest.StashKey[list[Path]]()
@@ -25,6 +26,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--difftest-install", action="store_true", help="Install missing engines.")
     group.addoption("--difftest-engines", metavar="NAME,...", action="append", help="Engines or set-ups to run.")
     group.addoption("--difftest-served", action="store_true", help="Also run each engine with its own defaults.")
+    group.addoption("--difftest-no-cache", action="store_true", help="Neither reuse stored traces nor store new ones.")
+    group.addoption("--difftest-shard", metavar="I/N", help="Run only the I-th of N equal parts of the cases.")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -46,6 +49,14 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_FOLDERS] = _case_folders(config)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Recorder(config), "difftest-recorder")
+    if (shard := config.getoption("difftest_shard")) is not None:
+        from difftest.pytest_plugin.sharding import Sharding
+        from difftest.report.shards import parse
+
+        try:
+            config.pluginmanager.register(Sharding(*parse(shard, "--difftest-shard")), "difftest-sharding")
+        except BadUsage as error:
+            raise pytest.UsageError(str(error)) from None
 
 
 def _case_folders(config: pytest.Config) -> list[Path]:

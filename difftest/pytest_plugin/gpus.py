@@ -1,15 +1,13 @@
 """Divide the visible GPUs among pytest-xdist's workers. Where two shares overlap, the runner makes them take turns."""
 
-import math
 import os
-import re
 from collections.abc import Sequence
 
 from difftest.case import Case, Setup
 from difftest.runner import devices, environments
+from difftest.runner.demand import gpus_needed
 
 _VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-_PARALLEL = re.compile(r"(tensor|pipeline|data)_parallel_size|(tp|pp|dp)_size")
 
 
 def share(gpus: Sequence[str], worker: int, workers: int, needed: int) -> list[str]:
@@ -35,15 +33,9 @@ def on_own_gpus(case: Case, worker: int, workers: int) -> Case:
     def placed(setup: Setup) -> Setup:
         if any(name in setup.env for name in (*_VARIABLES, "ROCR_VISIBLE_DEVICES")):
             return setup
-        own = ",".join(share(gpus, worker, workers, _needed(case, setup)))
+        own = ",".join(share(gpus, worker, workers, gpus_needed(case, setup)))
         names = {variable, *(name for name in _VARIABLES if name in os.environ)}
         return setup.model_copy(update={"env": setup.env | dict.fromkeys(names, own)})
 
     setups = case.engines or [setup for setup in case.candidates if environments.available(setup)] or case.candidates
     return case.model_copy(update={"engines": tuple(map(placed, setups)), "reference": placed(case.reference)})
-
-
-def _needed(case: Case, setup: Setup) -> int:
-    sizes = {key: size for key, size in setup.args.items() if _PARALLEL.fullmatch(key) and isinstance(size, int)}
-    tensor = 1 if {"tensor_parallel_size", "tp_size"} & sizes.keys() else case.tensor_parallel
-    return max(case.requires.gpus, case.tensor_parallel, tensor * math.prod(sizes.values()))

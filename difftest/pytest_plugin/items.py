@@ -1,4 +1,7 @@
-"""A case file as a pytest collector, and each of its dtypes and engines as a test."""
+"""A case file as a pytest collector, and each of its dtypes and engines as a test.
+
+What words a result is imported once there is one, so that collecting stays quick.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,9 @@ import pytest
 from difftest.case import Case, is_case_file
 from difftest.errors import BadUsage, DifftestError
 from difftest.findings import CaseResult, Verdict
-from difftest.pytest_plugin.recorder import MESSAGE
+from difftest.pytest_plugin.recorder import MESSAGE, SHARD
 from difftest.pytest_plugin.session import CaseSession
-from difftest.report import wording
-from difftest.report.json_file import to_json
 from difftest.report.results import reported, untested
-from difftest.report.screen import inert
-from difftest.report.terminal import case_view
 
 _SESSION = pytest.StashKey[CaseSession]()
 
@@ -36,6 +35,10 @@ def collect(path: Path, parent: pytest.Collector, folders: list[Path]) -> CaseFi
 
 def conclude(result: CaseResult) -> None:
     """Ends the current test as the verdict of the result's one engine says."""
+    from difftest.report import wording
+    from difftest.report.screen import inert
+    from difftest.report.terminal import case_view
+
     (engine,) = result.engines
     if engine.verdict == Verdict.SKIPPED:
         pytest.skip(inert(engine.reason or "skipped"))
@@ -52,6 +55,8 @@ class CaseFile(pytest.File):
         try:
             case = self.config.stash[_SESSION].load(self.path)
         except DifftestError as error:
+            from difftest.report.screen import inert
+
             raise self.CollectError(inert(str(error))) from None
         for tag in case.tags:
             self.config.addinivalue_line("markers", f"{tag}: a tag of difftest cases")
@@ -85,6 +90,8 @@ class CaseTest(pytest.Item):
         conclude(self._reported())
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        from difftest.report.screen import inert
+
         if excinfo.errisinstance(pytest.fail.Exception):
             return super().repr_failure(excinfo)
         # The native style leaves out arguments and locals, which hold the case's environment.
@@ -95,6 +102,8 @@ class CaseTest(pytest.Item):
         return self.path, 0, f"{self.case.name} {self.name}"
 
     def entry(self) -> tuple[str, str, Any]:
+        from difftest.report.json_file import to_json
+
         run = f"{self.case.name}/{self.dtype}"
         return f"{run}/{self.engine}", run, to_json(self._reported())
 
@@ -137,4 +146,8 @@ class _Messages:
             return {}
         shared.plan_sent = True
         tests = [item for item in session.items if isinstance(item, CaseTest)]
-        return {"plan": [test.entry() for test in tests], "only_cases": len(tests) == len(session.items)}
+        return {
+            "plan": [test.entry() for test in tests],
+            "only_cases": len(tests) == len(session.items),
+            "shard": session.config.stash.get(SHARD, None),
+        }

@@ -21,8 +21,12 @@ from difftest.report.folder import DEFAULT_PARENT, make_folder, timestamp
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
+    from difftest.report.shards import Shard
+
 MESSAGE = "difftest_message"
-"""The attribute of a report that holds JSON with any of ``plan``, ``only_cases``, ``result`` and ``bad_usage``."""
+"""A report's attribute: JSON with any of ``plan``, ``only_cases``, ``shard``, ``result`` and ``bad_usage``."""
+SHARD = pytest.StashKey[dict[str, Any]]()
+"""The fields of the `Shard`, in a process that has collected and divided the cases."""
 
 
 class Recorder:
@@ -35,6 +39,7 @@ class Recorder:
         self.bad_usage = False
         self.report: Path | None = None
         self.trouble: str | None = None
+        self.shard: Shard | None = None
 
     @cached_property
     def out(self) -> Path:
@@ -45,6 +50,16 @@ class Recorder:
         # The folder cannot be claimed yet, since there may be no case. The process id keeps it apart.
         self.asked = self.asked or self.config.rootpath / DEFAULT_PARENT / f"{timestamp()}-{os.getpid()}"
         node.workerinput["difftest_out"] = str(self.config.invocation_params.dir / self.asked)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._learn_shard(getattr(node, "workeroutput", {}).get("difftest_shard"))
+
+    def _learn_shard(self, fields: dict[str, Any] | None) -> None:
+        if fields:
+            from difftest.report.shards import Shard
+
+            self.shard = Shard(**fields)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed and hasattr(report, MESSAGE):
@@ -61,6 +76,7 @@ class Recorder:
         message = json.loads(getattr(report, MESSAGE))
         self.only_cases &= message.get("only_cases", True)
         self.bad_usage |= message.get("bad_usage", False)
+        self._learn_shard(message.get("shard"))
         for test, run, result in message.get("plan", ()):
             self.tests.setdefault(test, (run, from_json(result)))
         if "result" in message:
@@ -68,9 +84,9 @@ class Recorder:
             self.tests[test] = run, from_json(result)
         try:
             if self.report is None:
-                self.report = write_reports(self.out, self.results())
+                self.report = write_reports(self.out, self.results(), shard=self.shard)
             else:
-                write_report(self.out, self.results())
+                write_report(self.out, self.results(), shard=self.shard)
         except DifftestError as error:
             pytest.exit(str(error), returncode=error.exit_code)
 
@@ -88,6 +104,10 @@ class Recorder:
         return merged
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        self._learn_shard(self.config.stash.get(SHARD, None))
+        empty_shard = self.shard is not None and not self.shard.size
+        if empty_shard and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = exitstatus = pytest.ExitCode.OK
         # pytest-xdist reports -x as an interruption.
         failed_enough = 0 < (self.config.getoption("maxfail") or 0) <= session.testsfailed
         finished = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
@@ -96,22 +116,24 @@ class Recorder:
             session.exitstatus = int(ExitCode.USAGE)
         elif self.tests and self.only_cases and ran_its_course:
             session.exitstatus = int(exit_code(self.results())) or exitstatus
-        if self.report:
+        if self.report or (empty_shard and ran_its_course and not self.config.getoption("collectonly")):
             from difftest.report.files import finish_reports
 
             try:
-                finish_reports(self.out, self.results())
+                self.report = finish_reports(self.out, self.results(), shard=self.shard)
             except DifftestError as error:
                 self.trouble = str(error)
                 session.exitstatus = session.exitstatus or int(error.exit_code)
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
-        if self.report:
+        if self.report or self.trouble:
             from difftest.report.screen import inert
             from difftest.report.terminal import failures
             from difftest.report.wording import summary
 
             terminalreporter.write_sep("-", "difftest")
+            if self.shard:
+                terminalreporter.write_line(self.shard.summary())
             for line in failures(self.results()):
                 terminalreporter.write_line(line.plain)
             terminalreporter.write_line(f"In all: {summary(self.results())}.")

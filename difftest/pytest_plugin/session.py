@@ -13,10 +13,9 @@ import pytest
 
 from difftest.case import Case, Overrides, case_files, load_case, unique_names
 from difftest.report.folder import make_folder
-from difftest.report.screen import Screen, inert
-from difftest.report.secrets import Secrets
 
 if TYPE_CHECKING:
+    from difftest.report.secrets import Secrets
     from difftest.runner import Runner
 
 
@@ -52,12 +51,15 @@ class CaseSession:
         return dict(zip(files, unique_names([file.parent / file.stem for file in files]), strict=True))
 
     @cached_property
-    def secrets(self) -> Secrets:
+    def secrets(self) -> "Secrets":
         """Read only once collection is over."""
+        from difftest.report.secrets import Secrets
+
         return Secrets(self.cases)
 
     @cached_property
     def runner(self) -> "Runner":
+        from difftest.report.screen import Screen, inert
         from difftest.runner import Runner
 
         out = self._out()
@@ -69,6 +71,7 @@ class CaseSession:
             progress=lambda line: Screen(sys.stderr).say(inert(self.secrets.hide(line))),
             require_gpu=bool(self.config.getoption("--require-gpu", False)),
             served=self.config.getoption("difftest_served"),
+            reuse=not self.config.getoption("difftest_no_cache"),
         )
         return self._cleanup.enter_context(runner)
 

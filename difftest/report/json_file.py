@@ -15,6 +15,7 @@ from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult
 from difftest.report.folder import write_text
 from difftest.report.results import UNFINISHED, GateOutcome, ReportedCase
+from difftest.report.shards import Shard
 
 FORMAT = 1
 FILE_NAME = "report.json"
@@ -48,19 +49,27 @@ def _adapter(has_arguments: bool) -> TypeAdapter[CaseResult]:
     return TypeAdapter(ReportedCase if has_arguments else CaseResult)
 
 
-def write_report(folder: Path, results: Iterable[CaseResult], gate: GateOutcome | None = None) -> Path:
-    content = {"format": FORMAT, "difftest": __version__, "gate": gate, "cases": list(results)}
+def write_report(
+    folder: Path, results: Iterable[CaseResult], gate: GateOutcome | None = None, shard: Shard | None = None
+) -> Path:
+    content = {"format": FORMAT, "difftest": __version__, "gate": gate, "shard": shard, "cases": list(results)}
     return write_text(folder / FILE_NAME, json.dumps(to_json(content), indent=2, allow_nan=False) + "\n")
 
 
 def read_report(path: Path) -> list[CaseResult]:
     """Of a run that finished. `path` is the file or its folder."""
+    return read_part(path)[0]
+
+
+def read_part(path: Path) -> tuple[list[CaseResult], Shard | None]:
+    """As `read_report`, with the shard that it is, if it is one."""
     path = path / FILE_NAME if path.is_dir() else path
     try:
         content = json.loads(path.read_bytes())
         if content["format"] > FORMAT:
             raise BadUsage(f"{path} has format {content['format']}, and this difftest reads {FORMAT}. Upgrade it.")
         results = [from_json(case) for case in content["cases"]]
+        shard = None if content.get("shard") is None else TypeAdapter(Shard).validate_python(content["shard"])
     except OSError as error:
         raise BadUsage(f"{path}: cannot be read: {error.strerror}. Give a {FILE_NAME}, or its folder.") from None
     except ValidationError as error:
@@ -73,4 +82,6 @@ def read_report(path: Path) -> list[CaseResult]:
     for case in results:
         if not case.engines or any(engine.reason == UNFINISHED for engine in case.engines):
             raise BadUsage(f"{path}: its run ended before {case.id} was tested. Run it again.")
-    return results
+    if shard and not (1 <= shard.index <= shard.count and len(results) == shard.size):
+        raise BadUsage(f"{path}: its {len(results)} runs are not the whole of shard {shard}. Run it again.")
+    return results, shard

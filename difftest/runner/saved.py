@@ -4,6 +4,7 @@ capture.json         the cases, and the name and checksum of each trace; written
 traces/N.json        one engine on one case and dtype
 
 Each file is ``{"format", "capture", "sha256", "content"}``. ``capture`` is drawn afresh for each capture.
+Under --shard, capture.json also has ``shard``.
 """
 
 from __future__ import annotations
@@ -62,7 +63,7 @@ class Saver:
 
     def __init__(self, folder: Path, hide: Callable[[Any], Any]) -> None:
         self._folder, self._hide, self._capture = folder, hide, uuid.uuid4().hex
-        self._cases: list[_Listed] = []
+        self._cases: dict[int, _Listed] = {}
         self._pending: dict[str, tuple[EngineResult, list[str]]] = {}
         self._count = 0
         for earlier in (folder / INDEX, *_trace_files(folder)):
@@ -74,8 +75,8 @@ class Saver:
         trace = self._hide(_plain(Trace(engine=self._portable(engine), evidence=evidence, expect=list(case.expect))))
         self._pending[engine.name] = copy.deepcopy(engine), [name, self._write(self._folder / TRACES / name, trace)]
 
-    def add(self, result: CaseResult, arguments: Sequence[str]) -> list[str]:
-        """Returns the names of the set-ups that have a trace."""
+    def add(self, result: CaseResult, arguments: Sequence[str], position: int | None = None) -> list[str]:
+        """Returns the names of the set-ups that have a trace. Cases are listed by `position`, or else as added."""
         # An error may have come about outside the judge, as under --require-gpu. Judging again must not lift it.
         judged = {engine.name for engine in result.engines if engine.verdict is not Verdict.ERROR}
         engines = [
@@ -83,20 +84,23 @@ class Saver:
             for e in result.engines
         ]
         files = {name: file for name, (_, file) in self._pending.items()}
-        self._cases.append(_Listed(result=replace(result, engines=engines), arguments=list(arguments), files=files))
+        listed = _Listed(result=replace(result, engines=engines), arguments=list(arguments), files=files)
+        self._cases[len(self._cases) if position is None else position] = listed
         self._pending = {}
         return list(files)
 
-    def finish(self) -> None:
-        self._write(self._folder / INDEX, self._hide([_plain(case) for case in self._cases]))
+    def finish(self, shard: dict[str, Any] | None = None) -> None:
+        cases = [_plain(self._cases[position]) for position in sorted(self._cases)]
+        self._write(self._folder / INDEX, self._hide(cases), shard)
 
     def _portable(self, engine: EngineResult) -> EngineResult:
         log, root = Path(engine.log or ""), self._folder.absolute()
         return replace(engine, log=str(log.relative_to(root))) if log.is_relative_to(root) else engine
 
-    def _write(self, path: Path, content: Any) -> str:
+    def _write(self, path: Path, content: Any, shard: dict[str, Any] | None = None) -> str:
         checksum = _checksum(content)
-        text = json.dumps({"format": FORMAT, "capture": self._capture, "sha256": checksum, "content": content})
+        file = {"format": FORMAT, "capture": self._capture, "sha256": checksum, "content": content}
+        text = json.dumps(file | ({"shard": shard} if shard else {}))
         try:
             with records.atomically(path) as partial:
                 partial.write_text(text, encoding="ascii")
@@ -128,6 +132,12 @@ def load(folder: Path) -> list[SavedCase]:
         )
         for case in listed
     ]
+
+
+def shard_of(folder: Path, kind: type[T]) -> T | None:
+    """Of a capture that `load` has accepted."""
+    shard = json.loads((folder / INDEX).read_bytes()).get("shard")
+    return None if shard is None else _build(folder / INDEX, lambda: kind(**shard))
 
 
 def judge(saved: SavedCase, folder: Path) -> CaseResult:

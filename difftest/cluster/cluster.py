@@ -1,0 +1,120 @@
+"""Stands where a `Runner` would.
+
+Ray's driver runs in a process of its own. Ray ends that process when it loses the cluster, with the exit code that
+means "diverged" here, and it takes over signals and the terminal.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import multiprocessing
+import os
+import re
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+from difftest.case import Case
+from difftest.cluster.terms import Terms
+from difftest.errors import BadUsage, CouldNotTest, DifftestError
+from difftest.findings import CaseResult
+
+_ADDRESS = re.compile(r"(?:ray://)?(?:\[(?P<six>[\da-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>\d{1,5})", re.ASCII)
+_KNOCK_SECONDS, _JOIN_SECONDS, _LEAVE_SECONDS = 10, 90, 15
+
+
+def usable_address(address: str) -> str:
+    found = _ADDRESS.fullmatch(address)
+    if address != "auto" and not (found and 0 < int(found["port"]) < 2**16):
+        raise BadUsage(f'--ray: expected HOST:PORT, such as 10.0.0.1:6379, or "auto", found "{address}".')
+    if importlib.util.find_spec("ray") is None:
+        raise CouldNotTest("--ray needs Ray, in the cluster's version. Install difftest's extra: llm-difftest[ray].")
+    return address
+
+
+class Cluster:
+    def __init__(self, address: str, terms: Terms, *, progress: Callable[[str], None]) -> None:
+        self._address, self._terms, self._progress = address, terms, progress
+        self._log = terms.out / "logs" / "ray.log"
+        self._open = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._open.close()
+
+    def run_all(self, runs: Sequence[tuple[Case, str | None]]) -> Iterator[tuple[int, CaseResult | DifftestError]]:
+        """Each run's index and outcome, in the order in which they end."""
+        if not runs:
+            return
+        self._join()
+        left = set(range(len(runs)))
+        with contextlib.suppress(EOFError, ConnectionError):
+            self._pipe.send(list(runs))
+            while left:
+                message = self._pipe.recv()
+                if isinstance(message, str):
+                    self._progress(message)
+                else:
+                    left.remove(message[0])
+                    yield message
+        for index in sorted(left):
+            yield index, CouldNotTest(f"The connection to the Ray cluster ended before this did. See {self._log}")
+
+    def _join(self) -> None:
+        self._progress(f"Connecting to Ray at {self._address}")
+        self._start(self._knock())
+        try:
+            self._pipe.send((self._address, self._terms))
+            trouble = self._pipe.recv() if self._pipe.poll(_JOIN_SECONDS) else f"no answer in {_JOIN_SECONDS} s"
+        except (EOFError, ConnectionError):
+            trouble = "its driver ended"
+        if trouble:
+            raise CouldNotTest(
+                f"Cannot join the Ray cluster at {self._address}: {trouble.rstrip('.')}. Run difftest on a machine "
+                f"that is a node of it, with the same versions of Ray and Python. See {self._log}"
+            )
+
+    def _knock(self) -> bool:
+        """Ray would try a closed port for minutes. Returns whether the address is on loopback."""
+        found = _ADDRESS.fullmatch(self._address)
+        if found is None:
+            return False
+        try:
+            with socket.create_connection((found["six"] or found["host"], int(found["port"])), _KNOCK_SECONDS) as door:
+                return door.getpeername()[0] in ("127.0.0.1", "::1")
+        except (OSError, UnicodeError) as error:
+            why = getattr(error, "strerror", None) or error
+            raise CouldNotTest(f"Cannot reach Ray at {self._address}: {why}. Give the head node's address.") from None
+
+    def _start(self, on_loopback: bool) -> None:
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "RAY_USAGE_STATS_ENABLED": "0"}
+        if on_loopback:
+            # Or else Ray swaps the address for the one from which this machine would reach a public name server.
+            env.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs, self._log.open("wb") as log:
+            self._driver = subprocess.Popen(
+                [sys.executable, "-P", "-m", "difftest.cluster.driver", str(theirs.fileno())],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for this process, which then ends things in order
+            )
+        self._open.callback(self._leave)
+
+    def _leave(self) -> None:
+        self._pipe.close()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._driver.wait(_LEAVE_SECONDS)
+        finally:
+            self._driver.kill()
+            self._driver.wait()

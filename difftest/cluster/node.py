@@ -1,0 +1,124 @@
+"""One run, on the node that Ray chose for it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import tempfile
+import traceback
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import ray
+
+from difftest.case import Case
+from difftest.cluster import parcels, places
+from difftest.cluster.terms import PACKAGE, Terms, code_digest
+from difftest.errors import CouldNotTest, DifftestError
+from difftest.findings import CaseResult
+from difftest.runner import Runner, environments
+
+MAX_LOG_BYTES = 16 * 2**20
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "OMP_NUM_THREADS")
+
+
+@dataclass(frozen=True)
+class Answer:
+    outcome: CaseResult | DifftestError
+    logs: dict[Path, bytes]
+    """By their places on the driver's machine."""
+
+
+def run(case: Case, dtype: str | None, sent: list[parcels.Parcel], terms: Terms) -> Answer:
+    short_id = ray.get_runtime_context().get_node_id()[:8]
+    name = f"the Ray node {short_id} ({socket.gethostname()})"
+    if code_digest() != terms.code:
+        return Answer(CouldNotTest(f"On {name}, {PACKAGE} hides the difftest that was sent. Remove it."), {})
+    desk, secrets = _desk(), terms.secrets([case])
+    logs = terms.out / "logs" / f"node-{short_id}"
+    back = {desk.logs: logs}
+
+    def for_driver(text: str) -> str:
+        return places.respelt(secrets.hide(text), back)
+
+    outcome: CaseResult | DifftestError
+    try:
+        here = {parcel.origin: parcels.unpack(parcel, desk.store, ray.get) for parcel in sent}
+        back |= {place: origin for origin, place in here.items()}
+        result = desk.runner(terms).run(places.moved(case, here.__getitem__), dtype)
+        result.notes.append(f"Ran on {name}.")
+        outcome = places.respelt(secrets.hide(result), back)
+    except DifftestError as error:
+        outcome = type(error)(for_driver(f"On {name}: {error}"))
+    except Exception:
+        desk.close()
+        outcome = CouldNotTest(for_driver(f"A fault in difftest, on {name}:\n{traceback.format_exc()}"))
+    texts = {logs / path: for_driver(text) for path, text in desk.new_logs().items()}
+    return Answer(outcome, {path: text.encode(errors="surrogateescape") for path, text in texts.items()})
+
+
+class _Desk:
+    """What one of Ray's worker processes keeps between tasks: a runner, with its engines imported."""
+
+    def __init__(self) -> None:
+        self._root = _folder_for_life()
+        tempfile.tempdir = str(self._root)
+        self.logs, self.store = self._root / "logs", environments.cache_dir() / "received"
+        self._open = contextlib.ExitStack()
+        self._runners: dict[object, Runner] = {}
+        self._sent: dict[Path, tuple[int, int]] = {}
+        parcels.sweep(self.store)
+
+    def runner(self, terms: Terms) -> Runner:
+        # Engines keep the environment that they were imported in, and Ray sets it for each task.
+        key = (terms, *map(os.environ.get, _VISIBLE))
+        if key not in self._runners:
+            self.close()
+            runner = Runner(
+                self._root,
+                consent=lambda question: terms.install,
+                progress=lambda line: None,
+                require_gpu=terms.require_gpu,
+                served=terms.served,
+                reuse=terms.reuse,
+            )
+            self._runners[key] = self._open.enter_context(runner)
+        return self._runners[key]
+
+    def close(self) -> None:
+        self._runners.clear()
+        self._open.close()
+
+    def new_logs(self) -> dict[Path, str]:
+        found = {}
+        for path in (path for path in self.logs.rglob("*") if path.is_file()):
+            stat = path.stat()
+            if self._sent.get(path) != (stat.st_size, stat.st_mtime_ns):
+                self._sent[path] = stat.st_size, stat.st_mtime_ns
+                found[path.relative_to(self.logs)] = _tail(path, stat.st_size)
+        return found
+
+
+_desk = cache(_Desk)
+
+
+def _tail(path: Path, size: int) -> str:
+    with path.open("rb") as file:
+        if size <= MAX_LOG_BYTES:
+            return file.read().decode(errors="surrogateescape")
+        file.seek(size - MAX_LOG_BYTES)
+        file.readline()  # half a secret would not be recognised
+        return "[The start of this log was left out.]\n" + file.read().decode(errors="surrogateescape")
+
+
+def _folder_for_life() -> Path:
+    """Ray kills a worker and its children when it has no more use for it, so an orphan does the cleaning."""
+    folder = tempfile.mkdtemp(prefix="dt-")  # short, since engines make sockets below it
+    watched, _held_until_death = os.pipe()
+    script = 'exec 3<&0; (read -r _ <&3; sleep 1; rm -rf -- "$0") >/dev/null 2>&1 &'
+    subprocess.run(["/bin/sh", "-c", script, folder], stdin=watched, start_new_session=True, check=True)
+    os.close(watched)
+    return Path(folder)

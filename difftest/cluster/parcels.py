@@ -1,0 +1,86 @@
+"""A file or a checkpoint's folder on its way to a node, in pieces, so that neither side holds it in memory."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from difftest.checkpoint.folder import listing
+from difftest.errors import CouldNotTest
+
+PIECE_BYTES = 32 * 2**20
+MAX_GIB = 64
+"""The pieces wait in Ray's object store, which spills to the disk of the driver's node."""
+KEPT_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Parcel:
+    origin: Path
+    digest: str
+    pieces: dict[str, list[Any]]
+    """By each file's path from the origin's parent."""
+
+
+def pack(origin: Path, put: Callable[[bytes], Any]) -> Parcel:
+    digest, pieces = hashlib.sha256(), dict[str, list[Any]]()
+    try:
+        files = [origin / name for name in listing(origin)] if origin.is_dir() else [origin]
+        size = sum(file.stat().st_size for file in files) / 2**30
+        if size > MAX_GIB:
+            raise CouldNotTest(f"{origin} holds {size:.0f} GiB, and --ray sends up to {MAX_GIB}. Give a hub id.")
+        for file in files:
+            name = str(file.relative_to(origin.parent))
+            pieces[name], own = [], hashlib.sha256()
+            with file.open("rb") as source:
+                while piece := source.read(PIECE_BYTES):
+                    own.update(piece)
+                    pieces[name].append(put(piece))
+            digest.update(os.fsencode(name) + b"\0" + own.digest())
+    except OSError as error:
+        raise CouldNotTest(f"{error.filename or origin}: cannot be read: {error.strerror}.") from None
+    if not pieces:
+        raise CouldNotTest(f"{origin} holds no files. Give a checkpoint's folder.")
+    return Parcel(origin, digest.hexdigest()[:32], pieces)
+
+
+def unpack(parcel: Parcel, store: Path, get: Callable[[Any], bytes]) -> Path:
+    """The place follows from the content, so a checkpoint is fetched once, and a wheel installed once."""
+    folder = store / parcel.digest
+    try:
+        if not folder.is_dir():
+            store.mkdir(parents=True, exist_ok=True)
+            _fetch(parcel, folder, get)
+        os.utime(folder)
+    except OSError as error:
+        raise CouldNotTest(f"The Ray node cannot keep {parcel.origin} in {store}: {error.strerror}.") from None
+    return folder / parcel.origin.name
+
+
+def sweep(store: Path) -> None:
+    for folder in list(store.glob("*")):
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > KEPT_SECONDS:
+                # Renamed first, so that what is half removed is never taken for whole.
+                shutil.rmtree(folder.rename(store / f"old-{uuid.uuid4().hex}"))
+
+
+def _fetch(parcel: Parcel, folder: Path, get: Callable[[Any], bytes]) -> None:
+    with tempfile.TemporaryDirectory(prefix="partial-", dir=folder.parent) as scratch:
+        partial = Path(scratch, "parcel")
+        for name, pieces in parcel.pieces.items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            with (partial / name).open("wb") as file:
+                file.writelines(map(get, pieces))
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # or else another task on this node was quicker
+                raise

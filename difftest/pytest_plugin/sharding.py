@@ -1,0 +1,30 @@
+"""--difftest-shard: keep this job's part of the selected cases. Other tests are left alone."""
+
+from dataclasses import asdict
+
+import pytest
+
+from difftest.pytest_plugin.items import CaseTest
+from difftest.pytest_plugin.recorder import SHARD
+from difftest.report.shards import divide
+
+
+class Sharding:
+    def __init__(self, index: int, count: int) -> None:
+        self._index, self._count = index, count
+
+    # Last, so that what is divided is what -k and -m have left.
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        tests = [item for item in items if isinstance(item, CaseTest)]
+        if not tests:
+            return
+        runs = [(test.case.name, test.dtype) for test in tests]
+        shard, own = divide(runs, (test.engine for test in tests), self._index, self._count)
+        others = dict.fromkeys(test for test, run in zip(tests, runs, strict=True) if run not in own)
+        items[:] = [item for item in items if item not in others]
+        config.hook.pytest_deselected(items=list(others))
+        config.stash[SHARD] = asdict(shard)
+        if hasattr(config, "workeroutput"):
+            # An empty shard has no test report for this to travel on.
+            config.workeroutput["difftest_shard"] = asdict(shard)

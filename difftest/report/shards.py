@@ -1,0 +1,79 @@
+"""A batch's runs divided among the jobs of a CI matrix, and the proof that a set of reports holds them all."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from difftest.errors import BadUsage
+
+Run = tuple[str, str | None]
+"""A case's name and a dtype. Neither depends on where the repository is checked out."""
+_LISTED = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    index: int
+    """From 1."""
+    count: int
+    runs: int
+    """In all the shards together."""
+    digest: str
+    """Of the list of those runs."""
+    engines: list[str]
+    """The set-ups of those runs. A matrix may hold one whole set of shards for each choice of them."""
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+    @property
+    def size(self) -> int:
+        return len(range(self.index - 1, self.runs, self.count))
+
+    def summary(self) -> str:
+        if self.size:
+            return f"Shard {self} holds {self.size} of {self.runs} runs."
+        return f"Shard {self} is empty: there are more shards than runs ({self.runs})."
+
+
+def parse(text: str, flag: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip(), re.ASCII)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise BadUsage(f'{flag}: expected I/N with I from 1 to N, such as 1/4, found "{text}".')
+    return int(found[1]), int(found[2])
+
+
+def divide(runs: Iterable[Run], engines: Iterable[str], index: int, count: int) -> tuple[Shard, set[Run]]:
+    """Dealt out in turn by name, so that neighbours, which tend to cost alike, are spread."""
+    ordered = sorted(set(runs), key=lambda run: (run[0], run[1] or ""))
+    digest = hashlib.sha256(json.dumps(ordered).encode()).hexdigest()[:16]
+    shard = Shard(index=index, count=count, runs=len(ordered), digest=digest, engines=sorted(set(engines)))
+    return shard, set(ordered[index - 1 :: count])
+
+
+def check_whole(reports: Sequence[tuple[Path, Shard]]) -> None:
+    """Raises unless these are all the shards of one batch, each once."""
+    sets: dict[tuple[str, ...], dict[int, Path]] = {}
+    for path, shard in reports:
+        first_path, first = reports[0]
+        if shard.count != first.count:
+            raise BadUsage(f"{first_path} is shard {first}, and {path} is shard {shard}. Give every job the same N.")
+        if (shard.digest, shard.runs) != (first.digest, first.runs):
+            raise BadUsage(
+                f"{first_path} and {path} are shards of different lists of cases. "
+                "Give every job the same commit, targets and dtypes."
+            )
+        seen = sets.setdefault(tuple(shard.engines), {})
+        if shard.index in seen:
+            raise BadUsage(f"{seen[shard.index]} and {path} are both shard {shard}. Give each shard once.")
+        seen[shard.index] = path
+    for engines, seen in sets.items():
+        count = reports[0][1].count
+        if absent := count - len(seen):
+            missing = [f"{i}/{count}" for i in range(1, min(count, len(seen) + _LISTED) + 1) if i not in seen]
+            more = f" and {absent - len(missing)} more" if absent > len(missing) else ""
+            which = f" for {', '.join(engines)}" if len(sets) > 1 else ""
+            raise BadUsage(f"--from lacks shard {', '.join(missing)}{more}{which}. Give the report of every shard.")

@@ -1,0 +1,174 @@
+"""--ray, on a real cluster.
+
+The cases and --out name their files through /proc/self/cwd. That leads somewhere else in a node's processes, so a node
+can neither read nor write any path that the driver gives it.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import difftest
+from difftest.checkpoint.tiny import build
+
+HERE = "/proc/self/cwd"
+SHORT = "dtype: float32\ninputs: [{name: a, token_ids: [5, 9, 11, 7]}]\ndecode_steps: 1\npaths: []\n"
+TINY = SHORT + "model: {tiny: llama, config: {num_hidden_layers: 2}}\n"
+PATCH = """
+import os, pathlib, subprocess, time
+import difftest
+
+def stall(model):
+    if place := os.environ.get("STALL"):
+        helper = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        pathlib.Path(place + ".new").write_text(f"{os.getpid()} {helper.pid}")
+        os.rename(place + ".new", place)
+        time.sleep(600)
+
+def fault(model):
+    stall(model)
+    print("code:", os.path.realpath(difftest.__file__), "secrets:", os.environ["NODE_TOKEN"], os.environ["API_KEY"])
+    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: output * 1.5)
+"""
+
+
+def patched(function):
+    return f"engines: {{hf: {{patch: {HERE}/change.py:{function}, env: {{API_KEY: given-by-the-case}}}}}}\n"
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command on the given cases. Its reports go to `tmp_path / "out"`."""
+    with contextlib.ExitStack() as started:
+
+        def start(env, address, cases, command=("run",)):
+            (tmp_path / "change.py").write_text(PATCH)
+            for name, text in cases.items():
+                (tmp_path / f"{name}.yaml").write_text(text)
+            arguments = [*command, *(f"{name}.yaml" for name in cases), "--ray", address, "--out", f"{HERE}/out"]
+            process = subprocess.Popen(
+                [sys.executable, "-m", "difftest", *arguments],
+                cwd=tmp_path,
+                env=env | {"DIFFTEST_CACHE_DIR": str(tmp_path / "cache")},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+            started.enter_context(process)
+            started.callback(process.kill)
+            return process
+
+        yield start
+
+
+def until(condition, process=None, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def stalled(mark, process):
+    """The engine, a process that it detached, and the worker and keeper above it."""
+    until(mark.exists, process)
+    engine, helper = (psutil.Process(int(pid)) for pid in mark.read_text().split())
+    return [engine, helper, *engine.parents()[:2]]
+
+
+def gone(processes):
+    def running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return not any(map(running, processes))
+
+
+def results(tmp_path):
+    cases = json.loads((tmp_path / "out/report.json").read_text())["cases"]
+    return {case["name"]: case["engines"][0] | {"case": case} for case in cases}
+
+
+def ending(process):
+    output = process.communicate(timeout=600)[0]
+    return process.returncode, output
+
+
+def test_cases_travel_and_outlive_a_node(cluster, start, tmp_path):
+    build("llama", {"num_hidden_layers": 2}, tmp_path / "model")
+    doomed = cluster.add(STALL=str(tmp_path / "stalled"))
+    local = SHORT + f"model: {HERE}/model\n"
+    cases = {
+        "faulty": local + patched("fault"),
+        "sound": TINY + patched("stall"),
+        "real": local + f"engines: {{vllm: {{patch: {HERE}/change.py:stall}}}}",
+        "large": TINY + "engines: [hf]\nrequires: {gpus: 8}",
+    }
+    process = start(cluster.env, cluster.head.address, cases)
+    engines = stalled(tmp_path / "stalled", process)
+    doomed.lose()
+    until(lambda: gone(engines), seconds=30)
+    code, output = ending(process)
+
+    found = results(tmp_path)
+    verdicts = {name: engine["verdict"] for name, engine in found.items()}
+    assert verdicts == {"faulty": "diverged", "sound": "match", "real": "match", "large": "skipped"}, output
+    assert (code, found["faulty"]["first_divergence"]["location"]) == (1, "model.layers.1.mlp")
+    assert found.pop("large")["reason"] == "Needs 8 GPUs, and no Ray node has more than 0."
+    assert found["real"]["case"]["model"] == f"{HERE}/model"
+    notes = [engine["case"]["notes"] for engine in found.values()]
+    assert all(note[0].startswith(f"Ran on the Ray node {cluster.head.id} ") for note in notes)
+    assert ["Started again, since its Ray node or worker was lost."] in [note[1:] for note in notes]
+
+    log = (tmp_path / Path(found["faulty"]["log"]).relative_to(HERE)).read_text()
+    assert "secrets: [redacted] [redacted]" in log
+    assert f"code: {cluster.head.folder.resolve()}/" in log and str(Path(difftest.__file__).parent) not in log
+    written = output + "".join(file.read_text() for file in (tmp_path / "out").rglob("*") if file.is_file())
+    assert "known-to-the-node-alone" not in written and "given-by-the-case" not in written
+    # The runner stayed warm: three runs on the head, and each interpreter and environment imported once.
+    assert len(list((tmp_path / f"out/logs/node-{cluster.head.id}").glob("import-hf-*"))) <= 2
+    until(lambda: not any(cluster.head.scratch.glob("dt-*")), seconds=30)
+
+
+def test_a_run_with_no_node_left_is_an_error_and_finished_ones_are_kept(cluster, start, tmp_path):
+    """The second node claims a GPU, so every run asks for it, and the head will not do."""
+    only = cluster.add(gpus=1, STALL=str(tmp_path / "stalled"))
+    cases = {"first": TINY + "engines: [hf]", "second": TINY + f"engines: {{hf: {{patch: {HERE}/change.py:stall}}}}"}
+    process = start(cluster.env, cluster.head.address, cases, ("gate", "--baseline", "new.json", "--update"))
+    engines = stalled(tmp_path / "stalled", process)
+    only.lose()
+    code, output = ending(process)
+    found = results(tmp_path)
+    assert (code, found["first"]["verdict"], found["second"]["verdict"]) == (3, "match", "error"), output
+    assert found["second"]["reason"] == "A Ray node was lost, and none that is left offers 1 CPU and 1 GPU."
+    assert not (tmp_path / "new.json").exists()
+    until(lambda: gone(engines), seconds=30)
+
+
+def test_ctrl_c_cancels_the_tasks(cluster, start, tmp_path):
+    setup = f"{{patch: {HERE}/change.py:stall, env: {{STALL: {tmp_path}/stalled}}}}"
+    process = start(cluster.env, cluster.head.address, {"q": TINY + f"engines: [hf]\nreference: {setup}"})
+    processes = [*stalled(tmp_path / "stalled", process), *psutil.Process(process.pid).children()]
+    process.send_signal(signal.SIGINT)
+    code, output = ending(process)
+    assert (code, output.splitlines()[-1], results(tmp_path)["q"]["verdict"]) == (130, "Interrupted.", "error")
+    until(lambda: gone(processes), seconds=30)
+
+
+def test_an_address_that_does_not_answer(start, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        code, output = ending(start(dict(os.environ), address, {"q": TINY}))
+    assert (code, results(tmp_path)["q"]["verdict"]) == (3, "error")
+    assert f"Cannot reach Ray at {address}: Connection refused." in output
