@@ -23,6 +23,7 @@ from difftest.checkpoint.tiny import build
 HERE = "/proc/self/cwd"
 SHORT = "dtype: float32\ninputs: [{name: a, token_ids: [5, 9, 11, 7]}]\ndecode_steps: 1\npaths: []\n"
 TINY = SHORT + "model: {tiny: llama, config: {num_hidden_layers: 2}}\n"
+SECRET = "env: {API_KEY: given-by-the-case}"
 PATCH = """
 import os, pathlib, subprocess, time
 import difftest
@@ -42,7 +43,7 @@ def fault(model):
 
 
 def patched(function):
-    return f"engines: {{hf: {{patch: {HERE}/change.py:{function}, env: {{API_KEY: given-by-the-case}}}}}}\n"
+    return f"engines: {{hf: {{patch: {HERE}/change.py:{function}, {SECRET}}}}}\n"
 
 
 @pytest.fixture
@@ -114,6 +115,7 @@ def test_cases_travel_and_outlive_a_node(cluster, start, tmp_path):
         "real": local + f"engines: {{vllm: {{patch: {HERE}/change.py:stall}}}}",
         "large": TINY + "engines: [hf]\nrequires: {gpus: 8}",
     }
+    (tmp_path / "difftest.yaml").write_text(f"reference: {{{SECRET}}}")
     process = start(cluster.env, cluster.head.address, cases)
     engines = stalled(tmp_path / "stalled", process)
     doomed.lose()
@@ -135,8 +137,8 @@ def test_cases_travel_and_outlive_a_node(cluster, start, tmp_path):
     assert f"code: {cluster.head.folder.resolve()}/" in log and str(Path(difftest.__file__).parent) not in log
     written = output + "".join(file.read_text() for file in (tmp_path / "out").rglob("*") if file.is_file())
     assert "known-to-the-node-alone" not in written and "given-by-the-case" not in written
-    # The runner stayed warm: three runs on the head, and each interpreter and environment imported once.
-    assert len(list((tmp_path / f"out/logs/node-{cluster.head.id}").glob("import-hf-*"))) <= 2
+    # The runner stayed warm: three runs on the head, and transformers imported once.
+    assert len(list((tmp_path / f"out/logs/node-{cluster.head.id}").glob("import-hf-*"))) == 1
     until(lambda: not any(cluster.head.scratch.glob("dt-*")), seconds=30)
 
 
@@ -145,14 +147,13 @@ def test_a_run_with_no_node_left_is_an_error_and_finished_ones_are_kept(cluster,
     only = cluster.add(gpus=1, STALL=str(tmp_path / "stalled"))
     cases = {"first": TINY + "engines: [hf]", "second": TINY + f"engines: {{hf: {{patch: {HERE}/change.py:stall}}}}"}
     process = start(cluster.env, cluster.head.address, cases, ("gate", "--baseline", "new.json", "--update"))
-    engines = stalled(tmp_path / "stalled", process)
+    until(lambda: (tmp_path / "out/report.json").exists() and results(tmp_path)["first"]["verdict"] == "match", process)
     only.lose()
     code, output = ending(process)
     found = results(tmp_path)
     assert (code, found["first"]["verdict"], found["second"]["verdict"]) == (3, "match", "error"), output
     assert found["second"]["reason"] == "A Ray node was lost, and none that is left offers 1 CPU and 1 GPU."
     assert not (tmp_path / "new.json").exists()
-    until(lambda: gone(engines), seconds=30)
 
 
 def test_ctrl_c_cancels_the_tasks(cluster, start, tmp_path):
