@@ -69,7 +69,9 @@ def measure(work: Path) -> Iterator[Row]:
     detail = f"{size / 1e9:.2f} GB in {len(files)} files; {cores} threads; the best of {_REPEATS}"
     yield Row(work=name, figure=judging, against="reading them", baseline=reading, unit="s", limit=3, detail=detail)
     theirs, detail = _comparator(work, pairs), f"It compared all {pairs} pairs of tensors, and passed them"
-    yield Row(work=name, figure=judging, against="SGLang's comparator", baseline=theirs, unit="s", limit=1, detail=detail)
+    yield Row(
+        work=name, figure=judging, against="SGLang's comparator", baseline=theirs, unit="s", limit=1, detail=detail
+    )
 
 
 def _seconds(action: Callable[[], None]) -> float:
@@ -86,7 +88,9 @@ def _judge(work: Path, size: int) -> None:
     conclude(Evidence(plan=records.read(work / "plan.json", Plan), aligned=capture.aligned(), replay=replay), result)
     read = psutil.Process().io_counters().read_chars - before
     if result.verdict is not Verdict.MATCH or len(replay.series) != _LAYERS + 1 or read < size:
-        raise RuntimeError(f"difftest read {read} of {size} bytes, and its verdict is {result.verdict}: {result.reason}")
+        raise RuntimeError(
+            f"difftest read {read} of {size} bytes, and its verdict is {result.verdict}: {result.reason}"
+        )
 
 
 def _write(work: Path) -> int:
@@ -132,7 +136,9 @@ def _comparator(work: Path, pairs: int) -> float:
     extra, report = work / "polars", work / "comparator.jsonl"
     subprocess.run([find_uv_bin(), "pip", "install", "-q", "--python", python, "--target", extra, "polars"], check=True)
     sides = ["--baseline-path", work / "dump-peer", "--target-path", work / "dump-engine", "--report-path", report]
-    done = subprocess.run([str(part) for part in (python, "-c", _COMPARATOR, extra, *sides)], capture_output=True, text=True)
+    done = subprocess.run(
+        [str(part) for part in (python, "-c", _COMPARATOR, extra, *sides)], capture_output=True, text=True
+    )
     if done.returncode:
         raise RuntimeError(f"SGLang's comparator failed:\n{done.stdout[-2000:]}\n{done.stderr[-2000:]}")
     summary = json.loads(report.read_text(encoding="utf-8").splitlines()[-1])

@@ -136,7 +136,9 @@ def test_a_patch_writes_to_the_weights_and_not_to_the_checkpoint(both, tiny, tmp
 def test_no_read_is_larger_than_a_slice_and_loading_reads_nothing(both, tiny, monkeypatch):
     resident, paged = both(tiny("mixtral"))
     sizes, read_into = [], Page.read_into
-    monkeypatch.setattr(Page, "read_into", lambda page, to, start: (sizes.append(to.nbytes), read_into(page, to, start)))
+    monkeypatch.setattr(
+        Page, "read_into", lambda page, to, start: (sizes.append(to.nbytes), read_into(page, to, start))
+    )
     monkeypatch.setattr(operations, "SLICE_BYTES", 1 << 15)
     model = paged.model("float32")
     assert not sizes

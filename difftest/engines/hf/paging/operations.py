@@ -105,8 +105,10 @@ def _rows(table: Any, indices: Any) -> torch.Tensor | None:
     rows = torch.empty(len(wanted), width, dtype=table.dtype, device=table.device)
     for row, index in zip(rows, wanted.tolist(), strict=True):
         table.page.read_into(row, int(table.storage_offset()) + index * width)
-    return rows.view(-1, *table.shape[1:]).index_select(0, places.flatten().to(table.device)).view(
-        (*indices.shape, *table.shape[1:])
+    return (
+        rows.view(-1, *table.shape[1:])
+        .index_select(0, places.flatten().to(table.device))
+        .view((*indices.shape, *table.shape[1:]))
     )
 
 
@@ -146,7 +148,9 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.stack.default: _join,
     aten.embedding.default: lambda func, table, indices, *unused, **also_unused: _rows(table, indices),
     aten.index.Tensor: lambda func, table, indices: _rows(table, indices[0]) if len(indices) == 1 else None,
-    aten.index_select.default: lambda func, table, dim, rows: _rows(table, rows) if (dim, rows.ndim) == (0, 1) else None,
+    aten.index_select.default: lambda func, table, dim, rows: (
+        _rows(table, rows) if (dim, rows.ndim) == (0, 1) else None
+    ),
     aten.mm.default: _product,
     aten.addmm.default: _product,
     aten.equal.default: _equal,
