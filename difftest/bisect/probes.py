@@ -44,7 +44,8 @@ class Question:
 
 class Prober:
     def __init__(self, reference: Reference, engine: Engine, journal: Journal, circumstances: Any) -> None:
-        self.plan, self.engine = reference.plan, engine
+        # Each question captures little, so it may look into a layer that a whole run has no room for.
+        self.plan, self.engine = replace(reference.plan, left_out=[]), engine
         self._reference, self._journal, self._circumstances = reference, journal, circumstances
         self._plans = 0
 
@@ -97,10 +98,11 @@ class Prober:
 
     def _run(self, question: Question) -> Ran:
         plan_file = None
-        if question.inputs is not None:
+        if question.inputs is not None or self._reference.plan.left_out:
             self._plans += 1
             plan_file = self.engine.folder / f"plan-{self._plans}.json"
-            records.write(plan_file, replace(self.plan, inputs=question.inputs, paths=[]))
+            own = self.plan if question.inputs is None else replace(self.plan, inputs=question.inputs, paths=[])
+            records.write(plan_file, own)
         return self.engine.run(_watch(self.plan, question.blocks, question.doubtful), plan_file)
 
     def _measure(self, question: Question, ran: Ran) -> Look:

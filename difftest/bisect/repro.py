@@ -11,7 +11,16 @@ from difftest.bisect.answer import Shrunk
 from difftest.case import Case, Input, Setup
 
 FILE_NAME = "repro.yaml"
-_COPIED = ("revision", "layers", "tensor_parallel", "modalities", "tolerance", "timeout", "trust_remote_code")
+_COPIED = (
+    "revision",
+    "layers",
+    "tensor_parallel",
+    "modalities",
+    "tolerance",
+    "timeout",
+    "disk_budget",
+    "trust_remote_code",
+)
 
 
 def candidates(case: Case, shrunk: Shrunk | None) -> Iterator[Case]:

@@ -100,6 +100,7 @@ class Options(Frozen):
     tolerance: Tolerance | None = None
     requires: Requires = Requires()
     timeout: values.Seconds = 900
+    disk_budget: values.Gigabytes = 20
     tags: values.Tags = ()
     trust_remote_code: bool = False
 

@@ -30,6 +30,7 @@ _DESCRIPTIONS = {
     "expect": "Known divergences. Any other cause fails, and so does none.",
     "requires": "The case is skipped where this is not met.",
     "timeout": "Seconds, per engine.",
+    "disk_budget": "GB, for one engine's capture. Above it, less is captured, and the result says what.",
     "tags": "pytest markers.",
     "trust_remote_code": "Run the Python code that comes with the checkpoint.",
     "args": "Passed to the engine's constructor.",

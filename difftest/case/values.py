@@ -109,6 +109,7 @@ Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_not_boolean)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Seconds = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Gigabytes = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 TokenIds = Annotated[tuple[Natural, ...], Field(min_length=1)]
 Messages = Annotated[tuple[Annotated[dict[str, Any], AfterValidator(_message)], ...], Field(min_length=1)]
 Dtypes = Annotated[

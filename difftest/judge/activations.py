@@ -12,6 +12,7 @@ from difftest.findings import Gap, Stage
 from difftest.judge import paths, routing, rule
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.judge.series import Scored, outcome_of
+from difftest.trace.plan import LEFT_OUT
 from difftest.trace.replay import Series
 
 
@@ -126,7 +127,8 @@ def _gaps(evidence: Evidence) -> Iterator[Gap]:
     found = {point for aligned in evidence.aligned for point in aligned.modules}
     unaligned = {point: reason for aligned in evidence.aligned for point, reason in aligned.unaligned.items()}
     yield from (gap(point, reason) for point, reason in unaligned.items() if point not in found)
-    explained = {other.location for other in evidence.replay.gaps}
+    yield from (gap(point, f"It was {LEFT_OUT}.") for point in evidence.plan.left_out)
+    explained = {other.location for other in evidence.replay.gaps} | {*evidence.plan.left_out}
     for point, what in evidence.replay.silent.items():
         if point in found and point not in explained:
             yield gap(point, f"The engine did not show {what}: the module is fused away, or was not called.")

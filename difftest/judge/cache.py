@@ -13,6 +13,7 @@ from difftest.judge import activations, rule
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.series import Scored, is_cache, outcome_of
 from difftest.trace.capture import CacheShape
+from difftest.trace.plan import LEFT_OUT
 
 _NAMES = {"key": "keys", "value": "values", "latent": "latent rows", "conv": "conv state", "state": "recurrent state"}
 _UNRELATED = 0.5
@@ -132,11 +133,17 @@ def _gaps(evidence: Evidence, items: list[Scored], foreign: set[str]) -> Iterato
         )
     if not evidence.replay.series or evidence.crash:
         return
-    seen = {(item.series.layer, item.series.side) for item in items} | {(m.layer, m.side) for m in mismatches}
-    for layer, kinds in evidence.plan.cache_shapes.items():
-        for kind in kinds:
-            if not {(int(layer), kind), (int(layer), "latent")} & seen:
-                yield gap(evidence.plan.cache_point(int(layer), kind), f"The engine did not show its {_NAMES[kind]}.")
+    seen: set[tuple[int | None, str]] = {(item.series.layer, item.series.side) for item in items}
+    seen |= {(mismatch.layer, mismatch.side) for mismatch in mismatches}
+    left_out = set(evidence.plan.left_out)
+    planned = [(int(layer), kind) for layer, kinds in evidence.plan.cache_shapes.items() for kind in kinds]
+    for layer, kind in [*planned, *((shape.layer, shape.kind) for ready in evidence.ready for shape in ready.caches)]:
+        if (writer := evidence.plan.cache_point(layer, kind)) in left_out:
+            seen.add((layer, kind))
+            yield gap(writer, f"It was {LEFT_OUT}.")
+    for layer, kind in planned:
+        if not {(layer, kind), (layer, "latent")} & seen:
+            yield gap(evidence.plan.cache_point(layer, kind), f"The engine did not show its {_NAMES[kind]}.")
     for shape in (shape for ready in evidence.ready for shape in ready.caches):
         if (shape.layer, shape.kind) not in seen:
             holder = evidence.plan.cache_point(shape.layer, shape.kind)

@@ -22,12 +22,14 @@ from difftest.runner import devices
 from difftest.runner.bench import Bench, threads
 from difftest.runner.session import JobFailed, Session
 from difftest.trace import records
+from difftest.trace.budget import in_gigabytes
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Brief, Plan, PlannedInput
 from difftest.trace.replay import Replay
 
 _DEFAULT = Setup(name="reference", engine="hf")
 _JOBS = "difftest.engines.hf.jobs"
+_WORTH_TELLING = 10**9
 _LEAST_SECONDS = 900
 """A case's `timeout` is for an engine that hangs. A short one must not cut off the reference."""
 
@@ -113,6 +115,8 @@ class Reference:
             peer=setup is not case.reference,
             paths=list(case.paths),
             threads=threads(setup),
+            ranks=case.tensor_parallel,
+            disk_budget=round(case.disk_budget * 1e9),
         )
         if quantization_config(read_config(folder)):
             try:
@@ -122,6 +126,8 @@ class Reference:
         records.write(self.scratch / "brief.json", brief)
         self.call("plan", folder=self.scratch)
         self.plan = replace(records.read(self.plan_file, Plan), other_weights=bool(original))
+        if self.plan.disk_bytes >= _WORTH_TELLING:
+            self._bench.progress(f"{self.id}: each engine needs about {in_gigabytes(self.plan.disk_bytes)} of disk")
 
     def replay(self, capture: Capture, released: Collection[str] = (), plan_file: Path | None = None) -> Replay:
         where = {"plan": plan_file or self.plan_file, "root": capture.root, "job": capture.job}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,6 +20,7 @@ from difftest.runner.bench import Bench
 from difftest.runner.reference import Reference
 from difftest.runner.started import StartedEngine, launch_for, start, under_default_loader
 from difftest.trace import records
+from difftest.trace.budget import in_gigabytes
 from difftest.trace.capture import Capture, Crash, Launch
 from difftest.trace.plan import Plan
 from difftest.trace.replay import Replay
@@ -39,7 +41,9 @@ class Trial:
         reference, served_plan = self._reference, self._folder / "served.json"
         launch, usual, answers = launch_for(reference, self._setup), None, None
         usual_also_crashed = True
-        if twin := under_default_loader(launch):
+        twin = under_default_loader(launch)
+        self._require_room(captures=1 + bool(twin) + as_served)
+        if twin:
             usual, usual_crash = self._capture(replace(twin, inventory=True), "default-loader")
             usual_also_crashed = usual_crash is not None
             launch = replace(launch, inventory=True, twin=str(usual.root))
@@ -77,12 +81,22 @@ class Trial:
     def run_as_reference(self) -> None:
         """Leaves its capture with the reference, for the other engines to be held against."""
         reference = self._reference
+        self._require_room(captures=2)
         capture, crash = self._capture(launch_for(reference, self._setup), "peer")
         if crash is not None:
             raise CouldNotTest(f"The reference, {self._setup.engine}, failed: {crash.exception} See {self._bench.logs}")
         reference.plan.peer, reference.peer_ids = f"{self._setup.engine} {self._version}", capture.processed().ids
         reference.peer_reads = self.reads
         records.write(reference.plan_file, reference.plan)
+
+    def _require_room(self, captures: int) -> None:
+        """Capturing less to suit the free space would make a case mean something else on each machine."""
+        needed, free = captures * self._reference.plan.disk_bytes, shutil.disk_usage(self._folder).free
+        if needed > free:
+            raise CouldNotTest(
+                f"The run needs about {in_gigabytes(needed)} of disk, and {self._bench.scratch.root.parent} has "
+                f"{in_gigabytes(free)} free. Free some, point TMPDIR at a larger disk, or lower the case's disk_budget."
+            )
 
     def _tell(self, doing: str) -> None:
         self._bench.progress(f"{self._reference.id}: {self._setup.name}: {doing}")

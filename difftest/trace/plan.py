@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from difftest.findings import Gap
 
+LEFT_OUT = "left out, to keep the capture within the case's disk_budget"
+
 
 @dataclass(kw_only=True)
 class PlannedInput:
@@ -59,6 +61,9 @@ class Brief:
     unsound: str | None = None
     """Why the checkpoint's files rule out a reference."""
     threads: int = 1
+    ranks: int = 1
+    disk_budget: int | None = None
+    """In bytes."""
 
 
 @dataclass(kw_only=True)
@@ -125,6 +130,12 @@ class Plan:
     """Prefill goes in steps of at most this many tokens a request."""
     paths: list[str] = field(default_factory=list)
     """The serving paths that the inputs are arranged to take."""
+    logit_rows: int = 128
+    """For one request in one step. The head treats each row alone, so a sample of a long prefill tests it as well."""
+    left_out: list[str] = field(default_factory=list)
+    """The parts that are not captured, and neither are the caches that they write. See `trace.budget`."""
+    disk_bytes: int = 0
+    """An estimate, for one engine's capture and its replay."""
     gaps: list[Gap] = field(default_factory=list)
 
     def point_of(self, name: str) -> Point | None:

@@ -18,11 +18,12 @@ from difftest.engines.hf.routing import watching_routers
 from difftest.engines.hf.tables import Lazy, by_row, narrowed, picked
 from difftest.engines.hf.widening import widened
 from difftest.engines.observe.calls import returned_values
+from difftest.trace.budget import kept_for_other_engines
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Agreement, Closeness
 
-_KEPT_BYTES, _KEPT_PASSES = 512 << 20, 200
-"""So much of these passes is kept on disk for the case's other engines. Each holds a file open."""
+_KEPT_PASSES = 200
+"""So many are kept on disk for the case's other engines. Each holds a file open."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,8 @@ def run_alone(
         logits = model(**encoding.model_inputs(ids, encoded, model))["logits"][0]
     experts = {name: spill.keep(c.chosen) for name, router in routers.items() if (c := router.choice(None))}
     size = spill.size + logits.nbytes
-    if (
-        size + sum(kept.size for kept in reference.passes.values()) > _KEPT_BYTES
-        or len(reference.passes) >= _KEPT_PASSES
-    ):
+    room = kept_for_other_engines(reference.brief.disk_budget) - sum(kept.size for kept in reference.passes.values())
+    if size > room or len(reference.passes) >= _KEPT_PASSES:
         rows = torch.arange(len(logits)) if logit_rows is None else logit_rows
         return Alone(spill.keep_only(logits, rows), blocks, experts, size)
     reference.passes[key] = Alone(spill.keep(logits), blocks, experts, size)

@@ -23,10 +23,12 @@ from difftest.engines.base import describe_processor
 from difftest.engines.hf import arrangement, cache, encoding, settings
 from difftest.engines.hf.inputs import InputPlanner, Limits
 from difftest.engines.hf.loading import Reference
+from difftest.engines.hf.sizing import sizes_of
 from difftest.engines.observe.structure import find_points
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.findings import Gap, Stage
-from difftest.trace.plan import Plan, PlannedInput, Point, within
+from difftest.trace import budget
+from difftest.trace.plan import Brief, Plan, PlannedInput, Point, within
 
 
 class NoReference(Exception):
@@ -62,12 +64,20 @@ def make_plan(reference: Reference, folder: Path) -> Plan:
         plan.reference, plan.no_reference, plan.points = None, f"transformers filled {blank} at random.", []
     if plan.reference is not None:
         plan.settings = settings.read(model, {point.name: point.name for point in plan.points}, plan)
-        arrangement.arrange(plan, brief.paths, planner.filler)
-    elif not brief.peer:
-        plan.inputs += [_as_one_prefill(item) for item in plan.inputs if item.decode_ids and not item.images]
+    names, sizes = [planned.name for planned in plan.inputs], sizes_of(reference, plan, config)
+    plan = budget.fit(partial(_arranged, plan, brief, planner), names, sizes, brief.disk_budget)
     if (tokenizer := reference.frontend.tokenizer) is not None:
         ids = {token for item in plan.inputs for token in (*item.all_ids, *(item.file_ids or ()))}
         plan.token_text = {str(token): tokenizer.decode([token]) for token in sorted(ids) if token < len(tokenizer)}
+    return plan
+
+
+def _arranged(whole: Plan, brief: Brief, planner: InputPlanner, count: int) -> Plan:
+    plan = replace(whole, inputs=whole.inputs[:count], gaps=[*whole.gaps])
+    if plan.reference is not None:
+        arrangement.arrange(plan, brief.paths, planner.filler)
+    elif not brief.peer:
+        plan.inputs += [_as_one_prefill(item) for item in plan.inputs if item.decode_ids and not item.images]
     return plan
 
 

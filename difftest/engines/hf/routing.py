@@ -109,7 +109,7 @@ def watching_routers(model: Any, points: list[Point], tokens: int) -> Iterator[d
     with ExitStack() as stack:
         for point in points:
             module = model.get_submodule(point.name)
-            if point.kind == "part" and not point.tower and _has_experts(module):
+            if point.kind == "part" and not point.tower and has_experts(module):
                 stack.enter_context(module.register_forward_pre_hook(partial(enter, point.name)))
                 stack.enter_context(
                     module.register_forward_hook(partial(leave, point.name), prepend=True, always_call=True)
@@ -117,7 +117,7 @@ def watching_routers(model: Any, points: list[Point], tokens: int) -> Iterator[d
         yield watches
 
 
-def _has_experts(module: torch.nn.Module) -> bool:
+def has_experts(module: torch.nn.Module) -> bool:
     return any("expert" in f"{name} {type(child).__name__}".lower() for name, child in module.named_modules())
 
 

@@ -35,9 +35,6 @@ from difftest.trace.plan import Plan, Point
 SettingsReader = Callable[[Any, dict[str, str], Plan], dict[str, Any]]
 Layout = TypeVar("Layout", bound=CacheLayout)
 
-MAX_LOGIT_ROWS = 128
-"""For one request in one step. The head treats each row alone, so a sample of a long prefill tests it as well."""
-
 
 @dataclass(frozen=True)
 class Router:
@@ -185,9 +182,10 @@ class Probe:
     def record_logits(self, compute: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
         """`compute(rows)` gives [rows, vocabulary]. It may run a collective, so every rank calls it."""
         assert self.step is not None
+        most = self._plan.logit_rows
         step, self.step = self.step, None  # an extra call of the head is no part of the model's own pass
         try:
-            wanted = torch.cat([span.row + _spread(len(span.ids)) for span in step.spans])
+            wanted = torch.cat([span.row + _spread(len(span.ids), most) for span in step.spans])
             with step.reading(Stage.LOGITS):
                 slices = [snapshot(logits) for rows in wanted.split(64) if (logits := compute(rows)) is not None]
                 if slices:
@@ -208,10 +206,13 @@ class Probe:
         assert self.step is not None
         for index, span in enumerate(self.step.spans):
             with self.step.reading(Stage.CACHE):
-                self._caches.record(self.step, index, read(index))
+                self._caches.record(self.step, index, filter(self._is_wanted, read(index)))
             if span.start + len(span.ids) >= len(self._inputs[span.input].all_ids):
                 self._caches.forget(span.input)
         self.step.flush()
+
+    def _is_wanted(self, read: CacheRead) -> bool:
+        return not self._left_out or self._plan.cache_point(read.layer, read.kind) not in self._left_out
 
     def _take_inventory(self) -> None:
         if inventory.add_tensors(self._inventory, self.model):
@@ -228,6 +229,7 @@ class Probe:
     def _take(self, job: Job) -> None:
         plan = records.read(Path(job.plan), Plan)
         self._job, self._steps, self._caches = job, 0, CacheRecorder()
+        self._plan, self._left_out = plan, set(plan.left_out)
         self._inputs = {planned.name: planned for planned in plan.inputs}
         while self._undo:
             self._undo.pop()()
@@ -237,7 +239,7 @@ class Probe:
         records.write(Path(job.folder, f"aligned-{self.rank}.json"), aligned)
 
         points = {point.name: point for point in plan.points}
-        for name, module in aligned.modules.items():
+        for name, module in (item for item in aligned.modules.items() if item[0] not in self._left_out):
             point = points.get(name) or Point(name=name, kind="block")
             self._undo.append(Tap(point, self.model.get_submodule(module), lambda: self.step, self._stream).remove)
         for router in self.routers:
@@ -279,5 +281,5 @@ def apply_patch(patch: str | None, model: torch.nn.Module) -> None:
         function(model)
 
 
-def _spread(count: int) -> torch.Tensor:
-    return torch.arange(count) if count <= MAX_LOGIT_ROWS else torch.linspace(0, count - 1, MAX_LOGIT_ROWS).long()
+def _spread(count: int, most: int) -> torch.Tensor:
+    return torch.arange(count) if count <= most else torch.linspace(0, count - 1, most).long()

@@ -63,7 +63,8 @@ class Guard:
         effects = [finding for finding in self._observed if _can_follow(finding, pair, seen_at)]
         agreed = bool(outputs) and all(item.score.first is None for item in outputs)
         size = effect(pair, length, self._magnitudes.get(pair.point, {}).get(pair.setting))
-        refuted = agreed and size > MUST_SHOW[self._plan.dtype]
+        # A block's output dilutes its part's, so a layer that was left out must not clear a difference.
+        refuted = agreed and size > MUST_SHOW[self._plan.dtype] and pair.point not in self._plan.left_out
         worst = max((max(item.series.error, default=0.0) for item in outputs), default=0.0)
         too_small = pair.setting in _WELL_ESTIMATED and worst > _AMPLIFICATION * size
         return Weighed(pair, [] if refuted or too_small else effects, agreed, refuted, length)

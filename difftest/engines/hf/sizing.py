@@ -1,0 +1,46 @@
+"""Read the sizes that a capture's disk estimate needs from a checkpoint's config and its model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from difftest.checkpoint.keys import leaves
+from difftest.checkpoint.layers import text_section
+from difftest.engines.hf import encoding
+from difftest.engines.hf.loading import Reference
+from difftest.engines.hf.routing import has_experts
+from difftest.trace.budget import Sizes
+from difftest.trace.plan import Plan, PlannedInput
+
+_WIDTHS = ("hidden_size", "n_embd", "d_model", "embed_dim", "dim")
+_CHANNELS, _USUAL_PATCH = 3, 14
+
+
+def sizes_of(reference: Reference, plan: Plan, config: dict[str, Any]) -> Sizes:
+    text = text_section(config)
+    model = reference.model(plan.dtype) if plan.reference else None
+    parts = [point.name for point in plan.points if point.kind == "part" and not point.tower]
+    types = text.get("layer_types")
+    return Sizes(
+        width=_first(text, _WIDTHS),
+        vocabulary=_first(text, ("vocab_size",)) or plan.tokens or 0,
+        ranks=reference.brief.ranks,
+        tower_elements={item.name: _in_tower(item, reference, config) for item in plan.inputs if item.images},
+        mixtures={name for name in parts if model is not None and has_experts(model.get_submodule(name))},
+        layer_types=types if isinstance(types, list) else (),
+    )
+
+
+def _in_tower(planned: PlannedInput, reference: Reference, config: dict[str, Any]) -> int:
+    tower = next((dict(leaves(value)) for key, value in config.items() if "vis" in key and isinstance(value, dict)), {})
+    encoded = encoding.with_images(planned, reference.frontend).values()
+    pixels = max((value.numel() for value in encoded if torch.is_tensor(value)), default=0)
+    patch = _first(tower, ("patch_size",)) or _USUAL_PATCH
+    frames = _first(tower, ("temporal_patch_size",)) or 1
+    return pixels // (_CHANNELS * frames * patch**2) * _first(tower, _WIDTHS)
+
+
+def _first(section: dict[str, Any], keys: tuple[str, ...]) -> int:
+    return next((section[key] for key in keys if type(section.get(key)) is int and section[key] > 0), 0)

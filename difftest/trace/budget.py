@@ -1,0 +1,164 @@
+"""How much disk one engine's capture and its replay take, and what to leave out when that is above the budget.
+
+A module is replayed from its input at every position, so positions are never left out. What goes, in this order and
+only as far as needed: rows of logits, inputs past the first few, the insides of layers, and all inputs but the first.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from difftest.errors import CouldNotTest
+from difftest.findings import Gap, Stage
+from difftest.trace.capture import ROW_KINDS
+from difftest.trace.plan import LEFT_OUT, Plan, PlannedInput, Point
+
+_FEWEST_LOGIT_ROWS = 8
+_FEW_INPUTS = 8
+"""Every layer on so many inputs shows more than a few layers on all."""
+_BLOCK_TENSORS = 3
+"""Its output, its residual and the stream. A part adds one, as its input is the output of the part before."""
+_FILE = 8192
+"""What one more file costs, with its header and the rest of its last block."""
+_MOST_KEPT = 512 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """What the estimate needs to know beyond the plan."""
+
+    width: int
+    vocabulary: int
+    ranks: int = 1
+    tower_elements: Mapping[str, int] = field(default_factory=dict)
+    """Input -> the elements of one of the tower's tensors for its images."""
+    mixtures: Collection[str] = ()
+    """The parts that choose experts. They stay, since a near tie can only be told from their own input."""
+    layer_types: Sequence[str] = ()
+
+
+def in_gigabytes(count: float) -> str:
+    return f"{count / 1e9:.0f} GB" if count >= 1e11 else f"{count / 1e9:.3g} GB"
+
+
+def kept_for_other_engines(budget: int | None) -> int:
+    """How much of its passes with nothing put in the reference keeps on disk."""
+    return _MOST_KEPT if budget is None else min(_MOST_KEPT, budget // 10)
+
+
+def estimate(plan: Plan, sizes: Sizes, budget: int | None = None) -> int:
+    """In bytes, and meant to be on the high side. Inputs are replayed one at a time."""
+    cost = _Cost(plan, sizes)
+    kept = min(kept_for_other_engines(budget), sum(map(cost.alone, plan.inputs)))
+    return sizes.ranks * sum(map(cost.captured, plan.inputs)) + max(map(cost.set_aside, plan.inputs)) + kept
+
+
+def fit(with_inputs: Callable[[int], Plan], inputs: Sequence[str], sizes: Sizes, budget: int | None) -> Plan:
+    """`with_inputs(n)`: the plan for the first n of the case's `inputs`, and those that it adds to them."""
+    whole = with_inputs(len(inputs))
+    closable = _closable(whole, sizes)
+
+    def thinned(rows: int, count: int, closed: int) -> Plan:
+        blocks = set(closable[:closed])
+        parts = [p.name for p in whole.points if p.block in blocks and p.name not in sizes.mixtures]
+        plan = replace(whole if count == len(inputs) else with_inputs(count), logit_rows=rows, left_out=parts)
+        return replace(plan, disk_bytes=estimate(plan, sizes, budget), gaps=[*plan.gaps])
+
+    few, rows = min(len(inputs), _FEW_INPUTS), _FEWEST_LOGIT_ROWS
+    steps = [
+        (whole.logit_rows, len(inputs), 0),
+        *((rows, count, 0) for count in range(len(inputs), few - 1, -1)),
+        *((rows, few, closed) for closed in range(1, len(closable) + 1)),
+        *((rows, count, len(closable)) for count in range(few - 1, 0, -1)),
+    ]
+
+    def fits(step: tuple[int, int, int]) -> bool:
+        return budget is None or thinned(*step).disk_bytes <= budget
+
+    found = 0 if fits(steps[0]) else bisect_left(steps, True, key=fits)
+    if found == len(steps):
+        least, limit = in_gigabytes(thinned(*steps[-1]).disk_bytes), in_gigabytes(budget or 0)
+        raise CouldNotTest(
+            f"With all left out that can be, the capture would take about {least} of disk, and disk_budget is {limit}. "
+            f'Raise it, shorten the input "{inputs[0]}", or set "layers".'
+        )
+    plan, count = thinned(*steps[found]), steps[found][1]
+    if plan.logit_rows < min(whole.logit_rows, max(len(planned.ids) for planned in plan.inputs)):
+        reason = f"Of each step of a prefill, all but {plan.logit_rows} positions were {LEFT_OUT}."
+        plan.gaps.append(Gap(stage=Stage.LOGITS, reason=reason))
+    if count < len(inputs):
+        reason = f'{len(inputs) - count} of the {len(inputs)} inputs, from "{inputs[count]}" on, were {LEFT_OUT}.'
+        plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=reason))
+    return plan
+
+
+def _closable(plan: Plan, sizes: Sizes) -> list[str]:
+    """The blocks, in the order in which to give up their insides. The first of each kind keeps its own."""
+    blocks = [point for point in plan.points if point.kind == "block" and not point.tower]
+    parts: dict[str | None, list[str]] = {}
+    for point in plan.points:
+        parts.setdefault(point.block, []).append(point.name)
+
+    def kind(number: int, block: Point) -> str:
+        own = [(name.removeprefix(block.name), name in sizes.mixtures) for name in parts.get(block.name, ())]
+        return repr((own, plan.cache_shapes.get(str(block.layer)), sizes.layer_types[number : number + 1]))
+
+    firsts = {kind(number, block): number for number, block in reversed([*enumerate(blocks)])}
+    kept, order = [*firsts.values()], []
+    while rest := [number for number in range(len(blocks)) if number not in kept]:
+        kept.append(farthest := max(rest, key=lambda number: min(abs(number - other) for other in kept)))
+        order.append(blocks[farthest].name)
+    return order[::-1]
+
+
+class _Cost:
+    def __init__(self, plan: Plan, sizes: Sizes) -> None:
+        self._plan, self._sizes = plan, sizes
+        self._item = 4 if plan.dtype == "float32" else 2
+        self._blocks, left_out = plan.layers or 1, set(plan.left_out)
+        closed = {point.block for point in plan.points if point.name in left_out}
+        parts = [p for p in plan.points if p.kind == "part" and not p.tower and p.name not in left_out]
+        self._parts = sum(2 if part.block in closed else 1 for part in parts)
+        self._tower = sum(point.tower for point in plan.points)
+        self._row = self._state = self._all_rows = 0
+        for layer, shapes in plan.cache_shapes.items():
+            for kind, shape in shapes.items():
+                kept = plan.cache_point(int(layer), kind) not in left_out
+                if kind in ROW_KINDS:
+                    self._row, self._all_rows = self._row + kept * math.prod(shape), self._all_rows + math.prod(shape)
+                else:
+                    self._state += kept * math.prod(shape)
+        if plan.reference is None:  # no model has said what its cache holds
+            self._row = 2 * self._blocks * sizes.width
+
+    def captured(self, planned: PlannedInput) -> int:
+        row = (_BLOCK_TENSORS * self._blocks + self._parts) * self._sizes.width + self._row
+        steps = self._steps(planned)
+        logits = (sum(min(step, self._plan.logit_rows) for step in steps) + len(steps)) * self._sizes.vocabulary
+        tensors = (len(planned.all_ids) * row + 2 * self._in_tower(planned)) * self._item
+        return tensors + 4 * logits + len(steps) * (4 * self._state + (self._blocks + 3) * _FILE)
+
+    def set_aside(self, planned: PlannedInput) -> int:
+        if self._plan.reference is None:
+            return 0
+        tokens, steps, width = len(planned.all_ids), self._steps(planned), self._sizes.width
+        logits = sum(min(step, self._plan.logit_rows) for step in steps) * self._sizes.vocabulary
+        each_pass = tokens * self._all_rows + 2 * logits + len(steps) * self._state
+        exact = 4 * (each_pass + tokens * self._blocks * width)
+        visits = tokens * (self._blocks + 2 * self._parts) * width + 2 * self._in_tower(planned)
+        return exact if self._item == 4 else exact + self._item * (each_pass + visits)
+
+    def alone(self, planned: PlannedInput) -> int:
+        return len(planned.all_ids) * (4 * self._blocks * self._sizes.width + 6 * self._sizes.vocabulary)
+
+    def _in_tower(self, planned: PlannedInput) -> int:
+        return self._tower * self._sizes.tower_elements.get(planned.name, 0)
+
+    def _steps(self, planned: PlannedInput) -> list[int]:
+        """How many tokens each has."""
+        prompt = len(planned.ids)
+        chunk = self._plan.chunk or prompt or 1
+        return [min(chunk, prompt - start) for start in range(0, prompt, chunk)] + [1] * len(planned.decode_ids or ())
