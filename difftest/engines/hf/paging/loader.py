@@ -29,7 +29,7 @@ def paging(store: Store, small: int) -> Iterator[None]:
     out of a pickle, is spilled as it is registered.
     """
 
-    def place_parameter(module: torch.nn.Module, name: str, given: Any) -> torch.nn.Parameter | None:
+    def place_parameter(module: torch.nn.Module, name: str, given: Any) -> Any:
         values: torch.Tensor
         if isinstance(given, Paged) and given.nbytes <= small:
             values = given.read()
@@ -40,7 +40,7 @@ def paging(store: Store, small: int) -> Iterator[None]:
             return None
         return _marked_like(given, torch.nn.Parameter(values, given.requires_grad))
 
-    def place_buffer(module: torch.nn.Module, name: str, given: Any) -> torch.Tensor | None:
+    def place_buffer(module: torch.nn.Module, name: str, given: Any) -> Any:
         return _marked_like(given, given.read()) if isinstance(given, Paged) else None
 
     with ExitStack() as stack:

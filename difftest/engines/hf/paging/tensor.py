@@ -67,7 +67,7 @@ class Paged(torch.Tensor):
         copy = Paged(Page(self.page.store, self.page.runs(start, start + extent(self))), outline(self), self.device)
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Paged({[*self.shape]}, {self.dtype}, {self.device})"
 
 
