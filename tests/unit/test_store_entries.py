@@ -1,5 +1,6 @@
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from difftest.errors import BadUsage
 from difftest.runner import saved
 from difftest.runner.store import Entry, Key, Store
 from difftest.runner.store.fingerprint import Fingerprint
+from difftest.trace import records
+from difftest.trace.capture import Inventory
 
 CAPTURE = Path(__file__).parents[1] / "formats/1/capture"
 
@@ -30,7 +33,7 @@ def entry():
 
 def test_a_trace_comes_back_whole_and_only_under_its_key(entry):
     assert Store().put(key("one"), entry) is None
-    assert Store().get(key("one")) == entry
+    assert records.dumps(Store().get(key("one"))) == records.dumps(entry)
     assert Store().get(key("two")) is None
 
 
@@ -64,6 +67,16 @@ def test_a_key_that_cannot_vouch_is_neither_stored_nor_found(entry):
     assert (store.put(blind, entry), store.sizes()) == ("it cannot see", [])
     store.put(key("one"), entry)
     assert store.get(blind) is None
+
+
+def test_a_trace_that_lacks_its_reference_or_its_default_loader_is_not_stored(entry):
+    lacking = {
+        "transformers did not run": {"plan": replace(entry.evidence.plan, reference=None)},
+        "default loader": {"inventories": [Inventory()], "usual_inventories": []},
+    }
+    for reason, parts in lacking.items():
+        assert reason in Store().put(key("one"), replace(entry, evidence=replace(entry.evidence, **parts)))
+    assert Store().sizes() == []
 
 
 def test_nothing_is_stored_if_a_file_was_edited_during_the_run_and_put_back(entry, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from PIL import Image
 
-from difftest.case import load_case
+from difftest.case import Case, Tiny, load_case
 from difftest.runner import Runner, devices
 from difftest.runner.reference import Reference
 from difftest.runner.store import Keys, fingerprint, machine, source
@@ -49,7 +49,7 @@ def key(keys, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path / "tuned"))
     monkeypatch.setenv("SOME_LIBRARIES", f"/nowhere:{tmp_path / 'preload.so'}")
 
-    def of(setup=None, *, served=False, name="case", others=None, **changed):
+    def of(setup=None, *, served=False, name="case", others=None, runner=keys[1], **changed):
         engine = {"engine": "hf", "patch": "fix.py:apply", "args": {"chat": {"file": "template.jinja"}}} | (setup or {})
         content = {
             "model": "./model",
@@ -60,7 +60,7 @@ def key(keys, tmp_path, monkeypatch):
         case = load_case(write(tmp_path / f"{name}.yaml", yaml.safe_dump(content | changed, sort_keys=False)))
         reference = Reference(keys[0], case, case.dtypes[0])
         reference.locate()
-        return keys[1].of(reference, case.engines, served=served)[0]
+        return runner.of(reference, case.engines, served=served)[0]
 
     return of
 
@@ -153,13 +153,76 @@ def test_the_hardware_counts(key, monkeypatch):
     assert len({*digests, key().digest}) == 4
 
 
-def test_difftests_own_code_counts(key, tmp_path, monkeypatch):
+def test_a_compiler_counts(key, tmp_path, monkeypatch):
+    write(tmp_path / "tools/nvcc", "one").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "tools"), prepend=os.pathsep)
+    before = key().digest
+    edit(tmp_path / "tools/nvcc", "two")
+    assert key().digest != before
+
+
+def test_a_key_that_cases_gain_later_counts(keys, tmp_path):
+    class Later(Case):
+        novelty: int
+
+    def digest(novelty):
+        case = Later(name="case", model=Tiny(tiny="llama"), novelty=novelty)
+        return keys[1].of(Reference(keys[0], case, None), [case.reference], served=False)[0].digest
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+def test_the_folder_that_a_patch_runs_in_counts(key, tmp_path, monkeypatch):
+    plain = {"args": {}}
+    before = key(plain).digest
+    monkeypatch.chdir(tmp_path / "tuned")
+    assert key(plain).digest != before
+
+
+@pytest.mark.parametrize("text", ["a.json,{0}", "{0}:Class", "--file={0}", '{{"file": "{0}"}}', "{0.parent},/no/where"])
+@pytest.mark.parametrize("place", ["args", "env"])
+def test_a_path_inside_a_text_counts(key, tmp_path, place, text):
+    file = write(tmp_path / "far/away.json", "one")
+    setup = {place: {"SETTING": text.format(file)}}
+    before = key(setup).digest
+    edit(file, "two")
+    assert key(setup).digest != before
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "target"),
+    [
+        ("model.safetensors.index.json", '{"weight_map": {"w": "../far/w.safetensors"}}', "far/w.safetensors"),
+        ("model.safetensors.index.json", '{"weight_map": {"w": ".kept/w.safetensors"}}', "model/.kept/w.safetensors"),
+        ("tokenizer_config.json", '{"tokenizer_file": "ROOT/far/tokenizer.json"}', "far/tokenizer.json"),
+        ("config.json", '{"vision_tower": "../far"}', "far/model.safetensors"),
+    ],
+)
+def test_what_a_checkpoint_points_at_counts(key, tmp_path, name, content, target):
+    write(tmp_path / "model" / name, content.replace("ROOT", str(tmp_path)))
+    write(tmp_path / target, "one")
+    before = key().digest
+    edit(tmp_path / target, "two")
+    assert key().digest != before
+
+
+def test_large_files_with_one_stamp_differ_by_their_content(key, tmp_path, monkeypatch):
+    """As in two images that are built to be reproducible, and mounted at one place in turn."""
+    weights, real = str(tmp_path / "model/model.safetensors"), fingerprint.stamp
+    fixed = real(weights)
+    monkeypatch.setattr(fingerprint, "READ_UP_TO", 0)
+    monkeypatch.setattr(fingerprint, "stamp", lambda path: fixed if path == weights else real(path))
+    before = key().digest
+    edit(Path(weights), "[]")
+    assert key().digest != before
+
+
+def test_difftests_own_code_counts(keys, key, tmp_path, monkeypatch):
     module = write(tmp_path / "difftest/engines/probe.py", "one")
     monkeypatch.setattr(key_module.difftest, "__file__", str(tmp_path / "difftest/__init__.py"))
-    monkeypatch.setattr(key_module, "_own_code", key_module._own_code.__wrapped__)
-    before = key()
+    before = key(runner=Keys(keys[0]))
     edit(module, "two")
-    assert key().digest != before.digest
+    assert key(runner=Keys(keys[0])).digest != before.digest
     assert "own code has changed since it was imported" in before.covered.blind
 
 
@@ -173,6 +236,25 @@ def test_what_lies_elsewhere_cannot_be_vouched_for(key, args):
 def test_nor_can_code_from_another_repository(key, tmp_path):
     write(tmp_path / "model/config.json", '{"auto_map": {"AutoModel": "owner/other--modeling.Model"}}')
     assert "another repository" in key(trust_remote_code=True).covered.blind
+
+
+@pytest.mark.parametrize(
+    ("code", "fetches"),
+    [
+        ("tower = CLIPVisionModel.from_pretrained(config.tower)", True),
+        ("from huggingface_hub import hf_hub_download as get", True),
+        ('def load(cls, path):\n    """>>> Model.from_pretrained(path)"""\n    super().from_pretrained(path)', False),
+    ],
+)
+def test_nor_can_code_that_loads_from_elsewhere(key, tmp_path, code, fetches):
+    write(tmp_path / "model/modeling.py", code)
+    assert key().covered.blind is None
+    assert ("modeling.py may load" in str(key(trust_remote_code=True).covered.blind)) is fetches
+
+
+def test_nor_can_an_adapter(key, tmp_path):
+    write(tmp_path / "model/adapter_config.json", '{"base_model_name_or_path": "owner/base"}')
+    assert "base model lies elsewhere" in key().covered.blind
 
 
 @pytest.fixture
@@ -190,6 +272,7 @@ sys.meta_path.append(Finder)
     write(site / "hook.py", hook)
     write(site / "editable.pth", f"import hook\n{tmp_path / 'plugin'}\n")
     files = ("checkout/engine/__init__.py", "checkout/engine/kernels/tuned.json", "plugin/spread/out.py", "path/own.py")
+    files += ("plugin/csrc/kernel.cu", "plugin/build/lib.linux-x86_64/libops.so.1", "venv/lib/libblas.so")
     for path in (*(tmp_path / name for name in files), site / "library/ops.so"):
         write(path, "one")
     (tmp_path / "site").symlink_to(site)

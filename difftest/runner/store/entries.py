@@ -37,6 +37,15 @@ class Entry:
     """Like `checked`, of the `checkpoint` stage."""
     captured: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
+    def lack(self) -> str | None:
+        """A part that failed without failing the run. That may have been the machine's doing."""
+        evidence = self.evidence
+        if not (evidence.plan.reference or evidence.plan.peer):
+            return "transformers did not run the model"
+        if len(evidence.usual_inventories) < len(evidence.inventories):
+            return "the engine did not start under its default loader"
+        return None
+
 
 @dataclass(kw_only=True)
 class _File:
@@ -75,8 +84,8 @@ class Store:
         """Returns why it was not stored, if so."""
         paths = sorted(reads)
         read = of_reads(paths)
-        if key.covered.blind:
-            return key.covered.blind
+        if reason := key.covered.blind or entry.lack():
+            return reason
         if read.changed_since(key.made) or not key.covered.still_holds():
             return "a file that it depends on changed during the run"
         text = records.dumps(_File(key=key.digest, entry=entry, reads=paths, reads_digest=read.digest))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import stat
 import struct
@@ -14,7 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 READ_UP_TO = 16 << 20
-"""Bytes. A larger file counts by its `Stamp`, so that no run waits for a terabyte of weights to be read."""
+"""Bytes. A larger file counts by its `Stamp` and a sample, so that no run waits for a terabyte to be read."""
+_SAMPLES, _SAMPLE_BYTES = 16, 16 << 10
 _SECOND = 10**9
 _INSTALLED = struct.Struct("QQqq")
 
@@ -66,6 +66,15 @@ def walk(root: str, enter: Callable[[str], bool], seen: set[str] | None = None) 
             yield from walk(folder.path, enter, seen | {target})
 
 
+def _content(path: str, size: int) -> bytes:
+    """A digest. The sample tells two mounted images apart, whose files can agree in every part of a stamp."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        if size <= READ_UP_TO:
+            return hashlib.sha256(file.read()).digest()
+        starts = (max(0, size - _SAMPLE_BYTES) * number // (_SAMPLES - 1) for number in range(_SAMPLES))
+        return hashlib.sha256(b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)).digest()
+
+
 class Fingerprint:
     def __init__(self) -> None:
         self.blind: str | None = None
@@ -79,7 +88,7 @@ class Fingerprint:
         return self._hash.hexdigest()
 
     def add(self, *values: Any) -> None:
-        self._hash.update(json.dumps(values, default=repr).encode())
+        self._hash.update(ascii(values).encode())
 
     def include(self, part: Fingerprint) -> None:
         self.add(part.digest)
@@ -92,14 +101,20 @@ class Fingerprint:
         found = self._watched[path] = _settled(path)
         if found is None or not stat.S_ISREG(found.mode):
             self.add(path, found and stat.S_IFMT(found.mode))
-        elif found.size > READ_UP_TO:
+            return
+        if found.size > READ_UP_TO:
+            self.add(found)
+        try:
+            self._hash.update(b"%s\0%s" % (os.fsencode(path), _content(path, found.size)))
+        except OSError:
             self.add(path, found)
-        else:
-            try:
-                with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-                    self._hash.update(b"%s\0%s" % (os.fsencode(path), hashlib.sha256(file.read()).digest()))
-            except OSError:
-                self.add(path, found)
+
+    def add_listing(self, folder: str) -> None:
+        """Only which names it holds."""
+        try:
+            self.add(folder, sorted(set(os.listdir(folder)) - {"__pycache__"}))  # noqa: PTH208
+        except OSError:
+            self.add(folder, None)
 
     def add_installed(self, path: str) -> None:
         """Unread. Installers share a file among environments by hard links, and each new link moves `changed`."""

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -15,13 +14,12 @@ from difftest.case import Case, Setup
 from difftest.runner.bench import Bench, threads
 from difftest.runner.environments import catalogue
 from difftest.runner.reference import Reference, shortest_context
-from difftest.runner.store import machine, named, source
+from difftest.runner.store import checkpoint, machine, named, source
 from difftest.runner.store.fingerprint import Fingerprint
 
 _IMPORTED = time.time_ns()
 _NOT_IN_A_TRACE = {"name", "source", "dtypes", "engines", "reference", "expect", "tolerance", "requires", "tags"}
 """Of a case's keys. Some count in another way, and the judge applies the rest afresh. A new key counts by default."""
-_OTHER_REPOSITORY = re.compile(rb'"[\w.-]+/[\w.-]+--[\w.]+"')
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 
 
@@ -55,15 +53,23 @@ class Keys:
             key.covered.include(self._setup(setup, reference.case))
         return [key for key, _ in keys]
 
+    @cached_property
+    def _own_code(self) -> Fingerprint:
+        found = Fingerprint()
+        found.add_folder(Path(difftest.__file__).parent)
+        if found.changed_since(_IMPORTED):
+            found.blind = "difftest's own code has changed since it was imported"
+        return found
+
     def _of_case(self, reference: Reference, served: bool) -> Key:
         made, case, found = time.time_ns(), reference.case, Fingerprint()
-        found.include(_own_code())
+        found.include(self._own_code)
         found.add(case.model_dump(exclude=_NOT_IN_A_TRACE), reference.asked_dtype, shortest_context(case), served)
         found.include(self._setup(reference.setup, case))
         if case.reference is not reference.setup:
             found.include(self._setup(case.reference, case))
         for folder in reference.folders.values():
-            found.include(_checkpoint(folder, case))
+            found.include(checkpoint.fingerprint(folder, with_code=case.trust_remote_code))
         for image in (image for given in case.inputs or () for image in given.images):
             found.add_file(image)
         return Key(found, made)
@@ -81,27 +87,11 @@ class Keys:
 
 
 def of_reads(paths: Iterable[str]) -> Fingerprint:
-    """The files that were opened once a patch had been loaded. They are known only after the run."""
+    """What `engines.reads` noted once a patch had been loaded. It is known only after the run."""
     found = Fingerprint()
-    for path in paths:
-        if not path.startswith(_SYSTEM):
-            found.add_file(path)
-    return found
-
-
-@cache
-def _own_code() -> Fingerprint:
-    found = Fingerprint()
-    found.add_folder(Path(difftest.__file__).parent)
-    if found.changed_since(_IMPORTED):
-        found.blind = "difftest's own code has changed since it was imported"
-    return found
-
-
-def _checkpoint(folder: Path, case: Case) -> Fingerprint:
-    found = Fingerprint()
-    found.add_folder(folder, lambda path: not re.fullmatch(r"\..*|reports", Path(path).name))
-    configs = (path for path in folder.glob("*config.json") if case.trust_remote_code and path.is_file())
-    if any(_OTHER_REPOSITORY.search(path.read_bytes()) for path in configs):
-        found.blind = "the checkpoint takes code from another repository"
+    for path in (path for path in paths if not path.startswith(_SYSTEM)):
+        (found.add_listing if path.endswith("/") else found.add_file)(path)
+        if path.endswith("config.json"):  # transformers loads the weights beside it where Python does not see
+            for weights in sorted(Path(path).parent.glob("*.safetensors")):
+                found.add_file(weights)
     return found

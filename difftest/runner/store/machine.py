@@ -6,6 +6,7 @@ import contextlib
 import os
 import platform
 import re
+import shutil
 import subprocess
 from collections.abc import Mapping
 from functools import cache
@@ -25,6 +26,8 @@ _IRRELEVANT = re.compile(
 )
 """All others count, since a plugin or a patch can read any. The interpreter that one names counts by itself."""
 _PROCESSOR = re.compile(r"^(?:model name|flags|Features|CPU part)\s*:.*$", re.MULTILINE)
+_COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++", "nvcc", "ptxas", "hipcc")
+"""Engines build kernels as they run."""
 _DRIVERS = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version", "/opt/rocm/.info/version")
 
 
@@ -39,6 +42,10 @@ def fingerprint(env: Mapping[str, str]) -> Fingerprint:
     gpus = devices.visible_gpus(env)
     found.add(environment, _system(), gpus, _gpu_models() if gpus else None)
     found.add_installed("/etc/ld.so.cache")  # rewritten whenever a system library is installed
+    toolkits = [f"{environment[name]}/bin" for name in ("CUDA_HOME", "CUDA_PATH", "ROCM_PATH") if name in environment]
+    for folders in (environment.get("PATH"), *toolkits, "/usr/local/cuda/bin"):
+        for compiler in filter(None, (shutil.which(name, path=folders) for name in _COMPILERS)):
+            found.add_installed(compiler)
     for folder in filter(None, environment.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
         for path in next(walk(folder, lambda subfolder: False), []):
             found.add_installed(path)

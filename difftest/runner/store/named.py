@@ -25,21 +25,31 @@ def fingerprint(setup: Setup) -> Fingerprint:
     found = Fingerprint()
     if setup.patch:
         file = Path(setup.patch.rpartition(":")[0])
-        # What else it reads is noted as it runs, but safetensors opens its files where Python does not see.
+        # What else it reads is noted as it runs, by absolute paths, which are others from another folder.
+        found.add(str(Path.cwd()))
         for path in (file, *sorted(file.parent.glob("*.safetensors"))):
             found.add_file(path)
     for name, value in _texts("", setup.args):
-        if not _add(found, name, value) and (_REMOTE.fullmatch(value) or _NAMES_A_MODEL.fullmatch(name)):
+        if not add(found, name, value) and (_REMOTE.fullmatch(value) or _NAMES_A_MODEL.fullmatch(name)):
             found.blind = f'"{name}" in the args names something that is not on this disk'
+        for part in _parts(value):
+            if os.path.isfile(part) or ("/" in part.strip("/") and part != value):  # noqa: PTH113
+                add(found, name, part)
     for name, value in machine.variables(setup.env).items():
         folders = (name in setup.env or _OF_AN_ENGINE.fullmatch(name)) and not _NO_INPUT.fullmatch(name)
-        for part in {value: None} | dict.fromkeys(re.split(f"[{os.pathsep} ]", value)):
+        for part in _parts(value):
             if folders or os.path.isfile(part):  # noqa: PTH113 (Path's raises on a long text)
-                _add(found, name, part)
+                add(found, name, part)
     return found
 
 
-def _add(found: Fingerprint, name: str, value: str) -> bool:
+def _parts(value: str) -> list[str]:
+    """All in a text that could be a path: in a list, in JSON, after "name=", or before ":function"."""
+    pieces = [value, *re.split(r"""[:,;="']""", value), *re.split(r"""[:,;="'\s]""", value)]
+    return [os.path.expanduser(piece) for piece in dict.fromkeys(pieces) if piece]  # noqa: PTH111
+
+
+def add(found: Fingerprint, name: str, value: str) -> bool:
     """Whether `value` is a path that exists."""
     path = os.path.expanduser(value)  # noqa: PTH111 (Path's raises on ~nobody)
     if not os.path.exists(path):  # noqa: PTH110

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 from itertools import chain
@@ -12,7 +13,9 @@ from pathlib import Path
 from difftest.runner.store.fingerprint import Fingerprint, walk
 
 _INSTALLED = ("site-packages", "dist-packages")
-_CODE = (".py", ".pyc", ".so", ".dylib", ".pth")
+_CODE = re.compile(r".*\.(py|pyc|pyx|pth|c|cc|cpp|cu|cuh|h|hpp|hip|inl|ptx|cubin|dylib|so(\.\d+)*)")
+"""With what an engine compiles as it runs."""
+_LIBRARY = re.compile(r".*\.(dylib|so(\.\d+)*)")
 _ABOUT_A_PACKAGE = (".dist-info", ".egg-info")
 
 # An editable install can be found through an import hook, and then lies under no entry of sys.path.
@@ -30,7 +33,8 @@ for entry in sys.path:
             names.update(open(listed).read().split() if os.path.exists(listed) else ())
 specs = [util.find_spec(name) for name in sorted(names) if name.isidentifier()]
 packages = [path for spec in specs if spec for path in spec.submodule_search_locations or [spec.origin] if path]
-print("\\n" + json.dumps([sys.version, sysconfig.get_path("stdlib"), sys.path, projects, packages]))
+path, prefixes = [os.path.abspath(entry) for entry in sys.path], sorted({sys.prefix, sys.base_prefix})
+print("\\n" + json.dumps([sys.version, sysconfig.get_path("stdlib"), path, prefixes, projects, packages]))
 """
 
 
@@ -46,9 +50,12 @@ def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerpri
             timeout=120,
             check=True,
         )
-        version, standard, path, projects, packages = json.loads(answer.stdout.splitlines()[-1])
+        version, standard, path, prefixes, projects, packages = json.loads(answer.stdout.splitlines()[-1])
         found.add(str(python), version, path)
         found.add_installed(str(python))
+        for prefix in prefixes:  # where conda keeps what its packages link to
+            for file in next(walk(f"{prefix}/lib", lambda folder: False), []):
+                found.add_installed(file)
         if not any(Path(location).exists() for location in packages):
             found.blind = f"{python} does not say where {package} lies"
         for location in packages:
@@ -75,12 +82,16 @@ def _add_installed(found: Fingerprint, root: str, done: set[str]) -> None:
 def _add_checkout(found: Fingerprint, root: str, done: set[str]) -> None:
     """Its packages whole, and only the code of the rest, where reports and logs come and go."""
 
-    def importable(folder: str) -> bool:
-        name = Path(folder).name
-        return (name.isidentifier() or name.endswith(_ABOUT_A_PACKAGE)) and not Path(folder, "pyvenv.cfg").exists()
+    def of_the_project(folder: str) -> bool:
+        return not Path(folder).name.startswith(".") and not Path(folder, "pyvenv.cfg").exists()
 
     def enter(folder: str) -> bool:
-        if folder in done or not importable(folder):
+        if folder in done or not of_the_project(folder):
+            return False
+        if not (Path(folder).name.isidentifier() or folder.endswith(_ABOUT_A_PACKAGE)):
+            # No import leads here, but an extension's link or a build tool's hook can, as to build/lib.linux-x86_64.
+            for path in filter(_LIBRARY.fullmatch, chain.from_iterable(walk(folder, of_the_project))):
+                found.add_file(path)
             return False
         whole = folder.endswith(_ABOUT_A_PACKAGE) or Path(folder, "__init__.py").exists()
         if whole:
@@ -89,5 +100,5 @@ def _add_checkout(found: Fingerprint, root: str, done: set[str]) -> None:
 
     for files in walk(root, enter):
         for path in files:
-            if path.endswith(_CODE):
+            if _CODE.fullmatch(path):
                 found.add_file(path)
