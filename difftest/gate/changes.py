@@ -18,6 +18,7 @@ SCHEDULING_SLACK = 0.1
 GROWTH, LEAST_MARGIN = 2.0, 0.2
 """Error has grown if it is this many times the baseline's, and at least this share of its limit."""
 _LISTED = 3
+_REUSED = "Judged from a stored trace, and not run afresh. For a release, run with --no-cache or --difftest-no-cache."
 _ORDER: tuple[Level, ...] = ("failure", "error", "warning", "note")
 
 
@@ -38,6 +39,12 @@ def weigh(baseline: Baseline, results: Sequence[CaseResult]) -> list[Change]:
         Change(level, code, *key, message)
         for key in sorted(baseline.keys() | entries.keys())
         for level, code, message in _remarks(baseline.get(key), entries.get(key), reasons.get(key))
+    ]
+    changes += [
+        Change("note", "reused", case.id, engine.name, _REUSED)
+        for case in results
+        for engine in case.engines
+        if engine.reused
     ]
     return sorted(changes, key=lambda change: _ORDER.index(change.level))
 

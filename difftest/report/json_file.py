@@ -15,7 +15,7 @@ from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult
 from difftest.report.folder import write_text
 from difftest.report.results import UNFINISHED, GateOutcome, ReportedCase
-from difftest.report.shards import Shard
+from difftest.report.shards import FinishedShard, Shard, finished
 
 FORMAT = 1
 FILE_NAME = "report.json"
@@ -61,7 +61,7 @@ def read_report(path: Path) -> list[CaseResult]:
     return read_part(path)[0]
 
 
-def read_part(path: Path) -> tuple[list[CaseResult], Shard | None]:
+def read_part(path: Path) -> tuple[list[CaseResult], FinishedShard | None]:
     """As `read_report`, with the shard that it is, if it is one."""
     path = path / FILE_NAME if path.is_dir() else path
     try:
@@ -84,4 +84,5 @@ def read_part(path: Path) -> tuple[list[CaseResult], Shard | None]:
             raise BadUsage(f"{path}: its run ended before {case.id} was tested. Run it again.")
     if shard and not (1 <= shard.index <= shard.count and len(results) == shard.size):
         raise BadUsage(f"{path}: its {len(results)} runs are not the whole of shard {shard}. Run it again.")
-    return results, shard
+    arguments = next((case.arguments for case in results if isinstance(case, ReportedCase)), [])
+    return results, finished(shard, arguments) if shard else None

@@ -5,13 +5,17 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
+from difftest import __version__
 from difftest.errors import BadUsage
 
 Run = tuple[str, str | None]
 """A case's name and a dtype. Neither depends on where the repository is checked out."""
 _LISTED = 10
+_MAY_DIFFER = ("--dtype", "--engines", "--timeout", "--inputs", "--reference-model")
+"""The first two are compared in another way, and the last two take paths, which differ between machines."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +26,7 @@ class Shard:
     runs: int
     """In all the shards together."""
     digest: str
-    """Of the list of those runs."""
+    """Of the list of those runs, and of difftest's version."""
     engines: list[str]
     """The set-ups of those runs. A matrix may hold one whole set of shards for each choice of them."""
 
@@ -39,6 +43,18 @@ class Shard:
         return f"Shard {self} is empty: there are more shards than runs ({self.runs})."
 
 
+@dataclass(frozen=True, kw_only=True)
+class FinishedShard(Shard):
+    flags: list[str] | None
+    """Those that it ran with, and that every shard must share. None if its report does not say."""
+
+
+def finished(shard: Shard, arguments: Sequence[str]) -> FinishedShard:
+    """`arguments` repeat any one of its runs: a target, and then flags."""
+    flags = [word for before, word in pairwise(arguments) if before not in _MAY_DIFFER and word not in _MAY_DIFFER]
+    return FinishedShard(**vars(shard), flags=flags if arguments else None)
+
+
 def parse(text: str, flag: str) -> tuple[int, int]:
     found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip(), re.ASCII)
     if not found or not 1 <= int(found[1]) <= int(found[2]):
@@ -49,14 +65,15 @@ def parse(text: str, flag: str) -> tuple[int, int]:
 def divide(runs: Iterable[Run], engines: Iterable[str], index: int, count: int) -> tuple[Shard, set[Run]]:
     """Dealt out in turn by name, so that neighbours, which tend to cost alike, are spread."""
     ordered = sorted(set(runs), key=lambda run: (run[0], run[1] or ""))
-    digest = hashlib.sha256(json.dumps(ordered).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(json.dumps([__version__, ordered]).encode()).hexdigest()[:16]
     shard = Shard(index=index, count=count, runs=len(ordered), digest=digest, engines=sorted(set(engines)))
     return shard, set(ordered[index - 1 :: count])
 
 
-def check_whole(reports: Sequence[tuple[Path, Shard]]) -> None:
+def check_whole(reports: Sequence[tuple[Path, FinishedShard]]) -> None:
     """Raises unless these are all the shards of one batch, each once."""
     sets: dict[tuple[str, ...], dict[int, Path]] = {}
+    asked: dict[tuple[str, ...], tuple[Path, list[str]]] = {}
     for path, shard in reports:
         first_path, first = reports[0]
         if shard.count != first.count:
@@ -64,12 +81,17 @@ def check_whole(reports: Sequence[tuple[Path, Shard]]) -> None:
         if (shard.digest, shard.runs) != (first.digest, first.runs):
             raise BadUsage(
                 f"{first_path} and {path} are shards of different lists of cases. "
-                "Give every job the same commit, targets and dtypes."
+                "Give every job the same commit, targets, dtypes and version of difftest."
             )
         seen = sets.setdefault(tuple(shard.engines), {})
         if shard.index in seen:
             raise BadUsage(f"{seen[shard.index]} and {path} are both shard {shard}. Give each shard once.")
         seen[shard.index] = path
+        if shard.flags is not None:
+            other, flags = asked.setdefault(tuple(shard.engines), (path, shard.flags))
+            if flags != shard.flags:
+                theirs, ours = (" ".join(words) or "no flags" for words in (flags, shard.flags))
+                raise BadUsage(f"{other} ran with {theirs}, and {path} with {ours}. Give every job the same flags.")
     for engines, seen in sets.items():
         count = reports[0][1].count
         if absent := count - len(seen):

@@ -88,11 +88,16 @@ def test_shards_merge_into_the_whole(project, command, count):
 
 
 @pytest.mark.parametrize("update", [(), ("--update",)])
-def test_anything_but_one_whole_set_is_refused(project, update):
+def test_anything_but_one_whole_set_is_refused(project, update, monkeypatch):
     shards(6)
     shards(2, name="half")
     shards(2, "--dtype", "fp16", name="other")
     shards(2, "--engines", "vllm", name="vllm")
+    shards(2, "--layers", "1", "--timeout", "5", name="short")
+    shards(2, "--served", name="served")
+    with monkeypatch.context() as older:
+        older.setattr("difftest.report.shards.__version__", "0.0.1")
+        shards(2, name="older")
     shutil.copytree("half1", "copy")
     shutil.copytree("half2", "cut")
     Path("cut/report.json").write_text(json.dumps(report("cut") | {"cases": report("cut")["cases"][:1]}))
@@ -104,6 +109,9 @@ def test_anything_but_one_whole_set_is_refused(project, update):
         "half1 half2 half1": "both shard 1/2",
         "half1 s2": "the same N",
         "half1 other2": "different lists of cases",
+        "half1 older2": "version of difftest",
+        "half1 short2": "half1 ran with no flags, and short2 with --layers 1[.]",
+        "served1 half2": "served1 ran with --served, and half2 with no flags",
         "half1 vllm2": "lacks shard 2/2 for sglang, vllm",
         "half1 cut": "not the whole of shard 2/2",
     }
@@ -116,6 +124,15 @@ def test_anything_but_one_whole_set_is_refused(project, update):
 def test_a_matrix_of_engines_and_shards(project):
     folders = [folder for name in ("vllm", "sglang") for folder in shards(2, "--engines", name, name=name)]
     assert difftest(*GATE, "--from", *folders).exit_code == 0
+
+
+def test_the_gate_says_which_results_were_reused(project):
+    folders, content = shards(2), report("s2")
+    content["cases"][0]["engines"][0]["reused"] = "2030-01-01T00:00:00+00:00"
+    Path("s2/report.json").write_text(json.dumps(content))
+    done = difftest(*GATE, "--out", "all", "--from", *folders)
+    assert (done.exit_code, "a-float32, vllm: Judged from a stored trace" in done.stdout) == (0, True)
+    assert [(change["level"], change["code"]) for change in report("all")["gate"]["changes"]] == [("note", "reused")]
 
 
 def test_a_gate_on_one_shard_misses_its_own_and_what_was_deleted(project):
