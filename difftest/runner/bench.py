@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -75,4 +76,6 @@ def in_words(error: Exception) -> str:
 
 
 def _file_name(name: str) -> str:
-    return re.sub(r"[^\w.+=-]", "_", name).lstrip(".")[:120] or "_"
+    """Runs that overlap must not share a log: what their processes leave for the driver lies beside it."""
+    safe = re.sub(r"[^\w.+=-]", "_", name).lstrip(".")[:120] or "_"
+    return safe if safe == name else f"{safe}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}"

@@ -87,14 +87,14 @@ class Workers:
         self._logs, self._importable = logs, importable
         self._started = 0
         self._workers: dict[tuple[object, ...], Worker] = {}
-        self._lock, self._cut_off = threading.RLock(), False
+        self._lock, self._cut_off, self._closed = threading.RLock(), False, False
         expose_difftest(importable, PLUGINS)
 
     def get(self, python: Path, engine: str, env: Mapping[str, str]) -> Worker:
         """Returns at once. The engine is imported in the background."""
         key = (python, engine, *sorted(env.items()))
         with self._lock:
-            if self._cut_off:
+            if self._cut_off or self._closed:
                 raise CouldNotTest("The run was stopped.")
             worker = self._workers.pop(key, None)
             if worker is None or not worker.alive:
@@ -129,18 +129,23 @@ class Workers:
         """Ends every session and starts none, so that the threads which wait for them return."""
         with self._lock:
             self._cut_off = True
-            for session in (session for worker in self._workers.values() for session in worker.sessions):
-                session.end()
-            self.close()
+            self._end_all()
         try:
             yield
         finally:
             self._cut_off = False
 
     def close(self) -> None:
+        """For good: a thread that a second Ctrl-C has left behind must not start another engine."""
         with self._lock:
-            while self._workers:
-                self._workers.popitem()[1].close()
+            self._closed = True
+            self._end_all()
+
+    def _end_all(self) -> None:
+        for session in (session for worker in self._workers.values() for session in worker.sessions):
+            session.end()
+        while self._workers:
+            self._workers.popitem()[1].close()
 
 
 def _adapter(engine: str) -> str:
