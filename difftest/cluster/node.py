@@ -36,7 +36,8 @@ def run(case: Case, dtype: str | None, sent: list[parcels.Parcel], terms: Terms)
     short_id = ray.get_runtime_context().get_node_id()[:8]
     name = f"the Ray node {short_id} ({socket.gethostname()})"
     if code_digest() != terms.code:
-        return Answer(CouldNotTest(f"On {name}, {PACKAGE} hides the difftest that was sent. Remove it."), {})
+        fix = "If difftest was edited as the run began, run it again. Or else remove that copy, which hides it."
+        return Answer(CouldNotTest(f"On {name}, {PACKAGE} is not the difftest that the run began with. {fix}"), {})
     desk, secrets = _desk(), terms.secrets([case])
     logs = terms.out / "logs" / f"node-{short_id}"
     back = {desk.logs: logs}

@@ -60,6 +60,10 @@ class LocalCluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             # Without this, Ray finds a machine's address by opening a socket towards a public name server.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            # The rest of the suite loads the machine. Ray is neither to kill a worker for that, nor to stop waiting.
+            "RAY_memory_monitor_refresh_ms": "0",
+            "RAY_worker_register_timeout_seconds": "180",
+            "RAY_agent_register_timeout_ms": "180000",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
