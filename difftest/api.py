@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from difftest.case import Overrides, load_targets
+from difftest.case import Case, Overrides, load_targets
 from difftest.errors import DifftestError, ExitCode
 from difftest.findings import exit_code
 from difftest.report.files import write_reports
-from difftest.report.folder import make_folder
+from difftest.report.folder import held_folder
 from difftest.report.json_file import to_json
 from difftest.report.results import reported, untested
 from difftest.report.secrets import Secrets
@@ -45,7 +45,12 @@ def run(
     """As `difftest run`, but it prints and installs nothing. A bad target or case raises `DifftestError`."""
     overrides = Overrides(engines=[engines] if isinstance(engines, str) else list(engines))
     cases = load_targets([os.fspath(target) for target in targets], overrides)
-    folder, secrets = make_folder(None if out is None else Path(out), Path.cwd()), Secrets(cases)
+    with held_folder(None if out is None else Path(out), Path.cwd()) as folder:
+        return _run(cases, overrides, folder, cache=cache)
+
+
+def _run(cases: list[Case], overrides: Overrides, folder: Path, *, cache: bool) -> Report:
+    secrets = Secrets(cases)
     runs = [(case, dtype) for case in cases for dtype in case.dtypes]
     results = [secrets.hide(reported(untested(case, dtype), case, dtype, overrides)) for case, dtype in runs]
     write_reports(folder, results)

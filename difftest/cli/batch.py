@@ -3,8 +3,10 @@
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from difftest.case import Case, Setup, load_targets
 from difftest.case.text_file import shown
@@ -15,7 +17,7 @@ from difftest.errors import BadUsage, DifftestError, ExitCode
 from difftest.findings import CaseResult, exit_code
 from difftest.report import shards, terminal, wording
 from difftest.report.files import finish_reports, write_reports
-from difftest.report.folder import make_folder
+from difftest.report.folder import held_folder
 from difftest.report.json_file import write_report
 from difftest.report.progress import Progress
 from difftest.report.results import GateOutcome, ReportedCase, reported, untested
@@ -25,6 +27,8 @@ from difftest.runner import Runner, environments
 
 
 class Batch:
+    """Holds its folder, `out`, while it is entered."""
+
     def __init__(
         self,
         targets: list[str],
@@ -42,7 +46,7 @@ class Batch:
         self._missing: set[str] = set()
         self._overrides = replace(flags.overrides(), available=self._available)
         cases = load_targets(targets, self._overrides)
-        self.out, self.secrets = make_folder(out, Path.cwd()), Secrets(cases)
+        self._asked, self._held, self.secrets = out, ExitStack(), Secrets(cases)
         self._runs = [(case, dtype) for case in cases for dtype in case.dtypes]
         self.shard: shards.Shard | None = None
         self.own = self._all = {(case.name, dtype) for case, dtype in self._runs}
@@ -56,6 +60,13 @@ class Batch:
         self._bad_usage = False
         # The runner reports progress from its own threads, while this one prints results.
         self._screen = threading.RLock()
+
+    def __enter__(self) -> Self:
+        self.out = self._held.enter_context(held_folder(self._asked, Path.cwd()))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._held.close()
 
     @property
     def elsewhere(self) -> set[shards.Run]:

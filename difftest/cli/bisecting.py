@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from difftest.errors import BadUsage, DifftestError, ExitCode
 from difftest.findings import CaseResult, Verdict, exit_code
 from difftest.report import terminal
 from difftest.report.files import write_reports
-from difftest.report.folder import make_folder, write_text
+from difftest.report.folder import held_folder, write_text
 from difftest.report.json_file import FILE_NAME, read_report, to_json
 from difftest.report.progress import Progress
 from difftest.report.results import named, untested
@@ -30,9 +31,11 @@ __all__ = ["Request", "carry_out"]
 
 
 def carry_out(request: Request, flags: CaseFlags, out: Path | None) -> int:
-    command = _Command(request, flags)
+    held = ExitStack()
+    command = _Command(request, flags, held)
     try:
-        return command.run(out)
+        with held:
+            return command.run(out)
     except DifftestError as error:
         command.complain(str(error))
         code = error.exit_code
@@ -44,8 +47,8 @@ def carry_out(request: Request, flags: CaseFlags, out: Path | None) -> int:
 
 
 class _Command:
-    def __init__(self, request: Request, flags: CaseFlags) -> None:
-        self._request, self._flags, self._secrets = request, flags, Secrets([])
+    def __init__(self, request: Request, flags: CaseFlags, held: ExitStack) -> None:
+        self._request, self._flags, self._held, self._secrets = request, flags, held, Secrets([])
         self._stdout, self._stderr, self._progress = Screen(sys.stdout), Screen(sys.stderr), Progress(sys.stderr)
 
     def run(self, out: Path | None) -> int:
@@ -128,7 +131,7 @@ class _Command:
             self._stdout.show(terminal.case_view(result, unicode=self._stdout.unicode))
 
     def _folder(self, out: Path | None) -> Path:
-        folder = make_folder(out, Path.cwd())
+        folder = self._held.enter_context(held_folder(out, Path.cwd()))
         for name in (repro.FILE_NAME, wording.FILE_NAME):  # an earlier search's, which would pass for this one's
             if (folder / name).resolve() != Path(self._request.target).resolve():
                 (folder / name).unlink(missing_ok=True)

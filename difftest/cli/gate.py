@@ -1,6 +1,7 @@
 """`difftest gate`."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,7 +39,7 @@ def gate(
     from difftest.case import is_case_file
     from difftest.cli.batch import Batch, close
     from difftest.gate import read_baseline, share_of
-    from difftest.report.folder import make_folder
+    from difftest.report.folder import held_folder
 
     if not targets and not reports:
         raise BadUsage("difftest gate needs a TARGET to run, or --from and the reports of finished runs.")
@@ -47,18 +48,21 @@ def gate(
     if update and shard is not None and not reports:
         raise BadUsage("--update with --shard would record only a part. Run the shards, then use --update with --from.")
     known = read_baseline(baseline, may_be_new=update)
-    if reports:
-        if flags != CaseFlags() or served or shard is not None or ray is not None:
-            raise BadUsage("--from runs nothing, so it takes only --baseline, --update and --out.")
-        results: Sequence[CaseResult] = _finished([*reports, *map(Path, targets or ())])
-        folder, mishap, part = make_folder(out, Path.cwd()), None, None
-    else:
-        batch = Batch(targets or [], flags, out, served=served, shard=shard, ray=ray)
-        mishap = batch.run()
-        folder, results, part = batch.out, batch.results, batch.shard
-        known = share_of(known, batch.own, batch.elsewhere)
-    outcome = _decide(baseline, known, results, mishap, update=update, empty_shard=part is not None and not part.size)
-    close(folder, results, outcome, part)
+    with ExitStack() as held:
+        if reports:
+            if flags != CaseFlags() or served or shard is not None or ray is not None:
+                raise BadUsage("--from runs nothing, so it takes only --baseline, --update and --out.")
+            results: Sequence[CaseResult] = _finished([*reports, *map(Path, targets or ())])
+            folder, mishap, part = held.enter_context(held_folder(out, Path.cwd())), None, None
+        else:
+            batch = held.enter_context(Batch(targets or [], flags, out, served=served, shard=shard, ray=ray))
+            mishap = batch.run()
+            folder, results, part = batch.out, batch.results, batch.shard
+            known = share_of(known, batch.own, batch.elsewhere)
+        outcome = _decide(
+            baseline, known, results, mishap, update=update, empty_shard=part is not None and not part.size
+        )
+        close(folder, results, outcome, part)
     raise typer.Exit(int(outcome.exit_code))
 
 

@@ -21,9 +21,9 @@ def run(
     """
     from difftest.cli.batch import Batch, close, outcome_of
 
-    batch = Batch(targets, flags, out, served=served, reuse=not no_cache, shard=shard, ray=ray)
-    try:
-        mishap = batch.run()
-    finally:
-        close(batch.out, batch.results, shard=batch.shard)
+    with Batch(targets, flags, out, served=served, reuse=not no_cache, shard=shard, ray=ray) as batch:
+        try:
+            mishap = batch.run()
+        finally:
+            close(batch.out, batch.results, shard=batch.shard)
     raise typer.Exit(int(mishap or outcome_of(batch.results, batch.shard)))

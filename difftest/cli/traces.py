@@ -17,7 +17,8 @@ def capture(targets: Targets, flags: CaseFlags, out: Out = None, shard: ShardFla
     """
     from difftest.cli.capturing import Capturing
 
-    raise typer.Exit(int(Capturing(targets, flags, out, shard=shard).capture()))
+    with Capturing(targets, flags, out, shard=shard) as batch:
+        raise typer.Exit(int(batch.capture()))
 
 
 def compare(
@@ -29,7 +30,7 @@ def compare(
     Exit codes are those of run. A damaged capture is 3.
     """
     from difftest.cli.batch import close, outcome_of
-    from difftest.report.folder import make_folder
+    from difftest.report.folder import held_folder
     from difftest.report.results import with_arguments
     from difftest.report.screen import Screen
     from difftest.report.shards import Shard
@@ -38,8 +39,9 @@ def compare(
 
     results = [with_arguments(saved.judge(case, folder), case.arguments) for case in saved.load(folder)]
     shard = saved.shard_of(folder, Shard)
-    reports, stdout = make_folder(out, Path.cwd()), Screen(sys.stdout)
-    for result in results:
-        stdout.show(case_view(result, unicode=stdout.unicode))
-    close(reports, results, shard=shard)
+    stdout = Screen(sys.stdout)
+    with held_folder(out, Path.cwd()) as reports:
+        for result in results:
+            stdout.show(case_view(result, unicode=stdout.unicode))
+        close(reports, results, shard=shard)
     raise typer.Exit(int(outcome_of(results, shard)))

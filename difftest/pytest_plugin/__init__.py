@@ -48,7 +48,7 @@ def _groups(parser: pytest.Parser) -> list[pytest.OptionGroup]:
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[_FOLDERS] = _case_folders(config)
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Recorder(config), "difftest-recorder")
+        config.pluginmanager.register(Recorder(config, config.stash[_FOLDERS]), "difftest-recorder")
     if (shard := config.getoption("difftest_shard")) is not None:
         from difftest.pytest_plugin.sharding import Sharding
         from difftest.report.shards import parse

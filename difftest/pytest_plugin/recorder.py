@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ import pytest
 
 from difftest.errors import DifftestError, ExitCode
 from difftest.findings import CaseResult, exit_code
-from difftest.report.folder import DEFAULT_PARENT, make_folder, timestamp
+from difftest.report.folder import DEFAULT_PARENT, held_folder, timestamp
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
@@ -30,8 +31,8 @@ SHARD = pytest.StashKey[dict[str, Any]]()
 
 
 class Recorder:
-    def __init__(self, config: pytest.Config) -> None:
-        self.config = config
+    def __init__(self, config: pytest.Config, folders: list[Path]) -> None:
+        self.config, self._folders = config, folders
         self.asked: Path | None = config.getoption("difftest_out")
         self.tests: dict[str, tuple[str, CaseResult]] = {}
         """For each test, the run that it belongs to and its result so far."""
@@ -43,7 +44,25 @@ class Recorder:
 
     @cached_property
     def out(self) -> Path:
-        return make_folder(self.asked, self.config.invocation_params.dir if self.asked else self.config.rootpath)
+        """Held until pytest ends, also on behalf of pytest-xdist's workers."""
+        self.config.add_cleanup((held := ExitStack()).close)
+        base = self.config.invocation_params.dir if self.asked else self.config.rootpath
+        return held.enter_context(held_folder(self.asked, base))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        """A worker writes logs without waiting for this process, so the folder is held before it gets a case."""
+        if self.config.getoption("difftest_out") and any(map(self._may_be_case, ids)):
+            try:
+                _ = self.out
+            except DifftestError as error:
+                pytest.exit(str(error), returncode=error.exit_code)
+
+    def _may_be_case(self, nodeid: str) -> bool:
+        root, file = self.config.rootpath, nodeid.partition("::")[0]
+        # Outside pytest's root, an id starts from the argument that led to the file, and may not name it at all.
+        within = ((root / file).is_relative_to(folder) or not folder.is_relative_to(root) for folder in self._folders)
+        return (file in ("", ".") or file.lower().endswith((".yaml", ".yml"))) and any(within)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

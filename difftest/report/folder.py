@@ -1,6 +1,10 @@
 """The folder that a run writes to."""
 
+import fcntl
 import itertools
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 
@@ -12,6 +16,26 @@ DEFAULT_PARENT = "reports"
 
 def timestamp() -> str:
     return datetime.now().strftime("%Y-%m-%dT%H-%M-%S")
+
+
+@contextmanager
+def held_folder(out: Path | None, base: Path) -> Iterator[Path]:
+    """As `make_folder`, and no other run may write to it until this one leaves it or dies."""
+    folder = make_folder(out, base)
+    with ExitStack() as held:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Closing is not enough once the caller has forked: the child's copy would keep the lock.
+            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        except BlockingIOError:
+            raise BadUsage(
+                f"Another run of difftest is writing to {folder}. Wait for it, or name another folder for the report."
+            ) from None
+        except OSError:
+            pass  # some network file systems cannot lock a folder, which is no reason to refuse a run
+        yield folder
 
 
 def make_folder(out: Path | None, base: Path) -> Path:
