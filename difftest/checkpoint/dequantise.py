@@ -26,7 +26,7 @@ from difftest.checkpoint.schemes import (
     scheme_for,
     weight_of,
 )
-from difftest.errors import CouldNotTest
+from difftest.errors import CouldNotTest, stop_if_exhausted
 
 Parts = dict[str, torch.Tensor]
 """One weight's tensors, by what follows the module's name."""
@@ -90,6 +90,7 @@ def _float32(
     except UnknownLayout as layout:
         raise CouldNotTest(f"{folder}: difftest cannot dequantise {weight}. It does not know {layout}.") from layout
     except (KeyError, RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
+        stop_if_exhausted(error)
         raise CouldNotTest(
             f"{folder}: the tensors of {weight} do not fit the quantisation config. `difftest check` says how."
         ) from error

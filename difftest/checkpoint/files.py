@@ -19,7 +19,7 @@ from difftest.checkpoint.folder import (
 )
 from difftest.checkpoint.layers import in_first_layers, layer_count, text_section
 from difftest.checkpoint.safetensors_file import DamagedFile, TensorHeader, read_header
-from difftest.errors import BadUsage, CouldNotTest
+from difftest.errors import BadUsage, CouldNotTest, stop_if_exhausted
 
 __all__ = ["TensorHeader", "fetch", "headers", "local_folder", "read_config", "stored_dtype"]
 
@@ -59,6 +59,7 @@ def local_folder(model: str) -> Path | None:
         if path.is_file():
             raise BadUsage(f"{model} is a file. Name the checkpoint's folder, which holds {CONFIG}.")
     except OSError as error:
+        stop_if_exhausted(error)
         raise BadUsage(f"{model}: {error.strerror}.") from error
     if model.startswith((".", "/", "~")):
         raise BadUsage(f"{model}: no such folder.")

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from difftest.errors import stop_if_exhausted
+
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -19,6 +21,7 @@ def read_json(path: Path) -> dict[str, Any]:
         text = path.read_text(encoding="utf-8")
         content = json.loads(text)
     except OSError as error:
+        stop_if_exhausted(error)
         raise ValueError(f"cannot be read: {error.strerror}") from error
     except json.JSONDecodeError as error:
         if text.startswith("version https://git-lfs"):

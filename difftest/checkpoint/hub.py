@@ -18,7 +18,7 @@ from huggingface_hub.utils import (
 
 from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.safetensors_file import DamagedFile, TensorHeader, read_header
-from difftest.errors import BadUsage, CouldNotTest, DifftestError
+from difftest.errors import BadUsage, CouldNotTest, DifftestError, stop_if_exhausted
 
 _SMALL_FILE = 100_000
 
@@ -109,5 +109,6 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
             f'"{model}" is neither a folder nor a model on the hub. If it is private, run `hf auth login`.'
         ) from error
     except Exception as error:  # the HTTP library, and so its exceptions, differ between huggingface_hub releases
+        stop_if_exhausted(error)
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise Unreachable(f'"{model}" is not a folder, and could not be fetched from the hub: {cause}') from error

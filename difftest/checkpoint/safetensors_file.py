@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from difftest.errors import stop_if_exhausted
+
 LENGTH = struct.Struct("<Q")
 LARGEST_HEADER = 100_000_000  # the format's own limit
 LFS_POINTER = b"version https://git-lfs"
@@ -47,6 +49,7 @@ def read_header(path: Path, name: str | None = None) -> dict[str, TensorHeader]:
         entries, start = _entries(path)
         size = path.stat().st_size
     except OSError as error:
+        stop_if_exhausted(error)
         raise DamagedFile("unreadable-file", f"cannot be read: {error.strerror}") from error
     tensors = {key: TensorHeader(tuple(e["shape"]), e["dtype"], name or path.name) for key, e in entries.items()}
     promised = start + max((entry["data_offsets"][1] for entry in entries.values()), default=0)

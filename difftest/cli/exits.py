@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from typer.core import TyperGroup
 
-from difftest.errors import DifftestError, ExitCode
+from difftest.errors import DifftestError, ExitCode, exhaustion_in
 
 
 class Stopped(KeyboardInterrupt):
@@ -43,6 +43,8 @@ def run_and_exit(app: Callable[..., Any]) -> None:
 
 
 def unforeseen() -> str:
+    if exhausted := exhaustion_in(sys.exception()):
+        return str(exhausted)
     return traceback.format_exc() + "This is a fault in difftest, and says nothing about the checkpoint."
 
 

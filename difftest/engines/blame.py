@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import inspect
 import linecache
 import os
@@ -16,20 +15,6 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LIBRARIES = ("torch", "numpy", "safetensors", "pydantic")
 """They serve both sides, so what they raise is their caller's."""
 _SUBSTITUTE = re.compile(r"difftest\.engines\.(\w+\.cpu|triton_interpreter)\b")
-_EXHAUSTED = (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT)
-# Allocators, safetensors and the engines' own checks raise no type of their own for these.
-_EXHAUSTION = re.compile(
-    "|".join(map(os.strerror, _EXHAUSTED))
-    + r"|out of memory|bad_alloc|ALLOC_FAILED|(not enough|insufficient|no available) (\w+ )?memory|free memory on",
-    re.IGNORECASE,
-)
-
-
-def is_exhaustion(error: BaseException) -> bool:
-    if isinstance(error, OSError) and error.errno is not None:
-        return error.errno in _EXHAUSTED
-    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return named or bool(_EXHAUSTION.search(str(error)))
 
 
 def package(frame: FrameType) -> str:

@@ -15,9 +15,8 @@ from types import FrameType
 from typing import Any, Literal
 
 from difftest.engines import TRACE_VARIABLE, blame
-from difftest.engines.blame import is_exhaustion
 from difftest.engines.last_words import LastWords
-from difftest.errors import DifftestError
+from difftest.errors import DifftestError, is_exhaustion
 from difftest.findings import Phase
 from difftest.trace import records
 from difftest.trace.capture import Crash

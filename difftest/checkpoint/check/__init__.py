@@ -17,7 +17,7 @@ def check(
     reference_model: str | None = None,
     trust_remote_code: bool = False,
 ) -> CheckResult:
-    """Raises only if ``model`` or ``reference_model`` cannot be found. A malformed checkpoint gives findings."""
+    """Raises only if a model cannot be found, or memory or disk runs out. A malformed checkpoint gives findings."""
     from difftest.checkpoint.contents import read_contents
 
     contents = read_contents(model, revision)

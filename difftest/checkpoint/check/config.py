@@ -16,7 +16,7 @@ from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.fit.blueprint import draw
 from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.keys import leaves
-from difftest.errors import CouldNotTest
+from difftest.errors import CouldNotTest, stop_if_exhausted
 
 _READ_BY_LOADERS = (
     CONFIG,
@@ -60,6 +60,7 @@ def _build(subject: Subject, result: CheckResult) -> None:
     try:
         subject.blueprint = draw(subject.contents, subject.trust_remote_code)
     except CouldNotTest as reason:
+        stop_if_exhausted(reason)
         if not config.get("auto_map"):
             close = difflib.get_close_matches(config["model_type"], transformers.CONFIG_MAPPING.keys(), 1, 0.85)
             hint = f'Did you mean "{close[0]}"?' if close and close[0] != config["model_type"] else ""
@@ -67,6 +68,7 @@ def _build(subject: Subject, result: CheckResult) -> None:
             result.not_installed("unknown-architecture", *lines, file=CONFIG, key="model_type")
         result.gap(f"{_UNCHECKED}. {reason}")
     except Exception as error:  # config classes and constructors reject settings with exceptions of every type
+        stop_if_exhausted(error)
         cause = first_line(error)
         if isinstance(error, ImportError) or config.get("auto_map"):
             # The checkpoint's own code may want other packages, or take settings that transformers' class does not.

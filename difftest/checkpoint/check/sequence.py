@@ -18,6 +18,7 @@ from difftest.checkpoint.check.tensors import check_tensors
 from difftest.checkpoint.check.tokenizer import check_tokenizer
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import CONFIG
+from difftest.errors import stop_if_exhausted
 
 _CHECKS = {
     "weight files": check_shards,
@@ -45,6 +46,7 @@ def run_checks(
             try:
                 run(subject, result)
             except Exception as error:  # a value of the wrong type may be anywhere, and must not cost the other checks
+                stop_if_exhausted(error)
                 result.gap(f"The {topic} could not be checked: {first_line(error)}")
     result.findings.sort(key=lambda finding: finding.severity != "error")
     return result

@@ -11,6 +11,7 @@ from difftest.checkpoint.check.result import CheckResult
 from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.check.tokenizer import SETTINGS, special_token
 from difftest.checkpoint.contents import Contents
+from difftest.errors import stop_if_exhausted
 
 _OWN_FILE = "chat_template.jinja"
 _QUESTION = "Where is the harbour?"
@@ -63,6 +64,7 @@ def _rendering_problem(compiled: Any, contents: Contents) -> str | None:
                 messages=[{"role": "user", "content": content}], add_generation_prompt=True, **tokens
             )
         except Exception as error:  # a template may raise anything
+            stop_if_exhausted(error)
             problems.append(f"fails: {first_line(error)}")
             continue
         if _QUESTION in text:

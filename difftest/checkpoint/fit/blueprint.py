@@ -15,7 +15,7 @@ from difftest.checkpoint.architecture import Route, Router, meta_model, model_cl
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.layers import TOWER, layer_count
 from difftest.checkpoint.patterns import numbers
-from difftest.errors import CouldNotTest
+from difftest.errors import CouldNotTest, stop_if_exhausted
 
 Slot = tuple[str, str | None, int | None]
 """A parameter, which of a converter's sources, and which expert: the place of one stored tensor."""
@@ -149,5 +149,6 @@ def _as_saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:
         from transformers.core_model_loading import revert_weight_conversion
 
         return revert_weight_conversion(model, {name: tensor.detach() for name, tensor in state.items()})
-    except Exception:  # transformers 4 converts nothing, and a few converters have no reverse
+    except Exception as error:  # transformers 4 converts nothing, and a few converters have no reverse
+        stop_if_exhausted(error)
         return state

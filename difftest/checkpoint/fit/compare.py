@@ -17,6 +17,7 @@ from difftest.checkpoint.keys import leaves
 from difftest.checkpoint.layers import DRAFT, DRAFT_COUNT, layer_count, text_layers
 from difftest.checkpoint.patterns import in_order
 from difftest.checkpoint.schemes import is_cache_scale
+from difftest.errors import stop_if_exhausted
 
 _DERIVED = re.compile(
     r"(^|\.)(\w*inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|num_batches_tracked)$"
@@ -122,7 +123,8 @@ def _converts(blueprint: Blueprint, routes: dict[str, Route], weights: Mapping[s
         made = converter.convert(first.targets[0], model=blueprint.model, config=blueprint.model.config)
         shapes = {name: (value[0] if isinstance(value, list) else value).shape for name, value in made.items()}
         return all(shapes[target] == blueprint.state[target].shape for target in first.targets)
-    except Exception:  # it fails on these shapes when loading, too
+    except Exception as error:  # it fails on these shapes when loading, too
+        stop_if_exhausted(error)
         return False
 
 

@@ -23,6 +23,7 @@ from difftest.checkpoint.layers import (
     text_path,
 )
 from difftest.checkpoint.patterns import by_pattern, numbers, pattern
+from difftest.errors import stop_if_exhausted
 
 Fault = tuple[str, str, int]
 
@@ -110,7 +111,8 @@ class _Trial:
             return cls(blueprint, weights, fit)
         try:
             cut = blueprint.rebuilt(keep_layers(blueprint.raw, range(depth), count))
-        except Exception:  # this family cannot do without its later layers
+        except Exception as error:  # this family cannot do without its later layers
+            stop_if_exhausted(error)
             return cls(blueprint, weights, fit)
         kept = {name: weights[name] for name in in_first_layers(weights, depth)}
         return cls(cut, kept, compare(cut, kept))
@@ -119,7 +121,8 @@ class _Trial:
         try:
             blueprint = self.blueprint.rebuilt(changed(self.blueprint.raw, key, value))
             return blueprint, compare(blueprint, self.weights)
-        except Exception:  # most candidates are nonsense, and constructors say so in every way
+        except Exception as error:  # most candidates are nonsense, and constructors say so in every way
+            stop_if_exhausted(error)
             return None
 
     def mended(self, key: str, value: Any) -> set[Fault]:

@@ -13,6 +13,7 @@ from difftest.checkpoint.layers import DRAFT_COUNT, TOWER
 from difftest.checkpoint.tiny import families
 from difftest.checkpoint.tiny.depth import depth_key, feature_layers, shallow_tower
 from difftest.checkpoint.tiny.widths import Section, heads_key, hidden_key, narrowed, width
+from difftest.errors import stop_if_exhausted
 
 HEAD, VOCABULARY, POSITIONS, WINDOW, PATCHES_A_SIDE = 64, 512, 512, 16, 8
 
@@ -109,7 +110,8 @@ def _parent_choices(default: Any) -> Section:
     """What the enclosing config chose for this part, over the part's own defaults."""
     try:
         own = type(default)().to_dict()
-    except Exception:  # some parts cannot be built without arguments
+    except Exception as error:  # some parts cannot be built without arguments
+        stop_if_exhausted(error)
         own = {}
     chosen = {key: value for key, value in default.to_dict().items() if own.get(key) != value and key[0] != "_"}
     return own_names(type(default), chosen) | ({"model_type": default.model_type} if default.model_type else {})

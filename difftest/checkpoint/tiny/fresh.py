@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from difftest.checkpoint.architecture import builtin_classes, first_line, meta_model, model_class, quietly
@@ -24,7 +25,7 @@ from difftest.checkpoint.tiny.processor import image_tokens, vision_processor
 from difftest.checkpoint.tiny.rotary import fitted_rotary
 from difftest.checkpoint.tiny.tokenizer import byte_tokenizer
 from difftest.checkpoint.tiny.weights import reseed
-from difftest.errors import BadUsage, CouldNotTest, DifftestError
+from difftest.errors import BadUsage, CouldNotTest, DifftestError, stop_if_exhausted
 
 Config = dict[str, Any]
 
@@ -43,9 +44,10 @@ def write(model_type: str, given: Config, out: Path) -> None:
             _write(config_class, own_names(config_class, merged(implied, given)), out)
     except DifftestError:
         raise
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise CouldNotTest(f"Cannot write a tiny {model_type} to {out}: {first_line(error)}") from error
     except Exception as error:  # config classes and constructors reject settings with exceptions of every type
+        stop_if_exhausted(error)
         if given:
             raise BadUsage(
                 f"transformers cannot build a tiny {model_type} with this config: {first_line(error)}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ from difftest.checkpoint.tiny.original import Original
 from difftest.checkpoint.tiny.scaled import scaled_config
 from difftest.checkpoint.tiny.sizes import Sizes
 from difftest.checkpoint.tiny.weights import seeded
-from difftest.errors import CouldNotTest
+from difftest.errors import CouldNotTest, stop_if_exhausted
 
 Config = dict[str, Any]
 
@@ -84,6 +85,7 @@ def _plan(original: Original) -> _Plan:
     try:
         shapes = original.shapes_under(small)
     except Exception as error:  # a constraint between sizes that only this family has
+        stop_if_exhausted(error)
         notes.append(
             f"The widths could not be made smaller, since transformers then refuses the config: {first_line(error)}"
         )
@@ -175,12 +177,24 @@ def _save(original: Original, plan: _Plan, out: Path) -> None:
     for name, source in original.tied_copies().items():
         tensors[name] = tensors[source].clone()
     out.mkdir(parents=True, exist_ok=True)
-    for name in side_files(contents.files):
-        if "quant" not in name or not name.endswith(".json"):
+    copied = [name for name in side_files(contents.files) if "quant" not in name or not name.endswith(".json")]
+    try:
+        for name in copied:
             (out / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(contents.folder / name, out / name)
-    write_json(out / CONFIG, plan.config)
-    save_file(tensors, out / SINGLE, metadata={"format": "pt"})
+        write_json(out / CONFIG, plan.config)
+        save_file(tensors, out / SINGLE, metadata={"format": "pt"})
+    except BaseException:
+        _remove(out, [*copied, CONFIG, SINGLE])  # a part would stand in the way of the next try
+        raise
+
+
+def _remove(out: Path, names: list[str]) -> None:
+    for path in (out / name for name in names):
+        with suppress(OSError):
+            path.unlink(missing_ok=True)
+            if path.parent != out:
+                path.parent.rmdir()
 
 
 def _losses(original: Original) -> list[str]:

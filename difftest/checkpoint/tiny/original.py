@@ -19,6 +19,7 @@ from difftest.checkpoint.layers import text_path, text_section
 from difftest.checkpoint.patterns import filled, numbers, pattern
 from difftest.checkpoint.schemes import holds_codes, is_cache_scale, quantization_config, scheme_for
 from difftest.checkpoint.tiny.sizes import Sizes
+from difftest.errors import stop_if_exhausted
 
 Config = dict[str, Any]
 
@@ -103,7 +104,8 @@ class Original:
         roles, described = stored.roles(name), quantization_config(self.contents.config)
         try:
             scheme = scheme_for(described[1], [name.removesuffix(".weight")]) if described else None
-        except Exception:  # an unknown or malformed scheme tells nothing
+        except Exception as error:  # an unknown or malformed scheme tells nothing
+            stop_if_exhausted(error)
             scheme = None
         if (words := roles.get("weight_packed")) and len(words.shape) == 2:
             bits = scheme.bits if scheme else 4
@@ -125,5 +127,6 @@ def _wanted(blueprint: Blueprint, name: str, route: Route) -> tuple[int, ...] | 
 def _drawn(contents: Contents) -> Blueprint | None:
     try:
         return draw(contents, trust_remote_code=False)
-    except Exception:  # the headers still tell the shapes
+    except Exception as error:  # the headers still tell the shapes
+        stop_if_exhausted(error)
         return None

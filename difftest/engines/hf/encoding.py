@@ -9,7 +9,7 @@ import torch
 
 from difftest.engines.base import messages_with
 from difftest.engines.hf.loading import Frontend
-from difftest.errors import BadUsage
+from difftest.errors import BadUsage, stop_if_exhausted
 from difftest.trace.plan import PlannedInput
 
 
@@ -60,6 +60,7 @@ def with_images(planned: PlannedInput, frontend: Frontend) -> dict[str, Any]:
         try:
             return load_image(path)
         except (OSError, ValueError) as error:
+            stop_if_exhausted(error)
             raise BadUsage(f'Input "{planned.name}": {path} cannot be read as an image ({error}).') from error
 
     processor = frontend.processor
