@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import json
 import shutil
@@ -10,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel
 
 from difftest import __version__
 from difftest.bisect.answer import Probe
@@ -70,6 +71,4 @@ def _stamp(path: Path, *, timed: bool) -> list[Any]:
 
 
 def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value.model_dump(mode="json")
+    return value.model_dump(mode="json") if isinstance(value, BaseModel) else records.plain(value)

@@ -104,7 +104,7 @@ class Trial:
     @contextmanager
     def _start(self, launch: Launch, name: str) -> Iterator[StartedEngine]:
         reference = self._reference
-        log = self.log if name == _MAIN else self._bench.log(reference.id, f"{self._setup.name}-{name}")
+        log = self.log if name == _MAIN else self._bench.log(reference.id, f"{self._setup.name}={name}")
         self._tell("starting" if name == _MAIN else f"starting ({name})")
         with start(self._bench, reference, self._setup, launch, self._folder / name, log) as engine:
             self._version = engine.version

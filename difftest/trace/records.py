@@ -19,7 +19,7 @@ from difftest.trace import json_stream
 FORMAT = 1
 T = TypeVar("T")
 
-_hints = cache(get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 @contextmanager

@@ -69,6 +69,9 @@ def logits(reference, dtype, planned=None):
 
 def assert_same(resident, paged, planned=None, dtypes=DTYPES):
     for dtype in dtypes:
+        # Mapped from a file, a weight has the file's alignment, by which some CPUs choose the order of a sum.
+        for parameter in resident.model(dtype).parameters():
+            parameter.data = parameter.data.clone()
         assert torch.equal(logits(paged, dtype, planned), logits(resident, dtype, planned))
         kinds = [[(name, p.dtype) for name, p in side.model(dtype).named_parameters()] for side in (resident, paged)]
         assert kinds[0] == kinds[1]
