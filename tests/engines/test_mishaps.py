@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,9 +17,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from planted import case_file, command, is_running, setup, wait_for, writing_to
+from typer.testing import CliRunner
 
 from difftest.case import load_case
-from difftest.errors import BadUsage
+from difftest.cli.app import app
+from difftest.errors import BadUsage, CouldNotTest
 from difftest.findings import Verdict
 from difftest.report.json_file import read_report
 from difftest.runner import Runner, aftermath, started
@@ -47,10 +50,14 @@ def hung_in(logs):
     return next(((log, psutil.Process(int(said[1]))) for log, said in found if said), None)
 
 
-@contextlib.contextmanager
 def driving(*arguments):
+    return driving_program(*command(*arguments))
+
+
+@contextlib.contextmanager
+def driving_program(*words):
     with psutil.Popen(
-        command(*arguments),
+        words,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -97,6 +104,58 @@ def test_a_stopped_run_keeps_what_it_finished_and_leaves_nothing_else(tmp_path, 
         assert (driver.returncode, terminal.splitlines()[-1]) == (128 + number, "Interrupted.")
         assert "Traceback" not in terminal
     assert list(temporary.glob("difftest-*")) == []
+
+
+def test_a_stopped_pytest_does_the_same(tmp_path, temporary):
+    cases(tmp_path / "cases", first={}, second=setup("hf", HANG))
+    (tmp_path / "pytest.ini").write_text("[pytest]\n")
+    out = tmp_path / "out"
+    with driving_program(sys.executable, "-m", "pytest", tmp_path / "cases", f"--difftest-out={out}") as driver:
+        assert wait_for(lambda: driver.poll() is not None or hung_in(out / "logs"), 600) is not True
+        processes = driver.children(recursive=True)
+        driver.terminate()
+        terminal = driver.communicate()[0]
+    assert driver.returncode == pytest.ExitCode.INTERRUPTED, terminal
+    assert wait_for(lambda: not any(map(is_running, processes)), 5)
+    assert {name: result["verdict"] for name, result in results(out).items()} == {"first": "match", "second": "error"}
+    assert list(temporary.glob("difftest-*")) == []
+
+
+def test_a_killed_worker_costs_only_the_case_in_hand(tmp_path, monkeypatch):
+    monkeypatch.setenv("DIFFTEST_JOBS", "1")
+    folder, out = cases(tmp_path / "cases", a={}, b=setup("hf", HANG), c={}), tmp_path / "out"
+    with driving(folder, out) as driver:
+        hung = wait_for(lambda: driver.poll() is not None or hung_in(out / "logs"), 600)
+        assert hung is not True, driver.stdout.read()
+        processes, keeper = driver.children(recursive=True), hung[1].parent()
+        for process in (keeper.parent(), keeper):
+            process.kill()
+        terminal = driver.communicate()[0]
+    assert driver.returncode == 3, terminal
+    assert [result["verdict"] for result in results(out).values()] == ["match", "error", "match"]
+    assert "that watched over the engine was killed" in results(out)["b"]["reason"]
+    assert wait_for(lambda: not any(map(is_running, processes)), 5)
+
+
+def test_a_disk_that_fills_under_the_report_leaves_the_last_whole_one(tmp_path, temporary, monkeypatch):
+    folder, out, write = cases(tmp_path / "cases", a={}, b={}), tmp_path / "out", Path.write_text
+
+    def half_written(path, text, **options):
+        if path.parent != out or results(out).get("a", {}).get("verdict") != "match":
+            return write(path, text, **options)
+        write(path, text[: len(text) // 2], **options)
+        return write(Path("/dev/full"), text, **options)
+
+    monkeypatch.setenv("DIFFTEST_JOBS", "1")
+    monkeypatch.setattr(Path, "write_text", half_written)
+    before = set(psutil.Process().children())
+    with pytest.raises(CouldNotTest, match=r"report\.json: cannot be written: No space left on device"):
+        CliRunner().invoke(app, ["run", str(folder), "--out", str(out)], catch_exceptions=False)
+    assert set(psutil.Process().children()) <= before
+    assert {name: result["verdict"] for name, result in results(out).items()} == {"a": "match", "b": "error"}
+    assert (list(out.glob(".*")), list(temporary.glob("difftest-*")), len(Store().sizes())) == ([], [], 1)
+    with pytest.raises(BadUsage, match="its run ended before b-float32 was tested"):
+        read_report(out)
 
 
 @pytest.fixture
