@@ -20,7 +20,7 @@ def test_help_imports_no_model_library():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--require-gpu" in done.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "pydantic", "difftest.runner", "ray"}
+    assert not imported & {"torch", "transformers", "difftest.case", "difftest.runner", "ray"}
 
 
 def test_a_bad_case_is_a_message_and_writes_nothing(tmp_path):

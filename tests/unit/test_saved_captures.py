@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from array import array
 
 import pytest
 from hypothesis import given, settings
@@ -57,7 +58,10 @@ def capture(folder, outcome=None):
 
 def test_evidence_comes_back_whole_and_is_judged_afresh(tmp_path):
     (case,) = saved.load(capture(tmp_path / "out"))
-    assert (case.traces["vllm"].evidence, case.traces["vllm"].expect) == (evidence(), list(CASE.expect))
+    found = case.traces["vllm"].evidence
+    for series in found.replay.series:  # read back, they are packed
+        vars(series).update({name: [*value] for name, value in vars(series).items() if isinstance(value, array)})
+    assert (found, case.traces["vllm"].expect) == (evidence(), list(CASE.expect))
     assert [engine.verdict for engine in saved.judge(case, tmp_path).engines] == ["diverged", "diverged"]
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from difftest.checkpoint.architecture import first_line
-from difftest.engines import crash
 from difftest.engines.hf import cache, encoding
 from difftest.engines.hf.captured import CapturedInput
 from difftest.engines.hf.disk import Spill
@@ -19,6 +18,7 @@ from difftest.engines.hf.injection import Injection, PointSide, Visit
 from difftest.engines.hf.routing import Choice, watching_routers
 from difftest.engines.hf.tables import Lazy
 from difftest.engines.hf.widening import widened
+from difftest.errors import stop_if_exhausted
 from difftest.trace.capture import ROW_KINDS
 from difftest.trace.plan import Plan
 
@@ -85,8 +85,7 @@ class Passes:
             try:
                 self._step_through(model, result)
             except Exception as error:
-                if crash.is_exhaustion(error):
-                    raise
+                stop_if_exhausted(error)
                 traceback.print_exc()
                 result.cannot_decode = first_line(error)
         return result

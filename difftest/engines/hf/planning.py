@@ -18,14 +18,13 @@ from difftest.checkpoint.architecture import first_line, parameter_names
 from difftest.checkpoint.files import headers, read_config
 from difftest.checkpoint.layers import layer_count
 from difftest.checkpoint.schemes import weight_of
-from difftest.engines import crash
 from difftest.engines.base import describe_processor
 from difftest.engines.hf import arrangement, cache, encoding, settings
 from difftest.engines.hf.inputs import InputPlanner, Limits
 from difftest.engines.hf.loading import Reference
 from difftest.engines.hf.sizing import sizes_of
 from difftest.engines.observe.structure import find_points
-from difftest.errors import BadUsage, CouldNotTest
+from difftest.errors import BadUsage, CouldNotTest, stop_if_exhausted
 from difftest.findings import Gap, Stage
 from difftest.trace import budget
 from difftest.trace.plan import Brief, Plan, PlannedInput, Point, within
@@ -47,7 +46,8 @@ def make_plan(reference: Reference, folder: Path) -> Plan:
         _survey(model, plan, reference)
         plan.reference = f"transformers {transformers.__version__}"
     except Exception as error:
-        if crash.is_exhaustion(error) or isinstance(error, BadUsage):
+        stop_if_exhausted(error)
+        if isinstance(error, BadUsage):
             raise
         traceback.print_exc()
         known = isinstance(error, NoReference | CouldNotTest)
@@ -95,6 +95,7 @@ def _plan_inputs(plan: Plan, reference: Reference, limits: Limits, folder: Path)
         try:
             getattr(frontend, part)
         except Exception as error:
+            stop_if_exhausted(error)
             traceback.print_exc()
             setattr(frontend, part, None)
             plan.gaps.append(Gap(stage=Stage.PROCESSOR, reason=f"transformers has no {part}: {first_line(error)}"))

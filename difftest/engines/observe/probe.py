@@ -26,7 +26,7 @@ from difftest.engines.observe.provenance import Provenance
 from difftest.engines.observe.steps import Step, snapshot
 from difftest.engines.observe.weights import Audit
 from difftest.engines.observe.wrapping import wrap, wrapped
-from difftest.errors import BadUsage, Unreadable
+from difftest.errors import BadUsage, Unreadable, stop_if_exhausted
 from difftest.findings import Gap, Stage
 from difftest.trace import records
 from difftest.trace.capture import Capture, Inventory, Job, Launch, Loaded, Ready, Span
@@ -276,6 +276,7 @@ def apply_patch(patch: str | None, model: torch.nn.Module) -> None:
         function = runpy.run_path(file, run_name="difftest_patch")[name]
         inspect.signature(function).bind(model)
     except Exception as error:
+        stop_if_exhausted(error)
         raise BadUsage(f"The patch {patch} cannot be loaded: {type(error).__name__}: {error}") from error
     with torch.no_grad():
         function(model)

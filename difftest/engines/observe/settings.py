@@ -16,6 +16,7 @@ from torch.nn import functional
 from difftest.engines.observe.calls import returned_values
 from difftest.engines.observe.settings_rotary import EngineTables
 from difftest.engines.observe.structure import has_parameters
+from difftest.errors import stop_if_exhausted
 from difftest.trace import records
 from difftest.trace.plan import Plan
 from difftest.trace.settings import ACTIVATION_INPUTS, Setting, Settings
@@ -40,6 +41,7 @@ def reading(settings: Settings, point: str, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        stop_if_exhausted(error)
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         settings.unread.setdefault(point, []).append(f"difftest could not read {what} ({cause}).")
 
@@ -99,7 +101,8 @@ def _measured_epsilon(norm: nn.Module, stated: float) -> float | None:
             for scale in (0.0, size, 64 * size)
         )
         ratio = float((small - offset).norm() / (large - offset).norm())
-    except Exception:  # a gated or grouped norm wants more than one plain tensor
+    except Exception as error:  # a gated or grouped norm wants more than one plain tensor
+        stop_if_exhausted(error)
         return None
     return float(f"{size**2 * (ratio**-2 - 1):.1g}") if 0 < ratio < 1 else None
 
