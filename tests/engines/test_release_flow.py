@@ -144,7 +144,9 @@ def test_pytest_gives_the_same_verdicts_in_parallel_and_one_report(project, monk
 
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(project.path / "step.md"))
     for workers in ("0", "2"):
-        done = project.runpytest_subprocess("cases/", "-n", workers, "-v", "-rs", "--junitxml", "own.xml")
+        done = project.runpytest_subprocess(
+            "cases/", "-n", workers, "--difftest-no-cache", "-v", "-rs", "--junitxml", "own.xml"
+        )
         done.assert_outcomes(passed=1, failed=1, xfailed=1, skipped=1)
         assert done.ret == 1
         done.stdout.fnmatch_lines(
