@@ -11,7 +11,7 @@ from difftest.errors import DifftestError, ExitCode
 from difftest.findings import exit_code
 from difftest.report.files import write_reports
 from difftest.report.folder import held_folder
-from difftest.report.json_file import to_json
+from difftest.report.json_file import RunningReport, to_json
 from difftest.report.results import reported, untested
 from difftest.report.secrets import Secrets
 from difftest.runner import Runner
@@ -54,12 +54,14 @@ def _run(cases: list[Case], overrides: Overrides, folder: Path, *, cache: bool) 
     runs = [(case, dtype) for case in cases for dtype in case.dtypes]
     results = [secrets.hide(reported(untested(case, dtype), case, dtype, overrides)) for case, dtype in runs]
     write_reports(folder, results)
+    report = RunningReport()
     try:
         with Runner(folder, consent=lambda question: False, progress=lambda line: None, reuse=cache) as runner:
             for index, outcome in runner.run_all(runs):
                 if isinstance(outcome, DifftestError):
                     raise outcome
                 results[index] = secrets.hide(reported(outcome, *runs[index], overrides))
+                report.write(folder, results)
     except DifftestError as error:
         raise type(error)(secrets.hide(str(error))) from None
     finally:

@@ -3,12 +3,13 @@
 One engine's capture is held against another's, as with ``reference: {engine: ...}``, since that is all of judging with
 none of a model's arithmetic. A replay reads, reassembles and measures its tensors with the same code. Timed: the
 reference's job from step files to replay.json, reading that back, and `conclude`. All three sides find the files in the
-page cache.
+page cache, except in the row that says otherwise.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -68,6 +69,16 @@ def measure(work: Path) -> Iterator[Row]:
     name = "Judging 1 GB of saved tensors"
     detail = f"{size / 1e9:.2f} GB in {len(files)} files; {cores} threads; the best of {_REPEATS}"
     yield Row(work=name, figure=judging, against="reading them", baseline=reading, unit="s", limit=3, detail=detail)
+    times = [(_uncached(files, read), _uncached(files, lambda: _judge(work, size))) for _ in range(_REPEATS)]
+    from_disk, judged = (min(side) for side in zip(*times, strict=True))
+    yield Row(
+        work="The same, not in the page cache",
+        figure=judged,
+        against="reading them",
+        baseline=from_disk,
+        unit="s",
+        limit=3,
+    )
     theirs, detail = _comparator(work, pairs), f"It compared all {pairs} pairs of tensors, and passed them"
     yield Row(
         work=name, figure=judging, against="SGLang's comparator", baseline=theirs, unit="s", limit=1, detail=detail
@@ -78,6 +89,14 @@ def _seconds(action: Callable[[], None]) -> float:
     started = time.perf_counter()
     action()
     return time.perf_counter() - started
+
+
+def _uncached(files: list[Path], action: Callable[[], None]) -> float:
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return _seconds(action)
 
 
 def _judge(work: Path, size: int) -> None:

@@ -1,7 +1,8 @@
-"""A real checkpoint of 3.4 GB, with the default inputs, on both engines: what the judge needs at its peak."""
+"""A real checkpoint of 3.4 GB, with a prompt of 1,000 tokens, on both engines: what the judge needs at its peak."""
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +18,8 @@ _MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 def measure(work: Path) -> Iterator[Row]:
     in_float32 = 4 * sum(header.size for header in headers(fetch(_MODEL, None)).values())
     case = work / "large.yaml"
-    case.write_text(yaml.safe_dump({"model": _MODEL, "engines": ["vllm", "sglang"]}))
+    inputs = [{"token_ids": random.Random(0).choices(range(100, 20_000), k=1000)}]
+    case.write_text(yaml.safe_dump({"model": _MODEL, "engines": ["vllm", "sglang"], "inputs": inputs}))
     seen = watched.run(case, work / "report")
     estimate = next((line.partition("needs ")[2] for _, line in seen.lines if " of disk" in line), "under 1 GB")
     yield Row(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
+
+import yaml
 
 from benchmarks.speed import baseline, command
 from benchmarks.speed.rows import Row
@@ -20,8 +21,9 @@ def measure(work: Path) -> Iterator[Row]:
     # The first by name of those that match on both engines and take no image, which the baseline does not send.
     cases = [load_case(path) for path in sorted((_CASES / "families").glob("*.yaml"))]
     for case in [case for case in cases if not case.expect and "-vl" not in case.name][:_COUNT]:
-        shutil.copy(str(case.source), folder)
-    (folder / "difftest.yaml").write_text("engines: [vllm, sglang]\ndtype: float32\n")
+        content = yaml.safe_load(Path(str(case.source)).read_bytes()) | {"dtype": case.dtypes[0]}
+        (folder / f"{case.name}.yaml").write_text(yaml.safe_dump(content))
+    (folder / "difftest.yaml").write_text("engines: [vllm, sglang]\n")
 
     first = command.run(folder, work / "first", store)
     again = command.run(folder, work / "again", store)

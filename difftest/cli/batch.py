@@ -18,7 +18,7 @@ from difftest.findings import CaseResult, exit_code
 from difftest.report import shards, terminal, wording
 from difftest.report.files import finish_reports, write_reports
 from difftest.report.folder import held_folder
-from difftest.report.json_file import write_report
+from difftest.report.json_file import RunningReport
 from difftest.report.progress import Progress
 from difftest.report.results import GateOutcome, ReportedCase, reported, untested
 from difftest.report.screen import Screen
@@ -57,7 +57,7 @@ class Batch:
         self.results = [self._reported(untested(case, dtype), case, dtype) for case, dtype in self._runs]
         self.stdout, self._stderr, self._progress = Screen(sys.stdout), Screen(sys.stderr), Progress(sys.stderr)
         self._counter = ""
-        self._bad_usage = False
+        self._bad_usage, self._report = False, RunningReport()
         # The runner reports progress from its own threads, while this one prints results.
         self._screen = threading.RLock()
 
@@ -91,7 +91,7 @@ class Batch:
         write_reports(self.out, self.results, shard=self.shard)
 
     def record(self, index: int) -> None:
-        write_report(self.out, self.results, shard=self.shard)
+        self._report.write(self.out, self.results, shard=self.shard)
         self.stdout.show(terminal.case_view(self.results[index], unicode=self.stdout.unicode))
 
     def _open(self) -> Runner | Cluster:

@@ -90,7 +90,7 @@ class Recorder:
         if not hasattr(report, MESSAGE):
             return
         from difftest.report.files import write_reports
-        from difftest.report.json_file import from_json, write_report
+        from difftest.report.json_file import RunningReport, from_json
 
         message = json.loads(getattr(report, MESSAGE))
         self.only_cases &= message.get("only_cases", True)
@@ -104,8 +104,9 @@ class Recorder:
         try:
             if self.report is None:
                 self.report = write_reports(self.out, self.results(), shard=self.shard)
+                self._running = RunningReport()
             else:
-                write_report(self.out, self.results(), shard=self.shard)
+                self._running.write(self.out, self.results(), shard=self.shard)
         except DifftestError as error:
             pytest.exit(str(error), returncode=error.exit_code)
 

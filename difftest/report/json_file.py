@@ -52,8 +52,31 @@ def _adapter(has_arguments: bool) -> TypeAdapter[CaseResult]:
 def write_report(
     folder: Path, results: Iterable[CaseResult], gate: GateOutcome | None = None, shard: Shard | None = None
 ) -> Path:
-    content = {"format": FORMAT, "difftest": __version__, "gate": gate, "shard": shard, "cases": list(results)}
-    return write_text(folder / FILE_NAME, json.dumps(to_json(content), indent=2, allow_nan=False) + "\n")
+    return RunningReport().write(folder, results, gate, shard)
+
+
+class RunningReport:
+    """Written again after every case. Encoding all the cases each time would take minutes for a few hundred."""
+
+    def __init__(self) -> None:
+        self._encoded: dict[int, tuple[CaseResult, str]] = {}
+
+    def write(
+        self, folder: Path, results: Iterable[CaseResult], gate: GateOutcome | None = None, shard: Shard | None = None
+    ) -> Path:
+        """A result that has changed since the last call is a new object."""
+        cases = ",".join(self._case(index, result) for index, result in enumerate(results))
+        head = _text({"format": FORMAT, "difftest": __version__, "gate": gate, "shard": shard}).removesuffix("\n}")
+        return write_text(folder / FILE_NAME, f'{head},\n  "cases": [{cases}\n  ]\n}}\n')
+
+    def _case(self, index: int, result: CaseResult) -> str:
+        if index not in self._encoded or self._encoded[index][0] != result:
+            self._encoded[index] = result, f"\n{_text(result)}".replace("\n", "\n    ")
+        return self._encoded[index][1]
+
+
+def _text(value: Any) -> str:
+    return json.dumps(to_json(value), indent=2, allow_nan=False)
 
 
 def read_report(path: Path) -> list[CaseResult]:

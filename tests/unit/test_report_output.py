@@ -8,7 +8,7 @@ from difftest.case import Case, Setup
 from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult, Finding, Gap, Stage, Verdict, exit_code
 from difftest.report.folder import make_folder
-from difftest.report.json_file import from_json, to_json, write_report
+from difftest.report.json_file import RunningReport, from_json, to_json, write_report
 from difftest.report.progress import Progress
 from difftest.report.results import merge, untested
 from difftest.report.screen import Screen
@@ -99,6 +99,16 @@ def test_progress_is_plain_lines_in_a_pipe():
     for line in ("one", "one", "[red]two\x1b"):
         progress.update(line)
     assert stream.getvalue() == "one\n[red]two\\x1b\n"
+
+
+def test_a_report_that_is_written_after_each_case_has_each_change(tmp_path):
+    results, running = [result("one"), result("two\nlines"), result("three")], RunningReport()
+    for change in ({}, {"notes": ["Later."]}, {"engines": []}):
+        results[1] = dataclasses.replace(results[1], **change)
+        text = running.write(tmp_path, results).read_text()
+        assert json.loads(text)["cases"] == to_json(results)
+        assert text == json.dumps(json.loads(text), indent=2) + "\n"
+    assert json.loads(running.write(tmp_path, []).read_text())["cases"] == []
 
 
 def test_report_is_strict_json_with_every_field(tmp_path):
