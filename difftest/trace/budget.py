@@ -80,7 +80,7 @@ def fit(with_inputs: Callable[[int], Plan], inputs: Sequence[str], sizes: Sizes,
 
     found = 0 if fits(steps[0]) else bisect_left(steps, True, key=fits)
     if found == len(steps):
-        least, limit = in_gigabytes(thinned(*steps[-1]).disk_bytes), in_gigabytes(budget or 0)
+        least, limit = in_gigabytes(_budget_for(thinned(*steps[-1]), sizes)), in_gigabytes(budget or 0)
         raise CouldNotTest(
             f"With all left out that can be, the capture would take about {least} of disk, and disk_budget is {limit}. "
             f'Raise it, shorten the input "{inputs[0]}", or set "layers".'
@@ -91,8 +91,19 @@ def fit(with_inputs: Callable[[int], Plan], inputs: Sequence[str], sizes: Sizes,
         plan.gaps.append(Gap(stage=Stage.LOGITS, reason=reason))
     if count < len(inputs):
         reason = f'{len(inputs) - count} of the {len(inputs)} inputs, from "{inputs[count]}" on, were {LEFT_OUT}.'
+        if any(item.images for item in whole.inputs) and not any(item.images for item in plan.inputs):
+            reason += " No input with an image stayed, so the vision tower did not run."
         plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=reason))
     return plan
+
+
+def _budget_for(plan: Plan, sizes: Sizes) -> int:
+    """What the reference keeps grows with the budget. Rounded up, so that the figure is enough as it is printed."""
+    budget = 0
+    while (needed := estimate(plan, sizes, budget)) > budget:
+        unit = 10 ** max(0, len(str(needed)) - 3)
+        budget = math.ceil(needed / unit) * unit
+    return budget
 
 
 def _closable(plan: Plan, sizes: Sizes) -> list[str]:
@@ -119,7 +130,7 @@ class _Cost:
         self._plan, self._sizes = plan, sizes
         self._item = 4 if plan.dtype == "float32" else 2
         self._blocks, left_out = plan.layers or 1, set(plan.left_out)
-        closed = {point.block for point in plan.points if point.name in left_out}
+        closed = plan.closed_blocks()
         parts = [p for p in plan.points if p.kind == "part" and not p.tower and p.name not in left_out]
         self._parts = sum(2 if part.block in closed else 1 for part in parts)
         self._tower = sum(point.tower for point in plan.points)

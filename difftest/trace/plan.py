@@ -147,6 +147,14 @@ class Plan:
             name = name.rpartition(".")[0]
         return known[2].get(name)
 
+    def closed_blocks(self) -> dict[str, list[str]]:
+        """Block -> its parts that are left out, down the model."""
+        closed: dict[str, list[str]] = {}
+        for name in self.left_out:
+            if (point := self.point_of(name)) and point.block:
+                closed.setdefault(point.block, []).append(name)
+        return closed
+
     def cache_point(self, layer: int, kind: str) -> str | None:
         writers = self.cache_points.get(str(layer), {})
         blocks = (p.name for p in self.points if p.kind == "block" and not p.tower and p.layer == layer)

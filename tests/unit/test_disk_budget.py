@@ -1,6 +1,7 @@
 """What gives way to a disk budget, in which order, and that the plan says so."""
 
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -96,3 +97,23 @@ def test_each_rank_counts():
 def test_a_budget_that_nothing_fits_names_the_need_and_the_fix():
     with pytest.raises(CouldNotTest, match=r'about 0\.0\d+ GB of disk, and disk_budget is 0\.001 GB.*"input 0"'):
         fitted(10**6)
+
+
+def test_the_budget_that_is_named_is_enough():
+    with pytest.raises(CouldNotTest) as refusal:
+        fitted(10**6)
+    named = round(float(re.search(r"about (\S+) GB", str(refusal.value))[1]) * 1e9)
+    assert 0.98 * named < fitted(named).disk_bytes <= named
+
+
+@pytest.mark.parametrize(("image", "said"), [(0, False), (2, True)])
+def test_losing_every_image_is_named(image, said):
+    def with_image(count):
+        plan = plan_of(count)
+        for planned in plan.inputs[image : image + 1]:
+            planned.images = ["a.png"]
+        return plan
+
+    plan = budget.fit(with_image, ["a", "b", "c"], SIZES, descent(count=3)[-1].disk_bytes)
+    assert len(plan.inputs) == 1
+    assert ("the vision tower did not run" in plan.gaps[-1].reason) == said
