@@ -66,16 +66,26 @@ def pixel_inputs(evidence: Evidence) -> list[Series]:
     return [s for s in evidence.replay.series if s.side == "in" and s.order == 0 and in_tower(evidence, s)]
 
 
+def blind_sides(evidence: Evidence) -> dict[str, str]:
+    """``point|side`` -> why it cannot be held to rounding.
+
+    The engine's value is not put in after a part that was left out, so its error reaches the rest of its block.
+    """
+    parts = {point: reason for aligned in evidence.aligned for point, reason in aligned.blind.items()}
+    sides = {f"{point}|out": reason for point, reason in parts.items()}
+    for block, left_out in evidence.plan.closed_blocks().items():
+        for name in [name for name in left_out if name in parts][:1]:
+            kept = [p.name for p in evidence.plan.points if p.block == block and p.name not in left_out]
+            reached = [f"{block}|out", *(f"{part}|in" for part in kept)]
+            sides = dict.fromkeys(reached, f"It carries the error of {name}. {parts[name]}") | sides
+    return sides
+
+
 def judge(evidence: Evidence) -> Outcome:
-    blind = {point: reason for aligned in evidence.aligned for point, reason in aligned.blind.items()}
+    blind = blind_sides(evidence)
     pixels = pixel_inputs(evidence)
     items = [item for item in scored(evidence) if item.series.key not in evidence.misaligned]
-    items = [
-        Scored(item.series, rule.gross(item.series))
-        if item.series.side == "out" and item.series.point in blind
-        else item
-        for item in items
-    ]
+    items = [Scored(item.series, rule.gross(item.series)) if item.series.key in blind else item for item in items]
     previous = {id(item): before.series for before, item in pairwise(items)}
     judged = [item for item in items if not any(item.series is series for series in pixels)]
 
@@ -86,7 +96,8 @@ def judge(evidence: Evidence) -> Outcome:
         )
 
     outcome = outcome_of(evidence, Stage.ACTIVATIONS, judged, describe)
-    outcome.gaps += [Gap(stage=Stage.ACTIVATIONS, location=point, reason=reason) for point, reason in blind.items()]
+    for key, reason in blind.items():
+        outcome.gaps.append(Gap(stage=Stage.ACTIVATIONS, location=key.rpartition("|")[0], reason=reason))
     outcome.gaps += [*_gaps(evidence), *paths.gaps(evidence)]
     outcome.measures["paths"] = paths.taken(evidence)
     return outcome

@@ -33,11 +33,12 @@ def judge(evidence: Evidence) -> Outcome:
     ]
     outcome = outcome_of(evidence, Stage.CACHE, judged, _describe)
     shapes = {(shape.layer, shape.kind, str(shape)): shape for ready in evidence.ready for shape in ready.caches}
+    harmless = _harmless(evidence, [*shapes.values()], sound)
     for shape in shapes.values():
         outcome.compared += shape.expected is not None
         if shape.expected is not None and _sizes(shape.expected) != _sizes(shape.allocated):
             finding = _misshapen(evidence, shape)
-            if finding.location in sound:  # padding, or a layout of this device's that difftest does not know
+            if shape in harmless:  # padding, or a layout of this device's that difftest does not know
                 finding = replace(
                     finding, severity="warning", message=f"{finding.message}\nDecode agrees all the same."
                 )
@@ -60,6 +61,20 @@ def _right_in_decode(evidence: Evidence) -> set[str]:
     outputs = [item for item in activations.scored(evidence) if item.series.side == "out"]
     decoded = {i.series.point for i in outputs if i.series.positions[-1] >= len(evidence.input(i.series.input).ids)}
     return decoded - {item.series.point for item in outputs if item.score.first is not None}
+
+
+def _harmless(evidence: Evidence, shapes: list[CacheShape], sound: set[str]) -> list[CacheShape]:
+    """Those that decode is right with. A layer that was left out goes by its block, and by its like that stayed."""
+    plan = evidence.plan
+    right = [shape for shape in shapes if plan.cache_point(shape.layer, shape.kind) in sound]
+    forms = [(shape.kind, shape.expected, shape.allocated) for shape in right]
+    unseen = {part for block, parts in plan.closed_blocks().items() if block in sound for part in parts}
+    return right + [
+        shape
+        for shape in shapes
+        if plan.cache_point(shape.layer, shape.kind) in unseen
+        and (shape.kind, shape.expected, shape.allocated) in forms
+    ]
 
 
 def _in_unknown_layouts(items: list[Scored], sound: set[str]) -> set[str]:

@@ -10,21 +10,21 @@ from packaging.version import InvalidVersion, Version
 
 from difftest.case import Expectation
 from difftest.findings import EngineResult, Finding, Stage, Verdict
-from difftest.trace.plan import within
+from difftest.trace.plan import Plan, within
 
 _STOPS = ("exception", "hung", "killed", "not-finite")
 """These leave the rest unchecked, so a location alone does not excuse them."""
 
 
-def apply(result: EngineResult, expectations: Sequence[Expectation]) -> None:
+def apply(result: EngineResult, expectations: Sequence[Expectation], plan: Plan) -> None:
     known = [expectation for expectation in expectations if _applies(expectation, result)]
     if not known or result.verdict in (Verdict.ERROR, Verdict.SKIPPED):
         return
     causes = [finding for finding in result.findings if finding.severity == "error" and not finding.consequence]
     effects = [finding for finding in result.findings if finding.consequence]
-    covered = [_covered(expectation, causes, effects) for expectation in known]
+    covered = [_covered(entry, causes, effects) + _at_closed_blocks(entry, causes, plan) for entry in known]
     others = [cause for cause in causes if not any(cause in found for found in covered)]
-    absent = [expectation for expectation, found in zip(known, covered, strict=True) if not found]
+    absent = [entry for entry, found in zip(known, covered, strict=True) if not found and not _unseen(entry, plan)]
     if others:
         result.reason = f'"expect" does not cover the divergence at {_place(others[0].stage, others[0].location)}.'
     elif absent:
@@ -35,7 +35,7 @@ def apply(result: EngineResult, expectations: Sequence[Expectation]) -> None:
         stage = Stage(absent[0].stage or Stage.ACTIVATIONS)
         result.findings.append(Finding(code="expect-not-met", stage=stage, message=result.reason))
         result.verdict = Verdict.DIVERGED if result.verdict is Verdict.MATCH else result.verdict
-    else:
+    elif causes:
         result.verdict = Verdict.EXPECTED
         result.reason = " ".join(dict.fromkeys(entry.reason for entry in known if entry.reason)) or None
 
@@ -50,6 +50,23 @@ def _covered(expectation: Expectation, causes: list[Finding], effects: list[Find
     places = [effect.location for effect in effects if effect.location and _matches(expectation, effect)]
     behind = [c for c in causes if c.code not in _STOPS and any(within(c.location or "", place) for place in places)]
     return [cause for cause in behind if cause.code == behind[0].code]
+
+
+def _at_closed_blocks(expectation: Expectation, causes: list[Finding], plan: Plan) -> list[Finding]:
+    """A divergence in a part that was left out can only show at its block."""
+    blocks = {block for block, parts in plan.closed_blocks().items() if any(_names(expectation, p) for p in parts)}
+    return [c for c in causes if c.location in blocks and c.code in ("block-output", "between-modules")]
+
+
+def _unseen(expectation: Expectation, plan: Plan) -> bool:
+    """All that it names was left out, so finding nothing does not show that the engine is fixed."""
+    named = {point.name for point in plan.points if _names(expectation, point.name)}
+    return bool(named) and named <= set(plan.left_out)
+
+
+def _names(expectation: Expectation, part: str) -> bool:
+    by_value = expectation.stage in (None, Stage.ACTIVATIONS, Stage.CACHE)
+    return by_value and expectation.location is not None and fnmatchcase(part, expectation.location)
 
 
 def _applies(expectation: Expectation, result: EngineResult) -> bool:

@@ -50,7 +50,7 @@ def profile(evidence: Evidence) -> dict[str, Any]:
 
 def _judged(evidence: Evidence) -> list[_Tensor]:
     dtype = evidence.plan.dtype
-    blind = {f"{point}|out" for aligned in evidence.aligned for point in aligned.blind}
+    blind = activations.blind_sides(evidence)
     ties: dict[tuple[str, str], set[int]] = {}
     for routed in evidence.replay.routings:
         point = evidence.plan.point_of(routed.point)

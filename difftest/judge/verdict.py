@@ -70,7 +70,7 @@ def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[E
     result.gaps, result.notes = [*dict.fromkeys(result.gaps)], [*dict.fromkeys(result.notes)]
     result.measures["profile"] = profile.profile(evidence)
     result.verdict, result.reason = _verdict(evidence, result)
-    expect.apply(result, expectations)
+    expect.apply(result, expectations, evidence.plan)
     # A known divergence must not hide that the rest went unchecked.
     if result.verdict is Verdict.EXPECTED and (shortfall := _shortfall(evidence, result)):
         result.verdict, result.reason = Verdict.ERROR, shortfall

@@ -45,11 +45,11 @@ class Weighed:
 class Guard:
     def __init__(self, evidence: Evidence, reference: Settings, observed: list[Finding]) -> None:
         self._plan, self._magnitudes, self._observed = evidence.plan, reference.magnitudes, observed
-        blind = {point for aligned in evidence.aligned for point in aligned.blind}
+        blind = activations.blind_sides(evidence)
         self._outputs: dict[str, list[Scored]] = defaultdict(list)
         for item in activations.scored(evidence):
             series = item.series
-            if series.side == "out" and series.key not in evidence.misaligned and series.point not in blind:
+            if series.side == "out" and series.key not in evidence.misaligned and series.key not in blind:
                 self._outputs[series.point].append(item)
         for series in evidence.replay.series:
             if series.side == "logits":
@@ -60,20 +60,23 @@ class Guard:
         seen_at = pair.point if pair.point in self._outputs else (point and point.block) or pair.point
         outputs = self._outputs.get(seen_at, [])
         length = max((max(item.series.positions, default=-1) + 1 for item in outputs), default=0)
-        effects = [finding for finding in self._observed if _can_follow(finding, pair, seen_at)]
+        left_out = pair.point in self._plan.left_out
+        effects = [finding for finding in self._observed if _can_follow(finding, pair, seen_at, left_out=left_out)]
         agreed = bool(outputs) and all(item.score.first is None for item in outputs)
         size = effect(pair, length, self._magnitudes.get(pair.point, {}).get(pair.setting))
         # A block's output dilutes its part's, so a layer that was left out must not clear a difference.
-        refuted = agreed and size > MUST_SHOW[self._plan.dtype] and pair.point not in self._plan.left_out
+        refuted = agreed and size > MUST_SHOW[self._plan.dtype] and not left_out
         worst = max((max(item.series.error, default=0.0) for item in outputs), default=0.0)
         too_small = pair.setting in _WELL_ESTIMATED and worst > _AMPLIFICATION * size
         return Weighed(pair, [] if refuted or too_small else effects, agreed, refuted, length)
 
 
-def _can_follow(finding: Finding, pair: Pair, seen_at: str) -> bool:
+def _can_follow(finding: Finding, pair: Pair, seen_at: str, *, left_out: bool) -> bool:
     if finding.stage is Stage.CACHE:
         return finding.location == pair.point and pair.setting in _REACH_THE_CACHE
-    at_its_output = finding.location == seen_at and finding.code not in ("between-modules", "tolerance", "vocabulary")
+    if finding.code == "between-modules" and not left_out:  # what is left out lies between the modules that stay
+        return False
+    at_its_output = finding.location == seen_at and finding.code not in ("tolerance", "vocabulary")
     return at_its_output and (finding.position is None or finding.position >= onset(pair))
 
 
