@@ -59,6 +59,10 @@ class LayerSearch:
         boundaries = Question(asked="Block boundaries")
         look = self._prober.everything(self._where) if whole else self._prober.look([boundaries], self._where)[0]
         self.evidence, self.whole = look.evidence, whole
+        # A run that is held to a disk budget has not traced everything.
+        closed = [*self.evidence.plan.closed_blocks()] if self.evidence.replay.series else []
+        for start in range(0, len(closed), _FIRST):
+            self._examine(closed[start : start + _FIRST])
 
     def _narrow(self) -> bool:
         """Returns whether the faults that it found account for the logits."""
@@ -84,7 +88,7 @@ class LayerSearch:
         (look,) = self._prober.look([Question(asked=asked, blocks=blocks, doubtful=self.doubtful())], words)
         self.examined += blocks
         self._insides |= look.insides
-        if not self.whole and look.evidence.replay.series:
+        if (not self.whole or self.evidence.plan.closed_blocks().keys() & blocks) and look.evidence.replay.series:
             self.evidence = reading.merged(self.evidence, look.evidence, blocks)
 
     def _suspects(self) -> list[str]:

@@ -54,4 +54,5 @@ def merged(boundaries: Evidence, closer: Evidence, blocks: Collection[str]) -> E
         gaps=[*dict.fromkeys([*old.gaps, *new.gaps])],
     )
     misaligned = [key for key in boundaries.misaligned if not inside(key)] + [*filter(inside, closer.misaligned)]
-    return replace(boundaries, replay=replay, misaligned=misaligned)
+    plan = replace(plan, left_out=[part for part in plan.left_out if not inside(part)])
+    return replace(boundaries, plan=plan, replay=replay, misaligned=misaligned)

@@ -5,6 +5,8 @@ import shutil
 import pytest
 from planted import INPUTS
 
+from difftest.bisect.journal import Journal
+from difftest.bisect.search import Search
 from difftest.case import load_case
 from difftest.runner import trial
 
@@ -73,6 +75,17 @@ def test_a_fault_in_a_layer_that_was_left_out_is_named_at_its_block(run, tight, 
     assert [finding.location for finding in thinned.findings] == ["model.layers.2"]
     (plan, all_of_it), (_, less) = captures
     assert less < 0.8 * all_of_it < all_of_it < plan.disk_bytes
+
+
+def test_bisect_finds_a_fault_that_its_block_hides(runner, run, write_case, tight, tmp_path):
+    keys = tight("qwen3", "bfloat16") | {"patch": SCALE.replace(".mlp", ".self_attn").replace("1.03", "1.015")}
+    assert run("qwen3", "vllm", **keys).verdict == "match"
+    case = load_case(write_case("qwen3", "vllm", **keys))
+    journal = Journal(tmp_path, lambda value: value, lambda probe: None)
+    answer = Search(runner, case, "bfloat16", journal).over_layers(case.engines[0])
+    assert [fault.location for fault in answer.details.faults] == ["model.layers.2.self_attn"]
+    (result,) = answer.result.engines
+    assert (result.verdict, left_out(result, "activations"), left_out(result, "cache")) == ("diverged", set(), set())
 
 
 def test_too_little_free_disk_stops_the_run_before_the_engine_starts(run, monkeypatch, captures):
