@@ -71,6 +71,14 @@ def apply(model):
     assert "1.03 times the reference's" in result.first_divergence.message
 
 
+def test_a_router_that_stands_beside_its_experts_is_judged_by_its_probabilities(run):
+    config = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64}
+    patch = f"{SCALE_OUTPUT}\ndef apply(model):\n    scale(model.model.layers[1].router, 1.03)"
+    result = run("gemma4_text", "vllm", config=config, patch=patch, **SHORT)
+    assert place(result.first_divergence) == ("activations", "model.layers.1.router", 1)
+    assert {cause.layer for cause in causes(result)} == {1}
+
+
 def test_a_changed_weight_is_named_with_its_slice_and_first_consequence(run, engine):
     patch = "def apply(model):\n    model.model.layers[1].self_attn.qkv_proj.weight[256:384] *= 1.25"
     result = run("qwen3", engine, patch=patch, config={"attention_bias": False}, **SHORT)

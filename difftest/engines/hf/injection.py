@@ -116,6 +116,8 @@ class Injection:
         unscaled = (point.kind, side) == ("block", "in") or (point.kind, point.block, side) == ("part", None, "out")
         if self._scale and not point.tower and not unscaled:
             candidates += [candidate.divided_by(self._scale) for candidate in candidates]
+        if side == "out" and readings.are_probabilities(reference):
+            candidates += [candidate.as_probabilities() for candidate in candidates]
         chosen = self._chosen.get((point.name, side, call))
         reading = readings.best([c for c in candidates if c.name == chosen] or candidates, reference)
         if reading is None:

@@ -90,6 +90,11 @@ class Reading:
             f"scaled {self.name}", [derived(lambda rows: rows.float() / scale, copy) for copy in self.copies]
         )
 
+    def as_probabilities(self) -> Reading:
+        return Reading(
+            f"softmax of {self.name}", [derived(lambda rows: rows.float().softmax(1), c) for c in self.copies]
+        )
+
     def worst(self, reference: torch.Tensor) -> tuple[torch.Tensor, int | None]:
         if len(self.copies) == 1:
             return self.copies[0][:], None
@@ -109,6 +114,12 @@ def readings(slots: Mapping[str, Sequence[Table]]) -> Iterator[Reading]:
         yield next(_over_ranks("out + residual", sums))
         if len(outputs) > 1 and all(output.shape == outputs[0].shape for output in outputs):
             yield Reading("partial out + residual", [derived(_added, derived(_summed, *outputs), residuals[0])])
+
+
+def are_probabilities(reference: torch.Tensor) -> bool:
+    """A router returns these in one implementation, and their logits in another."""
+    row = reference[:1].float()
+    return bool((row >= 0).all()) and abs(float(row.sum()) - 1) < 0.02
 
 
 def best(candidates: list[Reading], reference: torch.Tensor) -> Reading | None:

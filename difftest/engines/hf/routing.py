@@ -107,17 +107,25 @@ def watching_routers(model: Any, points: list[Point], tokens: int) -> Iterator[d
         watches[name].settle()
 
     with ExitStack() as stack:
-        for point in points:
-            module = model.get_submodule(point.name)
-            if point.kind == "part" and not point.tower and has_experts(module):
-                stack.enter_context(module.register_forward_pre_hook(partial(enter, point.name)))
-                stack.enter_context(
-                    module.register_forward_hook(partial(leave, point.name), prepend=True, always_call=True)
-                )
+        for name, chooser in choosers(model, points).items():
+            module = model.get_submodule(chooser)
+            stack.enter_context(module.register_forward_pre_hook(partial(enter, name)))
+            stack.enter_context(module.register_forward_hook(partial(leave, name), prepend=True, always_call=True))
         yield watches
 
 
-def has_experts(module: torch.nn.Module) -> bool:
+def choosers(model: Any, points: list[Point]) -> dict[str, str]:
+    """Each part with experts -> the part that chooses them: itself, or a router that stands beside it in its block."""
+    parts = [(point, model.get_submodule(point.name)) for point in points if point.kind == "part" and not point.tower]
+    beside = {point.block: point.name for point, module in parts if _is_router(point.name, module)}
+    return {point.name: beside.get(point.block, point.name) for point, module in parts if _has_experts(module)}
+
+
+def _is_router(name: str, module: torch.nn.Module) -> bool:
+    return "router" in f"{name.rpartition('.')[2]} {type(module).__name__}".lower() and not _has_experts(module)
+
+
+def _has_experts(module: torch.nn.Module) -> bool:
     return any("expert" in f"{name} {type(child).__name__}".lower() for name, child in module.named_modules())
 
 

@@ -10,7 +10,7 @@ from difftest.checkpoint.keys import leaves
 from difftest.checkpoint.layers import text_section
 from difftest.engines.hf import encoding
 from difftest.engines.hf.loading import Reference
-from difftest.engines.hf.routing import has_experts
+from difftest.engines.hf.routing import choosers
 from difftest.trace.budget import Sizes
 from difftest.trace.plan import Plan, PlannedInput
 
@@ -20,15 +20,16 @@ _CHANNELS, _USUAL_PATCH = 3, 14
 
 def sizes_of(reference: Reference, plan: Plan, config: dict[str, Any]) -> Sizes:
     text = text_section(config)
-    model = reference.model(plan.dtype) if plan.reference else None
-    parts = [point.name for point in plan.points if point.kind == "part" and not point.tower]
+    mixtures = choosers(reference.model(plan.dtype), plan.points) if plan.reference else {}
+    # A router beside its experts reads the residual stream, which takes all the block's parts to put right.
+    whole = {point.block for point in plan.points if mixtures.get(point.name, point.name) != point.name}
     types = text.get("layer_types")
     return Sizes(
         width=_first(text, _WIDTHS),
         vocabulary=_first(text, ("vocab_size",)) or plan.tokens or 0,
         ranks=reference.brief.ranks,
         tower_elements={item.name: _in_tower(item, reference, config) for item in plan.inputs if item.images},
-        mixtures={name for name in parts if model is not None and has_experts(model.get_submodule(name))},
+        mixtures={point.name for point in plan.points if point.name in mixtures or point.block in whole},
         layer_types=types if isinstance(types, list) else (),
     )
 
