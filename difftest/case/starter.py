@@ -11,6 +11,7 @@ from difftest.case.discovery import case_files
 from difftest.case.schema import schema
 from difftest.errors import BadUsage, CouldNotTest
 
+_RUN_FOLDER = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d(-\d+)?")
 _SCHEMA = "difftest.schema.json"
 _CASE = f"""\
 # yaml-language-server: $schema={_SCHEMA}
@@ -84,8 +85,12 @@ def _insert(path: Path, text: str, at: int, header: str) -> str:
 
 def _ignore_reports(path: Path) -> Iterator[str]:
     text = _read(path) if path.exists() else ""
-    # A folder of that name that is already there is the user's, and may be tracked.
-    if not re.search(r"^/?reports\b", text, re.MULTILINE) and not (path.parent / "reports").exists():
+    # Anything there but the folders of difftest's runs is the user's, and may be tracked.
+    folder = path.parent / "reports"
+    ours = (
+        all(_RUN_FOLDER.fullmatch(entry.name) for entry in folder.iterdir()) if folder.is_dir() else not folder.exists()
+    )
+    if ours and not re.search(r"^/?reports\b", text, re.MULTILINE):
         text += "\n" if text and not text.endswith("\n") else ""
         path.write_bytes(f"{text}/reports/\n".encode(errors="surrogateescape"))
         yield f"Added /reports/ to {path}."

@@ -36,6 +36,13 @@ def run_and_exit(app: Callable[..., Any]) -> None:
             signal.signal(number, _stop)
     try:
         app(prog_name="difftest")
+    except SystemExit as ended:
+        # A flag that cannot be parsed never reaches the command, and git would call the commit bad.
+        if ended.code == ExitCode.USAGE and "--git-bisect" in sys.argv:
+            from difftest.bisect.git import CANNOT_TEST
+
+            sys.exit(CANNOT_TEST)
+        raise
     except DifftestError as error:
         _end(str(error), error.exit_code)
     except Exception:

@@ -13,6 +13,7 @@ from difftest.case import Overrides, case_file, load_case, load_targets
 from difftest.case.schema import schema
 from difftest.cli import batch
 from difftest.cli.app import app
+from difftest.report.folder import make_folder
 
 ROOT = Path(__file__).parents[2]
 
@@ -77,3 +78,13 @@ def test_the_python_api_raises_on_a_bad_case(tmp_path):
     (tmp_path / "q.yaml").write_text("model: a/b\nengnies: [vllm]\n")
     with pytest.raises(api.DifftestError, match=r"q\.yaml:2: unknown key"):
         api.run(tmp_path / "q.yaml", out=tmp_path / "out")
+
+
+@pytest.mark.parametrize("users_own", [False, True])
+def test_init_ignores_reports_after_a_run_but_not_the_users_own(tmp_path, users_own):
+    make_folder(None, tmp_path)
+    if users_own:
+        (tmp_path / "reports/results.md").touch()
+    assert CliRunner().invoke(app, ["init", str(tmp_path)]).exit_code == 0
+    ignore = tmp_path / ".gitignore"
+    assert (ignore.read_text() if ignore.exists() else None) == (None if users_own else "/reports/\n")

@@ -23,6 +23,13 @@ def test_help_imports_no_model_library():
     assert not imported & {"torch", "transformers", "difftest.case", "difftest.runner", "ray"}
 
 
+@pytest.mark.parametrize(("flags", "code"), [(["--git-bisect"], 125), ([], 2)])
+def test_an_unknown_flag_makes_no_commit_bad(flags, code):
+    done = python("-m", "difftest", "bisect", "case.yaml", *flags, "--nonsense")
+    assert done.returncode == code
+    assert "nonsense" in done.stderr
+
+
 def test_a_bad_case_is_a_message_and_writes_nothing(tmp_path):
     (tmp_path / "q.yaml").write_text("model: a/b\nengnies: [vllm]\n")
     done = python("-m", "difftest", "run", "q.yaml", cwd=tmp_path)
