@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from difftest.case import load_case
+from difftest.checkpoint.tiny import build
 from difftest.runner import Runner
 
 ENGINES = ("vllm", "sglang")
@@ -27,6 +28,17 @@ def runner(tmp_path_factory):
     """A missing engine gives the verdict `error`, which fails the test that wanted it."""
     with Runner(tmp_path_factory.mktemp("runs"), consent=lambda question: False, progress=lambda line: None) as shared:
         yield shared
+
+
+@pytest.fixture
+def made(tmp_path):
+    """Builds a tiny checkpoint, and gives its folder."""
+
+    def make(model_type, **config):
+        build(model_type, config, tmp_path / model_type)
+        return tmp_path / model_type
+
+    return make
 
 
 @pytest.fixture

@@ -10,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from difftest import __version__
 from difftest.bisect.answer import Probe
 from difftest.case import Case, Setup
@@ -33,7 +31,9 @@ class Journal:
 
     def keep(self, key: Any, value: Any) -> None:
         with records.atomically(self._path(key)) as partial:
-            partial.write_text(json.dumps(self._hide(json.loads(json.dumps(value, default=_plain)))), encoding="ascii")
+            partial.write_text(
+                json.dumps(self._hide(json.loads(json.dumps(value, default=records.plain)))), encoding="ascii"
+            )
 
     def tell(self, asked: str, result: str, *, resumed: bool = False) -> None:
         self.probes.append(Probe(asked=asked, result=result, resumed=resumed))
@@ -44,7 +44,7 @@ class Journal:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _path(self, key: Any) -> Path:
-        text = json.dumps([__version__, key], default=_plain, sort_keys=True)
+        text = json.dumps([__version__, key], default=records.plain, sort_keys=True)
         return self._folder / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.json"
 
 
@@ -68,7 +68,3 @@ def _stamp(path: Path, *, timed: bool) -> list[Any]:
         status = path.stat()
         return [path.name, status.st_size, status.st_mtime_ns if timed else None]
     return [path.name]
-
-
-def _plain(value: Any) -> Any:
-    return value.model_dump(mode="json") if isinstance(value, BaseModel) else records.plain(value)

@@ -12,7 +12,7 @@ from difftest.bisect.journal import Journal, circumstances
 from difftest.bisect.layers import LayerSearch
 from difftest.bisect.probes import Prober
 from difftest.bisect.shrink import shrink
-from difftest.case import Case, Setup, Tiny
+from difftest.case import Case, Setup
 from difftest.errors import CouldNotTest
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
 from difftest.runner import Runner, devices
@@ -136,7 +136,7 @@ def _case_result(reference: Reference, engine: EngineResult) -> CaseResult:
     return CaseResult(
         id=reference.id,
         name=case.name,
-        model=f"tiny {case.model.tiny}" if isinstance(case.model, Tiny) else case.model,
+        model=case.model_name,
         dtype=reference.dtype,
         reference=reference.plan.reference,
         revision=reference.revision,

@@ -121,6 +121,13 @@ class Case(Options):
     expect: tuple[Expectation, ...] = ()
 
     @property
+    def model_name(self) -> str:
+        return f"tiny {self.model.tiny}" if isinstance(self.model, Tiny) else self.model
+
+    def run_id(self, dtype: str | None) -> str:
+        return f"{self.name}-{dtype}" if dtype else self.name
+
+    @property
     def candidates(self) -> tuple[Setup, ...]:
         """The set-ups that may run: those named, or else every default engine, available or not."""
         return self.engines or tuple(Setup(name=name, engine=name) for name in DEFAULT_ENGINES)

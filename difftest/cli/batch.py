@@ -1,7 +1,6 @@
 """Run cases, showing each result and keeping report.json current."""
 
 import sys
-import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -58,8 +57,6 @@ class Batch:
         self.stdout, self._stderr, self._progress = Screen(sys.stdout), Screen(sys.stderr), Progress(sys.stderr)
         self._counter = ""
         self._bad_usage, self._report = False, RunningReport()
-        # The runner reports progress from its own threads, while this one prints results.
-        self._screen = threading.RLock()
 
     def __enter__(self) -> Self:
         self.out = self._held.enter_context(held_folder(self._asked, Path.cwd()))
@@ -110,11 +107,10 @@ class Batch:
                 self._count(0)
                 for done, (index, outcome) in enumerate(runner.run_all(self._runs), 1):
                     case, dtype = self._runs[index]
-                    with self._screen:
-                        self._progress.clear()
-                        self.results[index] = self._reported(self._result(outcome, case, dtype), case, dtype)
-                        self.record(index)
-                        self._count(done)
+                    self._progress.clear()
+                    self.results[index] = self._reported(self._result(outcome, case, dtype), case, dtype)
+                    self.record(index)
+                    self._count(done)
         finally:
             self._progress.clear()
 
@@ -140,18 +136,16 @@ class Batch:
         return setup.name not in self._missing
 
     def _tell(self, line: str) -> None:
-        with self._screen:
-            self._progress.update(self.secrets.hide(self._counter + line))
+        self._progress.update(self.secrets.hide(self._counter + line))
 
     def _consent(self, question: str) -> bool:
         if self._flags.install:
             return True
         if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
             return False
-        with self._screen:
-            self._progress.clear()
-            self._stderr.say(f"{self.secrets.hide(question)} [y/N] ", end="")
-            return sys.stdin.readline().strip().lower() in ("y", "yes")
+        self._progress.clear()
+        self._stderr.say(f"{self.secrets.hide(question)} [y/N] ", end="")
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def outcome_of(results: Sequence[CaseResult], shard: shards.Shard | None) -> ExitCode:

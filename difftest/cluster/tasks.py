@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import ray
 
-from difftest.case import Case, Tiny
+from difftest.case import Case
 from difftest.cluster import node, parcels, places
 from difftest.cluster.needs import Resources, Unmet, need_of
 from difftest.cluster.terms import Terms
@@ -149,6 +149,4 @@ def _not_run(case: Case, dtype: str | None, unmet: Unmet) -> CaseResult:
         EngineResult(name=setup.name, engine=setup.engine, verdict=unmet.verdict, reason=unmet.reason)
         for setup in case.candidates
     ]
-    model = f"tiny {case.model.tiny}" if isinstance(case.model, Tiny) else case.model
-    case_id = f"{case.name}-{dtype}" if dtype else case.name
-    return CaseResult(id=case_id, name=case.name, model=model, dtype=dtype, engines=engines)
+    return CaseResult(id=case.run_id(dtype), name=case.name, model=case.model_name, dtype=dtype, engines=engines)

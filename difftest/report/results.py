@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Protocol
 
-from difftest.case import Case, Overrides, Tiny
+from difftest.case import Case, Overrides
 from difftest.errors import BadUsage, ExitCode
 from difftest.findings import CaseResult, EngineResult, Verdict
 
@@ -47,9 +47,7 @@ def untested(case: Case, dtype: str | None, reason: str = UNFINISHED, only: str 
         for setup in case.candidates
         if only in (None, setup.name)
     ]
-    model = f"tiny {case.model.tiny}" if isinstance(case.model, Tiny) else case.model
-    case_id = f"{case.name}-{dtype}" if dtype else case.name
-    return CaseResult(id=case_id, name=case.name, model=model, dtype=dtype, engines=engines)
+    return CaseResult(id=case.run_id(dtype), name=case.name, model=case.model_name, dtype=dtype, engines=engines)
 
 
 def reported(

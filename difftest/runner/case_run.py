@@ -67,7 +67,7 @@ class CaseRun:
         plans = [attempt.entry.evidence.plan for attempt in self._attempts if attempt.entry]
         plan = reference.plan if reference.prepared else next(iter(plans), None)
         result.dtype, result.revision = plan.dtype if plan else reference.dtype, reference.revision
-        result.id = f"{case.name}-{result.dtype}" if result.dtype else case.name
+        result.id = case.run_id(result.dtype)
         result.reference = (plan.reference or plan.peer) if plan else None
         for attempt in self._attempts:
             engine, entry = attempt.engine, attempt.entry

@@ -57,7 +57,7 @@ class Reference:
 
     @property
     def id(self) -> str:
-        return f"{self.case.name}-{self.dtype}" if self.dtype else self.case.name
+        return self.case.run_id(self.dtype)
 
     @property
     def plan_file(self) -> Path:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
-from difftest.case import DEFAULT_ENGINES, Case, Setup, Tiny
+from difftest.case import DEFAULT_ENGINES, Case, Setup
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult, Verdict
 from difftest.runner import devices, environments
@@ -109,8 +109,7 @@ class Runner:
     def _admit(self, reference: Reference, only: str | None) -> CaseRun:
         """All that may ask the user or download: the engines, the checkpoint, and then a look in the store."""
         case, dtype = reference.case, reference.asked_dtype
-        model = f"tiny {case.model.tiny}" if isinstance(case.model, Tiny) else case.model
-        result = CaseResult(id=reference.id, name=case.name, model=model, dtype=dtype)
+        result = CaseResult(id=reference.id, name=case.name, model=case.model_name, dtype=dtype)
         result.tolerance = case.tolerance.model_dump(exclude_none=True) if case.tolerance else None
         run = CaseRun(self.bench, reference, result, served=self.served)
         try:

@@ -194,10 +194,7 @@ def _trace_files(folder: Path) -> list[Path]:
 
 
 def _plain(record: Any) -> Any:
-    def convert(value: Any) -> Any:
-        return value.model_dump(mode="json") if hasattr(value, "model_dump") else records.plain(value)
-
-    return json.loads(json.dumps(record, default=convert))
+    return json.loads(json.dumps(record, default=records.plain))
 
 
 def _checksum(content: Any) -> str:

@@ -59,6 +59,9 @@ def estimate(plan: Plan, sizes: Sizes, budget: int | None = None) -> int:
 def fit(with_inputs: Callable[[int], Plan], inputs: Sequence[str], sizes: Sizes, budget: int | None) -> Plan:
     """`with_inputs(n)`: the plan for the first n of the case's `inputs`, and those that it adds to them."""
     whole = with_inputs(len(inputs))
+    whole = replace(whole, disk_bytes=estimate(whole, sizes, budget))
+    if budget is None or whole.disk_bytes <= budget:
+        return whole
     closable = _closable(whole, sizes)
 
     def thinned(rows: int, count: int, closed: int) -> Plan:
@@ -69,18 +72,13 @@ def fit(with_inputs: Callable[[int], Plan], inputs: Sequence[str], sizes: Sizes,
 
     few, rows = min(len(inputs), _FEW_INPUTS), _FEWEST_LOGIT_ROWS
     steps = [
-        (whole.logit_rows, len(inputs), 0),
         *((rows, count, 0) for count in range(len(inputs), few - 1, -1)),
         *((rows, few, closed) for closed in range(1, len(closable) + 1)),
         *((rows, count, len(closable)) for count in range(few - 1, 0, -1)),
     ]
-
-    def fits(step: tuple[int, int, int]) -> bool:
-        return budget is None or thinned(*step).disk_bytes <= budget
-
-    found = 0 if fits(steps[0]) else bisect_left(steps, True, key=fits)
+    found = bisect_left(steps, True, key=lambda step: thinned(*step).disk_bytes <= budget)
     if found == len(steps):
-        least, limit = in_gigabytes(_budget_for(thinned(*steps[-1]), sizes)), in_gigabytes(budget or 0)
+        least, limit = in_gigabytes(_budget_for(thinned(*steps[-1]), sizes)), in_gigabytes(budget)
         raise CouldNotTest(
             f"With all left out that can be, the capture would take about {least} of disk, and disk_budget is {limit}. "
             f'Raise it, shorten the input "{inputs[0]}", or set "layers".'

@@ -38,6 +38,8 @@ def plain(value: Any) -> Any:
     """For the `default` of `json.dumps`: one level of a record."""
     if isinstance(value, array):
         return value.tolist()
+    if hasattr(value, "model_dump"):  # a part of a case. An engine's interpreter may not have pydantic.
+        return value.model_dump(mode="json")
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from difftest.checkpoint.tiny import build
 from difftest.engines.hf import cache, encoding
 from difftest.engines.hf.loading import Reference
 from difftest.engines.hf.paging import choice, operations
@@ -47,15 +46,6 @@ def both(monkeypatch, tmp_path):
     return load
 
 
-@pytest.fixture
-def tiny(tmp_path):
-    def make(model_type, **config):
-        build(model_type, config, tmp_path / model_type)
-        return tmp_path / model_type
-
-    return make
-
-
 def logits(reference, dtype, planned=None):
     """Of a prefill and a decode step."""
     torch.manual_seed(0)
@@ -80,22 +70,22 @@ def assert_same(resident, paged, planned=None, dtypes=DTYPES):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "mixtral", "deepseek_v3", "gpt_oss", "mamba2", "qwen3_next", "lfm2"])
-def test_paged_and_resident_agree_exactly_with_nothing_copied(both, tiny, family):
-    resident, paged = both(tiny(family))
+def test_paged_and_resident_agree_exactly_with_nothing_copied(both, made, family):
+    resident, paged = both(made(family))
     assert_same(resident, paged)
     assert paged.store.spilled == 0
 
 
-def test_a_vision_tower(both, tiny, tmp_path):
+def test_a_vision_tower(both, made, tmp_path):
     from PIL import Image
 
     Image.effect_mandelbrot((60, 90), (-2, -1, 1, 1), 20).convert("RGB").save(tmp_path / "image.png")
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Look."}]}]
-    assert_same(*both(tiny("qwen2_5_vl")), PlannedInput(name="a", messages=chat, images=[str(tmp_path / "image.png")]))
+    assert_same(*both(made("qwen2_5_vl")), PlannedInput(name="a", messages=chat, images=[str(tmp_path / "image.png")]))
 
 
-def test_converted_weights_are_spilled_once_for_both_dtypes(both, tiny):
-    folder = tiny("gpt2")
+def test_converted_weights_are_spilled_once_for_both_dtypes(both, made):
+    folder = made("gpt2")
     tensors = {name: tensor.bfloat16() for name, tensor in load_file(folder / "model.safetensors").items()}
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     resident, paged = both(folder)
@@ -103,8 +93,8 @@ def test_converted_weights_are_spilled_once_for_both_dtypes(both, tiny):
     assert paged.store.spilled == sum(t.nbytes for name, t in tensors.items() if ".c_" in name and t.ndim == 2)
 
 
-def test_mixed_dtypes_a_stored_tied_head_and_a_missing_tensor(both, tiny):
-    folder = tiny("llama", tie_word_embeddings=True)
+def test_mixed_dtypes_a_stored_tied_head_and_a_missing_tensor(both, made):
+    folder = made("llama", tie_word_embeddings=True)
     tensors = {name: tensor.float() * 1.001 for name, tensor in load_file(folder / "model.safetensors").items()}
     tensors |= {name: tensor.half() for name, tensor in tensors.items() if "mlp" in name}
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
@@ -116,8 +106,8 @@ def test_mixed_dtypes_a_stored_tied_head_and_a_missing_tensor(both, tiny):
     assert paged.model("float32").lm_head.weight is paged.model("float32").model.embed_tokens.weight
 
 
-def test_a_pickled_checkpoint(both, tiny):
-    folder = tiny("llama")
+def test_a_pickled_checkpoint(both, made):
+    folder = made("llama")
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     size = choice.float32_bytes(folder)
     (folder / "model.safetensors").unlink()
@@ -125,8 +115,8 @@ def test_a_pickled_checkpoint(both, tiny):
     assert choice.float32_bytes(folder) == pytest.approx(size, rel=0.1)
 
 
-def test_a_patch_writes_to_the_weights_and_not_to_the_checkpoint(both, tiny, tmp_path):
-    folder = tiny("mixtral")
+def test_a_patch_writes_to_the_weights_and_not_to_the_checkpoint(both, made, tmp_path):
+    folder = made("mixtral")
     stored = (folder / "model.safetensors").read_bytes()
     (tmp_path / "patch.py").write_text(PATCH, encoding="utf-8")
     resident, paged = both(folder, patch=f"{tmp_path}/patch.py:apply")
@@ -136,8 +126,8 @@ def test_a_patch_writes_to_the_weights_and_not_to_the_checkpoint(both, tiny, tmp
     assert (folder / "model.safetensors").read_bytes() == stored
 
 
-def test_no_read_is_larger_than_a_slice_and_loading_reads_nothing(both, tiny, monkeypatch):
-    resident, paged = both(tiny("mixtral"))
+def test_no_read_is_larger_than_a_slice_and_loading_reads_nothing(both, made, monkeypatch):
+    resident, paged = both(made("mixtral"))
     sizes, read_into = [], Page.read_into
     monkeypatch.setattr(
         Page, "read_into", lambda page, to, start: (sizes.append(to.nbytes), read_into(page, to, start))
@@ -173,8 +163,8 @@ def test_views_and_reads(tmp_path, monkeypatch, use, mode):
         assert torch.equal(use(paged), use(weight))
 
 
-def test_a_file_that_shrinks_is_an_error(both, tiny):
-    folder = tiny("llama")
+def test_a_file_that_shrinks_is_an_error(both, made):
+    folder = made("llama")
     paged = both(folder)[1]
     paged.model("float32")
     (folder / "model.safetensors").write_bytes(b"")

@@ -7,19 +7,10 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from difftest.checkpoint.tiny import build, shrink
+from difftest.checkpoint.tiny import shrink
 from tests import quantise
 
 SHORT = {"inputs": [{"name": "ids", "token_ids": list(range(20, 32))}], "decode_steps": 2, "paths": []}
-
-
-@pytest.fixture
-def made(tmp_path):
-    def make(model_type, **config):
-        build(model_type, config, tmp_path / model_type)
-        return tmp_path / model_type
-
-    return make
 
 
 def edit_json(path, edit):

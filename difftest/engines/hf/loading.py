@@ -83,9 +83,9 @@ class Reference:
         self.missing: list[str] = []
         self.passes: dict[Any, Any] = {}
         """Its runs with nothing put in, which are the same for every engine."""
-        self.weight_bytes = choice.float32_bytes(Path(brief.reference))
+        size = choice.float32_bytes(Path(brief.reference))
         self._resident_limit = choice.resident_limit()
-        paged = self.weight_bytes > self._resident_limit and not _PLACED_BY_TRANSFORMERS & brief.args.keys()
+        paged = size > self._resident_limit and not _PLACED_BY_TRANSFORMERS & brief.args.keys()
         self.store = Store(scratch) if paged else None
         """None: the weights are in memory."""
         self._models: dict[str, Any] = {}

@@ -19,6 +19,7 @@ from difftest.engines.hf.readings import constant_factor, norms, overall_error, 
 from difftest.engines.hf.routing import as_mask, compare_choices
 from difftest.engines.hf.step_files import CapturedSteps
 from difftest.engines.hf.tables import Lazy, Table, narrowed, packed, picked
+from difftest.engines.observe.steps import dtype_name
 from difftest.findings import Gap, Stage
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
@@ -107,7 +108,7 @@ class _Measurement:
             point, engine = visit.point, visit.engine
             noise = rounded.pop((point.name, visit.side, visit.call), None)
             series = self._add(point.name, visit.side, visit.order, point.layer, engine, visit.reference, noise)
-            series.dtype, series.rank = str(visit.dtype).removeprefix("torch."), visit.rank
+            series.dtype, series.rank = dtype_name(visit), visit.rank
             if visit.side == "out" and point.name in alone[0].blocks and series.key not in released:
                 drift[point.name] = overall_error(engine.values, picked(alone[0].blocks[point.name], engine.positions))
 
@@ -226,7 +227,7 @@ class _Measurement:
             side=side,
             order=order,
             layer=layer,
-            dtype=str(engine.values.dtype).removeprefix("torch."),
+            dtype=dtype_name(engine.values),
             positions=packed(engine.positions.numpy()[keep]),
             steps=packed(engine.steps.numpy()[keep]),
             error=packed(error),
