@@ -35,6 +35,12 @@ def stall(model):
         os.rename(place + ".new", place)
         time.sleep(600)
 
+def stall_the_second(model):
+    try:
+        os.mkdir(os.environ["STALL"] + ".first")
+    except FileExistsError:
+        stall(model)
+
 def fault(model):
     stall(model)
     print("code:", os.path.realpath(difftest.__file__), "secrets:", os.environ["NODE_TOKEN"], os.environ["API_KEY"])
@@ -145,14 +151,16 @@ def test_cases_travel_and_outlive_a_node(cluster, start, tmp_path):
 def test_a_run_with_no_node_left_is_an_error_and_finished_ones_are_kept(cluster, start, tmp_path):
     """The second node claims a GPU, so every run asks for it, and the head will not do."""
     only = cluster.add(gpus=1, STALL=str(tmp_path / "stalled"))
-    cases = {"first": TINY + "engines: [hf]", "second": TINY + f"engines: {{hf: {{patch: {HERE}/change.py:stall}}}}"}
+    # Ray may start either run first.
+    cases = dict.fromkeys("ab", TINY + f"engines: {{hf: {{patch: {HERE}/change.py:stall_the_second}}}}")
     process = start(cluster.env, cluster.head.address, cases, ("gate", "--baseline", "new.json", "--update"))
-    until(lambda: (tmp_path / "out/report.json").exists() and results(tmp_path)["first"]["verdict"] == "match", process)
+    until((tmp_path / "stalled").exists, process)
+    until(lambda: any(found["verdict"] == "match" for found in results(tmp_path).values()), process)
     only.lose()
     code, output = ending(process)
-    found = results(tmp_path)
-    assert (code, found["first"]["verdict"], found["second"]["verdict"]) == (3, "match", "error"), output
-    assert found["second"]["reason"] == "A Ray node was lost, and none that is left offers 1 CPU and 1 GPU."
+    second, first = sorted(results(tmp_path).values(), key=lambda found: found["verdict"] == "match")
+    assert (code, first["verdict"], second["verdict"]) == (3, "match", "error"), output
+    assert second["reason"] == "A Ray node was lost, and none that is left offers 1 CPU and 1 GPU."
     assert not (tmp_path / "new.json").exists()
 
 
