@@ -10,13 +10,14 @@ import tempfile
 import time
 from pathlib import Path
 
+from difftest import environments
 from difftest.case import Case, Setup, Tiny
-from difftest.engines import PLUGINS
 from difftest.engines.sglang import cpu as sglang_cpu
 from difftest.engines.vllm import cpu as vllm_cpu
-from difftest.runner import Runner, environments
-from difftest.runner.started import launch_for
-from difftest.runner.workers import expose_difftest
+from difftest.registry import PLUGINS
+from difftest.runner import Runner
+from difftest.runner.process.workers import expose_difftest
+from difftest.runner.started_engine import launch_for
 
 _QUIET = {"DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 _VARIABLES = {

@@ -20,13 +20,13 @@ import torch
 from uv import find_uv_bin
 
 from benchmarks.speed.rows import Row
+from difftest import environments
 from difftest.case import Setup
-from difftest.engines.hf import jobs
-from difftest.engines.observe.steps import Step
 from difftest.findings import EngineResult, Verdict
 from difftest.judge import Evidence, conclude
-from difftest.runner import environments
-from difftest.runner.bench import threads
+from difftest.observe.steps import Step
+from difftest.reference import jobs
+from difftest.runner.resources import threads
 from difftest.trace import records
 from difftest.trace.capture import Aligned, Capture, Span
 from difftest.trace.plan import Plan, PlannedInput

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from difftest.bisect.answer import Arguments
-from difftest.bisect.trials import Trials, Wanted, in_words
+from difftest.bisect.runs import Runs, Wanted, in_words
 from difftest.case import Setup
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.findings import Verdict
@@ -50,7 +50,7 @@ def applied(good: Setup, bad: Setup, chosen: Sequence[Difference]) -> Setup:
     return good.model_copy(update=update)
 
 
-def search(trials: Trials, good: Setup, bad: Setup) -> tuple[Setup, Arguments | None]:
+def search(trials: Runs, good: Setup, bad: Setup) -> tuple[Setup, Arguments | None]:
     """The smallest bad set-up. With None, `bad` matches."""
     every = differences(good, bad)
     of_bad = trials.run(bad, f'The bad set-up, "{bad.name}"')

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from difftest.case import Setup
+from difftest.environments import devices
 from difftest.judge import Evidence
-from difftest.runner import devices
-from difftest.runner.bench import Bench
-from difftest.runner.reference import Reference
-from difftest.runner.started import StartedEngine, launch_for, start, under_default_loader
-from difftest.runner.trial import Trial
+from difftest.runner.engine_run import EngineRun
+from difftest.runner.reference_client import ReferenceClient
+from difftest.runner.resources import Resources
+from difftest.runner.started_engine import StartedEngine, launch_for, start, under_default_loader
 from difftest.trace.capture import Capture, Crash, Launch
-from difftest.trace.inside import Watch
+from difftest.trace.submodules import Watch
 
-_EXTENSION = "difftest.engines.observe.inside.extension:install"
+_EXTENSION = "difftest.observe.submodules.extension:install"
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class Ran:
 
 
 class Engine:
-    def __init__(self, bench: Bench, reference: Reference, setup: Setup) -> None:
+    def __init__(self, resources: Resources, reference: ReferenceClient, setup: Setup) -> None:
         self.starts = self.trace_bytes = 0
         self.version: str | None = None
-        self.log = bench.log(reference.id, setup.name)
+        self.log = resources.log(reference.id, setup.name)
         self.folder = Path(tempfile.mkdtemp(dir=reference.scratch))
         self.holds_gpu = devices.gpu_count(setup.env) > 0
         self.other_loader = setup.args.get("load_format", "auto") != "auto"
-        self._bench, self._reference, self._setup = bench, reference, setup
+        self._resources, self._reference, self._setup = resources, reference, setup
         self._open = ExitStack()
         self._started: StartedEngine | None = None
         self._twin: Path | None = None
@@ -59,7 +59,7 @@ class Engine:
         self.stop()
         self.starts += 1
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
-            evidence = Trial(self._bench, self._reference, self._setup, Path(folder)).run()
+            evidence = EngineRun(self._resources, self._reference, self._setup, Path(folder)).run()
             self.trace_bytes += sum(path.stat().st_size for path in Path(folder).rglob("*.safetensors"))
         return evidence
 
@@ -92,6 +92,6 @@ class Engine:
     def _start(self, launch: Launch) -> StartedEngine:
         self.stop()
         self.starts += 1
-        self._bench.progress(f"{self._reference.id}: {self._setup.name}: starting")
+        self._resources.progress(f"{self._reference.id}: {self._setup.name}: starting")
         root = self.folder / f"start-{self.starts}"
-        return self._open.enter_context(start(self._bench, self._reference, self._setup, launch, root, self.log))
+        return self._open.enter_context(start(self._resources, self._reference, self._setup, launch, root, self.log))

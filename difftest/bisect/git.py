@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from difftest.bisect.trials import Wanted
+from difftest.bisect.runs import Wanted
 from difftest.findings import EngineResult, Verdict
 
 GOOD, BAD, CANNOT_TEST = 0, 1, 125

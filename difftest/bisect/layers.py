@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from difftest.bisect import naming, proof, reading
+from difftest.bisect import confirm, judging, localise
 from difftest.bisect.journal import Journal
-from difftest.bisect.naming import Blame
+from difftest.bisect.localise import Blame
 from difftest.bisect.probes import Look, Prober, Question
 from difftest.findings import Finding
 from difftest.judge import Evidence
-from difftest.trace.inside import Inside, Mend, Site, spans
 from difftest.trace.plan import Plan, within
+from difftest.trace.submodules import Inside, Mend, Site, spans
 
 _FIRST = 3
 """Where many blocks diverge, so many are opened first. One fault in every layer is common, and need not be traced."""
@@ -46,7 +46,7 @@ class LayerSearch:
     def doubtful(self) -> list[str]:
         """The blocks, and the modules outside them, that diverge."""
         outer = [point for point in self._plan.points if point.block is None]
-        places = {finding.location or "" for finding in reading.observed(self.evidence)}
+        places = {finding.location or "" for finding in judging.observed(self.evidence)}
         first_block = next((point for point in outer if point.kind == "block" and not point.tower), None)
         return [
             point.name
@@ -72,16 +72,16 @@ class LayerSearch:
             self._examine(batch)
         if rest and (likewise := self._likewise(batch, rest)):
             self.blames = [blame for blame in self._blames() if self._block(blame) not in rest] + likewise
-            if proof.prove(self._prober, self._journal, self.blames) and likewise[-1].fault.confirmed:
+            if confirm.prove(self._prober, self._journal, self.blames) and likewise[-1].fault.confirmed:
                 return True
         while pending := self._suspects():
             self._examine(pending)
         self.blames = self._blames()
-        return proof.prove(self._prober, self._journal, self.blames)
+        return confirm.prove(self._prober, self._journal, self.blames)
 
     def _examine(self, blocks: list[str]) -> None:
         def words(look: Look) -> str:
-            found = naming.blames(look.evidence, reading.observed(look.evidence, blocks), look.insides)
+            found = localise.blames(look.evidence, judging.observed(look.evidence, blocks), look.insides)
             return "; ".join(f"{b.fault.part} of {b.fault.within} is wrong" for b in found) or "its parts agree"
 
         asked = f"Inside {', '.join(blocks[:_FIRST])}" + (f" and {len(blocks) - _FIRST} more" * (len(blocks) > _FIRST))
@@ -89,7 +89,7 @@ class LayerSearch:
         self.examined += blocks
         self._insides |= look.insides
         if (not self.whole or self.evidence.plan.closed_blocks().keys() & blocks) and look.evidence.replay.series:
-            self.evidence = reading.merged(self.evidence, look.evidence, blocks)
+            self.evidence = judging.merged(self.evidence, look.evidence, blocks)
 
     def _suspects(self) -> list[str]:
         """The blocks that diverge and have not been opened, down the model."""
@@ -97,17 +97,17 @@ class LayerSearch:
         return [name for name in self.doubtful() if name in blocks and name not in self.examined]
 
     def _blames(self) -> list[Blame]:
-        return naming.blames(self.evidence, reading.observed(self.evidence), self._insides)
+        return localise.blames(self.evidence, judging.observed(self.evidence), self._insides)
 
     def _block(self, blame: Blame) -> str | None:
-        return reading.block_of(self._plan, blame.fault.within)
+        return judging.block_of(self._plan, blame.fault.within)
 
     def _places(self, blames: list[Blame]) -> list[tuple[str | None, str]]:
         return [(blame.fault.location, blame.fault.part) for blame in blames]
 
     def _likewise(self, batch: list[str], rest: list[str]) -> list[Blame]:
         """Where the blocks of `batch` are all wrong in the same way: that way, for each of `rest`."""
-        known, findings = self._blames(), reading.observed(self.evidence)
+        known, findings = self._blames(), judging.observed(self.evidence)
         found = [[blame for blame in known if self._block(blame) == block] for block in batch]
         ways = [
             [(b.fault.part, [m.site.key.removeprefix(block) for m in b.mends if m.positions is None]) for b in blames]
@@ -115,7 +115,7 @@ class LayerSearch:
         ]
         if not ways[0] or any(way != ways[0] for way in ways) or not all(sites for _, sites in ways[0]):
             return []
-        first = {reading.block_of(self._plan, finding.location): finding for finding in reversed(findings)}
+        first = {judging.block_of(self._plan, finding.location): finding for finding in reversed(findings)}
         moved = [_moved(blame, batch[0], block, first[block]) for block in rest for blame in found[0]]
         points = {point.name for point in self._plan.points if not point.tower}
         return moved if all(mend.site.point in points for blame in moved for mend in blame.mends) else []
@@ -125,8 +125,8 @@ class LayerSearch:
 
 
 def summary(plan: Plan, evidence: Evidence) -> str:
-    findings = reading.observed(evidence)
-    blocks = [plan.point_of(reading.block_of(plan, finding.location) or "") for finding in findings]
+    findings = judging.observed(evidence)
+    blocks = [plan.point_of(judging.block_of(plan, finding.location) or "") for finding in findings]
     layers = [block.layer for block in blocks if block and not block.tower and block.layer is not None]
     places = [f"layer{'s' * (len(set(layers)) > 1)} {spans(layers)}"] if layers else []
     others = [f.location or f.stage for f, block in zip(findings, blocks, strict=True) if not block or block.tower]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from difftest.bisect import naming, narrowed, reading
+from difftest.bisect import annotate, judging, localise
 from difftest.bisect.answer import Answer, Details, Shrunk
 from difftest.errors import BadUsage
-from difftest.runner import saved
+from difftest.judge import saved
 
 _LIMITS = (
     "A saved capture holds attention, MLP and norms as wholes. To look inside them, to prove a fault and to get "
@@ -35,14 +35,14 @@ def _answer(case: saved.SavedCase, folder: Path, name: str) -> Answer:
     traces = {key: replace(trace, expect=[]) for key, trace in case.traces.items()}
     result = saved.judge(replace(case, traces=traces), folder)
     result.engines = [engine for engine in result.engines if engine.name == name]
-    details, findings = Details(over="layers"), [*filter(reading.by_value, result.engines[0].findings)]
+    details, findings = Details(over="layers"), [*filter(judging.by_value, result.engines[0].findings)]
     if name not in traces or not findings:
         return Answer(result=result, details=details)
     evidence = traces[name].evidence
-    details.faults = [blame.fault for blame in naming.blames(evidence, findings, {})]
+    details.faults = [blame.fault for blame in localise.blames(evidence, findings, {})]
     for fault in details.faults:
         fault.proof = "Not confirmed: that takes a running engine."
-    narrowed.with_faults(result.engines[0], evidence.plan, details.faults)
+    annotate.with_faults(result.engines[0], evidence.plan, details.faults)
     details.notes.append(_LIMITS)
     first = details.faults[0]
     if first.input is not None and first.position is not None and not (planned := evidence.input(first.input)).images:

@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from difftest.bisect import reading
+from difftest.bisect import judging
 from difftest.bisect.engine import Engine, Ran
 from difftest.bisect.journal import Journal
 from difftest.findings import Finding
 from difftest.judge import Evidence, activations
-from difftest.runner.reference import Reference
-from difftest.runner.trial import gather
+from difftest.runner.engine_run import gather
+from difftest.runner.reference_client import ReferenceClient
 from difftest.trace import records
-from difftest.trace.inside import Inside, Mend, Watch
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Series
+from difftest.trace.submodules import Inside, Mend, Watch
 
-_JOBS = "difftest.engines.hf.inside.jobs"
+_JOBS = "difftest.reference.submodules.jobs"
 _MORE_INPUTS, _MORE_FOR_EXPERTS = 2, 16
 """Beyond those that a finding names. Telling one expert from another takes many tokens."""
 
@@ -43,7 +43,7 @@ class Question:
 
 
 class Prober:
-    def __init__(self, reference: Reference, engine: Engine, journal: Journal, circumstances: Any) -> None:
+    def __init__(self, reference: ReferenceClient, engine: Engine, journal: Journal, circumstances: Any) -> None:
         # Each question captures little, so it may look into a layer that a whole run has no room for.
         self.plan, self.engine = replace(reference.plan, left_out=[]), engine
         self._reference, self._journal, self._circumstances = reference, journal, circumstances
@@ -108,7 +108,7 @@ class Prober:
     def _measure(self, question: Question, ran: Ran) -> Look:
         evidence = replace(gather(self._reference, ran.capture, ran.crash, ran.plan_file), version=self.engine.version)
         look = Look(evidence=evidence)
-        findings = reading.observed(replace(evidence, tolerance=None), question.blocks) if question.blocks else []
+        findings = judging.observed(replace(evidence, tolerance=None), question.blocks) if question.blocks else []
         for finding in findings:
             point = self.plan.point_of(finding.location or "")
             if point and point.kind == "part" and not point.tower and point.name not in look.insides:

@@ -11,13 +11,13 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from difftest.bisect.answer import Outcome, Releases
-from difftest.bisect.trials import Trials, Wanted, in_words
+from difftest.bisect.runs import Runs, Wanted, in_words
 from difftest.case import Setup
+from difftest.environments import catalogue
+from difftest.environments.recipe import NEWEST_PYTHON
+from difftest.environments.uv_process import Uv
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.findings import Verdict
-from difftest.runner.environments import catalogue
-from difftest.runner.environments.recipe import NEWEST_PYTHON
-from difftest.runner.environments.uv_process import Uv
 
 
 def bounds(good: str, bad: str) -> tuple[str, str]:
@@ -34,7 +34,7 @@ def at(setup: Setup, version: str) -> Setup:
     return setup.model_copy(update={"version": version, "python": None})
 
 
-def search(trials: Trials, setup: Setup, good: str, bad: str, log: Path) -> tuple[Setup, Releases | None]:
+def search(trials: Runs, setup: Setup, good: str, bad: str, log: Path) -> tuple[Setup, Releases | None]:
     """The set-up at the first release that is known to be bad. With None, `bad` matches or cannot be tested."""
     of_bad = trials.run(at(setup, bad), f"{setup.engine} {bad}")
     if of_bad.first_divergence is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import closing
 from dataclasses import replace
 
-from difftest.bisect import arguments, narrowed, reading, releases, repro, trials
+from difftest.bisect import annotate, arguments, judging, releases, repro, runs
 from difftest.bisect.answer import Answer, Details, Fault
 from difftest.bisect.engine import Engine
 from difftest.bisect.journal import Journal, circumstances
@@ -13,10 +13,11 @@ from difftest.bisect.layers import LayerSearch
 from difftest.bisect.probes import Prober
 from difftest.bisect.shrink import shrink
 from difftest.case import Case, Setup
+from difftest.environments import devices
 from difftest.errors import CouldNotTest
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
-from difftest.runner import Runner, devices
-from difftest.runner.reference import Reference
+from difftest.runner import Runner
+from difftest.runner.reference_client import ReferenceClient
 
 
 class Search:
@@ -33,28 +34,28 @@ class Search:
         arguments.differences(good, bad)
         if (reference := self._reference(bad)) is None:
             return self._as_run(bad, Details(over="args"))
-        smallest, found = arguments.search(trials.Trials(self._runner.bench, reference, self._journal), good, bad)
+        smallest, found = arguments.search(runs.Runs(self._runner.resources, reference, self._journal), good, bad)
         return self._narrow(smallest, Details(over="args", arguments=found))
 
     def over_releases(self, setup: Setup, good: str, bad: str) -> Answer:
         good, bad = releases.bounds(good, bad)
         if (reference := self._reference(releases.at(setup, bad))) is None:
             return self._as_run(releases.at(setup, bad), Details(over="versions"))
-        runs, log = (
-            trials.Trials(self._runner.bench, reference, self._journal),
-            self._runner.bench.log("uv", "releases"),
+        history, log = (
+            runs.Runs(self._runner.resources, reference, self._journal),
+            self._runner.resources.log("uv", "releases"),
         )
-        first, found = releases.search(runs, setup, good, bad, log)
+        first, found = releases.search(history, setup, good, bad, log)
         return self._narrow(first, Details(over="versions", releases=found))
 
-    def _reference(self, setup: Setup) -> Reference | None:
+    def _reference(self, setup: Setup) -> ReferenceClient | None:
         """None where `difftest run` would not start this engine either, and can say why."""
         gpus, case = devices.gpu_count(setup.env), self._case
         if gpus < max(case.requires.gpus, self._require_gpu) or 0 < gpus < case.tensor_parallel:
             return None
         try:
-            self._runner.bench.warm_up(case.reference)
-            self._runner.bench.warm_up(setup)
+            self._runner.resources.warm_up(case.reference)
+            self._runner.resources.warm_up(setup)
             return self._runner.reference(case, self._dtype)
         except CouldNotTest:
             return None
@@ -63,7 +64,7 @@ class Search:
         reference, case = self._reference(setup), self._case
         if reference is None or reference.plan.reference is None:
             return self._as_run(setup, details)
-        with closing(Engine(self._runner.bench, reference, setup)) as engine:
+        with closing(Engine(self._runner.resources, reference, setup)) as engine:
             known = circumstances(case, reference.dtype, setup, reference.checkpoint)
             prober = Prober(reference, engine, self._journal, known)
             search = LayerSearch(prober, self._journal)
@@ -92,7 +93,7 @@ class Search:
             details.reproduced = _shows(again, details.faults[0])
             inputs = "the shrunk input" if case.inputs != self._case.inputs else "the case's inputs"
             paths = f"paths: [{', '.join(case.paths)}]"
-            self._journal.tell(f"difftest run on {inputs}, {paths}", trials.in_words(again))
+            self._journal.tell(f"difftest run on {inputs}, {paths}", runs.in_words(again))
             if details.reproduced:
                 break
         if case.inputs == self._case.inputs:
@@ -102,7 +103,7 @@ class Search:
 
     def _as_run(self, setup: Setup, details: Details) -> Answer:
         result = self._run(self._case, setup)
-        self._journal.tell("difftest run", trials.in_words(result.engines[0]))
+        self._journal.tell("difftest run", runs.in_words(result.engines[0]))
         if result.engines[0].first_divergence is None:
             return Answer(result=result, details=details)
         details.notes.append(
@@ -115,23 +116,23 @@ class Search:
 
 
 def _shows(result: EngineResult, fault: Fault) -> bool:
-    return any(reading.by_value(finding) and finding.location == fault.within for finding in result.findings)
+    return any(judging.by_value(finding) and finding.location == fault.within for finding in result.findings)
 
 
-def _result(search: LayerSearch, reference: Reference, setup: Setup, log: str) -> EngineResult:
+def _result(search: LayerSearch, reference: ReferenceClient, setup: Setup, log: str) -> EngineResult:
     evidence = search.evidence
     if not search.whole:  # figures from a row or two of logits would pass for those of all
         evidence = replace(evidence, replay=replace(evidence.replay, agreements=[]))
-    result = replace(reading.judged(evidence, setup.name, setup.engine), log=log)
+    result = replace(judging.judged(evidence, setup.name, setup.engine), log=log)
     result.coverage = {Stage.CHECKPOINT: reference.checked} | result.coverage
     result.gaps = [*reference.gaps, *result.gaps]
-    narrowed.with_faults(result, reference.plan, [blame.fault for blame in search.blames])
+    annotate.with_faults(result, reference.plan, [blame.fault for blame in search.blames])
     if not search.whole:
-        narrowed.with_skipped_blocks(result, reference.plan, search.examined)
+        annotate.with_skipped_blocks(result, reference.plan, search.examined)
     return result
 
 
-def _case_result(reference: Reference, engine: EngineResult) -> CaseResult:
+def _case_result(reference: ReferenceClient, engine: EngineResult) -> CaseResult:
     case = reference.case
     return CaseResult(
         id=reference.id,

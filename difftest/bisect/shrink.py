@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from difftest.bisect import naming, reading
+from difftest.bisect import judging, localise
 from difftest.bisect.answer import Shrunk
-from difftest.bisect.naming import Blame
+from difftest.bisect.localise import Blame
 from difftest.bisect.probes import Look, Prober, Question
 from difftest.trace.plan import PlannedInput
 
@@ -34,11 +34,11 @@ def shrink(prober: Prober, blame: Blame, doubtful: Sequence[str]) -> Shrunk | No
     if not names:
         return None
     source = inputs[min(names, key=lambda name: (blame.starts[name], inputs[name].derived))]
-    block = reading.block_of(prober.plan, fault.within)
+    block = judging.block_of(prober.plan, fault.within)
     blocks, ids = [block] if block else [], source.all_ids
 
     def same(look: Look) -> bool:
-        found = naming.blames(look.evidence, reading.observed(look.evidence, blocks), look.insides)
+        found = localise.blames(look.evidence, judging.observed(look.evidence, blocks), look.insides)
         return any((b.fault.location, b.fault.part) == (fault.location, fault.part) for b in found)
 
     def question(cut: Cut) -> Question:

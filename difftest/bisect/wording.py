@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from difftest import __version__
-from difftest.bisect import narrowed
+from difftest.bisect import annotate
 from difftest.bisect.answer import Answer, Details, Releases
 
 FILE_NAME = "issue.md"
@@ -19,7 +19,7 @@ def conclusions(details: Details) -> Iterator[str]:
     if details.releases:
         yield from _releases(details.releases)
     for number, fault in enumerate((fault for fault in details.faults if not fault.inferred), 1):
-        yield f"{number}. {narrowed.headline(fault)}"
+        yield f"{number}. {annotate.headline(fault)}"
         yield from (f"   {line}" for line in (*fault.evidence, fault.proof))
     if inferred := [fault for fault in details.faults if fault.inferred]:
         places = ", ".join(dict.fromkeys(fault.within or "" for fault in inferred))

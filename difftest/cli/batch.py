@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from difftest import environments
 from difftest.case import Case, Setup, load_targets
 from difftest.case.text_file import shown
 from difftest.cli.exits import unforeseen
 from difftest.cli.flags import CaseFlags
-from difftest.cluster import Cluster, Terms, usable_address
+from difftest.cluster import Cluster, TaskOptions, usable_address
 from difftest.errors import BadUsage, DifftestError, ExitCode
 from difftest.findings import CaseResult, exit_code
 from difftest.report import shards, terminal, wording
@@ -22,7 +23,7 @@ from difftest.report.progress import Progress
 from difftest.report.results import GateOutcome, ReportedCase, reported, untested
 from difftest.report.screen import Screen
 from difftest.report.secrets import Secrets
-from difftest.runner import Runner, environments
+from difftest.runner import Runner
 
 
 class Batch:
@@ -95,7 +96,7 @@ class Batch:
         options = {"require_gpu": self._flags.require_gpu, "served": self._served, "reuse": self._reuse}
         if self._ray is None:
             return Runner(self.out, consent=self._consent, progress=self._tell, **options)
-        terms = Terms(out=self.out.absolute(), install=self._flags.install, secrets=Secrets, **options)
+        terms = TaskOptions(out=self.out.absolute(), install=self._flags.install, secrets=Secrets, **options)
         return Cluster(self._ray, terms, progress=self._tell)
 
     def _run_all(self) -> None:

@@ -10,13 +10,14 @@ from difftest.bisect import git, offline, repro, wording
 from difftest.bisect.answer import Answer, Probe
 from difftest.bisect.journal import Journal
 from difftest.bisect.request import Request, Subject, subject_of
+from difftest.bisect.runs import Wanted
 from difftest.bisect.search import Search
-from difftest.bisect.trials import Wanted
 from difftest.case.text_file import shown
 from difftest.cli.exits import unforeseen
 from difftest.cli.flags import CaseFlags
 from difftest.errors import BadUsage, DifftestError, ExitCode
 from difftest.findings import CaseResult, Verdict, exit_code
+from difftest.judge import saved
 from difftest.report import terminal
 from difftest.report.files import write_reports
 from difftest.report.folder import held_folder, write_text
@@ -25,7 +26,7 @@ from difftest.report.progress import Progress
 from difftest.report.results import named, untested
 from difftest.report.screen import Screen, inert
 from difftest.report.secrets import Secrets
-from difftest.runner import Runner, saved
+from difftest.runner import Runner
 
 __all__ = ["Request", "carry_out"]
 

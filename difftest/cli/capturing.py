@@ -8,8 +8,8 @@ from difftest.cli.batch import Batch
 from difftest.cluster import Cluster
 from difftest.errors import ExitCode
 from difftest.findings import Verdict
+from difftest.judge.saved import Saver
 from difftest.runner import Runner
-from difftest.runner.saved import Saver
 
 
 class Capturing(Batch):

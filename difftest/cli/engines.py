@@ -15,7 +15,7 @@ def _say(line: str) -> None:
 
 @app.callback(invoke_without_command=True)
 def show(context: typer.Context) -> None:
-    from difftest.runner.environments import commands
+    from difftest.environments import commands
 
     if context.invoked_subcommand is None:
         for line in commands.listing():
@@ -25,7 +25,7 @@ def show(context: typer.Context) -> None:
 @app.command()
 def install(names: Names) -> None:
     """Install engines into difftest's cache."""
-    from difftest.runner.environments import commands
+    from difftest.environments import commands
 
     commands.install_named(names, _say)
 
@@ -33,6 +33,6 @@ def install(names: Names) -> None:
 @app.command()
 def remove(names: Names) -> None:
     """Remove environments from difftest's cache. A name without a version removes all of that engine's."""
-    from difftest.runner.environments import commands
+    from difftest.environments import commands
 
     commands.remove_named(names, _say)

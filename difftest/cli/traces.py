@@ -30,12 +30,12 @@ def compare(
     Exit codes are those of run. A damaged capture is 3.
     """
     from difftest.cli.batch import close, outcome_of
+    from difftest.judge import saved
     from difftest.report.folder import held_folder
     from difftest.report.results import with_arguments
     from difftest.report.screen import Screen
     from difftest.report.shards import Shard
     from difftest.report.terminal import case_view
-    from difftest.runner import saved
 
     results = [with_arguments(saved.judge(case, folder), case.arguments) for case in saved.load(folder)]
     shard = saved.shard_of(folder, Shard)

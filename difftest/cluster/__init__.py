@@ -4,6 +4,6 @@
 """
 
 from difftest.cluster.cluster import Cluster, usable_address
-from difftest.cluster.terms import Terms
+from difftest.cluster.task_options import TaskOptions
 
-__all__ = ["Cluster", "Terms", "usable_address"]
+__all__ = ["Cluster", "TaskOptions", "usable_address"]

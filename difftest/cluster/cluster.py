@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from difftest.case import Case
-from difftest.cluster.terms import Terms
+from difftest.cluster.task_options import TaskOptions
 from difftest.errors import BadUsage, CouldNotTest, DifftestError
 from difftest.findings import CaseResult
 
@@ -36,7 +36,7 @@ def usable_address(address: str) -> str:
 
 
 class Cluster:
-    def __init__(self, address: str, terms: Terms, *, progress: Callable[[str], None]) -> None:
+    def __init__(self, address: str, terms: TaskOptions, *, progress: Callable[[str], None]) -> None:
         self._address, self._terms, self._progress = address, terms, progress
         self._log = terms.out / "logs" / "ray.log"
         self._open = contextlib.ExitStack()

@@ -17,8 +17,8 @@ from multiprocessing.connection import Connection
 
 import ray
 
+from difftest.cluster.task_options import PACKAGE, TaskOptions
 from difftest.cluster.tasks import Tasks
-from difftest.cluster.terms import PACKAGE, Terms
 
 _GRACE_SECONDS = 5
 
@@ -41,7 +41,7 @@ def main(descriptor: str) -> None:
     ray.shutdown()
 
 
-def _join(address: str, terms: Terms) -> None:
+def _join(address: str, terms: TaskOptions) -> None:
     # A task with no GPU of its own is to see none.
     environment = {"py_modules": [str(PACKAGE)], "env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}}
     # Ray puts the current folder first on every node's path, where another difftest may lie.

@@ -14,12 +14,13 @@ from pathlib import Path
 
 import ray
 
+from difftest import environments
 from difftest.case import Case
-from difftest.cluster import parcels, places
-from difftest.cluster.terms import PACKAGE, Terms, code_digest
+from difftest.cluster import local_files, transfer
+from difftest.cluster.task_options import PACKAGE, TaskOptions, code_digest
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult
-from difftest.runner import Runner, environments
+from difftest.runner import Runner
 
 MAX_LOG_BYTES = 16 * 2**20
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "OMP_NUM_THREADS")
@@ -32,7 +33,7 @@ class Answer:
     """By their places on the driver's machine."""
 
 
-def run(case: Case, dtype: str | None, sent: list[parcels.Parcel], terms: Terms) -> Answer:
+def run(case: Case, dtype: str | None, sent: list[transfer.Parcel], terms: TaskOptions) -> Answer:
     short_id = ray.get_runtime_context().get_node_id()[:8]
     name = f"the Ray node {short_id} ({socket.gethostname()})"
     if code_digest() != terms.code:
@@ -43,15 +44,15 @@ def run(case: Case, dtype: str | None, sent: list[parcels.Parcel], terms: Terms)
     back = {desk.logs: logs}
 
     def for_driver(text: str) -> str:
-        return places.respelt(secrets.hide(text), back)
+        return local_files.respelt(secrets.hide(text), back)
 
     outcome: CaseResult | DifftestError
     try:
-        here = {parcel.origin: parcels.unpack(parcel, desk.store, ray.get) for parcel in sent}
+        here = {parcel.origin: transfer.unpack(parcel, desk.store, ray.get) for parcel in sent}
         back |= {place: origin for origin, place in here.items()}
-        result = desk.runner(terms).run(places.moved(case, here.__getitem__), dtype)
+        result = desk.runner(terms).run(local_files.moved(case, here.__getitem__), dtype)
         result.notes.append(f"Ran on {name}.")
-        outcome = places.respelt(secrets.hide(result), back)
+        outcome = local_files.respelt(secrets.hide(result), back)
     except DifftestError as error:
         outcome = type(error)(for_driver(f"On {name}: {error}"))
     except Exception:
@@ -71,9 +72,9 @@ class _Desk:
         self._open = contextlib.ExitStack()
         self._runners: dict[object, Runner] = {}
         self._sent: dict[Path, tuple[int, int]] = {}
-        parcels.sweep(self.store)
+        transfer.sweep(self.store)
 
-    def runner(self, terms: Terms) -> Runner:
+    def runner(self, terms: TaskOptions) -> Runner:
         # Engines keep the environment that they were imported in, and Ray sets it for each task.
         key = (terms, *map(os.environ.get, _VISIBLE))
         if key not in self._runners:

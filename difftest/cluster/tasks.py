@@ -12,9 +12,9 @@ from weakref import WeakValueDictionary
 import ray
 
 from difftest.case import Case
-from difftest.cluster import node, parcels, places
-from difftest.cluster.needs import Resources, Unmet, need_of
-from difftest.cluster.terms import Terms
+from difftest.cluster import local_files, node, transfer
+from difftest.cluster.resources import Resources, Unmet, need_of
+from difftest.cluster.task_options import TaskOptions
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult
 from difftest.trace.records import atomically
@@ -29,16 +29,18 @@ class _Run:
     case: Case
     dtype: str | None
     need: Resources
-    sent: list[parcels.Parcel] = field(default_factory=list)
+    sent: list[transfer.Parcel] = field(default_factory=list)
     losses: list[str] = field(default_factory=list)
 
 
 class Tasks:
-    def __init__(self, runs: Sequence[tuple[Case, str | None]], terms: Terms, tell: Callable[[Any], None]) -> None:
+    def __init__(
+        self, runs: Sequence[tuple[Case, str | None]], terms: TaskOptions, tell: Callable[[Any], None]
+    ) -> None:
         self._terms, self._tell = terms, tell
         self._waiting: deque[_Run] = deque()
         self._started: dict[Any, _Run] = {}
-        self._packed: WeakValueDictionary[Path, parcels.Parcel] = WeakValueDictionary()
+        self._packed: WeakValueDictionary[Path, transfer.Parcel] = WeakValueDictionary()
         self._said = ""
         # Settled once, so that losing the last GPU never moves a run to a CPU or turns it into a skip.
         nodes = _nodes()
@@ -73,8 +75,8 @@ class Tasks:
 
     def _start(self, run: _Run) -> None:
         try:
-            case = places.with_file_urls(run.case)
-            run.sent = run.sent or [self._parcel(path) for path in places.local_paths(case)]
+            case = local_files.with_file_urls(run.case)
+            run.sent = run.sent or [self._parcel(path) for path in local_files.local_paths(case)]
         except DifftestError as error:
             self._tell((run.index, error))
             return
@@ -86,8 +88,8 @@ class Tasks:
         task = ray.remote(max_retries=0, **options)(node.run).remote(case, run.dtype, run.sent, self._terms)
         self._started[task] = run
 
-    def _parcel(self, path: Path) -> parcels.Parcel:
-        return self._packed.get(path) or self._packed.setdefault(path, parcels.pack(path, ray.put))
+    def _parcel(self, path: Path) -> transfer.Parcel:
+        return self._packed.get(path) or self._packed.setdefault(path, transfer.pack(path, ray.put))
 
     def _collect(self, task: Any) -> None:
         run = self._started.pop(task)

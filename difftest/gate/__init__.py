@@ -3,7 +3,7 @@
 from difftest.gate.baseline import Baseline, can_be_recorded, read_baseline, write_baseline
 from difftest.gate.changes import Change, accepted, exit_code, weigh
 from difftest.gate.entries import entries_of
-from difftest.gate.sharing import share_of
+from difftest.gate.shards import share_of
 
 __all__ = [
     "Baseline",

@@ -18,8 +18,8 @@ from difftest.judge import (
     routing,
     served,
     settings,
-    unreplayed,
     weights,
+    without_replay,
 )
 from difftest.judge.evidence import Evidence, Outcome
 
@@ -99,7 +99,7 @@ def _by_value(evidence: Evidence) -> list[tuple[Stage, Outcome]]:
         if plan.peer:
             reason = f"Against {plan.peer} there is no replay: blocks and logits are compared by a weaker rule."
         shapes.gaps = [Gap(stage=stage, reason=reason) for stage in (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)]
-        return [*unreplayed.judge(evidence), (Stage.CACHE, shapes), as_served]
+        return [*without_replay.judge(evidence), (Stage.CACHE, shapes), as_served]
     return [
         (Stage.ACTIVATIONS, activations.judge(evidence)),
         (Stage.ACTIVATIONS, routing.judge(evidence)),

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Sequence
 
+from difftest import environments
 from difftest.case import Case, Setup
-from difftest.runner import devices, environments
+from difftest.environments import devices
 from difftest.runner.demand import gpus_needed
 
 _VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")

@@ -111,7 +111,7 @@ class Recorder:
             pytest.exit(str(error), returncode=error.exit_code)
 
     def results(self) -> list[CaseResult]:
-        from difftest.judge import together
+        from difftest.judge import cross_engine
         from difftest.report.results import merge
 
         runs: dict[str, list[CaseResult]] = {}
@@ -120,7 +120,7 @@ class Recorder:
         merged = [merge(parts) for parts in runs.values()]
         for result in merged:
             result.engines = [replace(engine, notes=list(engine.notes)) for engine in result.engines]
-            together.add_notes(result.engines)
+            cross_engine.add_notes(result.engines)
         return merged
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:

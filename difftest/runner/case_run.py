@@ -10,13 +10,13 @@ from functools import partial
 from difftest.case import Case, Setup
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
-from difftest.judge import Evidence, conclude, together
-from difftest.runner.bench import Bench, in_words
-from difftest.runner.reference import Reference
+from difftest.judge import Evidence, conclude, cross_engine
+from difftest.runner.engine_run import EngineRun
+from difftest.runner.reference_client import ReferenceClient
+from difftest.runner.resources import Resources, in_words
 from difftest.runner.store import Entry, Key, Keys, Store
-from difftest.runner.trial import Trial
 
-Onlooker = Callable[[Case, CaseResult, EngineResult, Evidence], None]
+EvidenceHook = Callable[[Case, CaseResult, EngineResult, Evidence], None]
 
 
 @dataclass
@@ -32,11 +32,11 @@ class _Attempt:
 class CaseRun:
     """`prepare` and the `trials` only wait for other processes, and may go to other threads. The rest may not."""
 
-    def __init__(self, bench: Bench, reference: Reference, result: CaseResult, *, served: bool) -> None:
+    def __init__(self, resources: Resources, reference: ReferenceClient, result: CaseResult, *, served: bool) -> None:
         self.reference, self.result = reference, result
         self.error: DifftestError | None = None
         """What stopped the whole case, such as bad usage."""
-        self._bench, self._served = bench, served
+        self._resources, self._served = resources, served
         self._attempts: list[_Attempt] = []
 
     @property
@@ -54,7 +54,7 @@ class CaseRun:
 
     def prepare(self) -> None:
         try:
-            make_ready(self._bench, self.reference)
+            make_ready(self._resources, self.reference)
         except DifftestError as error:
             self.error = error
 
@@ -62,7 +62,7 @@ class CaseRun:
         ready = self.error is None and self.reference.failure is None
         return [partial(self._try, attempt) for attempt in self._waiting() if ready]
 
-    def judge(self, onlooker: Onlooker, store: Store | None) -> None:
+    def judge(self, on_evidence: EvidenceHook, store: Store | None) -> None:
         reference, case, result = self.reference, self.reference.case, self.result
         plans = [attempt.entry.evidence.plan for attempt in self._attempts if attempt.entry]
         plan = reference.plan if reference.prepared else next(iter(plans), None)
@@ -78,11 +78,11 @@ class CaseRun:
                 engine.verdict = Verdict.DIVERGED if engine.first_divergence else Verdict.ERROR
                 continue
             evidence = replace(entry.evidence, tolerance=case.tolerance)
-            onlooker(case, result, engine, evidence)
+            on_evidence(case, result, engine, evidence)
             conclude(evidence, engine, case.expect)
             if store is not None and not engine.reused:
                 self._store(attempt, entry, store)
-        together.add_notes([attempt.engine for attempt in self._attempts])
+        cross_engine.add_notes([attempt.engine for attempt in self._attempts])
 
     def _waiting(self) -> list[_Attempt]:
         return [attempt for attempt in self._attempts if attempt.entry is None and attempt.failure is None]
@@ -90,8 +90,8 @@ class CaseRun:
     def _try(self, attempt: _Attempt) -> None:
         started, reference = time.monotonic(), self.reference
         try:
-            with self._bench.scratch.folder() as folder:
-                trial = Trial(self._bench, reference, attempt.setup, folder)
+            with self._resources.scratch.folder() as folder:
+                trial = EngineRun(self._resources, reference, attempt.setup, folder)
                 attempt.engine.log = str(trial.log)
                 evidence = replace(trial.run(as_served=self._served), tolerance=None)
             attempt.entry = Entry(evidence=evidence, checked=reference.checked, gaps=reference.gaps)
@@ -108,20 +108,20 @@ class CaseRun:
         failed = evidence.crash or (evidence.served and evidence.served.failure)
         if attempt.key is None or failed or attempt.engine.verdict is Verdict.ERROR:
             return
-        ours = (f"{self._bench.scratch.root}/", f"{self._bench.logs}/")
+        ours = (f"{self._resources.scratch.root}/", f"{self._resources.logs}/")
         reads = [path for path in attempt.reads | self.reference.reads() if not path.startswith(ours)]
         if reason := store.put(attempt.key, entry, reads):
-            self._bench.progress(f"{self.result.id}: {attempt.setup.name}: its trace is not stored, since {reason}")
+            self._resources.progress(f"{self.result.id}: {attempt.setup.name}: its trace is not stored, since {reason}")
 
 
-def make_ready(bench: Bench, reference: Reference) -> None:
+def make_ready(resources: Resources, reference: ReferenceClient) -> None:
     """Leaves `reference` either `prepared` or with a `failure`. A second call does nothing."""
     if reference.prepared or reference.failure is not None:
         return
     try:
         reference.prepare()
         if reference.case.reference.engine != "hf":
-            Trial(bench, reference, reference.case.reference, reference.scratch).run_as_reference()
+            EngineRun(resources, reference, reference.case.reference, reference.scratch).run_as_reference()
         reference.prepared = True
     except (CouldNotTest, OSError) as error:
         reference.failure = CouldNotTest(in_words(error))

@@ -7,17 +7,18 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
+from difftest import environments
 from difftest.case import DEFAULT_ENGINES, Case, Setup
+from difftest.environments import devices
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult, Verdict
-from difftest.runner import devices, environments
-from difftest.runner.bench import Bench, in_words
-from difftest.runner.case_run import CaseRun, Onlooker, make_ready
-from difftest.runner.overlap import Overlap
-from difftest.runner.reference import Reference, transformers_for
-from difftest.runner.scratch import Scratch
+from difftest.runner.case_run import CaseRun, EvidenceHook, make_ready
+from difftest.runner.concurrency import Concurrency
+from difftest.runner.process.scratch import Scratch
+from difftest.runner.process.workers import Workers
+from difftest.runner.reference_client import ReferenceClient, transformers_for
+from difftest.runner.resources import Resources, in_words
 from difftest.runner.store import Keys, Store
-from difftest.runner.workers import Workers
 
 
 class Runner:
@@ -37,10 +38,10 @@ class Runner:
         logs = out.absolute() / "logs"
         self._answers: dict[str, bool] = {}
         self._consent, self._require_gpu, self.served = consent, require_gpu, served
-        self._overlap, self._store = Overlap(progress), Store() if reuse else None
-        self.on_evidence: Onlooker = lambda *seen: None
+        self._concurrency, self._store = Concurrency(progress), Store() if reuse else None
+        self.on_evidence: EvidenceHook = lambda *seen: None
         """Sees all that the judge will be given, just before it is."""
-        self._reference: Reference | None = None
+        self._reference: ReferenceClient | None = None
         with ExitStack() as opened:
             try:
                 scratch = opened.enter_context(closing(Scratch()))
@@ -49,8 +50,8 @@ class Runner:
                 raise CouldNotTest(in_words(error)) from None
             opened.callback(self._drop_reference)
             self._opened = opened.pop_all()
-        self.bench = Bench(logs, scratch, workers, self._ask_once, self._overlap.tell)
-        self._keys = Keys(self.bench)
+        self.resources = Resources(logs, scratch, workers, self._ask_once, self._concurrency.tell)
+        self._keys = Keys(self.resources)
 
     def __enter__(self) -> Self:
         return self
@@ -62,7 +63,7 @@ class Runner:
         """`only` names the one set-up to run."""
         with ExitStack() as on_failure:
             on_failure.callback(self._drop_reference)
-            (run,) = self._overlap.as_finished([self._admit(self._kept(case, dtype), only)], self.bench.workers)
+            (run,) = self._concurrency.as_finished([self._admit(self._kept(case, dtype), only)], self.resources.workers)
             if run.error is not None:
                 raise run.error
             run.reference.make_way()
@@ -76,12 +77,14 @@ class Runner:
 
         def admitted() -> Iterator[CaseRun]:
             for index, (case, dtype) in enumerate(runs):
-                run = self._admit(Reference(self.bench, case, dtype), None)
+                run = self._admit(ReferenceClient(self.resources, case, dtype), None)
                 under_way[run] = index
                 yield run
 
         # The runner ends this, should the caller leave it half-way.
-        finished = self._opened.enter_context(closing(self._overlap.as_finished(admitted(), self.bench.workers)))
+        finished = self._opened.enter_context(
+            closing(self._concurrency.as_finished(admitted(), self.resources.workers))
+        )
         try:
             for run in finished:
                 run.reference.close()
@@ -91,11 +94,11 @@ class Runner:
             for run in under_way:
                 run.reference.close()
 
-    def reference(self, case: Case, dtype: str | None) -> Reference:
+    def reference(self, case: Case, dtype: str | None) -> ReferenceClient:
         """The case's prepared reference. It stays open until another is asked for."""
         with ExitStack() as on_failure:
             on_failure.callback(self._drop_reference)
-            make_ready(self.bench, reference := self._kept(case, dtype))
+            make_ready(self.resources, reference := self._kept(case, dtype))
             on_failure.pop_all()
         if reference.failure is not None:
             raise reference.failure
@@ -106,12 +109,12 @@ class Runner:
             self._answers[question] = self._consent(question)
         return self._answers[question]
 
-    def _admit(self, reference: Reference, only: str | None) -> CaseRun:
+    def _admit(self, reference: ReferenceClient, only: str | None) -> CaseRun:
         """All that may ask the user or download: the engines, the checkpoint, and then a look in the store."""
         case, dtype = reference.case, reference.asked_dtype
         result = CaseResult(id=reference.id, name=case.name, model=case.model_name, dtype=dtype)
         result.tolerance = case.tolerance.model_dump(exclude_none=True) if case.tolerance else None
-        run = CaseRun(self.bench, reference, result, served=self.served)
+        run = CaseRun(self.resources, reference, result, served=self.served)
         try:
             self._add_engines(run, only)
             if run.to_capture:
@@ -119,7 +122,7 @@ class Runner:
                 if self._store is not None:
                     run.look_up(self._keys, self._store)
             for setup in (reference.setup, case.reference, *run.to_capture) if run.to_capture else ():
-                self.bench.warm_up(setup)
+                self.resources.warm_up(setup)
         except (CouldNotTest, OSError) as error:
             reference.failure = CouldNotTest(in_words(error))
         except DifftestError as error:
@@ -154,7 +157,7 @@ class Runner:
         else:
             try:
                 for needed in (transformers_for(case), case.reference, setup):
-                    self.bench.python(needed)
+                    self.resources.python(needed)
                 return True
             except (CouldNotTest, OSError) as error:
                 engine.reason = in_words(error)
@@ -167,10 +170,10 @@ class Runner:
                 engine.verdict, engine.reason = Verdict.ERROR, "--require-gpu is set, and the engine ran on the CPU."
         return run.result
 
-    def _kept(self, case: Case, dtype: str | None) -> Reference:
+    def _kept(self, case: Case, dtype: str | None) -> ReferenceClient:
         if self._reference is None or self._reference.case is not case or self._reference.asked_dtype != dtype:
             self._drop_reference()
-            self._reference = Reference(self.bench, case, dtype)
+            self._reference = ReferenceClient(self.resources, case, dtype)
         return self._reference
 
     def _drop_reference(self) -> None:

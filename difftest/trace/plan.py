@@ -38,7 +38,7 @@ class PlannedInput:
 
 
 @dataclass(kw_only=True)
-class Brief:
+class PlanRequest:
     """What the reference is told about a case."""
 
     checkpoint: str

@@ -9,7 +9,7 @@ from difftest.checkpoint.check import check
 from difftest.checkpoint.keys import leaves, with_value
 from difftest.cli import checkpoint as commands
 from difftest.errors import BadUsage
-from tests.checkpoint.editing import apply_fix, assert_clean, drop, edited, only_finding, shard
+from tests.support.editing import apply_fix, assert_clean, drop, edited, only_finding, shard
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 

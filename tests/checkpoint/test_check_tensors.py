@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from difftest.checkpoint.check import check
-from tests.checkpoint.editing import apply_fix, assert_clean, drop, edited, only_finding, rename, tensors_of
-from tests.quantise import w4a16
+from tests.support.editing import apply_fix, assert_clean, drop, edited, only_finding, rename, tensors_of
+from tests.support.quantise import w4a16
 
 NARROW_HEADS = {"hidden_size": 320, "num_attention_heads": 4, "head_dim": 64}
 

@@ -13,7 +13,7 @@ from difftest.checkpoint.keys import keys_with_value
 from difftest.checkpoint.layers import keep_layers
 from difftest.checkpoint.truncate import first_layers
 from difftest.errors import BadUsage, CouldNotTest
-from tests.checkpoint.editing import assert_clean, edited, load, shard, tensors_of
+from tests.support.editing import assert_clean, edited, load, shard, tensors_of
 
 
 def test_the_drivers_modules_import_no_torch():

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from editing import edited
 from safetensors import SafetensorError
 
 from difftest.checkpoint.check import check
@@ -17,6 +16,7 @@ from difftest.checkpoint.files import fetch
 from difftest.checkpoint.tiny import build, shrink
 from difftest.cli import main
 from difftest.errors import BadUsage, CouldNotTest, exhaustion_in
+from tests.support.editing import edited
 
 OUT_OF = "^Out of memory or disk: "
 

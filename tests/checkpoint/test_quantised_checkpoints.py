@@ -7,8 +7,8 @@ from difftest.checkpoint.check import check
 from difftest.checkpoint.dequantise import dequantised
 from difftest.checkpoint.files import headers, read_config
 from difftest.errors import CouldNotTest
-from tests.checkpoint.editing import apply_fix, assert_clean, drop, edited, load, only_finding, shard, tensors_of
-from tests.quantise import fp8, pack, w4a16
+from tests.support.editing import apply_fix, assert_clean, drop, edited, load, only_finding, shard, tensors_of
+from tests.support.quantise import fp8, pack, w4a16
 
 GROUP = 32
 

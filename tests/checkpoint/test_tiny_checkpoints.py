@@ -8,8 +8,8 @@ from difftest.checkpoint.files import headers, read_config, stored_dtype
 from difftest.checkpoint.keys import leaves
 from difftest.checkpoint.tiny import build, shrink
 from difftest.errors import BadUsage
-from tests.checkpoint.editing import assert_clean, edited, load, logits, only_finding, rename
-from tests.quantise import w4a16
+from tests.support.editing import assert_clean, edited, load, logits, only_finding, rename
+from tests.support.quantise import w4a16
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 WIDE = {"hidden_size": 384, "num_attention_heads": 12, "num_key_value_heads": 4, "intermediate_size": 640}

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from difftest import environments
 from difftest.case import Setup
-from difftest.runner import environments
 
 
 class Node:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from planted import case_file, listening_beyond_loopback, setup, writing_to
 
 from difftest.case import load_case
 from difftest.findings import EngineResult, Stage, Verdict
 from difftest.judge import conclude
-from difftest.runner.started import launch_for, start
-from difftest.runner.trial import gather
+from difftest.runner.engine_run import gather
+from difftest.runner.started_engine import launch_for, start
+from tests.support.planted import case_file, listening_beyond_loopback, setup, writing_to
 
 BLOCKS = {"vllm": {"block_size": 64}, "sglang": {"page_size": 16}}
 SIGNS = {"vllm": ["warmed up, blocks of 16 in 64", "ran a dummy batch"], "sglang": ["ran a dummy batch, pages of 16"]}
@@ -42,7 +42,9 @@ def causes(result):
 def test_a_spawned_engine_that_reuses_memory_matches_job_after_job(runner, case, engine, tmp_path):
     (spawned,) = (entry for entry in case.engines if entry.name == f"{engine}-spawned")
     reference, log = runner.reference(case, "float32"), tmp_path / "engine.log"
-    with start(runner.bench, reference, spawned, launch_for(reference, spawned), tmp_path / "trace", log) as started:
+    with start(
+        runner.resources, reference, spawned, launch_for(reference, spawned), tmp_path / "trace", log
+    ) as started:
         captures = [started.capture(reference.plan_file, job) for job in ("first", "second")]
         assert started.crash is None
         said, processes = log.read_text(encoding="utf-8"), writing_to(log)

@@ -3,12 +3,12 @@
 import shutil
 
 import pytest
-from planted import INPUTS
 
 from difftest.bisect.journal import Journal
 from difftest.bisect.search import Search
 from difftest.case import load_case
-from difftest.runner import trial
+from difftest.runner import engine_run
+from tests.support.planted import INPUTS
 
 CASE = {"config": {"num_hidden_layers": 5}, "inputs": INPUTS[:1], "decode_steps": 3, "paths": []}
 LEFT_OUT = "left out, to keep the capture within the case's disk_budget"
@@ -24,11 +24,11 @@ def captures(monkeypatch):
     """For each capture: its plan, and the bytes that it has on disk."""
     found = []
 
-    def gather(reference, capture, *rest, original=trial.gather):
+    def gather(reference, capture, *rest, original=engine_run.gather):
         found.append((reference.plan, sum(path.stat().st_blocks * 512 for path in capture.step_files())))
         return original(reference, capture, *rest)
 
-    monkeypatch.setattr(trial, "gather", gather)
+    monkeypatch.setattr(engine_run, "gather", gather)
     return found
 
 

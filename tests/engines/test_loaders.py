@@ -54,7 +54,7 @@ def apply(model):
 @pytest.fixture
 def through_tensorizer(run, runner, tmp_path, monkeypatch):
     """Saves a model as it stands after its first request, then runs it from that file."""
-    monkeypatch.setattr(runner.bench, "consent", lambda question: True)
+    monkeypatch.setattr(runner.resources, "consent", lambda question: True)
 
     def run_both(model_type, patch, dtype):
         folder, file = tmp_path / model_type, str(tmp_path / "model.tensors")

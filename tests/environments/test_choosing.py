@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 from difftest.case import Setup
 from difftest.cli.engines import app
+from difftest.environments import available, cache_dir, catalogue, find
+from difftest.environments.recipe import recipe_for
+from difftest.environments.uv_settings import uv_environment
 from difftest.errors import BadUsage, CouldNotTest
-from difftest.runner.environments import available, cache_dir, catalogue, find
-from difftest.runner.environments.recipe import recipe_for
-from difftest.runner.environments.uv_settings import uv_environment
 
 
 def chosen(engine="gadget", consent=False, **keys):
@@ -105,7 +105,7 @@ def test_pips_certificates_reach_uv(tmp_path, monkeypatch):
 
 def test_the_commands_install_list_and_remove(index, monkeypatch):
     index.publish("gadget", "2.0")
-    monkeypatch.setattr("difftest.runner.environments.commands.known_engines", lambda: {"gadget": "gadget"})
+    monkeypatch.setattr("difftest.environments.commands.known_engines", lambda: {"gadget": "gadget"})
 
     def engines(*arguments):
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
@@ -135,6 +135,6 @@ def test_a_bad_name_stops_the_whole_command(command, name, message):
     assert not cache_dir().exists()
 
 
-@pytest.mark.parametrize("module", ["difftest.cli.engines", "difftest.runner.devices", "difftest.runner.environments"])
+@pytest.mark.parametrize("module", ["difftest.cli.engines", "difftest.environments.devices", "difftest.environments"])
 def test_no_torch_is_imported(module):
     subprocess.run([sys.executable, "-c", f"import sys, {module}; assert 'torch' not in sys.modules"], check=True)

@@ -6,9 +6,8 @@ import threading
 
 import pytest
 
-from difftest.runner import devices
-from difftest.runner.devices import gpu_count, hold_gpus, visible_gpus
-from difftest.runner.environments import cache_dir
+from difftest.environments import cache_dir, devices
+from difftest.environments.devices import gpu_count, hold_gpus, visible_gpus
 
 LISTING = """GPU 0: NVIDIA H100 (UUID: GPU-bb11-00)
 GPU 1: NVIDIA H100 (UUID: GPU-aa22-00)
@@ -71,7 +70,7 @@ def test_amd_counts_only_gpus_that_this_process_was_given(tmp_path):
 
 def test_a_gpu_has_one_holder_until_that_process_dies(nvidia):
     script = (
-        "from difftest.runner.devices import hold_gpus\n"
+        "from difftest.environments.devices import hold_gpus\n"
         "with hold_gpus({'CUDA_VISIBLE_DEVICES': 'GPU-bb,GPU-aa2'}, print): print('held', flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:

@@ -12,9 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 from difftest.case import Setup
+from difftest.environments import available, cache_dir, catalogue, devices, find, store
 from difftest.errors import CouldNotTest
-from difftest.runner import devices
-from difftest.runner.environments import available, cache_dir, catalogue, find, store
 
 GADGET = Setup(name="gadget", engine="gadget", version="1.0")
 
@@ -103,7 +102,7 @@ def test_packages_that_lack_the_engine_are_no_environment(index):
 
 def test_a_killed_install_is_done_again():
     script = (
-        "import os; from difftest.case import Setup; from difftest.runner.environments import find\n"
+        "import os; from difftest.case import Setup; from difftest.environments import find\n"
         "find(Setup(name='gadget', engine='gadget', version='1.0'), consent=lambda _: True,\n"
         "     progress=lambda step: 'compiling' in step and os.killpg(0, 9))"
     )

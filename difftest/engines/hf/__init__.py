@@ -1,1 +1,1 @@
-"""transformers: the reference that plans a run and replays each capture, and an engine like the others."""
+"""transformers as an engine under test. The reference also loads its model with this code."""

@@ -17,7 +17,7 @@ class TransformersAdapter(Adapter):
     @classmethod
     def preload(cls) -> None:
         import_ahead(
-            "difftest.engines.hf.jobs",
+            "difftest.reference.jobs",
             "difftest.checkpoint.check.sequence",
             "difftest.checkpoint.tiny.fresh",
             "transformers.models.auto.processing_auto",
@@ -29,9 +29,9 @@ class TransformersAdapter(Adapter):
         from difftest.checkpoint.files import headers
         from difftest.engines.hf import settings
         from difftest.engines.hf.loading import Frontend, load_model
-        from difftest.engines.observe.alignment import Holdings
-        from difftest.engines.observe.caches import CacheLayout
-        from difftest.engines.observe.probe import Probe
+        from difftest.observe.alignment import Holdings
+        from difftest.observe.caches import CacheLayout
+        from difftest.observe.probe import Probe
 
         self._probe, self._images = Probe(0, settings.read), launch.images
         self._frontend = Frontend(launch.model, launch.trust_remote_code)
@@ -75,8 +75,8 @@ class TransformersAdapter(Adapter):
         import torch
 
         from difftest.engines.hf import cache
-        from difftest.engines.observe.caches import CacheRead
-        from difftest.engines.observe.probe import Scheduled
+        from difftest.observe.caches import CacheRead
+        from difftest.observe.probe import Scheduled
 
         reads: list[CacheRead] = []
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from difftest.engines.hf.loading import accepts
-from difftest.engines.observe.wrapping import wrap
+from difftest.observe.wrapping import wrap
 
 _NAMES = ("cache", "past_key_values", "cache_params")
 _STATES = {"conv": ("conv_states", "conv_cache"), "state": ("recurrent_states", "ssm_states")}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,17 +14,8 @@ import transformers
 from difftest.checkpoint.architecture import model_class
 from difftest.checkpoint.files import read_config
 from difftest.checkpoint.keys import leaves
-from difftest.engines.hf.paging import choice
-from difftest.engines.hf.paging.loader import paging
-from difftest.engines.hf.paging.store import Store
-from difftest.engines.observe.probe import apply_patch
-from difftest.trace.plan import Brief
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json", "*.tiktoken")
-_PLACED_BY_TRANSFORMERS = {"device_map", "quantization_config", "gguf_file"}
-"""With one of these `args`, the weights are not plain parameters that could be paged."""
-_SMALL_PARAMETER = 1 / 2000
-"""Of the resident limit. Norms, biases and convolutions stay in memory, where any custom kernel can take them."""
 
 
 def device() -> str:
@@ -71,30 +61,3 @@ class Frontend:
     @cached_property
     def processor(self) -> Any:
         return transformers.AutoProcessor.from_pretrained(self.folder, trust_remote_code=self._trust)
-
-
-class Reference:
-    """Loads each dtype once, for all the replays of a case."""
-
-    def __init__(self, brief: Brief, scratch: Path | None = None) -> None:
-        torch.set_num_threads(brief.threads)
-        self.brief = brief
-        self.frontend = Frontend(brief.reference, brief.trust_remote_code)
-        self.missing: list[str] = []
-        self.passes: dict[Any, Any] = {}
-        """Its runs with nothing put in, which are the same for every engine."""
-        size = choice.float32_bytes(Path(brief.reference))
-        self._resident_limit = choice.resident_limit()
-        paged = size > self._resident_limit and not _PLACED_BY_TRANSFORMERS & brief.args.keys()
-        self.store = Store(scratch) if paged else None
-        """None: the weights are in memory."""
-        self._models: dict[str, Any] = {}
-
-    def model(self, dtype: str) -> Any:
-        if dtype not in self._models:
-            brief, small = self.brief, int(self._resident_limit * _SMALL_PARAMETER)
-            with nullcontext() if self.store is None else paging(self.store, small):
-                model, self.missing = load_model(brief.reference, dtype, brief.trust_remote_code, brief.args)
-            apply_patch(brief.patch, model)
-            self._models[dtype] = model
-        return self._models[dtype]

@@ -22,8 +22,8 @@ from difftest.engines.base import (
     on_cpu_route,
     other_platform,
 )
-from difftest.engines.observe.wrapping import private_api, wrapped
 from difftest.engines.sglang import cpu, plugin
+from difftest.observe.wrapping import private_api, wrapped
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from difftest.engines.observe.caches import CacheLayout, CacheRead
-from difftest.engines.observe.wrapping import private_api
 from difftest.findings import Gap, Stage
+from difftest.observe.caches import CacheLayout, CacheRead
+from difftest.observe.wrapping import private_api
 from difftest.trace.capture import CacheShape, Span
 
 

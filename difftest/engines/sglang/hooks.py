@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
-from difftest.engines import crash
 from difftest.engines.base import on_cpu_route
-from difftest.engines.observe.probe import Probe, Router, Scheduled
-from difftest.engines.observe.wrapping import private_api, wrap, wrapped
 from difftest.engines.sglang import cpu, settings
 from difftest.engines.sglang.cache import Caches
 from difftest.errors import CouldNotTest, Unreadable
+from difftest.observe import crash
+from difftest.observe.probe import Probe, Router, Scheduled
+from difftest.observe.wrapping import private_api, wrap, wrapped
 
 _runners: list[_Steps] = []
 

@@ -22,9 +22,9 @@ from difftest.engines.base import (
     on_cpu_route,
     other_platform,
 )
-from difftest.engines.observe.wrapping import private_api
 from difftest.engines.vllm import cpu, plugin
 from difftest.errors import CouldNotTest
+from difftest.observe.wrapping import private_api
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
 

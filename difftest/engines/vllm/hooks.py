@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from difftest.engines import crash
 from difftest.engines.base import on_cpu_route
-from difftest.engines.observe.probe import Probe, Router, Scheduled
-from difftest.engines.observe.wrapping import private_api, wrap, wrapped
 from difftest.engines.vllm import cpu, settings
 from difftest.engines.vllm.cache import Caches
 from difftest.errors import CouldNotTest
+from difftest.observe import crash
+from difftest.observe.probe import Probe, Router, Scheduled
+from difftest.observe.wrapping import private_api, wrap, wrapped
 
 _REPORTED = (
     "load_model",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from difftest.engines.observe.settings import put_fused_activation, read_engine
+from difftest.observe.settings import put_fused_activation, read_engine
 from difftest.trace.plan import Plan
 from difftest.trace.settings import Setting, Settings, groups
 

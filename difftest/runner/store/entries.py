@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
+from difftest.environments import cache_dir
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.findings import Gap
 from difftest.judge import Evidence
-from difftest.runner.environments import cache_dir
 from difftest.runner.store.key import Key, of_reads
 from difftest.trace import records
 

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 
 import difftest
 from difftest.case import Case, Setup
-from difftest.runner.bench import Bench, threads
-from difftest.runner.environments import catalogue
-from difftest.runner.reference import Reference, shortest_context
+from difftest.environments import catalogue
+from difftest.runner.reference_client import ReferenceClient, shortest_context
+from difftest.runner.resources import Resources, threads
 from difftest.runner.store import checkpoint, machine, named, source
 from difftest.runner.store.fingerprint import Fingerprint
 
@@ -37,12 +37,12 @@ class Key:
 class Keys:
     """Looks at code before a worker imports it, and at a checkpoint before the reference loads it: they keep that."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
         self._sources: dict[tuple[object, ...], Fingerprint] = {}
-        self._shared: WeakKeyDictionary[Reference, Key] = WeakKeyDictionary()
+        self._shared: WeakKeyDictionary[ReferenceClient, Key] = WeakKeyDictionary()
 
-    def of(self, reference: Reference, setups: Iterable[Setup], *, served: bool) -> list[Key]:
+    def of(self, reference: ReferenceClient, setups: Iterable[Setup], *, served: bool) -> list[Key]:
         """One for each set-up. The reference has located its checkpoints."""
         if reference not in self._shared:
             self._shared[reference] = self._of_case(reference, served)
@@ -61,7 +61,7 @@ class Keys:
             found.blind = "difftest's own code has changed since it was imported"
         return found
 
-    def _of_case(self, reference: Reference, served: bool) -> Key:
+    def _of_case(self, reference: ReferenceClient, served: bool) -> Key:
         made, case, found = time.time_ns(), reference.case, Fingerprint()
         found.include(self._own_code)
         found.add(case.model_dump(exclude=_NOT_IN_A_TRACE), reference.asked_dtype, shortest_context(case), served)
@@ -75,7 +75,7 @@ class Keys:
         return Key(found, made)
 
     def _setup(self, setup: Setup, case: Case) -> Fingerprint:
-        found, python = Fingerprint(), self._bench.python(setup)
+        found, python = Fingerprint(), self._resources.python(setup)
         where = (python, setup.engine, *(item for item in sorted(setup.env.items()) if item[0].startswith("PYTHON")))
         if where not in self._sources:
             package = catalogue.entry(setup.engine).distribution.replace("-", "_")

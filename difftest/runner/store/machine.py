@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-from difftest.runner import devices
+from difftest.environments import devices
 from difftest.runner.store.fingerprint import Fingerprint, walk
 
 _IRRELEVANT = re.compile(

@@ -13,7 +13,7 @@ from difftest.engines.hf import encoding
 from difftest.engines.hf.settings.attention import AttentionWatch
 from difftest.engines.hf.settings.rotary import RotaryWatch
 from difftest.engines.hf.settings.routing import RouterSearch
-from difftest.engines.observe.settings import COMMON_READERS, norms, parts, reading
+from difftest.observe.settings import COMMON_READERS, norms, parts, reading
 from difftest.trace.plan import Plan
 from difftest.trace.settings import Setting, Settings
 

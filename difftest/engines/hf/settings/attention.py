@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from difftest.engines.observe.wrapping import wrapped
+from difftest.observe.wrapping import wrapped
 from difftest.trace.settings import Setting, Settings
 
 _LONGEST = 1 << 20

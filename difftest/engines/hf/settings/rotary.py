@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from difftest.engines.observe.settings_rotary import ComputedTables
-from difftest.engines.observe.wrapping import wrapped
+from difftest.observe.settings_rotary import ComputedTables
+from difftest.observe.wrapping import wrapped
 from difftest.trace.settings import RotaryCall, Setting, Settings
 
 _APPLIES = re.compile(r"apply_\w*(rotary|rope)")

@@ -20,7 +20,7 @@ ENVIRONMENT = {
 def platform_plugin() -> str | None:
     if os.environ.get("DIFFTEST_CPU_ROUTE") != "1":
         return None
-    from difftest.engines import triton_interpreter
+    from difftest.cpu import triton_interpreter
 
     triton_interpreter.install()  # SGLang asks for its platform before it imports a kernel
     return f"{__name__}.platform:CpuRoutePlatform"
@@ -29,12 +29,12 @@ def platform_plugin() -> str | None:
 @cache
 def install() -> None:
     """Import what a scheduler needs and apply every repair. Starts no thread, so the caller may fork afterwards."""
-    from difftest.engines import triton_interpreter
+    from difftest.cpu import triton_interpreter
 
     triton_interpreter.install()
-    from difftest.engines.sglang.cpu import repairs
+    from difftest.engines.sglang.cpu import patches
 
-    repairs.install()
+    patches.install()
 
 
 def engine_args(dtype: str, tensor_parallel: int) -> dict[str, Any]:

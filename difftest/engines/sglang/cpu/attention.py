@@ -12,7 +12,7 @@ from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBack
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.layers.rotary_embedding import factory
 
-from difftest.engines.triton_interpreter.kernels.attention import Mask, Scoring, attend
+from difftest.cpu.kernels.attention import Mask, Scoring, attend
 from difftest.errors import CouldNotTest
 
 

@@ -9,8 +9,8 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.runtime_context import attention_backends
 
+from difftest.cpu.kernels.quantised import FP8_NAME, INTEGER_NAME
 from difftest.engines.sglang.cpu.quantised import FP8_METHODS, INTEGER_METHODS, matmul_of
-from difftest.engines.triton_interpreter.kernels.quantised import FP8_NAME, INTEGER_NAME
 
 
 def substitutes(model: Any) -> list[str]:

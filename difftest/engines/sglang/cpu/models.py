@@ -10,7 +10,7 @@ from sglang.srt.model_executor import model_runner
 from sglang.srt.models.gemma4_mm import Gemma4ForConditionalGeneration
 from sglang.srt.runtime_context import attention_backends
 
-from difftest.engines.triton_interpreter.gaps import Overlay
+from difftest.cpu.triton_interpreter.gaps import Overlay
 from difftest.errors import CouldNotTest
 
 

@@ -15,7 +15,7 @@ from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from difftest.engines.triton_interpreter.kernels import experts
+from difftest.cpu.kernels import experts
 from difftest.errors import CouldNotTest
 
 

@@ -15,7 +15,7 @@ from sglang.srt.layers.quantization.compressed_tensors.schemes import (
 from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from difftest.engines.triton_interpreter.kernels import quantised
+from difftest.cpu.kernels import quantised
 
 FP8_METHODS = (Fp8LinearMethod, CompressedTensorsW8A8Fp8, CompressedTensorsW8A16Fp8)
 INTEGER_METHODS = (CompressedTensorsWNA16,)

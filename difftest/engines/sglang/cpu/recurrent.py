@@ -10,7 +10,7 @@ from sglang.kernels.ops.attention.fla import chunk, chunk_intra, layernorm_gated
 from sglang.kernels.ops.mamba import causal_conv1d_triton
 from sglang.srt.layers.attention.mamba import causal_conv1d, mamba
 
-from difftest.engines.triton_interpreter.gaps import Overlay
+from difftest.cpu.triton_interpreter.gaps import Overlay
 
 
 def install() -> None:

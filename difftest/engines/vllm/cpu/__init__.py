@@ -18,7 +18,7 @@ ENVIRONMENT = {
 def platform_plugin() -> str | None:
     if os.environ.get("DIFFTEST_CPU_ROUTE") != "1":
         return None
-    from difftest.engines import triton_interpreter
+    from difftest.cpu import triton_interpreter
 
     triton_interpreter.install()  # vLLM asks for its platform before it imports a kernel
     return f"{__name__}.platform.CpuRoutePlatform"
@@ -27,12 +27,12 @@ def platform_plugin() -> str | None:
 @cache
 def install() -> None:
     """Import what a worker needs and apply every repair. Starts no thread, so the caller may fork afterwards."""
-    from difftest.engines import triton_interpreter
+    from difftest.cpu import triton_interpreter
 
     triton_interpreter.install()
-    from difftest.engines.vllm.cpu import repairs
+    from difftest.engines.vllm.cpu import patches
 
-    repairs.install()
+    patches.install()
 
 
 def engine_args(dtype: str, tensor_parallel: int) -> dict[str, Any]:

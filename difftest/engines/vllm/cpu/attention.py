@@ -11,8 +11,8 @@ from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 from vllm.v1.attention.ops import triton_reshape_and_cache_flash
 
-from difftest.engines.triton_interpreter.gaps import Overlay
-from difftest.engines.triton_interpreter.kernels.attention import Mask, Scoring, attend
+from difftest.cpu.kernels.attention import Mask, Scoring, attend
+from difftest.cpu.triton_interpreter.gaps import Overlay
 
 
 def install() -> None:

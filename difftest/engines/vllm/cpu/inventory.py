@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from difftest.engines.triton_interpreter.kernels.quantised import FP8_NAME, INTEGER_NAME
+from difftest.cpu.kernels.quantised import FP8_NAME, INTEGER_NAME
 from difftest.engines.vllm.cpu.attention import PagedAttention
 from difftest.engines.vllm.cpu.mla import LatentAttention
 from difftest.engines.vllm.cpu.moe import ExpertMatmuls

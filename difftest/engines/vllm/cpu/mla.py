@@ -11,7 +11,7 @@ from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBac
 from vllm.v1.attention.ops import triton_merge_attn_states
 from vllm.v1.attention.ops.merge_attn_states import _merge_attn_states_torch
 
-from difftest.engines.triton_interpreter.kernels.attention import Mask, Scoring, attend
+from difftest.cpu.kernels.attention import Mask, Scoring, attend
 from difftest.engines.vllm.cpu.attention import paged_rows
 
 

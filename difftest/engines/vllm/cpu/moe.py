@@ -13,8 +13,8 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.platforms import current_platform
 
-from difftest.engines.triton_interpreter.gaps import Overlay
-from difftest.engines.triton_interpreter.kernels import experts, quantised
+from difftest.cpu.kernels import experts, quantised
+from difftest.cpu.triton_interpreter.gaps import Overlay
 from difftest.errors import CouldNotTest
 
 

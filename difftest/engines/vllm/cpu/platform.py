@@ -6,7 +6,7 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from difftest.engines.triton_interpreter.kernels import quantised
+from difftest.cpu.kernels import quantised
 from difftest.errors import CouldNotTest
 
 

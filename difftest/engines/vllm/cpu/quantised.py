@@ -10,7 +10,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors import schemes
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.platforms.interface import PlatformEnum
 
-from difftest.engines.triton_interpreter.kernels import quantised
+from difftest.cpu.kernels import quantised
 
 
 def install() -> None:

@@ -1,0 +1,80 @@
+"""Write the faults that a search found into the result that `difftest run` would give."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from difftest.bisect import judging
+from difftest.bisect.answer import Fault
+from difftest.findings import EngineResult, Finding, Gap, Stage
+from difftest.trace.plan import Plan, within
+
+
+def with_faults(result: EngineResult, plan: Plan, faults: list[Fault]) -> None:
+    findings: list[Finding] = []
+    placed: list[int] = []
+    for finding in result.findings:
+        if not judging.by_value(finding):
+            findings.append(_as_cause(finding, faults))
+            continue
+        own = [index for index, fault in enumerate(faults) if _stands_for(plan, fault, finding)]
+        if fresh := [index for index in own if index not in placed]:
+            findings += [_as_finding(finding, faults[index]) for index in fresh]
+            placed += fresh
+        else:
+            findings.append(replace(finding, consequence=finding.consequence or bool(own)))
+    result.findings = findings
+
+
+def with_skipped_blocks(result: EngineResult, plan: Plan, examined: Collection[str]) -> None:
+    """One gap in place of one for each part that was not asked for."""
+    skipped = {point.name for point in plan.points if point.kind == "block"} - set(examined)
+    by_value = (Stage.ACTIVATIONS, Stage.CACHE)
+    result.gaps = [
+        g for g in result.gaps if not (g.stage in by_value and judging.block_of(plan, g.location) in skipped)
+    ]
+    if skipped:
+        reason = f"In {len(skipped)} blocks only the output was compared. difftest run compares their parts and caches."
+        result.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=reason))
+
+
+def headline(fault: Fault) -> str:
+    if fault.location == fault.within and fault.part in ("block", (fault.location or "").rpartition(".")[2]):
+        return f"The fault is in {fault.location}."
+    return f"The fault is in {fault.within}: {fault.part}."
+
+
+def _stands_for(plan: Plan, fault: Fault, finding: Finding) -> bool:
+    return finding.location in (fault.within, *([judging.block_of(plan, fault.within)] if fault.inferred else []))
+
+
+def _as_finding(finding: Finding, fault: Fault) -> Finding:
+    if fault.evidence == finding.message.splitlines():
+        return replace(finding, message=f"{finding.message}\n{fault.proof}")
+    clean = "" if fault.inferred else " Given the same input, it gives another output than the reference."
+    built = [line for line in finding.message.splitlines() if line.startswith("Built by ")]
+    return replace(
+        finding,
+        stage=Stage.ACTIVATIONS,
+        code=finding.code if finding.code in ("not-finite", "routing") else "output",
+        location=fault.location,
+        input=fault.input,
+        phase=fault.phase,
+        position=fault.position,
+        message="\n".join([headline(fault) + clean, *fault.evidence, fault.proof, *built]),
+    )
+
+
+def _as_cause(finding: Finding, faults: list[Fault]) -> Finding:
+    """A wrong setting or weight stays the first divergence, and says what it was seen to spoil."""
+    place = finding.location
+    if finding.stage not in (Stage.SETTINGS, Stage.WEIGHTS) or place is None:
+        return finding
+    near = [f for f in faults if f.within and (within(place, f.within) or within(f.within, place))]
+    near = [f for f in near if within(place, f.location or "")] or near
+    if not near or not (fault := near[0]).location:
+        return finding
+    lines = [finding.message, headline(fault), *fault.evidence, fault.proof]
+    narrower = len(near) == 1 and within(fault.location, place)
+    return replace(finding, location=fault.location if narrower else place, message="\n".join(lines))

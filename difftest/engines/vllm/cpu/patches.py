@@ -1,0 +1,29 @@
+"""Applies every in-memory change to vLLM."""
+
+import contextlib
+import importlib
+
+import torch
+
+from difftest.cpu.kernels import wide_matmul
+
+# Each forked engine would otherwise import these again.
+_PRELOADED = (
+    "compressed_tensors",
+    "vllm.v1.engine.core",
+    "vllm.v1.worker.gpu.model_runner",
+    "difftest.engines.vllm.cpu.worker",
+)
+
+
+def install() -> None:
+    # vLLM's own stand-ins for streams, events and pinned memory. The runner binds them at import, so they go first.
+    importlib.import_module("vllm.v1.worker.cpu.shm")
+    torch.accelerator.current_device_index = lambda: 0
+    torch.accelerator.device_index = lambda index: contextlib.nullcontext()  # type: ignore[assignment,misc,return-value]
+    from difftest.engines.vllm.cpu import attention, mla, moe, quantised, recurrent
+
+    for part in (wide_matmul, recurrent, attention, mla, moe, quantised):
+        part.install()
+    for name in _PRELOADED:
+        importlib.import_module(name)

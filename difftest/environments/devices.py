@@ -1,0 +1,100 @@
+"""Which GPUs a process would see, found without torch, whose turn it is on them, and how much memory is free."""
+
+import os
+import re
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from difftest.environments.cache import locked
+
+DEVICE_FILES = Path("/dev")
+AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
+
+
+def gpu_count(env: Mapping[str, str] | None = None) -> int:
+    """The NVIDIA or AMD GPUs visible to this process, or to a child that also gets the variables in `env`."""
+    return len(visible_gpus(env or {}))
+
+
+def free_memory() -> int:
+    """Bytes of the host's. A container's limit does not show in the machine's own figure."""
+    free = int(psutil.virtual_memory().available)
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return free
+
+
+@contextmanager
+def hold_gpus(env: Mapping[str, str], progress: Callable[[str], None]) -> Iterator[None]:
+    """Wait until no other holder, in any of this user's runs, has a GPU that is visible under `env`."""
+    with ExitStack() as held:
+        # One order for everybody, so that two runs never each hold what the other waits for.
+        for gpu in sorted(visible_gpus(env)):
+            held.enter_context(locked(gpu, waiting=f"Waiting for {gpu}, which another engine holds", progress=progress))
+        yield
+
+
+def visible_gpus(env: Mapping[str, str]) -> list[str]:
+    """Each GPU under one name, whichever way the variables spell it."""
+    env = {**os.environ, **env}
+    cuda = env.get("CUDA_VISIBLE_DEVICES")
+    gpus, partitions = _nvidia_gpus()
+    if gpus:
+        return _select(gpus, cuda, partitions)
+    return _select(_select(_amd_gpus(), env.get("ROCR_VISIBLE_DEVICES")), env.get("HIP_VISIBLE_DEVICES", cuda))
+
+
+def _select(gpus: Sequence[str], wanted: str | None, partitions: Sequence[str] = ()) -> list[str]:
+    """As the drivers read the list: indices or unique starts of a UUID, up to the first entry that is neither."""
+    if wanted is None:
+        return list(gpus)
+    selected: list[str] = []
+    for entry in (part.strip() for part in wanted.split(",")):
+        if entry.isdecimal():
+            matches = list(gpus[int(entry) : int(entry) + 1])
+        else:
+            matches = [gpu for gpu in (*gpus, *partitions) if entry and gpu.startswith(entry)]
+        if len(matches) != 1 or matches[0] in selected:
+            break
+        selected += matches
+    return selected
+
+
+@cache
+def _nvidia_gpus() -> tuple[list[str], list[str]]:
+    """Whole GPUs in index order, and their MIG partitions."""
+    try:
+        listing = subprocess.run(
+            ["nvidia-smi", "-L"], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60, check=False
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        # A container can be given the driver without its tools.
+        numbers = sorted(int(node.name[6:]) for node in DEVICE_FILES.glob("nvidia*") if node.name[6:].isdecimal())
+        return [f"GPU-{number}" for number in numbers], []
+    return re.findall(r"UUID: (GPU-[\w-]+)", listing), re.findall(r"UUID: (MIG-[\w/-]+)", listing)
+
+
+def _amd_gpus() -> list[str]:
+    if not os.access(DEVICE_FILES / "kfd", os.R_OK | os.W_OK):
+        return []
+    nodes = sorted(AMD_TOPOLOGY.glob("[0-9]*"), key=lambda node: int(node.name))
+    return [gpu for node in nodes if (gpu := _amd_gpu(node))]
+
+
+def _amd_gpu(node: Path) -> str | None:
+    try:
+        properties = dict(re.findall(r"^(\w+) (\d+)$", (node / "properties").read_text(), re.MULTILINE))
+    except OSError:
+        return None
+    # CPUs are nodes too, and a container lists the host's GPUs whether or not it was given them.
+    render = DEVICE_FILES / "dri" / f"renderD{properties.get('drm_render_minor')}"
+    if not int(properties.get("simd_count", 0)) or not render.exists():
+        return None
+    unique = int(properties.get("unique_id", 0))
+    return f"GPU-{unique:016x}" if unique else f"GPU-{render.name}"

@@ -1,0 +1,97 @@
+"""Install a recipe into the cache: with consent, with room, one process at a time, and wholly or not at all."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from difftest.environments import catalogue, store
+from difftest.environments.cache import cache_dir, unwritable
+from difftest.environments.interpreter import installed_version
+from difftest.environments.recipe import Recipe
+from difftest.environments.resolve import install_arguments
+from difftest.environments.uv_process import Uv, uv_cache_dir
+from difftest.errors import CouldNotTest
+
+GIGABYTE = 10**9
+
+
+def install(recipe: Recipe, *, consent: Callable[[str], bool], progress: Callable[[str], None]) -> store.Environment:
+    if environment := store.finished(recipe.name):
+        return environment
+    _check_disk(recipe)
+    # Asked before the lock is taken, so that an unanswered prompt holds up no other run.
+    agreed = consent(question(recipe))
+    if not agreed and not store.folder(recipe.name).exists():
+        raise _not_installed(recipe)
+    with store.lock(recipe.name, progress):
+        if environment := store.finished(recipe.name):
+            return environment
+        if not agreed:
+            raise _not_installed(recipe)
+        try:
+            return _build(recipe, progress)
+        except OSError as error:
+            raise unwritable(error) from error
+        finally:
+            if not store.finished(recipe.name):
+                shutil.rmtree(store.folder(recipe.name), ignore_errors=True)
+
+
+def question(recipe: Recipe) -> str:
+    return f"Install {_what_and_where(recipe)}?"
+
+
+def _what_and_where(recipe: Recipe) -> str:
+    size = f"about {recipe.gigabytes} GB" if recipe.gigabytes else "size unknown; with torch, several GB"
+    flavour = ", without its GPU kernels" if recipe.left_out else ""
+    return f"{recipe} ({size}{flavour}) into {store.folder(recipe.name)}"
+
+
+def _not_installed(recipe: Recipe) -> CouldNotTest:
+    wanted = recipe.engine if recipe.is_default else f"{recipe.engine}=={recipe.version}"
+    command = "" if recipe.packages else f', or run "difftest engines install {wanted}"'
+    own = f" To use your own, set {catalogue.variable(recipe.engine)} to its Python." if recipe.is_default else ""
+    size = f" (about {recipe.gigabytes} GB)" if recipe.gigabytes else ""
+    return CouldNotTest(f"{recipe} is not installed. To install it{size}, pass --install{command}.{own}")
+
+
+def _check_disk(recipe: Recipe) -> None:
+    """Packages are unpacked in uv's cache and linked from there, or copied if that is on another disk."""
+    needed = recipe.gigabytes or 1
+    for place, variable in ((cache_dir(), "DIFFTEST_CACHE_DIR"), (uv_cache_dir(), "UV_CACHE_DIR")):
+        if place is None:
+            continue
+        try:
+            free = shutil.disk_usage(next(path for path in (place, *place.parents) if path.exists())).free
+        except OSError as error:
+            raise CouldNotTest(f"Cannot use {place}: {error.strerror}. Set {variable} to another folder.") from error
+        if free < needed * GIGABYTE:
+            raise CouldNotTest(
+                f"Installing {recipe} needs about {needed} GB, and {place} has {free / GIGABYTE:.1f} GB free. "
+                f'Make room ("difftest engines" lists what can be removed), or set {variable} to a larger disk.'
+            )
+
+
+def _build(recipe: Recipe, progress: Callable[[str], None]) -> store.Environment:
+    progress(f"Installing {_what_and_where(recipe)}")
+    home = store.folder(recipe.name)
+    (home / store.RECEIPT).unlink(missing_ok=True)
+    shutil.rmtree(home, ignore_errors=True)
+    home.mkdir(parents=True, exist_ok=True)
+    # A new name for each attempt: the uv of a killed run can outlive it, and go on writing to the old one.
+    venv = Path(tempfile.mkdtemp(prefix="venv-", dir=home))
+    venv.chmod(home.stat().st_mode)
+    python = venv / "bin" / "python"
+    uv = Uv(str(recipe), cache_dir() / "logs" / f"{recipe.name}.log", progress)
+    base = sys.executable if recipe.python == sys.version_info[:2] else "{}.{}".format(*recipe.python)
+    uv.run("venv", "--no-project", "--python", base, str(venv))
+    arguments = install_arguments(recipe, uv, python, venv)
+    uv.run("pip", "install", "--python", str(python), "--compile-bytecode", *arguments)
+    version = installed_version(python, recipe.distribution, pythonpath="")
+    if not version:
+        raise CouldNotTest(f'Installing {recipe} did not provide {recipe.distribution}. Add it to "packages".')
+    environment = store.finish(recipe, python, version)
+    progress(f"Installed {recipe.distribution} {version}")
+    return environment

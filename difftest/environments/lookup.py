@@ -1,0 +1,78 @@
+"""Choose the interpreter for a set-up."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from difftest.environments import catalogue, devices, store
+from difftest.environments.install import install
+from difftest.environments.interpreter import Interpreter, installed_version
+from difftest.environments.recipe import Recipe, recipe_for
+from difftest.errors import CouldNotTest, DifftestError
+
+if TYPE_CHECKING:
+    from difftest.case import Setup
+
+
+def find(setup: "Setup", *, consent: Callable[[str], bool], progress: Callable[[str], None]) -> Interpreter:
+    """Installs only after `consent(question)` says yes. Raises CouldNotTest, with the fix."""
+    if named := _named(setup):
+        _check(named, setup)
+        return named
+    if running := _running(setup):
+        return running
+    environment = install(recipe_of(setup), consent=consent, progress=progress)
+    return Interpreter(environment.python, "difftest's cache")
+
+
+def available(setup: "Setup") -> bool:
+    """Whether `find` needs no install. A broken choice of the user's counts, so that it is an error and no omission."""
+    try:
+        if _named(setup) or _running(setup):
+            return True
+        if not (setup.version or setup.packages or catalogue.default_version(setup.engine)):
+            return False
+        return store.finished(recipe_of(setup).name) is not None
+    except DifftestError:
+        return True
+
+
+def recipe_of(setup: "Setup") -> Recipe:
+    return recipe_for(setup.engine, setup.version, setup.packages, gpu=devices.gpu_count(setup.env) > 0)
+
+
+def _named(setup: "Setup") -> Interpreter | None:
+    if setup.python:
+        return Interpreter(_locate(str(setup.python)), f'the "python" of {setup.name}')
+    variable = catalogue.variable(setup.engine)
+    if os.environ.get(variable) and not (setup.version or setup.packages):
+        return Interpreter(_locate(os.environ[variable]), variable)
+    return None
+
+
+def _locate(command: str) -> Path:
+    return Path(shutil.which(command) or os.path.expanduser(command)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
+
+
+def _running(setup: "Setup") -> Interpreter | None:
+    running = Interpreter(Path(sys.executable), "the running interpreter")
+    return running if not (setup.version or setup.packages) and version_in(running, setup) else None
+
+
+def version_in(interpreter: Interpreter, setup: "Setup") -> str | None:
+    distribution = catalogue.entry(setup.engine).distribution
+    return installed_version(interpreter.python, distribution, setup.env.get("PYTHONPATH"))
+
+
+def _check(interpreter: Interpreter, setup: "Setup") -> None:
+    distribution = catalogue.entry(setup.engine).distribution
+    fix = f"Point {interpreter.origin} at a Python that has {distribution}, or remove it."
+    try:
+        version = version_in(interpreter, setup)
+    except CouldNotTest as error:
+        raise CouldNotTest(f"{error}. {fix}") from error
+    if not version:
+        raise CouldNotTest(f"{interpreter.python} does not have {distribution}. {fix}")

@@ -1,0 +1,107 @@
+"""Match an engine's modules to the reference's points, by the checkpoint tensors that each holds."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch import nn
+
+from difftest.observe.crash import short_path
+from difftest.observe.structure import CONTAINERS, find_points, is_bare_norm
+from difftest.trace.capture import Aligned
+from difftest.trace.plan import Plan, Point, within
+
+
+class Holdings:
+    """Which checkpoint tensors lie in or under each module of an engine's model."""
+
+    def __init__(self, destinations: Mapping[str, list[str]]) -> None:
+        """`destinations`: checkpoint tensor -> every name under which the engine holds it."""
+        self.tensors: dict[str, set[str]] = defaultdict(set)
+        self.modules: dict[str, set[str]] = defaultdict(set)
+        for tensor, names in destinations.items():
+            for name in names:
+                while name := name.rpartition(".")[0]:
+                    self.tensors[name].add(tensor)
+                    self.modules[tensor].add(name)
+
+
+def align(model: nn.Module, holdings: Holdings, plan: Plan) -> Aligned:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    aligned = Aligned()
+    if plan.reference is None:
+        aligned.modules = {name: name for name in _own_blocks(model, plan.layers)}
+    for point in plan.points:  # a block comes before its parts
+        found = _by_weights(point, holdings, plan, modules, aligned) or _by_order(point, plan, modules, aligned)
+        if found:
+            aligned.modules[point.name] = found
+        else:
+            loaded = any(tensor in holdings.modules for tensor in point.tensors)
+            aligned.unaligned[point.name] = (
+                "The engine has no module that holds just these weights."
+                if loaded
+                else "None of its weights could be followed into the engine."
+            )
+    aligned.classes = {point: _describe(type(modules[name])) for point, name in aligned.modules.items()}
+    return aligned
+
+
+def _by_weights(
+    point: Point, holdings: Holdings, plan: Plan, modules: Mapping[str, nn.Module], aligned: Aligned
+) -> str | None:
+    wanted = {tensor for tensor in point.tensors if tensor in holdings.modules}
+    if not wanted or not all(tensor in plan.parameters for tensor in wanted):
+        return None
+    block = aligned.modules.get(point.block or "")
+    candidates = [
+        name
+        for name in holdings.modules[min(wanted)]
+        if wanted <= holdings.tensors[name]
+        and all(tensor in wanted for tensor in holdings.tensors[name] if tensor in plan.parameters)
+        and name in modules
+        and not isinstance(modules[name], CONTAINERS)
+        and (block is None or name.startswith(block + "."))
+    ]
+
+    def preference(name: str) -> tuple[bool, int, str]:
+        """Wrappers hold the same weights. A block is a member of a list; a part is the outermost."""
+        listed = isinstance(modules[name.rpartition(".")[0]], CONTAINERS)
+        return point.kind == "block" and not listed, name.count("."), name
+
+    return min(candidates, key=preference, default=None)
+
+
+def _by_order(point: Point, plan: Plan, modules: Mapping[str, nn.Module], aligned: Aligned) -> str | None:
+    """Norms without weights pair up in order, where both sides have equally many in the same place."""
+    if point.tensors:
+        return None
+    blocks = [aligned.modules.get(p.name) for p in plan.points if p.kind == "block" and p.tower == point.tower]
+    last = blocks[-1] if blocks else None
+    parent = aligned.modules.get(point.block) if point.block else last and last.rsplit(".", 2)[0]
+    if parent not in modules or parent is None:
+        return None
+    ours = [p.name for p in plan.points if (p.block, p.tower, p.tensors) == (point.block, point.tower, [])]
+    theirs = [f"{parent}.{name}" for name, child in modules[parent].named_children() if is_bare_norm(child)]
+    return theirs[ours.index(point.name)] if len(ours) == len(theirs) else None
+
+
+def _own_blocks(model: nn.Module, layers: int | None) -> list[str]:
+    stacks: dict[str, list[str]] = defaultdict(list)
+    for point in find_points(model):
+        if point.kind == "block":
+            stacks[point.name.rpartition(".")[0]].append(point.name)
+    return next((blocks for blocks in reversed(stacks.values()) if len(blocks) == layers), [])
+
+
+def points_holding(module: str, aligned: Aligned) -> list[str]:
+    """The innermost point around one of the engine's modules, in a list that is empty if there is none."""
+    around = [point for point, name in aligned.modules.items() if within(module, name)]
+    return sorted(around, key=lambda point: len(aligned.modules[point]))[-1:]
+
+
+def _describe(kind: type) -> str:
+    code = getattr(inspect.unwrap(getattr(kind, "forward", kind)), "__code__", None)
+    place = f", {short_path(code.co_filename)}:{code.co_firstlineno}" if code else ""
+    return kind.__name__ + place

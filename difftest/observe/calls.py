@@ -1,0 +1,116 @@
+"""Record what goes into and comes out of one module.
+
+What a second tensor means differs between families of one engine: a residual still to be added, one already added,
+or a stale one. So nothing is decided here. Each is stored under a slot, and the replay sees which reading fits.
+
+    in            the first activation among the arguments
+    in.added      what a fused add-norm returns as the residual
+    out           the first activation returned, or the argument that the module filled
+    out.residual  a second one that a block returns
+    out.stream    the residual stream, where the engine keeps that beside the block
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeGuard
+
+import torch
+
+from difftest.findings import Stage
+from difftest.observe.crash import circumstances
+from difftest.observe.steps import Step, snapshot
+from difftest.observe.wrapping import wrap
+from difftest.trace.plan import Point
+
+StreamReader = Callable[[Any, Iterable[Any]], torch.Tensor | None]
+
+MAX_TOWER_PART = 1 << 21
+"""Elements. A tiled image passes gigabytes through the parts of a vision tower; its blocks are always kept."""
+
+
+def is_activation(value: Any) -> TypeGuard[torch.Tensor]:
+    # One byte wide means quantised, with a scale beside it that is no residual.
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 1 and value.itemsize > 1
+
+
+def activations_in(args: Iterable[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    named = sorted(kwargs.items(), key=lambda item: item[0] != "hidden_states")
+    values = [*args, *(value for _, value in named)]
+    values = values if "hidden_states" not in kwargs else [kwargs["hidden_states"], *values]
+    return list({id(value): value for value in values if is_activation(value)}.values())
+
+
+def returned_values(result: Any) -> list[Any]:
+    if isinstance(result, dict):
+        return list(result.values())
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+class Tap:
+    """Sits outside a module's own hooks, so that it sees what the module's caller sees."""
+
+    def __init__(
+        self, point: Point, module: torch.nn.Module, current: Callable[[], Step | None], stream: StreamReader
+    ) -> None:
+        self._point, self._current, self._stream = point, current, stream
+        self._module, self._inside = module, False
+        # Some models call `module.forward(...)`, which no hook sees.
+        self._undo = [wrap(module, "_call_impl", self._around), wrap(module, "forward", self._around)]
+
+    def remove(self) -> None:
+        for undo in self._undo:
+            undo()
+
+    def _around(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        step = self._current()
+        if step is None or self._inside:
+            return original(*args, **kwargs)
+        given = [tensor for tensor in activations_in(args, kwargs) if self._fits(tensor, step)]
+        if self._point.tower and self._point.block and given and given[0].numel() > MAX_TOWER_PART:
+            step.gap(Stage.ACTIVATIONS, self._point.name, "The image is large, so the tower is compared by block.")
+            return original(*args, **kwargs)
+
+        call = step.calls[self._point.name] = step.calls.get(self._point.name, -1) + 1
+        if given and (self._point.kind == "part" or self._point.layer == 0):
+            self._keep(step, call, "in", given[0])
+        self._inside, outer, circumstances.module = True, circumstances.module, self._module
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._inside, circumstances.module = False, outer
+        self._keep_result(step, call, result, given, [*args, *kwargs.values()])
+        if self._point.kind == "block":
+            step.flush()
+        return result
+
+    def _keep_result(self, step: Step, call: int, result: Any, given: list[torch.Tensor], arguments: list[Any]) -> None:
+        filled = [tensor for tensor in given[1:] if tensor.shape == given[0].shape][:1]
+        values = filled if result is None else returned_values(result)
+        first, second = (v if is_activation(v) and self._fits(v, step) else None for v in [*values, None, None][:2])
+        if first is not None:
+            self._keep(step, call, "out", first)
+        if self._point.kind == "part":
+            if second is not None and filled and second.shape == given[0].shape:
+                self._keep(step, call, "in.added", second)
+            return
+        if first is not None and second is not None and second.shape == first.shape:
+            self._keep(step, call, "out.residual", second)
+        if not self._point.tower:
+            with step.reading(Stage.ACTIVATIONS, self._point.name):
+                if (stream := self._stream(values[0] if values else None, arguments)) is not None:
+                    self._keep(step, call, "out.stream", stream)
+
+    def _fits(self, tensor: torch.Tensor, step: Step) -> bool:
+        return self._point.tower or len(_token_rows(tensor)) >= step.rows
+
+    def _keep(self, step: Step, call: int, slot: str, tensor: torch.Tensor) -> None:
+        """Stores [tokens, width] without the padding, or a tower's tensor as it is."""
+        kept = tensor if self._point.tower else _token_rows(tensor)[: step.rows].flatten(1)
+        step.add(f"{self._point.name}|{slot}|{call}", snapshot(kept))
+        step.flush_if_large()
+
+
+def _token_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """transformers' modules keep a batch axis of 1, also inside an engine."""
+    return tensor[0] if tensor.ndim > 2 and len(tensor) == 1 else tensor

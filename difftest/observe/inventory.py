@@ -1,0 +1,38 @@
+"""All that a loaded model holds, so that two loaders' results can be laid side by side."""
+
+from __future__ import annotations
+
+import torch
+
+from difftest.observe.provenance import Fingerprint
+from difftest.observe.steps import dtype_name
+from difftest.trace.capture import Held, Inventory
+
+
+def add_tensors(inventory: Inventory, model: torch.nn.Module) -> bool:
+    """Those not yet listed, since some buffers are made on first use. Says whether there were any."""
+    known = len(inventory.tensors)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if name not in inventory.tensors:
+            inventory.tensors[name] = Held(
+                dtype=dtype_name(tensor),
+                shape=[*tensor.shape],
+                checksum=0 if tensor.is_meta else _checksum(tensor),
+                parameter=isinstance(tensor, torch.nn.Parameter),
+            )
+    return len(inventory.tensors) > known
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    """Of the values, so that a cast which changes none of them is no loss."""
+    return Fingerprint.of(tensor.detach().cpu().float() if tensor.is_floating_point() else tensor).checksum
+
+
+def attributes(model: torch.nn.Module) -> dict[str, list[str]]:
+    """By module. A module's quantisation method, where after-loading steps leave their results, counts as its own."""
+    found = {}
+    for name, module in model.named_modules():
+        method = getattr(getattr(module, "quant_method", None), "__dict__", {})
+        names = {*vars(module), *module._parameters, *module._buffers, *module._modules, *method}
+        found[name] = sorted(names - vars(torch.nn.Module()).keys())
+    return found

@@ -1,0 +1,286 @@
+"""The observer in one rank of an engine. An adapter's hooks tell it what the engine is doing."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pkgutil
+import runpy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+
+from difftest.errors import BadUsage, Unreadable, stop_if_exhausted
+from difftest.findings import Gap, Stage
+from difftest.observe import inventory, reads
+from difftest.observe.alignment import Holdings, align, points_holding
+from difftest.observe.caches import CacheLayout, CacheRead, CacheRecorder
+from difftest.observe.calls import StreamReader, Tap
+from difftest.observe.crash import answer_when_hung, circumstances, short_path
+from difftest.observe.provenance import Provenance
+from difftest.observe.steps import Step, snapshot
+from difftest.observe.weights import Audit
+from difftest.observe.wrapping import wrap, wrapped
+from difftest.registry import TRACE_VARIABLE
+from difftest.trace import records
+from difftest.trace.capture import Capture, Inventory, Job, Launch, Loaded, Ready, Span
+from difftest.trace.plan import Plan, Point
+
+SettingsReader = Callable[[Any, dict[str, str], Plan], dict[str, Any]]
+Layout = TypeVar("Layout", bound=CacheLayout)
+
+
+@dataclass(frozen=True)
+class Router:
+    """`owner.method(...)` chooses the experts for `module`, and `chosen` finds [tokens, k] ids in its result."""
+
+    module: str
+    owner: Any
+    method: str
+    chosen: Callable[[Any], torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """One request of a batch. Requests own consecutive rows, in order."""
+
+    request: str
+    end: int
+    """Its length once this step is done."""
+    ids: list[int]
+    slot: int
+
+
+class Probe:
+    def __init__(
+        self, rank: int, settings: SettingsReader, stream: StreamReader = lambda output, arguments: None
+    ) -> None:
+        self.rank = rank
+        self.root = Path(os.environ[TRACE_VARIABLE])
+        self.launch = records.read(self.root / "launch.json", Launch)
+        self.step: Step | None = None
+        self.routers: list[Router] = []
+        self._blind: dict[str, str] = {}
+        """The engine's module -> why its output cannot be held to rounding."""
+        self.holdings = Holdings({})
+        self.model: Any = None
+        self._settings, self._stream = settings, stream
+        self._first_tenants: dict[int, str] = {}
+        self._inventory = Inventory()
+        self._job: Job | None = None
+        self._undo: list[Callable[[], None]] = []
+        torch.set_num_threads(self.launch.threads)
+        answer_when_hung()
+
+    @contextmanager
+    def loading(self, model: torch.nn.Module, implementation: str = "native") -> Iterator[None]:
+        """Around the copying of tensors into `model`. The case's patch runs on the way out, before any repacking."""
+        self.model = circumstances.model = model
+        loaded = Loaded(
+            rank=self.rank,
+            model_class=type(model).__name__,
+            model_file=short_path(inspect.getfile(type(model))),
+            implementation=implementation,
+        )
+        path = self.root / f"loaded-{self.rank}.json"
+        records.write(path, loaded)
+        if self.launch.served:
+            yield
+            apply_patch(self.launch.patch, model)
+            return
+        provenance = Provenance(model)
+
+        def load_weights(original: Callable[..., Any], weights: Any, *args: Any, **kwargs: Any) -> Any:
+            with provenance.watching():
+                return original(provenance.follow(weights), *args, **kwargs)
+
+        if hasattr(model, "load_weights"):
+            with wrapped(model, "load_weights", load_weights):
+                yield
+        else:
+            yield
+        circumstances.tensor = None
+        audit = Audit(model, provenance, getattr(torch, self.launch.dtype))
+        if audit.arrivals:
+            loaded.arrivals, loaded.unwritten = audit.arrivals, audit.unwritten
+            self.holdings = Holdings({name: arrival.parameters for name, arrival in audit.arrivals.items()})
+        elif self.launch.twin is not None:
+            usual = [other for other in Capture(Path(self.launch.twin)).loaded() if other.rank == self.rank]
+            known = [item for other in usual for item in (other.arrivals or {}).items()]
+            self.holdings = Holdings({name: arrival.parameters for name, arrival in known})
+        names = {id(module): name for name, module in model.named_modules()}
+        circumstances.tensors_of = lambda module: sorted(self.holdings.tensors.get(names.get(id(module), ""), ()))
+        if self.launch.inventory and self.launch.twin is None:
+            self._inventory.attributes = inventory.attributes(model)
+        try:
+            apply_patch(self.launch.patch, model)
+            audit.verify()
+        finally:
+            records.write(path, loaded)
+
+    def ready(self, device: str, cpu_route: ModuleType | None, open_caches: Callable[[], Layout]) -> Layout | None:
+        """Once the caches are allocated, so that their shapes are on record whatever the first step does."""
+        ready, caches = Ready(rank=self.rank, device=device), None
+        if cpu_route is None:
+            self._blind |= _quantised_activations(self.model)
+        else:
+            ready.substitutes = cpu_route.substitutes(self.model)
+            self._blind |= cpu_route.blind_spots(self.model)
+        try:
+            caches = open_caches()
+            ready.caches, ready.attention_backend, ready.gaps = caches.shapes, caches.backend, caches.gaps
+            self._blind |= caches.blind
+        except Unreadable as error:
+            ready.gaps.append(Gap(stage=Stage.CACHE, reason=str(error)))
+        if self.launch.inventory:
+            for name, found in inventory.attributes(self.model).items():
+                self._inventory.attributes[name] = sorted({*found, *self._inventory.attributes.get(name, ())})
+            self._take_inventory()
+        records.write(self.root / f"ready-{self.rank}.json", ready)
+        return caches
+
+    @contextmanager
+    def flushing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self.step is not None:
+                self.step.flush()
+
+    def begin(self, batch: list[Scheduled]) -> None:
+        """Start recording a step, unless it serves no request of difftest's."""
+        self.end()
+        if not batch or not all(self._input_of(item.request) for item in batch):
+            return
+        assert self._job is not None
+        spans, row = [], 0
+        for item in batch:
+            name = self._job.requests[item.request]
+            used = self._first_tenants.setdefault(item.slot, item.request) != item.request
+            spans.append(Span(input=name, row=row, start=item.end - len(item.ids), ids=item.ids, used_slot=used))
+            row += len(item.ids)
+        self.step = Step(Path(self._job.folder, "steps", f"{self.rank:03}-{self._steps:06}"), spans, row)
+        self.step.flush()
+        self._steps += 1
+        first = spans[0]
+        circumstances.during, circumstances.input, circumstances.position = "run", first.input, first.start
+        circumstances.phase = "decode" if first.start >= len(self._inputs[first.input].ids) else "prefill"
+
+    def end(self) -> None:
+        if self.step is not None:
+            self.step.flush()
+            if self.launch.inventory:
+                self._take_inventory()
+        self.step = None
+
+    def record_logits(self, compute: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
+        """`compute(rows)` gives [rows, vocabulary]. It may run a collective, so every rank calls it."""
+        assert self.step is not None
+        most = self._plan.logit_rows
+        step, self.step = self.step, None  # an extra call of the head is no part of the model's own pass
+        try:
+            wanted = torch.cat([span.row + _spread(len(span.ids), most) for span in step.spans])
+            with step.reading(Stage.LOGITS):
+                slices = [snapshot(logits) for rows in wanted.split(64) if (logits := compute(rows)) is not None]
+                if slices:
+                    step.add("logits|all", torch.cat(slices))
+                    step.add("logits|all|rows", wanted)
+        finally:
+            self.step = step
+
+    def record_sampled(self, logits: torch.Tensor | None) -> None:
+        """The rows that the sampler is given, one a request, before it changes them."""
+        if self.step is not None and logits is not None and len(logits) >= len(self.step.spans):
+            self.step.add("logits|sampled", snapshot(logits[: len(self.step.spans)]))
+            self.step.add("logits|sampled|rows", torch.tensor([s.row + len(s.ids) - 1 for s in self.step.spans]))
+            self.step.flush()
+
+    def record_caches(self, read: Callable[[int], Iterable[CacheRead]]) -> None:
+        """`read(i)` gives what the caches hold for the step's request `i`."""
+        assert self.step is not None
+        for index, span in enumerate(self.step.spans):
+            with self.step.reading(Stage.CACHE):
+                self._caches.record(self.step, index, filter(self._is_wanted, read(index)))
+            if span.start + len(span.ids) >= len(self._inputs[span.input].all_ids):
+                self._caches.forget(span.input)
+        self.step.flush()
+
+    def _is_wanted(self, read: CacheRead) -> bool:
+        return not self._left_out or self._plan.cache_point(read.layer, read.kind) not in self._left_out
+
+    def _take_inventory(self) -> None:
+        if inventory.add_tensors(self._inventory, self.model):
+            records.write(self.root / f"inventory-{self.rank}.json", self._inventory)
+
+    def _input_of(self, request: str) -> str | None:
+        path = self.root / "job.json"
+        if (self._job is None or request not in self._job.requests) and path.exists():
+            job = records.read(path, Job)
+            if request in job.requests:
+                self._take(job)
+        return None if self._job is None else self._job.requests.get(request)
+
+    def _take(self, job: Job) -> None:
+        plan = records.read(Path(job.plan), Plan)
+        self._job, self._steps, self._caches = job, 0, CacheRecorder()
+        self._plan, self._left_out = plan, set(plan.left_out)
+        self._inputs = {planned.name: planned for planned in plan.inputs}
+        while self._undo:
+            self._undo.pop()()
+        aligned = align(self.model, self.holdings, plan)
+        aligned.blind = {point: why for name, why in self._blind.items() for point in points_holding(name, aligned)}
+        aligned.settings = self._settings(self.model, aligned.modules, plan)
+        records.write(Path(job.folder, f"aligned-{self.rank}.json"), aligned)
+
+        points = {point.name: point for point in plan.points}
+        for name, module in (item for item in aligned.modules.items() if item[0] not in self._left_out):
+            point = points.get(name) or Point(name=name, kind="block")
+            self._undo.append(Tap(point, self.model.get_submodule(module), lambda: self.step, self._stream).remove)
+        for router in self.routers:
+            for name in points_holding(router.module, aligned):
+                self._undo.append(wrap(router.owner, router.method, partial(self._record_choice, name, router)))
+        if job.extension is not None:
+            arguments = dict(job.extension)
+            self._undo.append(pkgutil.resolve_name(arguments.pop("function"))(self, plan, aligned, **arguments))
+
+    def _record_choice(self, point: str, router: Router, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if self.step is not None and (chosen := router.chosen(result)) is not None and len(chosen) >= self.step.rows:
+            self.step.add(f"{point}|experts|0", snapshot(chosen[: self.step.rows]))
+        return result
+
+
+def _quantised_activations(model: torch.nn.Module) -> Mapping[str, str]:
+    """Modules whose kernels may round their input to eight bits, which the replay does not model."""
+    reason = "Its kernel may quantise activations as well as weights, which the replay does not model."
+    narrow = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
+    return {
+        name: reason
+        for name, module in model.named_modules()
+        if any(parameter.dtype in narrow and parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+    }
+
+
+def apply_patch(patch: str | None, model: torch.nn.Module) -> None:
+    if patch is None:
+        return
+    reads.note_from_now_on()
+    file, _, name = patch.rpartition(":")
+    try:
+        function = runpy.run_path(file, run_name="difftest_patch")[name]
+        inspect.signature(function).bind(model)
+    except Exception as error:
+        stop_if_exhausted(error)
+        raise BadUsage(f"The patch {patch} cannot be loaded: {type(error).__name__}: {error}") from error
+    with torch.no_grad():
+        function(model)
+
+
+def _spread(count: int, most: int) -> torch.Tensor:
+    return torch.arange(count) if count <= most else torch.linspace(0, count - 1, most).long()

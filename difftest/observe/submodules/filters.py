@@ -1,0 +1,85 @@
+"""Keep out of the trace whatever a `Watch` does not ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from difftest.observe.probe import Probe
+from difftest.observe.steps import Step
+from difftest.observe.wrapping import wrapped
+from difftest.trace.plan import Plan
+from difftest.trace.submodules import Watch
+
+_LOGITS = "logits|all"
+_LOGIT_ROWS = 3
+"""For one request in one step."""
+
+Add = Callable[[Step, str, torch.Tensor], None]
+
+
+def install(stack: ExitStack, probe: Probe, plan: Plan, watch: Watch) -> None:
+    sieve = _Sieve(plan, watch, Step.add)
+    stack.enter_context(wrapped(Step, "add", sieve.add))
+    stack.enter_context(wrapped(Step, "flush", sieve.flush))
+
+    def record_caches(original: Any, read: Any) -> None:
+        if watch.caches:
+            original(lambda index: (item for item in read(index) if item.layer in watch.caches))
+
+    stack.enter_context(wrapped(probe, "record_caches", record_caches))
+    if not watch.logits:
+        stack.enter_context(wrapped(probe, "record_logits", lambda *unused: None))
+
+
+class _Sieve:
+    def __init__(self, plan: Plan, watch: Watch, add: Add) -> None:
+        self._watch, self._add, self._points = watch, add, set(watch.points)
+        self._blocks = {point.name for point in plan.points if point.kind == "block" and watch.compact}
+        self._held: dict[str, torch.Tensor] = {}
+        """A block's outputs, until it is known whether its residual stream follows."""
+        self._logits: torch.Tensor | None = None
+        self._firsts: dict[bool, Step] = {}
+
+    def add(self, original: Add, step: Step, key: str, tensor: torch.Tensor) -> None:
+        name, slot = [*key.split("|"), ""][:2]
+        if key == _LOGITS:
+            self._logits = tensor
+        elif key == f"{_LOGITS}|rows" and self._logits is not None:
+            self._add_logits(step, self._logits, tensor)
+        elif name in self._blocks and slot in ("out", "out.residual"):
+            self._held[key] = tensor
+        elif name in self._blocks and slot == "out.stream":
+            self._held = {}
+            original(step, key, tensor)
+        elif (
+            name in self._points
+            or name == "cache"
+            or (slot == "experts" and self._points)
+            or slot.startswith("inner.")
+            or (slot == "sampled" and self._watch.sampled and self._is_first_of_its_kind(step))
+        ):
+            original(step, key, tensor)
+
+    def flush(self, original: Callable[[Step], None], step: Step) -> None:
+        for key, tensor in self._held.items():
+            self._add(step, key, tensor)
+        self._held = {}
+        original(step)
+
+    def _is_first_of_its_kind(self, step: Step) -> bool:
+        """A row of logits outweighs a token's every block boundary, so one prefill and one decode step must do."""
+        return self._firsts.setdefault(step.rows == len(step.spans), step) is step
+
+    def _add_logits(self, step: Step, logits: torch.Tensor, rows: torch.Tensor) -> None:
+        kept: list[int] = []
+        for span in (span for span in step.spans if span.input in self._watch.logits):
+            first = span.row + max(0, self._watch.logits[span.input] - span.start)
+            own = ((rows >= first) & (rows < span.row + len(span.ids))).nonzero()[:, 0]
+            kept += own[torch.linspace(0, len(own) - 1, min(len(own), _LOGIT_ROWS)).long()].tolist()
+        if kept:
+            self._add(step, _LOGITS, logits[kept])
+            self._add(step, f"{_LOGITS}|rows", rows[kept])

@@ -1,0 +1,94 @@
+"""Where each checkpoint tensor ended up, whether it is still as it was loaded, and what was never written."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from difftest.observe.provenance import Fingerprint, Provenance, Region
+from difftest.observe.steps import dtype_name
+
+
+def held_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters, buffers, and tensors kept as plain attributes."""
+    for prefix, module in model.named_modules():
+        for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                yield f"{prefix}.{name}".lstrip("."), value
+
+
+class Audit:
+    """Made straight after loading. `verify` follows once the case's patch has run."""
+
+    def __init__(self, model: torch.nn.Module, provenance: Provenance, dtype: torch.dtype) -> None:
+        self._model, self._provenance = model, provenance
+        self.arrivals = arrivals = provenance.arrivals
+        held = dict(held_tensors(model))
+        for name, tensor in held.items():
+            for source in provenance.sources(tensor):
+                arrivals[source].parameters.append(name)
+                if _loses(getattr(torch, arrivals[source].dtype), tensor.dtype, dtype):
+                    arrivals[source].cast = dtype_name(tensor)
+        for source in provenance.scalars & arrivals.keys():
+            arrivals[source].parameters = arrivals[source].parameters or ["a number"]
+        # Some loaders replace a parameter as they go, to quantise it. Only those left in place can be checked.
+        self._in_place = {name for name, t in provenance.targets.items() if name in held and held[name].is_set_to(t)}
+        shares = {n: _unwritten_share(n, provenance) for n, _ in model.named_parameters() if n in self._in_place}
+        self.unwritten = {name: share for name, share in shares.items() if share > 0}
+
+    def verify(self) -> None:
+        held = dict(held_tensors(self._model))
+        for name in sorted(self._in_place):
+            before, now = self._provenance.targets[name], held.get(name)
+            for delivery in self._provenance.deliveries[name]:
+                change = _change(delivery.region, delivery.fingerprint, before, now)
+                for arrival in (self.arrivals[source] for source in delivery.sources):
+                    arrival.slices.append(name + _indices(delivery.region, before))
+                    arrival.changed = arrival.changed or change
+                    if now is not None and now.dtype != before.dtype and _loses(before.dtype, now.dtype, before.dtype):
+                        arrival.cast = dtype_name(now)
+
+
+def _unwritten_share(name: str, provenance: Provenance) -> float:
+    target = provenance.targets[name]
+    if not target.is_floating_point() or target.numel() == 1:
+        return 0.0  # indices and single scales have defaults
+    return 1 - sum(math.prod(region.shape) for region in provenance.written[name]) / target.numel()
+
+
+def _loses(stored: torch.dtype, held: torch.dtype, run: torch.dtype) -> bool:
+    if stored.is_complex:
+        return not held.is_complex
+    if not stored.is_floating_point or not held.is_floating_point or held.itemsize == 1:
+        return False  # quantising on load is asked for by name
+    return held != stored and torch.finfo(held).eps > max(torch.finfo(stored).eps, torch.finfo(run).eps)
+
+
+def _change(region: Region, loaded: Fingerprint, before: torch.Tensor, now: torch.Tensor | None) -> str | None:
+    if now is None or now.numel() != before.numel():
+        return None if now is None else f"its shape went from {list(before.shape)} to {list(now.shape)}"
+    if not now.is_set_to(before):
+        now = torch.empty_like(before).copy_(now.detach().reshape(before.shape))
+    current = Fingerprint.of(region.cut_from(now))
+    if current.checksum == loaded.checksum:
+        return None
+    if not math.isfinite(current.norm):
+        return "it now holds NaN or infinity"
+    ratio = current.norm / loaded.norm if loaded.norm else 1.0
+    return f"its norm is {ratio:.4g} times what was loaded" if abs(ratio - 1) > 1e-3 else "some of its values differ"
+
+
+def _indices(region: Region, whole: torch.Tensor) -> str:
+    """Such as ``[128:192]`` or ``[3, 0:64]``; empty for the whole parameter, or for a region that is no plain slice."""
+    shape = (1,) * (whole.ndim - len(region.shape)) + region.shape
+    if len(shape) != whole.ndim or not whole.is_contiguous():
+        return ""
+    parts, rest = [], region.offset
+    for size, full, step in zip(shape, whole.shape, whole.stride(), strict=True):
+        start, rest = divmod(rest, step)
+        parts.append(":" if size == full else str(start) if size == 1 else f"{start}:{start + size}")
+    while parts and parts[-1] == ":":
+        parts.pop()
+    return f"[{', '.join(parts)}]" if parts else ""

@@ -1,0 +1,122 @@
+"""The engine against the reference running alone, with nothing put in: what a user of the two would see."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from difftest.engines.hf import encoding
+from difftest.observe.calls import returned_values
+from difftest.reference.captured import Rows
+from difftest.reference.disk import Spill
+from difftest.reference.model import ReferenceModel
+from difftest.reference.routing import watching_routers
+from difftest.reference.tables import Lazy, by_row, narrowed, picked
+from difftest.reference.upcast import widened
+from difftest.trace.budget import kept_for_other_engines
+from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.replay import Agreement, Closeness
+
+_KEPT_PASSES = 200
+"""So many are kept on disk for the case's other engines. Each holds a file open."""
+
+
+@dataclass(frozen=True)
+class Alone:
+    logits: Lazy
+    blocks: dict[str, Lazy]
+    experts: dict[str, Lazy]
+    """Point -> [tokens, experts], true where the token goes."""
+    size: int
+
+
+def run_alone(
+    reference: ReferenceModel,
+    plan: Plan,
+    planned: PlannedInput,
+    length: int,
+    dtype: str,
+    encoded: dict[str, Any],
+    logit_rows: torch.Tensor | None = None,
+    folder: Path | None = None,
+) -> Alone:
+    """With `logit_rows`, the other rows of the logits may be missing. `folder` is on the disk to use."""
+    ids = planned.all_ids[:length]
+    key = (dtype, tuple(ids), tuple(planned.images), len(plan.points))
+    if key in reference.passes:
+        return reference.passes[key]
+    model, blocks, spill = reference.model(dtype), {}, Spill(folder)
+
+    def keep(name: str, module: Any, args: Any, output: Any) -> None:
+        blocks[name] = spill.keep(returned_values(output)[0].reshape(length, -1))
+
+    with ExitStack() as hooks, torch.no_grad(), widened(model), watching_routers(model, plan.points, length) as routers:
+        for point in plan.points:
+            if point.kind == "block" and not point.tower and dtype == "float32":
+                hooks.enter_context(model.get_submodule(point.name).register_forward_hook(partial(keep, point.name)))
+        logits = model(**encoding.model_inputs(ids, encoded, model))["logits"][0]
+    experts = {name: spill.keep(c.chosen) for name, router in routers.items() if (c := router.choice(None))}
+    size = spill.size + logits.nbytes
+    room = kept_for_other_engines(reference.brief.disk_budget) - sum(kept.size for kept in reference.passes.values())
+    if size > room or len(reference.passes) >= _KEPT_PASSES:
+        rows = torch.arange(len(logits)) if logit_rows is None else logit_rows
+        return Alone(spill.keep_only(logits, rows), blocks, experts, size)
+    reference.passes[key] = Alone(spill.keep(logits), blocks, experts, size)
+    return reference.passes[key]
+
+
+def measure(planned: PlannedInput, engine: Rows, exact: Alone, rounded: Alone) -> Agreement:
+    """`engine`: its logits. `exact`, `rounded`: the reference in float32, and in the engine's dtype."""
+    ids, width = planned.all_ids, engine.values.shape[1]
+    following = torch.tensor([*ids[1:], ids[-1]])[engine.positions].clamp(max=width - 1)[:, None]
+    passes = (exact,) if rounded is exact else (exact, rounded)
+    ours, *others = (narrowed(picked(alone.logits, engine.positions), width) for alone in passes)
+    figures = by_row(_figures, ours, following, engine.values, *others)
+
+    def closeness(side: int) -> Closeness:
+        log_probability, kl, same_top, in_top_five = figures[:, side].unbind(1)
+        return Closeness(
+            log_probability=log_probability.tolist(),
+            kl=kl.tolist(),
+            same_top=same_top.bool().tolist(),
+            in_top_five=in_top_five.bool().tolist(),
+        )
+
+    return Agreement(
+        input=planned.name,
+        positions=engine.positions.tolist(),
+        log_probability=figures[:, 0, 0].tolist(),
+        engine=closeness(1),
+        rounding=closeness(2 if others else 0),
+    )
+
+
+def _figures(exact: torch.Tensor, following: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    """[rows, sides, the four figures of a `Closeness`]. The first side is `exact` against itself."""
+    sides = [logits.log_softmax(1, dtype=torch.float64) for logits in (exact, *others)]
+    tops = [side.topk(min(5, side.shape[1])).indices for side in sides]
+    ours, our_top, probabilities = sides[0], tops[0], sides[0].exp()
+    figures = [
+        [
+            theirs.gather(1, following)[:, 0],
+            (ours - theirs).mul_(probabilities).sum(1),
+            top[:, 0] == our_top[:, 0],
+            (top[:, :1] == our_top).any(1) & (our_top[:, :1] == top).any(1),
+        ]
+        for theirs, top in zip(sides, tops, strict=True)
+    ]
+    return torch.stack([torch.stack(side, 1) for side in figures], 1)
+
+
+def count_flips(agreement: Agreement, point: str, chosen: Rows, exact: Alone, rounded: Alone) -> None:
+    """`chosen`: the engine's [tokens, experts], true where the token goes."""
+    if point in exact.experts and point in rounded.experts:
+        ours = exact.experts[point][chosen.positions]
+        agreement.choices += len(ours)
+        agreement.engine.flips += int((chosen.values != ours).any(1).sum())
+        agreement.rounding.flips += int((rounded.experts[point][chosen.positions] != ours).any(1).sum())

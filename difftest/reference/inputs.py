@@ -1,0 +1,171 @@
+"""Choose a case's inputs from its config, and fix every token that the engines will be fed."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from difftest.checkpoint.keys import leaves
+from difftest.checkpoint.layers import text_section
+from difftest.engines.hf import encoding
+from difftest.engines.hf.loading import Frontend
+from difftest.errors import BadUsage
+from difftest.findings import Gap, Stage
+from difftest.reference.workload import CROSSES_A_CHUNK
+from difftest.trace.plan import PlannedInput, PlanRequest
+
+TOKEN_BUDGET = 1100
+"""The longest default input. It crosses windows of up to 1,024."""
+
+_RESERVED = 8
+"""Engines refuse a request that comes within a few tokens of the model's length."""
+_LIMIT_KEYS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings")
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_AWKWARD = "In 2031,  4096 crates cost $17.25\n\n\t- naïve café, 東京, Привет 🙂  "
+_PASSAGE = (
+    "The ferry left the quay at seven, with forty crates of pears and one piano on deck. By noon the wind had turned, "
+    "so the mate lashed the piano to the rail and wrote the change of course in the log. Nobody on the island could "
+    "play it, but the school had asked for one every spring since the old harbour wall was rebuilt."
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocabulary: int | None
+    positions: int | None
+    windows: dict[str, int]
+    """Config key -> a position past which attention or the rotary embedding behaves otherwise."""
+    rescales: bool
+    """The rotary embedding of every position depends on the length of the sequence."""
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> Limits:
+        text = text_section(config)
+        sizes = {key: value for key, value in leaves(text) if type(value) is int and value > 0}
+        positions = next((sizes[key] for key in _LENGTH_KEYS if key in sizes), None)
+        keys = [key for key in sizes if key.rpartition(".")[2] in _LIMIT_KEYS and text.get(f"use_{key}") is not False]
+        windows = {key: sizes[key] for key in keys if sizes[key] < (positions or sizes[key] + 1)}
+        rescales = any(value in ("longrope", "su", "dynamic") for key, value in leaves(text) if key.endswith("type"))
+        return cls(sizes.get("vocab_size"), positions, windows, rescales)
+
+
+class InputPlanner:
+    def __init__(self, brief: PlanRequest, frontend: Frontend, limits: Limits, images: bool, folder: Path) -> None:
+        self.gaps: list[Gap] = []
+        self._brief, self._frontend, self._limits, self._images, self._folder = brief, frontend, limits, images, folder
+
+    def inputs(self) -> list[PlannedInput]:
+        given = self._brief.inputs
+        planned = [self._settle(item) for item in (self._defaults() if given is None else given)]
+        room, spare = self._limits.positions, _RESERVED - 1 if given is None else 0
+        for item in planned:
+            if room and len(item.all_ids) >= room - spare:
+                problem = (
+                    f'Input "{item.name}" has {len(item.all_ids)} tokens with decode, and the model takes {room - 1}.'
+                )
+                if given is not None:
+                    raise BadUsage(f"{problem} Shorten it, or lower decode_steps.")
+                self.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f"{problem} It was left out."))
+        planned = [item for item in planned if not room or len(item.all_ids) < room - spare]
+        if not planned:
+            raise BadUsage(f"No input fits the model's {room} positions. Lower decode_steps.")
+        longest = max(len(item.all_ids) for item in planned)
+        for key, window in self._limits.windows.items():
+            if longest <= window:
+                reason = f"No input crosses {key} = {window}. To cross it, add one of more than {window} tokens."
+                self.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=reason))
+        return planned
+
+    def _defaults(self) -> list[PlannedInput]:
+        inputs = []
+        if self._frontend.tokenizer is not None:
+            inputs += [PlannedInput(name="prompt", prompt="The capital of France is")]
+            if encoding.chat_renderer(self._frontend, self._images) is not None:
+                inputs += [PlannedInput(name="chat", messages=[{"role": "user", "content": "Name a fruit."}])]
+            inputs += [
+                PlannedInput(
+                    name="awkward", prompt=_AWKWARD + (self._frontend.tokenizer.eos_token or "") + " end", decode_ids=[]
+                )
+            ]
+        room = min(TOKEN_BUDGET, self._limits.positions or TOKEN_BUDGET) - self._brief.decode_steps - _RESERVED
+        crossable = sorted({limit for limit in self._limits.windows.values() if limit < room})
+        longest = min(room, max([CROSSES_A_CHUNK, *(limit + 16 for limit in crossable)]))
+        inputs += [PlannedInput(name="long", ids=self.filler(max(1, longest)))]
+        # A replay is one prefill, which cannot follow a rotary embedding that changes in the middle of decode.
+        for limit in crossable if self._brief.decode_steps and not self._limits.rescales else ():
+            before = max(1, limit - self._brief.decode_steps // 2)
+            inputs += [PlannedInput(name=f"decode-across-{limit}", ids=self.filler(before, skip=5))]
+        if self._images:
+            inputs += [
+                PlannedInput(name="image", prompt="Describe it.", images=[str(_draw(self._folder / "image.png"))])
+            ]
+        return inputs
+
+    def _settle(self, item: PlannedInput) -> PlannedInput:
+        if item.images:
+            item = self._place_images(item)
+        if not item.ids:
+            ids = encoding.token_ids(item, self._frontend, self._images)
+            item = replace(item, ids=ids, file_ids=encoding.file_ids(item, self._frontend, self._images))
+        if not item.ids:
+            raise BadUsage(f'Input "{item.name}" has no tokens.')
+        if item.decode_ids is None:
+            item = replace(item, decode_ids=self.filler(self._brief.decode_steps, skip=11))
+        size = self._limits.vocabulary
+        if size and max(item.all_ids) >= size and not item.images:
+            raise BadUsage(f'Input "{item.name}" has token {max(item.all_ids)}, and the vocabulary ends at {size - 1}.')
+        return item
+
+    def _place_images(self, item: PlannedInput) -> PlannedInput:
+        """A prompt with images becomes a chat, unless it has its own placeholders or there is no template."""
+        if not self._images or item.ids:
+            raise BadUsage(f'Input "{item.name}" has images, which need a prompt or messages and a model that sees.')
+        slots = [{"type": "image"} for _ in item.images]
+        if item.prompt is not None:
+            token = str(getattr(self._frontend.processor, "image_token", None) or "")
+            if token and token in item.prompt:
+                return item
+            if encoding.chat_renderer(self._frontend, True) is None:
+                return replace(item, prompt=token * len(slots) + item.prompt)
+            item = replace(item, prompt=None, messages=[{"role": "user", "content": item.prompt}])
+        messages = [dict(message) for message in item.messages or []]
+        contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+        placed = sum(part.get("type") == "image" for content in contents for part in content)
+        if placed not in (0, len(slots)):
+            raise BadUsage(
+                f'Input "{item.name}" has {len(slots)} images, and its messages have {placed} places for one.'
+            )
+        if not placed:
+            first = next((message for message in messages if message["role"] == "user"), messages[0])
+            text = first["content"]
+            first["content"] = [*slots, *([{"type": "text", "text": text}] if isinstance(text, str) else text)]
+        return replace(item, messages=messages)
+
+    def filler(self, count: int, skip: int = 0) -> list[int]:
+        """Ordinary tokens that are the same on every machine, as the model's own greedy choices would not be."""
+        tokenizer, size = self._frontend.tokenizer, self._limits.vocabulary
+        ids = [] if tokenizer is None else tokenizer(_PASSAGE, add_special_tokens=False)["input_ids"]
+        ids = [token for token in ids if not size or token < size]
+        if not ids:
+            ids = random.Random(0).choices(range(min(3, (size or 100) - 1), size or 100), k=TOKEN_BUDGET)
+        return list(itertools.islice(itertools.cycle(ids), skip, skip + count))
+
+
+def _draw(path: Path) -> Path:
+    """Odd-sized, so that it has to be resized, stored on its side, and unlike itself in every direction and channel."""
+    from PIL import ExifTags, Image
+
+    width, height, noise = 157, 71, random.Random(0)
+    pixels = bytes(
+        value
+        for y in range(height)
+        for x in range(width)
+        for value in (255 * x // width, 255 * y // height, (x // 12 + y // 9) % 2 * 160 + noise.randrange(96))
+    )
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = 6  # as from a camera held upright
+    Image.frombytes("RGB", (width, height), pixels).save(path, exif=tags)
+    return path

@@ -1,0 +1,70 @@
+"""What the driver asks of a session on the reference's interpreter."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from difftest.reference import agreement, planning, replay, without_replay
+from difftest.reference.captured import Rows
+from difftest.reference.model import ReferenceModel
+from difftest.trace import records
+from difftest.trace.capture import Capture
+from difftest.trace.plan import Plan, PlanRequest
+
+
+def build_tiny(model_type: str, config: dict[str, Any], out: str) -> None:
+    from difftest.checkpoint.tiny import build
+
+    build(model_type, config, Path(out))
+
+
+def check(model: str, **options: Any) -> dict[str, Any]:
+    from difftest.checkpoint import check as checks
+
+    return dataclasses.asdict(checks.check(model, **options))
+
+
+def dequantise(folder: str, out: str) -> str | None:
+    from difftest.checkpoint.dequantise import dequantised
+
+    copy = dequantised(Path(folder), Path(out))
+    return None if copy is None else str(copy)
+
+
+def plan(folder: str) -> None:
+    records.write(Path(folder, "plan.json"), planning.make_plan(reference_in(folder), Path(folder)))
+
+
+def measure(folder: str, plan: str, root: str, job: str, released: list[str]) -> None:
+    planned, capture = records.read(Path(plan), Plan), Capture(Path(root), job)
+    if planned.peer is not None:
+        measured = without_replay.against_peer(planned, capture, Capture(Path(folder, "peer")))
+    elif planned.reference is None:
+        measured = without_replay.against_itself(planned, capture)
+    else:
+        measured = replay.measure(reference_in(folder), planned, capture, set(released))
+    records.write(capture.folder / "replay.json", measured)
+
+
+def run_alone(folder: str, plan: str) -> list[dict[str, Any]]:
+    """The reference's own log-probabilities, as an `Agreement` with itself for each input."""
+    planned, found = records.read(Path(plan), Plan), []
+    for item in planned.inputs:
+        length = len(item.all_ids)
+        exact, rounded = (
+            agreement.run_alone(reference_in(folder), planned, item, length, dtype, {})
+            for dtype in ("float32", planned.dtype)
+        )
+        rows = torch.arange(length)
+        found.append(dataclasses.asdict(agreement.measure(item, Rows(exact.logits, rows, rows), exact, rounded)))
+    return found
+
+
+@lru_cache(maxsize=1)
+def reference_in(folder: str) -> ReferenceModel:
+    return ReferenceModel(records.read(Path(folder, "brief.json"), PlanRequest), Path(folder))

@@ -1,0 +1,196 @@
+"""The reference pass: the inputs, the points to compare, and what the reference holds in its cache."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from difftest.checkpoint.architecture import first_line, parameter_names
+from difftest.checkpoint.files import headers, read_config
+from difftest.checkpoint.layers import layer_count
+from difftest.checkpoint.schemes import weight_of
+from difftest.engines.base import describe_processor
+from difftest.engines.hf import cache, encoding, settings
+from difftest.errors import BadUsage, CouldNotTest, stop_if_exhausted
+from difftest.findings import Gap, Stage
+from difftest.observe.structure import find_points
+from difftest.reference import workload
+from difftest.reference.inputs import InputPlanner, Limits
+from difftest.reference.model import ReferenceModel
+from difftest.reference.sizing import sizes_of
+from difftest.trace import budget
+from difftest.trace.plan import Plan, PlannedInput, PlanRequest, Point, within
+
+
+class NoReference(Exception):
+    """transformers cannot say what this checkpoint should compute."""
+
+
+def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
+    brief = reference.brief
+    config = read_config(Path(brief.reference))
+    plan = Plan(dtype=brief.dtype, inputs=[], layers=layer_count(config), multimodal=_is_multimodal(config))
+    try:
+        if brief.unsound or brief.peer:
+            raise NoReference(brief.unsound or "Another engine is the reference.")
+        model = reference.model(brief.dtype)
+        config = model.config.to_dict()  # with the defaults of its class
+        _survey(model, plan, reference)
+        plan.reference = f"transformers {transformers.__version__}"
+    except Exception as error:
+        stop_if_exhausted(error)
+        if isinstance(error, BadUsage):
+            raise
+        traceback.print_exc()
+        known = isinstance(error, NoReference | CouldNotTest)
+        plan.no_reference = str(error) if known else f"transformers cannot run it: {first_line(error)}"
+        plan.points, plan.parameters = [], {}
+
+    limits = Limits.of(config)
+    plan.max_positions = min(filter(None, (limits.positions, brief.max_positions)), default=None)
+    limits = replace(limits, positions=plan.max_positions)
+    planner = _plan_inputs(plan, reference, limits, folder)
+    if not any(planned.images for planned in plan.inputs):
+        plan.points = [point for point in plan.points if not point.tower]
+    elif plan.reference and (blank := _grouped(reference.missing)):
+        plan.reference, plan.no_reference, plan.points = None, f"transformers filled {blank} at random.", []
+    if plan.reference is not None:
+        plan.settings = settings.read(model, {point.name: point.name for point in plan.points}, plan)
+    names, sizes = [planned.name for planned in plan.inputs], sizes_of(reference, plan, config)
+    plan = budget.fit(partial(_arranged, plan, brief, planner), names, sizes, brief.disk_budget)
+    if (tokenizer := reference.frontend.tokenizer) is not None:
+        ids = {token for item in plan.inputs for token in (*item.all_ids, *(item.file_ids or ()))}
+        plan.token_text = {str(token): tokenizer.decode([token]) for token in sorted(ids) if token < len(tokenizer)}
+    return plan
+
+
+def _arranged(whole: Plan, brief: PlanRequest, planner: InputPlanner, count: int) -> Plan:
+    plan = replace(whole, inputs=whole.inputs[:count], gaps=[*whole.gaps])
+    if plan.reference is not None:
+        workload.arrange(plan, brief.paths, planner.filler)
+    elif not brief.peer:
+        plan.inputs += [_as_one_prefill(item) for item in plan.inputs if item.decode_ids and not item.images]
+    return plan
+
+
+def _is_multimodal(config: dict[str, Any]) -> bool:
+    return any(isinstance(value, dict) and "vis" in key for key, value in config.items())
+
+
+def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: Path) -> InputPlanner:
+    brief, frontend = reference.brief, reference.frontend
+    plan.has_tokenizer = frontend.has_tokenizer
+    images = plan.multimodal and not brief.text_only
+    plan.images = images
+
+    def usable(part: str) -> bool:
+        try:
+            getattr(frontend, part)
+        except Exception as error:
+            stop_if_exhausted(error)
+            traceback.print_exc()
+            setattr(frontend, part, None)
+            plan.gaps.append(Gap(stage=Stage.PROCESSOR, reason=f"transformers has no {part}: {first_line(error)}"))
+        return getattr(frontend, part) is not None
+
+    usable("tokenizer")
+    images = images and usable("processor") and hasattr(frontend.processor, "image_processor")
+    planner = InputPlanner(brief, frontend, limits, images, folder)
+    plan.inputs = planner.inputs()
+    plan.gaps += planner.gaps
+    plan.processor = describe_processor(frontend.tokenizer, frontend.processor if images else None)
+    plan.tokens = len(frontend.tokenizer) if frontend.tokenizer is not None else None
+    if plan.images and not any(planned.images for planned in plan.inputs):
+        plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason="No input has an image, so the vision tower did not run."))
+    return planner
+
+
+def _as_one_prefill(planned: PlannedInput) -> PlannedInput:
+    name = f"{planned.name} (as one prefill)"
+    return PlannedInput(name=name, ids=planned.all_ids, decode_ids=[], prefill_of=planned.name)
+
+
+def _survey(model: Any, plan: Plan, reference: ReferenceModel) -> None:
+    """Run a few text tokens through the model. Whatever they do not reach belongs to a tower."""
+    names = {id(module): name for name, module in model.named_modules()}
+    plan.embedding = names.get(id(model.get_input_embeddings()))
+    plan.head = names.get(id(model.get_output_embeddings()), plan.head)
+    # An engine may scale or add to an embedding inside its module or outside, so it is judged as layer 0's input.
+    points = [point for point in find_points(model) if point.name != plan.head]
+    called = _run_text(model, points, plan)
+    embeddings = {p.name for p in points if p.block is None and p.name in called and not called[p.name]}
+    plan.points = [replace(p, tower=(p.block or p.name) not in called) for p in points if p.name not in embeddings]
+    plan.layers = sum(point.kind == "block" and not point.tower for point in plan.points) or plan.layers
+
+    def in_tower(name: str) -> bool:
+        point = plan.point_of(name)
+        return point.tower if point else not any(within(name, module) for module in (*embeddings, plan.head))
+
+    if blank := _grouped([name for name in reference.missing if not in_tower(name)]):
+        raise NoReference(f"transformers filled {blank} at random.")
+    tensors = headers(Path(reference.brief.checkpoint)) or model.state_dict()
+    plan.parameters = {tensor: found for tensor, found in parameter_names(model, tensors).items() if found}
+    stored = sorted(
+        (tensor for tensor in plan.parameters if weight_of(tensor)), key=lambda t: math.prod(tensors[t].shape)
+    )
+    largest = {weight_of(tensor): tensor for tensor in stored}  # the packed values themselves, if there is no `.weight`
+    plan.side_tensors = [
+        tensor for tensor in stored if weight_of(tensor) in tensors or largest[weight_of(tensor)] != tensor
+    ]
+    state = model.state_dict(keep_vars=True)
+    sharers = Counter(id(value) for value in state.values())
+    by_name = {point.name: point for point in plan.points}
+    for tensor, found in plan.parameters.items():
+        if sharers[id(state[found[0]])] > 1:
+            plan.tied.setdefault(next(name for name, value in state.items() if value is state[found[0]]), []).append(
+                tensor
+            )
+        if in_tower(found[0]):
+            plan.tower_tensors.append(tensor)
+        owner = found[0]
+        while owner := owner.rpartition(".")[0]:
+            if owner in by_name:
+                by_name[owner].tensors.append(tensor)
+
+
+def _run_text(model: Any, points: list[Point], plan: Plan) -> dict[str, bool]:
+    """Point that was called -> whether it was given an activation. Also notes the cache's shapes and writers."""
+    called: dict[str, bool] = {}
+    writers: dict[int | None, list[str]] = {}
+    current = [""]
+
+    def seen(layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        plan.cache_shapes[str(layer)] = {"key": [*keys.shape[1:]], "value": [*values.shape[1:]]}
+        plan.cache_points[str(layer)] = dict.fromkeys(("key", "value", "latent"), current[0])
+
+    def before(point: Point, module: Any, args: Any, kwargs: Any) -> None:
+        arguments = [*args, *kwargs.values()]
+        called[point.name] = any(torch.is_tensor(value) and value.is_floating_point() for value in arguments)
+        current[0] = point.name
+        if point.block and any("cache" in type(value).__name__.lower() for value in arguments):
+            writers.setdefault(point.layer, []).append(point.name)
+
+    with ExitStack() as stack, torch.no_grad(), cache.RowWatch(seen).over(model):
+        for point in points:
+            hook = partial(before, point)
+            stack.enter_context(model.get_submodule(point.name).register_forward_pre_hook(hook, with_kwargs=True))
+        output = model(**encoding.model_inputs([3, 4, 5], {}, model))
+    for layer, kind, state in cache.states(cache.cache_of(output), max(layer or 0 for layer in [*writers, 0]) + 1):
+        plan.cache_shapes.setdefault(str(layer), {})[kind] = [*state.shape]
+        attention = plan.cache_points.get(str(layer), {}).get("key")
+        if writer := next((name for name in writers.get(layer, []) if name != attention), attention):
+            plan.cache_points.setdefault(str(layer), {})[kind] = writer
+    return called
+
+
+def _grouped(names: list[str]) -> str:
+    return "" if not names else names[0] + (f" and {len(names) - 1} more parameters" if len(names) > 1 else "")

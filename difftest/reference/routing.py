@@ -1,0 +1,160 @@
+"""Watch a mixture of experts choose, and work out how narrowly each token's choice was made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from difftest.reference.captured import Rows
+from difftest.reference.tables import packed
+from difftest.trace.plan import Point
+from difftest.trace.replay import Routing
+
+_PRODUCTS = ("linear", "matmul", "mm", "__matmul__")
+_WIDEST_ROUTER = 4096
+
+
+@dataclass(frozen=True)
+class Choice:
+    chosen: torch.Tensor
+    """[tokens, experts], true where the token goes."""
+    margin: torch.Tensor
+    """[tokens]: how far the logits must move to change that, over the largest of them."""
+
+
+class RouterWatch(TorchFunctionMode):
+    """Finds the router by what it does: a product that gives one score an expert, then `topk`."""
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__()
+        self._tokens = tokens
+        self._products: dict[int, torch.Tensor] = {}
+        self._selections: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._settled: Choice | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name in _PRODUCTS and not self._selections and self._per_token(result):
+            self._products[result.shape[-1]] = _table(result)
+        elif name == "topk" and args and self._per_token(args[0]):
+            self._selections.append((_table(args[0]), result[1].reshape(self._tokens, -1).cpu()))
+        return result
+
+    def settle(self) -> None:
+        """Once its module has run: let go of all that `choice` will not need, since every layer has a watch."""
+        narrowest = sorted(self._products.items())[:1]
+        if self._selections:
+            self._settled, narrowest = self.choice(None), []
+        self._products, self._selections = dict(narrowest), []
+
+    def choice(self, engine_k: int | None) -> Choice | None:
+        """`engine_k` stands in for a router that selects without `topk`."""
+        if self._settled is not None:
+            return self._settled
+        selections = self._selections
+        if not selections and engine_k and self._products:
+            logits = self._products[min(self._products)]
+            selections = [(logits, logits.topk(min(engine_k, logits.shape[1])).indices)]
+        if not selections or selections[-1][0].shape[1] not in self._products:
+            return None
+        scores, indices = selections[-1]
+        logits = self._products[scores.shape[1]]
+        gaps = [_gap_in_logits(earlier, picked.shape[1], logits) for earlier, picked in selections]
+        chosen = torch.zeros_like(scores, dtype=torch.bool).scatter(1, indices, True)
+        return Choice(chosen, torch.stack(gaps).amin(0) / logits.abs().amax(1))
+
+    def _per_token(self, tensor: torch.Tensor) -> bool:
+        return (
+            tensor.ndim > 1 and tensor.shape[-1] <= _WIDEST_ROUTER and tensor.numel() == self._tokens * tensor.shape[-1]
+        )
+
+
+def _table(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().reshape(-1, tensor.shape[-1]).to("cpu", torch.float32, copy=True)
+
+
+def _gap_in_logits(scores: torch.Tensor, k: int, logits: torch.Tensor) -> torch.Tensor:
+    """Between the last one taken and the first one left."""
+    if k >= scores.shape[1]:
+        return torch.full((len(scores),), torch.inf)
+    last, first_left = scores.topk(k + 1).values[:, -2:].unbind(1)
+    if scores.shape != logits.shape:  # groups, each scored by one expert or by the sum of two
+        return 2 * (last - first_left)
+    kept = scores.isfinite() & (scores != 0)  # an earlier choice of groups masks the rest
+    if torch.allclose(scores[kept], logits[kept], rtol=0.02, atol=1e-6):
+        return last - first_left
+    if torch.allclose(scores[kept], logits.softmax(1)[kept], rtol=0.02, atol=1e-9):
+        return (last / first_left).log()
+    return 4 * (last - first_left)  # a sigmoid's slope is at most a quarter
+
+
+@contextmanager
+def watching_routers(model: Any, points: list[Point], tokens: int) -> Iterator[dict[str, RouterWatch]]:
+    watches: dict[str, RouterWatch] = {}
+
+    def enter(name: str, module: Any, args: Any) -> None:
+        watches[name] = RouterWatch(tokens).__enter__()
+
+    def leave(name: str, module: Any, args: Any, output: Any) -> None:
+        watches[name].__exit__(None, None, None)
+        watches[name].settle()
+
+    with ExitStack() as stack:
+        for name, chooser in choosers(model, points).items():
+            module = model.get_submodule(chooser)
+            stack.enter_context(module.register_forward_pre_hook(partial(enter, name)))
+            stack.enter_context(module.register_forward_hook(partial(leave, name), prepend=True, always_call=True))
+        yield watches
+
+
+def choosers(model: Any, points: list[Point]) -> dict[str, str]:
+    """Each part with experts -> the part that chooses them: itself, or a router that stands beside it in its block."""
+    parts = [(point, model.get_submodule(point.name)) for point in points if point.kind == "part" and not point.tower]
+    beside = {point.block: point.name for point, module in parts if _is_router(point.name, module)}
+    return {point.name: beside.get(point.block, point.name) for point, module in parts if _has_experts(module)}
+
+
+def _is_router(name: str, module: torch.nn.Module) -> bool:
+    return "router" in f"{name.rpartition('.')[2]} {type(module).__name__}".lower() and not _has_experts(module)
+
+
+def _has_experts(module: torch.nn.Module) -> bool:
+    return any("expert" in f"{name} {type(child).__name__}".lower() for name, child in module.named_modules())
+
+
+def as_mask(ids: Rows, experts: int) -> Rows:
+    """[tokens, k] ids -> [tokens, experts]. An id past the last expert is a shared one, fused in as one more."""
+    values = ids.values.long()
+    values = values.where((values >= 0) & (values < experts), experts)
+    mask = torch.zeros(len(values), experts + 1, dtype=torch.bool).scatter(1, values, True)
+    return Rows(mask[:, :experts], ids.positions, ids.steps)
+
+
+def compare_choices(name: str, point: str, rows: Rows, ranks: list[Rows], exact: Choice, rounded: Choice) -> Routing:
+    """`rows` says which positions the engine ran. `ranks` holds its choices as masks, if they can be read."""
+    ours, positions = exact.chosen[rows.positions], rows.positions.tolist()
+    choices = {
+        str(positions[row]): [mask[row].nonzero()[:, 0].tolist() for mask in (theirs.values, ours)]
+        for theirs in ranks
+        if theirs.values.shape == ours.shape
+        for row in (theirs.values != ours).any(1).nonzero()[:, 0].tolist()
+    }
+    return Routing(
+        input=name,
+        point=point,
+        experts=ours.shape[1],
+        reached=ours.any(0).nonzero()[:, 0].tolist(),
+        positions=packed(rows.positions),
+        steps=packed(rows.steps),
+        margin=packed(exact.margin[rows.positions]),
+        flipped=[str(position) in choices for position in positions] if ranks else None,
+        noise_flipped=(rounded.chosen[rows.positions] != ours).any(1).tolist(),
+        choices=choices,
+    )

@@ -1,0 +1,105 @@
+"""What bisect asks of a session on the reference's interpreter."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from difftest.engines.hf import encoding
+from difftest.reference.captured import BORROWED, CapturedInput
+from difftest.reference.conventions import relative_error
+from difftest.reference.jobs import reference_in
+from difftest.reference.model import ReferenceModel
+from difftest.reference.replay import usable_length
+from difftest.reference.step_files import CapturedSteps
+from difftest.reference.submodules.measuring import ORACLE, PartReplay
+from difftest.reference.submodules.walk import Walk
+from difftest.trace import records
+from difftest.trace.capture import Capture
+from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.replay import Replay, Series
+from difftest.trace.submodules import Inside, Site
+
+
+def inside(folder: str, plan: str, root: str, job: str, part: str, inputs: list[str], released: list[str]) -> Any:
+    reference, planned, found = reference_in(folder), records.read(Path(plan), Plan), Inside()
+    point = next(point for point in planned.points if point.name == part)
+    runs = sorted(_captured(planned, Capture(Path(root), job), inputs), key=lambda run: -run[2])
+    replays = [PartReplay(reference, planned, point, *run, released) for run in runs]
+    foreign = replays[0].foreign() if replays else set()  # the longest input tells it best
+    for replay in replays:
+        replay.add_to(found, foreign)
+    return dataclasses.asdict(found)
+
+
+def values(folder: str, plan: str, sites: list[dict[str, Any]], inputs: list[str], out: str) -> None:
+    """Write what the reference, running alone, has at these sites."""
+    reference, planned = reference_in(folder), records.read(Path(plan), Plan)
+    wanted, model = set(records.build(list[Site], sites)), reference.model(ORACLE)
+    points = [point for point in planned.points if any(site.point == point.name for site in wanted)]
+    found: dict[str, torch.Tensor] = {}
+
+    def keep(name: str, site: Site, rows: torch.Tensor) -> None:
+        if site in wanted:
+            dtype = torch.float32 if site.side == "routes" else getattr(torch, planned.dtype)
+            found[f"{name}|{site.key}"] = rows.to("cpu", dtype, copy=True).contiguous()
+
+    for item in (item for item in planned.inputs if item.name in inputs):
+        with ExitStack() as stack:
+            for point in points:
+                stack.enter_context(Walk(model, point, len(item.all_ids), partial(keep, item.name)).watching())
+            _logits(reference, ORACLE, item)
+    save_file(found, out)
+
+
+def logits(folder: str, plan: str, jobs: list[list[str]], inputs: list[str]) -> Any:
+    """For each job's root and name: its logits against those of the reference running alone."""
+    reference, planned = reference_in(folder), records.read(Path(plan), Plan)
+    alone = {
+        item.name: [_logits(reference, dtype, item) for dtype in dict.fromkeys((ORACLE, planned.dtype))]
+        for item in planned.inputs
+        if item.name in inputs
+    }
+    found: list[list[Any]] = []
+    for root, job in jobs:
+        found.append([])
+        for item, captured, length in _captured(planned, Capture(Path(root), job), inputs):
+            for rows in captured.rows("logits|all")[:1]:
+                rows = rows.where((rows.positions < length) & (rows.steps != BORROWED))
+                width = min(rows.values.shape[1], alone[item.name][0].shape[1], planned.tokens or rows.values.shape[1])
+                exact, rounded = (alone[item.name][index][rows.positions, :width] for index in (0, -1))
+                series = Series(
+                    input=item.name,
+                    point=planned.head,
+                    side="logits",
+                    order=0,
+                    dtype=planned.dtype,
+                    positions=rows.positions.tolist(),
+                    steps=rows.steps.tolist(),
+                    error=relative_error(rows.values[:, :width], exact).tolist(),
+                    noise=relative_error(rounded, exact).nan_to_num(0.0).tolist(),
+                )
+                found[-1] += [dataclasses.asdict(series)] if series.error else []
+    return found
+
+
+def _captured(plan: Plan, capture: Capture, inputs: list[str]) -> Iterator[tuple[PlannedInput, CapturedInput, int]]:
+    steps = CapturedSteps(capture)
+    for planned in (planned for planned in plan.inputs if planned.name in inputs):
+        captured = CapturedInput(steps, planned, plan.inputs)
+        if length := usable_length(planned, captured, Replay()):
+            yield planned, captured, length
+
+
+def _logits(reference: ReferenceModel, dtype: str, planned: PlannedInput) -> torch.Tensor:
+    model = reference.model(dtype)
+    encoded = encoding.with_images(planned, reference.frontend) if planned.images else {}
+    with torch.no_grad():
+        return model(**encoding.model_inputs(planned.all_ids, encoded, model))["logits"][0].cpu()

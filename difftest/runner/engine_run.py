@@ -1,0 +1,171 @@
+"""One engine on one case: start it, capture it and replay the capture."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from difftest.case import Setup
+from difftest.errors import CouldNotTest
+from difftest.findings import Gap, Stage
+from difftest.judge import Evidence, alignment
+from difftest.judge.rule import EPSILON
+from difftest.observe import reads
+from difftest.runner.extra import served
+from difftest.runner.reference_client import ReferenceClient
+from difftest.runner.resources import Resources
+from difftest.runner.started_engine import StartedEngine, launch_for, start, under_default_loader
+from difftest.trace import records
+from difftest.trace.budget import in_gigabytes
+from difftest.trace.capture import Capture, Crash, Launch
+from difftest.trace.plan import Plan
+from difftest.trace.replay import Replay
+
+_MAIN = "engine"
+_UNREADABLE = "difftest cannot read"
+
+
+class EngineRun:
+    def __init__(self, resources: Resources, reference: ReferenceClient, setup: Setup, folder: Path) -> None:
+        self.log = resources.log(reference.id, setup.name)
+        self._resources, self._reference, self._setup, self._folder = resources, reference, setup, folder
+        self.reads: set[str] = set()
+        """The files that the engine opened once its patch was loaded."""
+        self._version: str | None = None
+
+    def run(self, *, as_served: bool = False) -> Evidence:
+        reference, served_plan = self._reference, self._folder / "served.json"
+        launch, usual, answers = launch_for(reference, self._setup), None, None
+        usual_also_crashed = True
+        twin = under_default_loader(launch)
+        self._require_room(captures=1 + bool(twin) + as_served)
+        if twin:
+            usual, usual_crash = self._capture(replace(twin, inventory=True), "default-loader")
+            usual_also_crashed = usual_crash is not None
+            launch = replace(launch, inventory=True, twin=str(usual.root))
+        if as_served and reference.plan.reference:
+            with self._start(replace(launch, served=True), "served") as engine:
+                answers = served.ask(engine, reference, served_plan)
+            if engine.crash is not None and engine.crash.kind != "could-not-test":
+                answers.crash = replace(engine.crash, exception=f"As served: {engine.crash.exception}")
+
+        with self._start(launch, _MAIN) as engine:
+            capture = engine.capture(reference.plan_file)
+            repeat = engine.capture(served_plan, "served") if answers and not answers.failure else None
+        crash = engine.crash
+        if crash is not None and _speaks_of_dtype(crash) and usual_also_crashed:
+            crash, answers = self._as_refusal(crash, launch), None
+
+        self._tell("replaying")
+        evidence = replace(gather(reference, capture, crash), version=self._version, has_args=bool(self._setup.args))
+        if as_served and not reference.plan.reference:
+            reason = "The run as served was not compared: that needs transformers, to say what rounding alone gives."
+            evidence.replay.gaps.append(Gap(stage=Stage.LOGITS, reason=reason))
+        if usual is not None:
+            evidence.inventories, evidence.usual_inventories = capture.inventories(), usual.inventories()
+            evidence.usual_loaded = usual.loaded()
+        if crash is not None and crash.exception.startswith(_UNREADABLE):
+            if answers is None or answers.failure:
+                evidence.crash = replace(crash, exception=f"{crash.exception} --served compares its logits alone.")
+                return evidence
+            evidence.crash, evidence.unreadable, evidence.replay, repeat = None, crash.exception, Replay(), None
+        if answers is not None and evidence.crash is None:
+            served.hold_against(answers, reference, served_plan, repeat)
+            evidence.served, evidence.crash = answers, answers.crash
+        return evidence
+
+    def run_as_reference(self) -> None:
+        """Leaves its capture with the reference, for the other engines to be held against."""
+        reference = self._reference
+        self._require_room(captures=2)
+        capture, crash = self._capture(launch_for(reference, self._setup), "peer")
+        if crash is not None:
+            raise CouldNotTest(
+                f"The reference, {self._setup.engine}, failed: {crash.exception} See {self._resources.logs}"
+            )
+        reference.plan.peer, reference.peer_ids = f"{self._setup.engine} {self._version}", capture.processed().ids
+        reference.peer_reads = self.reads
+        records.write(reference.plan_file, reference.plan)
+
+    def _require_room(self, captures: int) -> None:
+        """Capturing less to suit the free space would make a case mean something else on each machine."""
+        needed, free = captures * self._reference.plan.disk_bytes, shutil.disk_usage(self._folder).free
+        if needed > free:
+            raise CouldNotTest(
+                f"The run needs about {in_gigabytes(needed)} of disk, and {self._resources.scratch.root.parent} has "
+                f"{in_gigabytes(free)} free. Free some, point TMPDIR at a larger disk, or lower the case's disk_budget."
+            )
+
+    def _tell(self, doing: str) -> None:
+        self._resources.progress(f"{self._reference.id}: {self._setup.name}: {doing}")
+
+    @contextmanager
+    def _start(self, launch: Launch, name: str) -> Iterator[StartedEngine]:
+        reference = self._reference
+        log = self.log if name == _MAIN else self._resources.log(reference.id, f"{self._setup.name}={name}")
+        self._tell("starting" if name == _MAIN else f"starting ({name})")
+        with start(self._resources, reference, self._setup, launch, self._folder / name, log) as engine:
+            self._version = engine.version
+            self._tell(f"running {len(reference.plan.inputs)} inputs")
+            yield engine
+        self.reads |= reads.take(log)
+
+    def _capture(self, launch: Launch, name: str) -> tuple[Capture, Crash | None]:
+        with self._start(launch, name) as engine:
+            return engine.capture(self._reference.plan_file), engine.crash
+
+    def _as_refusal(self, crash: Crash, launch: Launch) -> Crash:
+        """A crash that names the dtype, and goes away in another, is the engine declining that dtype."""
+        others = [dtype for dtype in EPSILON if dtype != launch.dtype]
+        working = [dtype for dtype in others if self._capture(replace(launch, dtype=dtype), dtype)[1] is None]
+        if not working:
+            return crash
+        reason = f"{self._setup.engine} refuses {launch.dtype} for this model. Set dtype to {' or '.join(working)}."
+        return replace(crash, kind="could-not-test", exception=f"{reason} {crash.exception}")
+
+
+def gather(
+    reference: ReferenceClient, capture: Capture, crash: Crash | None, plan_file: Path | None = None
+) -> Evidence:
+    """Replay one job's capture. `plan_file` is the plan that it ran, if that is not the case's own."""
+    evidence = Evidence(
+        plan=reference.plan if plan_file is None else records.read(plan_file, Plan),
+        config=reference.config,
+        checkpoint=reference.findings,
+        loaded=capture.loaded(),
+        ready=capture.ready(),
+        aligned=capture.aligned(),
+        processed=capture.processed(),
+        crash=crash,
+        tolerance=reference.case.tolerance,
+        peer_ids=reference.peer_ids,
+    )
+    if not capture.step_files() and not any(capture.folder.glob("media-*")):
+        return evidence
+    try:
+        evidence.replay = reference.replay(capture, (), plan_file)
+        if evidence.plan.reference and (suspects := alignment.suspects(evidence)):
+            second = reference.replay(capture, suspects, plan_file)
+            evidence.misaligned = sorted(alignment.confirmed(evidence, second))
+            if set(evidence.misaligned) == suspects:
+                evidence.replay = second
+            elif evidence.misaligned:
+                evidence.replay = reference.replay(capture, evidence.misaligned, plan_file)
+    except CouldNotTest as error:
+        evidence.replay, evidence.crash = Replay(), crash or Crash(kind="could-not-test", exception=str(error))
+    return evidence
+
+
+def _speaks_of_dtype(crash: Crash) -> bool:
+    """A check of the engine's that names a dtype, or a compiled kernel's word on what it supports.
+
+    Two tensors of different dtypes meeting in one operation is a fault, and no refusal.
+    """
+    deliberate = (crash.source or "").startswith(("raise", "assert"))
+    declines = deliberate or re.search(r"support|not implemented for", crash.exception, re.I)
+    names = r"\b(dtype|b?float(16|32)?|[bf][fp]16|fp32|half)\b"
+    return bool(crash.kind == "raised" and declines and re.search(names, f"{crash.exception} {crash.source}", re.I))

@@ -1,0 +1,1 @@
+"""Runs that a case needs besides the main one."""

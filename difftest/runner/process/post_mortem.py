@@ -1,0 +1,154 @@
+"""Read what a session's processes left behind, when none of them could say what went wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from difftest.errors import CouldNotTest
+from difftest.observe import crash_dump
+from difftest.trace import records
+from difftest.trace.capture import Crash
+
+OUT_OF_MEMORY = "The machine ran out of memory, and the engine was killed."
+
+_ANSWER_SECONDS = 3.0
+_EXCEPTION_LINE = re.compile(r"^(?:[\w.]+\.)?(\w*(?:Error|Exception)\b.*)$", re.MULTILINE)
+_FATAL = re.compile(r"Fatal Python error: (.*)")
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_PLUMBING = re.compile(
+    r"^<|/difftest/(engines|observe|cpu|worker|reference)/|-packages/torch/|/lib/python[\d.]+/(?!\w+-packages/)"
+)
+
+
+class PostMortem:
+    def __init__(self, log: Path) -> None:
+        self._log, self._folder = log, crash_dump.folder_for(log)
+        self._memory_kills = _memory_kills()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def hung(self, session: int | None, seconds: float) -> Crash:
+        # Only these have a handler. The signal would kill the others, and the engine would then tear itself down.
+        running = [pid for pid in self._noted() if _is_alive(pid)]
+        for pid in {*running, *([session] if session else [])}:
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(pid).send_signal(crash_dump.ASK)
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            if all((self._folder / f"{pid}.answered").exists() for pid in running):
+                break
+        exception = f"TimeoutError: no answer after {seconds:g} seconds."
+        return replace(self._whereabouts(running), kind="hung", exception=exception)
+
+    def lost_a_process(self) -> bool:
+        """Whether a process that ran the model is gone, which its parent reports as an exception of its own."""
+        return not all(map(_is_alive, self._noted()))
+
+    def killed(self, session: int | None, code: int | None) -> Crash:
+        """`code`: the session's exit code, if it has ended."""
+        noted = self._noted()
+        fatal = {pid: found[1] for pid in noted if (found := _FATAL.search(self._stack(pid)))}
+        if not fatal and _memory_kills() > self._memory_kills:
+            return Crash(kind="could-not-test", exception=OUT_OF_MEMORY)
+        suspects = [*fatal] or [pid for pid in noted if not _is_alive(pid)]
+        if fatal:
+            exception = f"The engine's process died of a fatal signal: {fatal[suspects[0]]}."
+        elif code is not None and session in suspects:
+            exception = f"The engine's process {_ending(code)}."
+        elif said := re.search(r"exit ?code:? (-?\d+)", _tail(self._log)):
+            # A parent that has lost a child ends itself, so its own code says nothing.
+            exception = f"The engine's process {_ending(int(said[1]))}."
+        elif suspects or code is None:
+            exception = "The process that ran the engine's model ended without an exception."
+        else:
+            cause = last_exception(self._log)
+            exception = f"The engine's process {_ending(code)}." + (f" Its log ends with: {cause}" if cause else "")
+        return replace(self._whereabouts(suspects), kind="killed", exception=exception)
+
+    def close(self) -> None:
+        """The stacks go to the log, where the user looks."""
+        with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8") as log:
+            log.writelines(f"\nProcess {pid}:\n{stack}" for pid in self._noted() if (stack := self._stack(pid)))
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _noted(self) -> list[int]:
+        return sorted(int(path.stem) for path in self._folder.glob("*.json"))
+
+    def _stack(self, pid: int) -> str:
+        return _tail(self._folder / f"{pid}.stack", 200_000)
+
+    def _whereabouts(self, pids: list[int]) -> Crash:
+        for pid in pids:
+            with contextlib.suppress(OSError, CouldNotTest):
+                return replace(records.read(self._folder / f"{pid}.json", Crash), frame=_innermost(self._stack(pid)))
+        return Crash(exception="")
+
+
+def end_orphans(session: int, log: Path) -> None:
+    """In place of a keeper that was killed. A process that has left the session still has it in its environment."""
+    deadline = time.monotonic() + _ANSWER_SECONDS * 10
+    while time.monotonic() < deadline and (found := [p for p in psutil.process_iter() if _belongs(p, session, log)]):
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.05)
+
+
+def _belongs(process: psutil.Process, session: int, log: Path) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        if _is_alive(process.pid):
+            return os.getsid(process.pid) == session or process.environ().get(crash_dump.LOG_VARIABLE) == str(log)
+    return False
+
+
+def last_exception(log: Path) -> str | None:
+    tail = _tail(log)
+    fatal = _FATAL.search(tail)
+    return fatal[0] if fatal else next(iter(_EXCEPTION_LINE.findall(tail)[-1:]), None)
+
+
+def _innermost(dump: str) -> str | None:
+    """faulthandler marks the thread that took the signal, and otherwise lists the main one last."""
+    threads = [block for block in dump.split("\n\n") if _FRAME.search(block)]
+    for thread in [block for block in threads if "Current thread" in block][:1] + threads[-1:]:
+        for file, line, function in _FRAME.findall(thread):
+            if not _PLUMBING.search(file):
+                short = file.rpartition("-packages/")[2] if "-packages/" in file else Path(file).name
+                return f"{function}, {short}:{line}"
+    return None
+
+
+def _ending(code: int) -> str:
+    names = {-number: number.name for number in signal.Signals}
+    return f"was killed by {names.get(code, f'signal {-code}')}" if code < 0 else f"exited with code {code}"
+
+
+def _tail(path: Path, size: int = 20_000) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read().decode(errors="replace")
+    return ""
+
+
+def _is_alive(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _memory_kills() -> int:
+    """How often the kernel has killed for want of memory: in this container, or else on this machine."""
+    for counters in (Path("/sys/fs/cgroup/memory.events"), Path("/proc/vmstat")):
+        with contextlib.suppress(OSError):
+            if found := re.search(r"^oom_kill (\d+)$", counters.read_text(), re.MULTILINE):
+                return int(found[1])
+    return 0

@@ -1,0 +1,114 @@
+"""The driver's end of one session: send it jobs, and find out why when it stops answering."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import selectors
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from difftest.errors import BadUsage, CouldNotTest
+from difftest.runner.process.post_mortem import PostMortem, end_orphans, last_exception
+from difftest.trace import records
+from difftest.trace.capture import Crash
+
+_IMPORT_SECONDS = 900
+_GRACE_SECONDS = 10
+"""For an engine to say how it lost a process."""
+
+
+class JobFailed(Exception):
+    def __init__(self, crash: Crash) -> None:
+        super().__init__(crash.exception)
+        self.crash = crash
+
+
+class Session:
+    def __init__(self, jobs: socket.socket, lifeline: socket.socket, log: Path, worker_log: Path) -> None:
+        self.log = log
+        self._jobs, self._lifeline, self._worker_log = jobs, lifeline, worker_log
+        self._replies, self._status = jobs.makefile("rb"), lifeline.makefile("rb")
+        self._post_mortem = PostMortem(log)
+        self._pid: int | None = None
+        self._code: int | None = None
+        self.limit(_IMPORT_SECONDS)
+
+    def wait_until_started(self) -> None:
+        self._lifeline.settimeout(_IMPORT_SECONDS)
+        with contextlib.suppress(OSError, ValueError):
+            self._pid = int(self._status.readline())
+        if self._pid is None:
+            cause = last_exception(self._worker_log) or "It ended, or hung, without a word"
+            raise CouldNotTest(f"The engine's interpreter did not start: {cause}. See {self._worker_log}")
+
+    def limit(self, seconds: float) -> None:
+        """The jobs from now on have this long, all together."""
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+
+    def call(self, job: str, /, **arguments: Any) -> Any:
+        try:
+            self._jobs.settimeout(max(0.001, self._deadline - time.monotonic()))
+            self._jobs.sendall(json.dumps({"job": job, "arguments": arguments}, default=str).encode() + b"\n")
+            self._wait_for_reply()
+            line = self._replies.readline()
+        except TimeoutError:
+            raise JobFailed(self._post_mortem.hung(self._pid, self._seconds)) from None
+        except OSError:
+            line = b""
+        if not line.endswith(b"\n"):
+            raise self._ended()
+        reply = json.loads(line)
+        if "crash" not in reply:
+            return reply["value"]
+        crash = records.loads(reply["crash"], Crash, self.log)
+        # What one engine cannot start with, such as its patch, must not stop the others.
+        if reply["usage"] and job != "start":
+            raise BadUsage(crash.exception)
+        raise JobFailed(self._post_mortem.killed(self._pid, None) if self._post_mortem.lost_a_process() else crash)
+
+    def end(self) -> None:
+        """Has its processes killed. Any thread may call this."""
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """Returns once every process of the session is gone, and with them their hold on a GPU."""
+        self.end()
+        if self._pid is not None and self._exit_code() is None:
+            end_orphans(self._pid, self.log)
+        for stream in (self._replies, self._status, self._jobs, self._lifeline):
+            stream.close()
+        self._post_mortem.close()
+
+    def _wait_for_reply(self) -> None:
+        """An engine can wait for ever on a process that has died, which is no hang and is not worth the timeout."""
+        lost = None
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._jobs, selectors.EVENT_READ)
+            selector.register(self._lifeline, selectors.EVENT_READ)
+            while not (ready := selector.select(0.25)):
+                now = time.monotonic()
+                if lost is None and self._post_mortem.lost_a_process():
+                    lost = now
+                if lost is not None and now > min(lost + _GRACE_SECONDS, self._deadline):
+                    raise JobFailed(self._post_mortem.killed(self._pid, None))
+                if now > self._deadline:
+                    raise TimeoutError
+        if all(key.fileobj is self._lifeline for key, _ in ready):
+            raise self._ended()
+
+    def _ended(self) -> JobFailed:
+        if (code := self._exit_code()) is None:
+            reason = "The process of difftest's that watched over the engine was killed. Run the case again."
+            return JobFailed(Crash(kind="could-not-test", exception=reason))
+        return JobFailed(self._post_mortem.killed(self._pid, code))
+
+    def _exit_code(self) -> int | None:
+        """Waits until the keeper has ended every process. None if it did not live to say so."""
+        if self._code is None:
+            with contextlib.suppress(OSError, ValueError):
+                self._code = int(self._status.readline())
+        return self._code

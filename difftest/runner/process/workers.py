@@ -1,0 +1,167 @@
+"""The processes that engines run in: one worker for each interpreter and environment, which forks the sessions."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import difftest
+from difftest.environments import devices
+from difftest.errors import BadUsage, CouldNotTest
+from difftest.registry import ADAPTERS, PLUGINS
+from difftest.runner.process.session import Session
+
+START_VARIABLE = "DIFFTEST_START"
+_MAX_IDLE = 6
+"""An imported engine holds about a gigabyte."""
+
+
+class Worker:
+    def __init__(self, python: Path, engine: str, env: Mapping[str, str], importable: Path, log: Path) -> None:
+        self.log = log
+        self.sessions: set[Session] = set()
+        environment = {**os.environ, **env, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(importable), environment.get("PYTHONPATH")]))
+        start = environment.get(START_VARIABLE, "fork")
+        if start not in ("fork", "spawn"):
+            raise BadUsage(f'{START_VARIABLE} is "{start}". It can be "fork" or "spawn".')
+        # On a GPU the reference starts anew for each replay. The other engines are left to start as shipped.
+        ahead = ["ahead"] if (engine, start) == ("hf", "fork") else []
+        flags = ["gpu", *ahead] if devices.gpu_count(env) else [start]
+        self._control, theirs = socket.socketpair()
+        log.parent.mkdir(parents=True, exist_ok=True)
+        command = [
+            str(python),
+            "-m",
+            "difftest.worker",
+            _adapter(engine),
+            str(theirs.fileno()),
+            json.dumps([*env]),
+        ]
+        with theirs, log.open("ab") as output:
+            try:
+                self._process = subprocess.Popen(
+                    [*command, *flags],
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the driver, which then ends things in order
+                )
+            except OSError as error:
+                raise CouldNotTest(f"Cannot run {python}: {error.strerror}.") from error
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self, log: Path) -> Session:
+        (jobs, their_jobs), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
+        session = Session(jobs, lifeline, log, self.log)
+        # If the worker is dead, the session finds its sockets closed and says so.
+        with their_jobs, their_lifeline, contextlib.suppress(OSError):
+            socket.send_fds(self._control, [os.fsencode(log)], [their_jobs.fileno(), their_lifeline.fileno()])
+        return session
+
+    def close(self) -> None:
+        self._control.close()
+        if self.alive:  # it may be in the middle of an import, with a compiler running, and holds nothing of value
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+class Workers:
+    """Any thread may use it."""
+
+    def __init__(self, logs: Path, importable: Path) -> None:
+        self._logs, self._importable = logs, importable
+        self._started = 0
+        self._workers: dict[tuple[object, ...], Worker] = {}
+        self._lock, self._cut_off, self._closed = threading.RLock(), False, False
+        expose_difftest(importable, PLUGINS)
+
+    def get(self, python: Path, engine: str, env: Mapping[str, str]) -> Worker:
+        """Returns at once. The engine is imported in the background."""
+        key = (python, engine, *sorted(env.items()))
+        with self._lock:
+            if self._cut_off or self._closed:
+                raise CouldNotTest("The run was stopped.")
+            worker = self._workers.pop(key, None)
+            if worker is None or not worker.alive:
+                earlier, self._started = worker, self._started + 1
+                log = self._logs / f"import-{engine}-{os.getpid()}-{self._started}.log"
+                worker = Worker(python, engine, env, self._importable, log)
+                if earlier is not None:
+                    worker.sessions = earlier.sessions  # they outlive the worker that forked them
+                    earlier.close()
+            idle = [other for other, kept in self._workers.items() if not kept.sessions]
+            if idle and len(self._workers) >= _MAX_IDLE:
+                self._workers.pop(idle[0]).close()
+            self._workers[key] = worker
+        return worker
+
+    @contextlib.contextmanager
+    def session(self, python: Path, engine: str, env: Mapping[str, str], log: Path) -> Iterator[Session]:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with self._lock:
+            worker = self.get(python, engine, env)
+            worker.sessions.add(session := worker.fork(log))
+        try:
+            session.wait_until_started()
+            yield session
+        finally:
+            with self._lock:
+                worker.sessions.discard(session)
+            session.close()
+
+    @contextlib.contextmanager
+    def cut_off(self) -> Iterator[None]:
+        """Ends every session and starts none, so that the threads which wait for them return."""
+        with self._lock:
+            self._cut_off = True
+            self._end_all()
+        try:
+            yield
+        finally:
+            self._cut_off = False
+
+    def close(self) -> None:
+        """For good: a thread that a second Ctrl-C has left behind must not start another engine."""
+        with self._lock:
+            self._closed = True
+            self._end_all()
+
+    def _end_all(self) -> None:
+        for session in (session for worker in self._workers.values() for session in worker.sessions):
+            session.end()
+        while self._workers:
+            self._workers.popitem()[1].close()
+
+
+def _adapter(engine: str) -> str:
+    registered = {
+        entry.name.lower(): entry.value for entry in importlib.metadata.entry_points(group="difftest.engines")
+    }
+    return (registered | ADAPTERS)[engine]
+
+
+def expose_difftest(folder: Path, plugins: Mapping[str, Mapping[str, str]]) -> None:
+    """Only the package goes on a worker's path. The driver's site-packages would shadow the engine's torch."""
+    (folder / "difftest").symlink_to(Path(difftest.__file__).parent)
+    metadata = folder / "difftest_hooks-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: difftest-hooks\nVersion: 0\n", encoding="utf-8")
+    groups = [
+        f"[{group}]\n" + "".join(f"{n} = {v}\n" for n, v in entries.items()) for group, entries in plugins.items()
+    ]
+    (metadata / "entry_points.txt").write_text("\n".join(groups), encoding="utf-8")

@@ -1,0 +1,214 @@
+"""The reference's side of a case in one dtype: the checkpoint on disk, its check, the plan, and the replays."""
+
+from __future__ import annotations
+
+import shutil
+import threading
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from difftest.case import Case, Input, Setup, Tiny
+from difftest.checkpoint.files import fetch, local_folder, read_config, stored_dtype
+from difftest.checkpoint.schemes import quantization_config
+from difftest.checkpoint.truncate import first_layers
+from difftest.environments import devices
+from difftest.errors import CouldNotTest
+from difftest.findings import Finding, Gap
+from difftest.observe import reads
+from difftest.runner.process.session import JobFailed, Session
+from difftest.runner.resources import Resources, threads
+from difftest.trace import records
+from difftest.trace.budget import in_gigabytes
+from difftest.trace.capture import Capture
+from difftest.trace.plan import Plan, PlannedInput, PlanRequest
+from difftest.trace.replay import Replay
+
+_DEFAULT = Setup(name="reference", engine="hf")
+_JOBS = "difftest.reference.jobs"
+_WORTH_TELLING = 10**9
+_LEAST_SECONDS = 900
+"""A case's `timeout` is for an engine that hangs. A short one must not cut off the reference."""
+
+
+class ReferenceClient:
+    """Shared by all the engines of the run. `prepare` fills in the attributes, as far as it gets."""
+
+    def __init__(self, resources: Resources, case: Case, dtype: str | None) -> None:
+        self.case, self.asked_dtype, self.dtype = case, dtype, dtype
+        self.findings: list[Finding] = []
+        self.gaps: list[Gap] = []
+        self.checked = 0
+        self.revision: str | None = None
+        self.peer_ids: dict[str, list[int]] = {}
+        self.peer_reads: set[str] = set()
+        self.folders: dict[str, Path] = {}
+        """The ``checkpoint`` and its ``original`` as the user or the hub has them. A tiny one is built later."""
+        self.prepared = False
+        self.failure: CouldNotTest | None = None
+        self.setup = transformers_for(case)
+        self._resources = resources
+        self._reads: set[str] = set()
+        self._open, self._turn = ExitStack(), threading.RLock()
+        self._session: Session | None = None
+
+    @property
+    def id(self) -> str:
+        return self.case.run_id(self.dtype)
+
+    @property
+    def plan_file(self) -> Path:
+        return self.scratch / "plan.json"
+
+    @cached_property
+    def scratch(self) -> Path:
+        return self._resources.scratch.new()
+
+    @cached_property
+    def _log(self) -> Path:
+        return self._resources.log(f"{self.case.name}-{self.asked_dtype or 'default'}", "reference")
+
+    def locate(self) -> None:
+        case = self.case
+        for name, model, revision in (("checkpoint", case.model, case.revision), ("original", self.setup.model, None)):
+            if isinstance(model, str) and name not in self.folders:
+                if remote := local_folder(model) is None:
+                    self._resources.progress(f"{self.id}: fetching {model}")
+                self.folders[name] = fetch(model, revision, layers=case.layers)
+                if remote and name == "checkpoint":
+                    self.revision = self.folders[name].name  # a snapshot is named for its commit
+
+    def size_on_disk(self) -> int:
+        files = (path for folder in self.folders.values() for path in folder.glob("*") if path.is_file())
+        return sum(path.stat().st_size for path in files)
+
+    def reads(self) -> set[str]:
+        """The files that were opened once the reference's patch was loaded."""
+        self._reads |= reads.noted(self._log)
+        return self._reads | self.peer_reads
+
+    def prepare(self) -> None:
+        case, setup = self.case, self.setup
+        self.locate()
+        self.checkpoint = self._on_disk(case.model, "checkpoint")
+        original = setup.model and self._on_disk(setup.model, "original")
+        self._check(original or None)
+        self.config = read_config(self.checkpoint)
+        self.dtype = self.dtype or stored_dtype(self.checkpoint)
+
+        self._resources.progress(f"{self.id}: reference pass")
+        folder = original or self.checkpoint
+        brief = PlanRequest(
+            checkpoint=str(self.checkpoint),
+            reference=str(folder),
+            dtype=self.dtype,
+            args=setup.args,
+            patch=setup.patch,
+            trust_remote_code=case.trust_remote_code,
+            text_only=case.modalities is not None and "image" not in case.modalities,
+            inputs=None if case.inputs is None else [*map(_planned, case.inputs)],
+            decode_steps=case.decode_steps,
+            max_positions=shortest_context(case),
+            peer=setup is not case.reference,
+            paths=list(case.paths),
+            threads=threads(setup),
+            ranks=case.tensor_parallel,
+            disk_budget=round(case.disk_budget * 1e9),
+        )
+        if quantization_config(read_config(folder)):
+            try:
+                brief.reference = self.call("dequantise", folder=folder, out=self.scratch / "floats") or str(folder)
+            except CouldNotTest as error:
+                brief.unsound = str(error)
+        records.write(self.scratch / "brief.json", brief)
+        self.call("plan", folder=self.scratch)
+        self.plan = replace(records.read(self.plan_file, Plan), other_weights=bool(original))
+        if self.plan.disk_bytes >= _WORTH_TELLING:
+            self._resources.progress(f"{self.id}: each engine needs about {in_gigabytes(self.plan.disk_bytes)} of disk")
+
+    def replay(self, capture: Capture, released: Collection[str] = (), plan_file: Path | None = None) -> Replay:
+        where = {"plan": plan_file or self.plan_file, "root": capture.root, "job": capture.job}
+        self.call("measure", folder=self.scratch, released=sorted(released), **where)
+        return records.read(capture.folder / "replay.json", Replay)
+
+    def make_way(self) -> None:
+        """Give up the GPU, if the reference is on one. On a CPU its models stay loaded for the next replay."""
+        if devices.gpu_count(self.setup.env):
+            self._end_session()
+
+    def close(self) -> None:
+        self._end_session()
+        if "scratch" in vars(self):
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _on_disk(self, model: str | Tiny, name: str) -> Path:
+        layers = self.case.layers
+        if isinstance(model, Tiny):
+            self._resources.progress(f"{self.id}: building a tiny {model.tiny}")
+            folder = self.scratch / f"tiny-{name}"
+            self.call("build_tiny", model_type=model.tiny, config=model.config, out=folder)
+        else:
+            folder = self.folders[name]
+        return folder if layers is None else first_layers(folder, layers, self.scratch / name)
+
+    def _check(self, original: Path | None) -> None:
+        self._resources.progress(f"{self.id}: checking the files")
+        options = {"modalities": self.case.modalities, "trust_remote_code": self.case.trust_remote_code}
+        found = self.call("check", model=self.checkpoint, reference_model=original, **options)
+        self.findings = records.build(list[Finding], found["findings"])
+        self.gaps, self.checked = records.build(list[Gap], found["gaps"]), found["checked"]
+
+    def call(self, job: str, /, **arguments: Any) -> Any:
+        """Run a function in the reference's interpreter: ``module:name``, or a name in `engines.hf.jobs`."""
+        with self._turn:
+            return self._call(job, arguments)
+
+    def _call(self, job: str, arguments: dict[str, Any]) -> Any:
+        if self._session is None:
+            self._session = self._open.enter_context(self._resources.session(self.setup, self._log))
+        self._session.limit(max(_LEAST_SECONDS, self.case.timeout))
+        try:
+            return self._session.call(job if ":" in job else f"{_JOBS}:{job}", **arguments)
+        except JobFailed as failure:
+            self._end_session()
+            crash = failure.crash
+            if crash.kind == "could-not-test" and crash.frame is None:
+                raise CouldNotTest(crash.exception) from None
+            where = f" ({crash.frame})" if crash.frame else ""
+            raise CouldNotTest(f"The reference failed: {crash.exception}{where}. See {self._log}") from None
+
+    def _end_session(self) -> None:
+        with self._turn:
+            session, self._session = self._session, None
+            self._open.close()
+            if session is not None:
+                self._reads |= reads.take(self._log)
+
+
+def transformers_for(case: Case) -> Setup:
+    """Where another engine is the reference, the default transformers still plans the run and measures it."""
+    return case.reference if case.reference.engine == "hf" else _DEFAULT
+
+
+def shortest_context(case: Case) -> int | None:
+    return min(filter(None, map(context_length, (*(case.engines or ()), case.reference))), default=None)
+
+
+def context_length(setup: Setup) -> int | None:
+    """The longest request that the set-up's own args allow."""
+    lengths = (setup.args.get(name) for name in ("max_model_len", "context_length"))
+    return next((length for length in lengths if type(length) is int and length > 0), None)
+
+
+def _planned(given: Input) -> PlannedInput:
+    return PlannedInput(
+        name=given.name,
+        prompt=given.prompt,
+        messages=None if given.messages is None else [dict(message) for message in given.messages],
+        images=[*map(str, given.images)],
+        ids=list(given.token_ids or ()),
+        decode_ids=None if given.completion_ids is None else list(given.completion_ids),
+    )

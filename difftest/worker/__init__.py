@@ -1,0 +1,1 @@
+"""The processes that host an engine, in the engine's own interpreter."""

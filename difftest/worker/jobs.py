@@ -1,0 +1,124 @@
+"""One started engine, taking jobs from the driver: a line of JSON in, a line of JSON out."""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from difftest.engines.base import Adapter
+from difftest.errors import BadUsage, Unreadable
+from difftest.findings import Gap, Stage
+from difftest.observe import crash
+from difftest.registry import TRACE_VARIABLE
+from difftest.trace import records
+from difftest.trace.capture import Capture, Job, Launch, Processed
+from difftest.trace.plan import Plan, PlannedInput
+
+
+def serve(adapter: type[Adapter], descriptor: int) -> None:
+    faulthandler.register(signal.SIGUSR1)  # the driver asks where a hung process is
+    session = Session(adapter)
+    with socket.socket(fileno=descriptor) as driver, driver.makefile("rw", encoding="utf-8") as lines:
+        for line in lines:
+            request = json.loads(line)
+            job = pkgutil.resolve_name(name) if ":" in (name := request["job"]) else getattr(session, name)
+            try:
+                reply = {"value": job(**request["arguments"])}
+            except (Exception, SystemExit) as error:
+                traceback.print_exc()
+                reply = {"crash": records.dumps(crash.describe(error)), "usage": isinstance(error, BadUsage)}
+            sys.stdout.flush()
+            sys.stderr.flush()
+            lines.write(json.dumps(reply) + "\n")
+            lines.flush()
+
+
+class Session:
+    def __init__(self, adapter: type[Adapter]) -> None:
+        self._adapter = adapter
+        self._jobs = 0
+
+    def version(self) -> str:
+        return self._adapter.version()
+
+    def start(self, root: str, scratch: str) -> None:
+        self._root = Path(root)
+        os.environ[TRACE_VARIABLE] = root
+        os.environ["TMPDIR"] = tempfile.tempdir = scratch  # a killed engine does not tidy up its sockets
+        crash.circumstances.package = self._adapter.distribution
+        self._engine = self._adapter(records.read(self._root / "launch.json", Launch))
+
+    def capture(self, plan: str, job: str, extension: dict[str, Any] | None) -> None:
+        inputs = records.read(Path(plan), Plan).inputs
+        folder = Capture(self._root, job).folder
+        self._jobs += 1
+        requests = {f"difftest_{self._jobs}_{index}": planned for index, planned in enumerate(inputs)}
+        names = {request: planned.name for request, planned in requests.items()}
+        records.write(self._root / "job.json", Job(folder=str(folder), plan=plan, requests=names, extension=extension))
+
+        crash.circumstances.during = "processor"
+        records.write(folder / "processed.json", self._process(inputs))
+
+        crash.circumstances.during = "run"
+        request_of = {name: request for request, name in names.items()}
+        salts = {request: request_of.get(planned.repeats or "", request) for request, planned in requests.items()}
+        for number in sorted({planned.round for planned in inputs if not planned.images}):
+            self._engine.generate({r: p for r, p in requests.items() if p.round == number and not p.images}, salts)
+        for index, (request, planned) in enumerate(requests.items()):
+            if planned.images:  # alone, so that every row of the vision tower is this input's
+                crash.circumstances.during, crash.circumstances.input = "processor", planned.name
+                crash.circumstances.phase = crash.circumstances.position = None
+                keep = partial(_keep_media, folder / f"media-{index}.safetensors")
+                self._engine.generate_with_images(request, planned, keep)
+
+    def serve(self, requests: list[dict[str, Any]]) -> dict[str, Any]:
+        crash.circumstances.during = "run"
+        results = [self._engine.serve(request["ids"], request["steps"]) for request in requests]
+        return {"differs": self._engine.uses_graphs(), "results": results}
+
+    def _process(self, inputs: list[PlannedInput]) -> Processed:
+        processed = Processed()
+
+        def attempt(read: Callable[[], None]) -> None:
+            try:
+                read()
+            except Unreadable as error:
+                processed.gaps.append(Gap(stage=Stage.PROCESSOR, reason=str(error)))
+
+        def read_ids(planned: PlannedInput) -> None:
+            crash.circumstances.input = planned.name
+            processed.ids[planned.name] = [int(token) for token in self._engine.token_ids(planned)]
+
+        attempt(lambda: setattr(processed, "setup", self._engine.processor_setup()))
+        for planned in inputs:
+            if not planned.images and (planned.prompt is not None or planned.messages):
+                attempt(partial(read_ids, planned))
+        crash.circumstances.input = None
+        return processed
+
+
+def _keep_media(path: Path, items: list[Mapping[str, Any]]) -> None:
+    """Flattened and joined over the images, since every engine groups them in its own way."""
+    import numpy as np
+    import torch
+    from safetensors.torch import save_file
+
+    pieces: dict[str, list[torch.Tensor]] = {}
+    for item in items:
+        for name, value in item.items():
+            if isinstance(value, torch.Tensor | np.ndarray):
+                pieces.setdefault(name, []).append(torch.as_tensor(value).detach().cpu().flatten())
+    with records.atomically(path) as partial_file:
+        save_file({name: torch.cat(tensors) for name, tensors in pieces.items()}, partial_file)
+    crash.circumstances.during = "run"
