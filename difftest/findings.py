@@ -30,6 +30,120 @@ class Verdict(StrEnum):
     ERROR = "error"
 
 
+class Code(StrEnum):
+    """Reports and baselines store these values. The settings stage uses those of `trace.settings.Setting`.
+
+    docs/finding-codes.md explains each one.
+    """
+
+    # Checkpoint: files
+    MISSING_CONFIG = "missing-config"
+    INVALID_CONFIG = "invalid-config"
+    INVALID_JSON = "invalid-json"
+    LFS_POINTER = "lfs-pointer"
+    UNREADABLE_FILE = "unreadable-file"
+    DAMAGED_FILE = "damaged-file"
+    TRUNCATED_FILE = "truncated-file"
+    MISSING_WEIGHTS = "missing-weights"
+    MISSING_INDEX = "missing-index"
+    INVALID_INDEX = "invalid-index"
+    MISSING_SHARD = "missing-shard"
+    INDEX_MISMATCH = "index-mismatch"
+    UNLISTED_SHARD = "unlisted-shard"
+    DUPLICATE_TENSOR = "duplicate-tensor"
+
+    # Checkpoint: architecture and tensors
+    NO_ARCHITECTURES = "no-architectures"
+    UNKNOWN_ARCHITECTURE = "unknown-architecture"
+    ARCHITECTURE_MISMATCH = "architecture-mismatch"
+    CANNOT_BUILD = "cannot-build"
+    MISSING_REMOTE_CODE = "missing-remote-code"
+    CONFIG_MISMATCH = "config-mismatch"
+    MISSING_TENSOR = "missing-tensor"
+    UNEXPECTED_TENSOR = "unexpected-tensor"
+    MISSHAPEN_TENSOR = "misshapen-tensor"
+    RENAMED_TENSORS = "renamed-tensors"
+    UNKNOWN_WEIGHT_FORMAT = "unknown-weight-format"
+    TIED_HEAD = "tied-head"
+    INVALID_QUANTISATION = "invalid-quantisation"
+    UNKNOWN_QUANT_METHOD = "unknown-quant-method"
+    QUANTISATION_MISMATCH = "quantisation-mismatch"
+
+    # Checkpoint: tokenizer and processor
+    MISSING_TOKENIZER = "missing-tokenizer"
+    INVALID_TOKENIZER = "invalid-tokenizer"
+    UNKNOWN_TOKENIZER_CLASS = "unknown-tokenizer-class"
+    VOCABULARY_MISMATCH = "vocabulary-mismatch"
+    TOKEN_ID_OUT_OF_RANGE = "token-id-out-of-range"
+    EOS_MISMATCH = "eos-mismatch"
+    INVALID_TEMPLATE = "invalid-template"
+    TEMPLATE_CONFLICT = "template-conflict"
+    MISSING_PROCESSOR = "missing-processor"
+    UNKNOWN_PROCESSOR_CLASS = "unknown-processor-class"
+    PROCESSOR_MISMATCH = "processor-mismatch"
+    IMAGE_TOKEN_MISMATCH = "image-token-mismatch"
+
+    # Checkpoint: compared with the original
+    LOST_FILE = "lost-file"
+    LOST_KEY = "lost-key"
+    CHANGED_KEY = "changed-key"
+    ADDED_KEY = "added-key"
+    CHANGED_TOKENIZER = "changed-tokenizer"
+    LOST_TEMPLATE = "lost-template"
+    CHANGED_TEMPLATE = "changed-template"
+
+    # Processor
+    TOKEN_IDS = "token-ids"
+    CHAT_IDS = "chat-ids"
+    PLACEHOLDERS = "placeholders"
+    PIXELS = "pixels"
+
+    # Crashes
+    EXCEPTION = "exception"
+    HUNG = "hung"
+    KILLED = "killed"
+
+    # Weights
+    SKIPPED_TENSOR = "skipped-tensor"
+    PARTLY_USED_TENSOR = "partly-used-tensor"
+    CHANGED_WEIGHT = "changed-weight"
+    LOSSY_CAST = "lossy-cast"
+    COMPLEX_MADE_REAL = "complex-made-real"
+    UNWRITTEN_PARAMETER = "unwritten-parameter"
+    MISSING_ATTRIBUTE = "missing-attribute"
+
+    # Activations
+    EMBEDDINGS = "embeddings"
+    OUTPUT = "output"
+    BLOCK_OUTPUT = "block-output"
+    BETWEEN_MODULES = "between-modules"
+    ROUTING = "routing"
+    NOT_FINITE = "not-finite"
+    AGAINST_ENGINE = "against-engine"
+    PREFILL_AGAINST_DECODE = "prefill-against-decode"
+
+    # Cache
+    CACHE_SHAPE = "cache-shape"
+    CACHE_KEY = "cache-key"
+    CACHE_VALUE = "cache-value"
+    CACHE_LATENT = "cache-latent"
+    CACHE_CONV = "cache-conv"
+    CACHE_STATE = "cache-state"
+
+    # Logits
+    LOGITS = "logits"
+    VOCABULARY = "vocabulary"
+    TOLERANCE = "tolerance"
+    SERVED = "served"
+
+    # A case's `expect`
+    EXPECT_NOT_MET = "expect-not-met"
+
+
+CRASH_CODES = (Code.EXCEPTION, Code.HUNG, Code.KILLED)
+IDLE_EXPERTS = "idle-experts"
+"""The code of the gap for experts that no token was routed to."""
+
 Severity = Literal["error", "warning"]
 Party = Literal["engine", "reference", "checkpoint", "unknown"]
 Phase = Literal["prefill", "decode"]
@@ -38,7 +152,7 @@ Phase = Literal["prefill", "decode"]
 @dataclass(frozen=True, kw_only=True)
 class Finding:
     code: str
-    """A short, stable name for the kind of fault, such as ``missing-tensor``."""
+    """A `Code`. It is typed as text, so that a report with a code from a later release still loads."""
     severity: Severity = "error"
     at_fault: Party = "unknown"
     stage: Stage
@@ -55,6 +169,12 @@ class Finding:
     """Whole sentences, one fact a line: what is wrong, the evidence, the fix."""
     consequence: bool = False
     """An earlier finding accounts for this one."""
+    exception_type: str | None = None
+    """For a crash: the name of the exception's class."""
+    built_by: str | None = None
+    """The class, file and line of the engine's module."""
+    quotes_input: bool = False
+    """Whether `message` already gives the input and the position, so that a report need not repeat them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +184,8 @@ class Gap:
     stage: Stage
     location: str | None = None
     reason: str
+    code: str | None = None
+    """Set only for the kinds of gap that other code treats specially."""
 
 
 @dataclass(kw_only=True)
@@ -95,6 +217,8 @@ class EngineResult:
     seconds: float | None = None
     reused: str | None = None
     """When its trace was captured, if an earlier run did that."""
+    unfinished: bool = False
+    """The run ended before this engine was tested."""
 
     @property
     def first_divergence(self) -> Finding | None:

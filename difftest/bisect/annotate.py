@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from difftest.bisect import judging
 from difftest.bisect.answer import Fault
-from difftest.findings import EngineResult, Finding, Gap, Stage
+from difftest.bisect.localise import Blame
+from difftest.findings import Code, EngineResult, Finding, Gap, Stage
 from difftest.trace.plan import Plan, within
 
 
-def with_faults(result: EngineResult, plan: Plan, faults: list[Fault]) -> None:
+def with_faults(result: EngineResult, plan: Plan, blames: list[Blame]) -> None:
+    faults = [blame.fault for blame in blames]
     findings: list[Finding] = []
     placed: list[int] = []
     for finding in result.findings:
@@ -20,7 +22,7 @@ def with_faults(result: EngineResult, plan: Plan, faults: list[Fault]) -> None:
             continue
         own = [index for index, fault in enumerate(faults) if _stands_for(plan, fault, finding)]
         if fresh := [index for index in own if index not in placed]:
-            findings += [_as_finding(finding, faults[index]) for index in fresh]
+            findings += [_as_finding(finding, blames[index]) for index in fresh]
             placed += fresh
         else:
             findings.append(replace(finding, consequence=finding.consequence or bool(own)))
@@ -49,19 +51,21 @@ def _stands_for(plan: Plan, fault: Fault, finding: Finding) -> bool:
     return finding.location in (fault.within, *([judging.block_of(plan, fault.within)] if fault.inferred else []))
 
 
-def _as_finding(finding: Finding, fault: Fault) -> Finding:
-    if fault.evidence == finding.message.splitlines():
+def _as_finding(finding: Finding, blame: Blame) -> Finding:
+    fault = blame.fault
+    if blame.restates == finding:
         return replace(finding, message=f"{finding.message}\n{fault.proof}")
     clean = "" if fault.inferred else " Given the same input, it gives another output than the reference."
-    built = [line for line in finding.message.splitlines() if line.startswith("Built by ")]
+    built = [f"Built by {finding.built_by}"] if finding.built_by else []
     return replace(
         finding,
         stage=Stage.ACTIVATIONS,
-        code=finding.code if finding.code in ("not-finite", "routing") else "output",
+        code=finding.code if finding.code in (Code.NOT_FINITE, Code.ROUTING) else Code.OUTPUT,
         location=fault.location,
         input=fault.input,
         phase=fault.phase,
         position=fault.position,
+        quotes_input=not fault.inferred,
         message="\n".join([headline(fault) + clean, *fault.evidence, fault.proof, *built]),
     )
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from difftest.findings import EngineResult, Finding, Stage, Verdict
+from difftest.findings import CRASH_CODES, EngineResult, Finding, Stage, Verdict
 from difftest.judge import Evidence, conclude
 from difftest.trace.plan import Plan
 
 BY_VALUE = (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)
-CRASH_CODES = ("exception", "hung", "killed")
 
 
 def judged(evidence: Evidence, name: str = "", engine: str = "") -> EngineResult:

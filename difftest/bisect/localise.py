@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from difftest.bisect.answer import Fault
-from difftest.findings import Finding
+from difftest.findings import Code, Finding
 from difftest.judge import Evidence, routing, rule
 from difftest.trace.plan import Plan
 from difftest.trace.replay import Series
@@ -25,6 +25,8 @@ class Blame:
     starts: dict[str, int] = field(default_factory=dict)
     """Each input that shows it -> the first position that does."""
     finite: bool = True
+    restates: Finding | None = None
+    """The finding that `fault` only repeats, where no smaller place was found."""
 
 
 def blames(evidence: Evidence, findings: list[Finding], insides: dict[str, Inside]) -> list[Blame]:
@@ -32,7 +34,7 @@ def blames(evidence: Evidence, findings: list[Finding], insides: dict[str, Insid
     found: list[Blame] = []
     for location in dict.fromkeys(finding.location for finding in findings):
         here = [finding for finding in findings if finding.location == location]
-        if here[0].consequence and here[0].code == "not-finite" and not all(blame.finite for blame in found):
+        if here[0].consequence and here[0].code == Code.NOT_FINITE and not all(blame.finite for blame in found):
             continue
         inside = insides.get(location or "")
         found += (inside and _within(evidence, here, inside)) or [_as_found(evidence.plan, here[0])]
@@ -59,7 +61,7 @@ def _as_found(plan: Plan, finding: Finding) -> Blame:
     )
     starts = {finding.input: finding.position or 0} if finding.input else {}
     mends = [Mend(site=site)] if site and starts else []
-    return Blame(fault=fault, mends=mends, starts=starts, finite=finding.code != "not-finite")
+    return Blame(fault=fault, mends=mends, starts=starts, finite=finding.code != Code.NOT_FINITE, restates=finding)
 
 
 def _within(evidence: Evidence, findings: list[Finding], inside: Inside) -> list[Blame]:
@@ -71,7 +73,7 @@ def _within(evidence: Evidence, findings: list[Finding], inside: Inside) -> list
         series, score = min(bad, key=lambda item: _moment(*item))
         position = series.positions[score.first or 0]
         unseen = _unseen_before(inside.passages[:index], series.input, position)
-        location, part = name(inside, passage, unseen, flipped=any(f.code == "routing" for f in findings))
+        location, part = name(inside, passage, unseen, flipped=any(f.code == Code.ROUTING for f in findings))
         mend = Mend(site=passage.site, partial=passage.partial)
         if part == "experts" and (expert := one_expert(inside, passage, evidence.plan.dtype)) is not None:
             location, part = f"{location}.{expert}", f"expert {expert}"

@@ -39,10 +39,11 @@ def _answer(case: saved.SavedCase, folder: Path, name: str) -> Answer:
     if name not in traces or not findings:
         return Answer(result=result, details=details)
     evidence = traces[name].evidence
-    details.faults = [blame.fault for blame in localise.blames(evidence, findings, {})]
+    blames = localise.blames(evidence, findings, {})
+    details.faults = [blame.fault for blame in blames]
     for fault in details.faults:
         fault.proof = "Not confirmed: that takes a running engine."
-    annotate.with_faults(result.engines[0], evidence.plan, details.faults)
+    annotate.with_faults(result.engines[0], evidence.plan, blames)
     details.notes.append(_LIMITS)
     first = details.faults[0]
     if first.input is not None and first.position is not None and not (planned := evidence.input(first.input)).images:

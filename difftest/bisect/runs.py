@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from difftest.bisect.answer import Outcome
 from difftest.bisect.journal import Journal, circumstances
 from difftest.case import Setup
 from difftest.errors import CouldNotTest
-from difftest.findings import EngineResult, Finding, Verdict
+from difftest.findings import CRASH_CODES, EngineResult, Finding, Verdict
 from difftest.runner.engine_run import EngineRun
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import Resources
@@ -46,15 +45,13 @@ class Wanted:
 
 def signature(finding: Finding) -> Signature:
     """Crashes share a code, and often have no location, so the kind of exception tells them apart."""
-    crashed = finding.code in judging.CRASH_CODES
-    exception = re.search(r"\w*(Error|Exception)\b", finding.message) if crashed else None
-    return str(finding.stage), finding.code, finding.location or finding.key, exception[0] if exception else ""
+    return str(finding.stage), finding.code, finding.location or finding.key, finding.exception_type or ""
 
 
 def in_words(result: EngineResult) -> str:
     first = result.first_divergence
     if result.verdict is Verdict.CRASHED:
-        crash = next((f for f in result.findings if f.code in judging.CRASH_CODES), first)
+        crash = next((f for f in result.findings if f.code in CRASH_CODES), first)
         return "crashes" + (f" in {crash.stage}: {crash.message.splitlines()[0]}" if crash else "")
     if first is not None:
         return f"diverges at {first.location or first.stage} ({first.code})"

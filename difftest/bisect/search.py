@@ -126,7 +126,7 @@ def _result(search: LayerSearch, reference: ReferenceClient, setup: Setup, log: 
     result = replace(judging.judged(evidence, setup.name, setup.engine), log=log)
     result.coverage = {Stage.CHECKPOINT: reference.checked} | result.coverage
     result.gaps = [*reference.gaps, *result.gaps]
-    annotate.with_faults(result, reference.plan, [blame.fault for blame in search.blames])
+    annotate.with_faults(result, reference.plan, search.blames)
     if not search.whole:
         annotate.with_skipped_blocks(result, reference.plan, search.examined)
     return result

@@ -37,9 +37,9 @@ class Contents:
         content = self._parse(name)
         return content if isinstance(content, dict) else {}
 
-    def json_problem(self, name: str) -> str | None:
+    def json_problem(self, name: str) -> ValueError | None:
         content = self._parse(name)
-        return None if isinstance(content, dict) else str(content)
+        return None if isinstance(content, dict) else content
 
     def _parse(self, name: str) -> dict[str, Any] | ValueError:
         if name not in self._parsed:

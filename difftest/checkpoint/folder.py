@@ -15,6 +15,10 @@ SINGLE = "model.safetensors"
 _SMALL = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".vocab", ".bpe", ".spm", ".codes")
 
 
+class LfsPointer(ValueError):
+    """The file is a Git LFS pointer in place of its content."""
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Raises ``ValueError`` with the end of a sentence that starts with the file's name."""
     try:
@@ -25,7 +29,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"cannot be read: {error.strerror}") from error
     except json.JSONDecodeError as error:
         if text.startswith("version https://git-lfs"):
-            raise ValueError("is a Git LFS pointer; run `git lfs pull`") from error
+            raise LfsPointer("is a Git LFS pointer; run `git lfs pull`") from error
         raise ValueError(f"is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})") from error
     except (UnicodeDecodeError, RecursionError) as error:
         raise ValueError("is not valid JSON") from error

@@ -19,6 +19,7 @@ from huggingface_hub.utils import (
 from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.safetensors_file import DamagedFile, TensorHeader, read_header
 from difftest.errors import BadUsage, CouldNotTest, DifftestError, stop_if_exhausted
+from difftest.findings import Code
 
 _SMALL_FILE = 100_000
 
@@ -48,11 +49,11 @@ class Repository:
             except errors.SafetensorsParsingError:
                 found = None
         if found is None:
-            raise DamagedFile("damaged-file", "has no readable safetensors header")
+            raise DamagedFile(Code.DAMAGED_FILE, "has no readable safetensors header")
         tensors = {name: TensorHeader(tuple(entry.shape), entry.dtype, file) for name, entry in found.items()}
         data = max((entry.data_offsets[1] for entry in found.values()), default=0)
         if size is not None and size <= data:
-            raise DamagedFile("truncated-file", f"is cut short: it has {size:,} of over {data:,} bytes", tensors)
+            raise DamagedFile(Code.TRUNCATED_FILE, f"is cut short: it has {size:,} of over {data:,} bytes", tensors)
         return tensors
 
     def download(self, files: list[str]) -> Path:

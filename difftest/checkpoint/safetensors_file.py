@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.errors import stop_if_exhausted
+from difftest.findings import Code
 
 LENGTH = struct.Struct("<Q")
 LARGEST_HEADER = 100_000_000  # the format's own limit
@@ -38,7 +39,7 @@ class TensorHeader:
 class DamagedFile(Exception):
     """Its text completes a sentence that starts with the file's name."""
 
-    def __init__(self, code: str, problem: str, tensors: dict[str, TensorHeader] | None = None) -> None:
+    def __init__(self, code: Code, problem: str, tensors: dict[str, TensorHeader] | None = None) -> None:
         super().__init__(problem)
         self.code = code
         self.tensors = tensors or {}
@@ -50,13 +51,13 @@ def read_header(path: Path, name: str | None = None) -> dict[str, TensorHeader]:
         size = path.stat().st_size
     except OSError as error:
         stop_if_exhausted(error)
-        raise DamagedFile("unreadable-file", f"cannot be read: {error.strerror}") from error
+        raise DamagedFile(Code.UNREADABLE_FILE, f"cannot be read: {error.strerror}") from error
     tensors = {key: TensorHeader(tuple(e["shape"]), e["dtype"], name or path.name) for key, e in entries.items()}
     promised = start + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
     if size < promised:
-        raise DamagedFile("truncated-file", f"is cut short: it has {size:,} of {promised:,} bytes", tensors)
+        raise DamagedFile(Code.TRUNCATED_FILE, f"is cut short: it has {size:,} of {promised:,} bytes", tensors)
     if size > promised:
-        raise DamagedFile("damaged-file", f"has {size:,} bytes where its header accounts for {promised:,}", tensors)
+        raise DamagedFile(Code.DAMAGED_FILE, f"has {size:,} bytes where its header accounts for {promised:,}", tensors)
     return tensors
 
 
@@ -102,23 +103,23 @@ def _entries(path: Path) -> tuple[dict[str, Any], int]:
     with path.open("rb") as file:
         lead = file.read(len(LFS_POINTER))
         if lead == LFS_POINTER:
-            raise DamagedFile("lfs-pointer", "is a Git LFS pointer, not the weights")
+            raise DamagedFile(Code.LFS_POINTER, "is a Git LFS pointer, not the weights")
         if len(lead) < LENGTH.size:
-            raise DamagedFile("truncated-file", f"is cut short: it has {len(lead)} bytes")
+            raise DamagedFile(Code.TRUNCATED_FILE, f"is cut short: it has {len(lead)} bytes")
         (length,) = LENGTH.unpack_from(lead)
         if length > LARGEST_HEADER:
-            raise DamagedFile("damaged-file", "is not a safetensors file")
+            raise DamagedFile(Code.DAMAGED_FILE, "is not a safetensors file")
         file.seek(LENGTH.size)
         text = file.read(length)
     if len(text) < length:
-        raise DamagedFile("truncated-file", "is cut short, inside its header")
+        raise DamagedFile(Code.TRUNCATED_FILE, "is cut short, inside its header")
     try:
         entries = {name: entry for name, entry in json.loads(text).items() if name != "__metadata__"}
     except (ValueError, AttributeError, RecursionError) as error:
-        raise DamagedFile("damaged-file", "has a header that is not a JSON object") from error
+        raise DamagedFile(Code.DAMAGED_FILE, "has a header that is not a JSON object") from error
     for name, entry in entries.items():
         if not _is_entry(entry):
-            raise DamagedFile("damaged-file", f"has a malformed header entry for {name}")
+            raise DamagedFile(Code.DAMAGED_FILE, f"has a malformed header entry for {name}")
     return entries, LENGTH.size + length
 
 

@@ -1,7 +1,6 @@
 """`difftest check` and `difftest tiny`."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -31,6 +30,7 @@ def check(
     """Check that a checkpoint's files agree with each other. Reads no weights."""
     from difftest.checkpoint.check import check as run_check
     from difftest.checkpoint.check.summary import summary
+    from difftest.report.json_file import to_json
 
     result = run_check(
         checkpoint,
@@ -40,7 +40,7 @@ def check(
         trust_remote_code=trust_remote_code,
     )
     if as_json:
-        typer.echo(json.dumps(asdict(result), indent=2))
+        typer.echo(json.dumps(to_json(result), indent=2))
     else:
         _say(summary(checkpoint, result))
     raise typer.Exit(result.exit_code)

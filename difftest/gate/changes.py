@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from difftest.errors import ExitCode
-from difftest.findings import CaseResult, Stage, Verdict
+from difftest.findings import CRASH_CODES, CaseResult, Code, Stage, Verdict
 from difftest.gate.baseline import Baseline, Cause, Entry
-from difftest.gate.entries import CRASHES, EXPECT_NOT_MET, entries_of
+from difftest.gate.entries import entries_of
 
 Level = Literal["failure", "error", "warning", "note"]
 _Remark = tuple[Level, str, str]
@@ -88,7 +88,7 @@ def _remarks(old: Entry | None, new: Entry | None, reason: str | None) -> Iterat
 
 
 def _divergences(old: Entry, new: Entry) -> Iterator[_Remark]:
-    known, found = ({c.identity: c for c in entry.causes if c.code != EXPECT_NOT_MET} for entry in (old, new))
+    known, found = ({c.identity: c for c in entry.causes if c.code != Code.EXPECT_NOT_MET} for entry in (old, new))
     added = [cause for identity, cause in found.items() if identity not in known]
     if crashes := [cause for cause in added if _is_crash(cause)]:
         yield "failure", "new-crash", f"New crash: {_listed(crashes)}."
@@ -103,8 +103,12 @@ def _divergences(old: Entry, new: Entry) -> Iterator[_Remark]:
         yield "failure", "moved-earlier", f"The divergence at {cause} moved earlier, from {before} to {now}."
     if new.verdict in (Verdict.DIVERGED, Verdict.CRASHED) and not new.causes and new.verdict is not old.verdict:
         yield "failure", "new-divergence", f"The verdict went from {old.verdict} to {new.verdict}."
-    if any(cause.code == EXPECT_NOT_MET for cause in new.causes):
-        yield "warning", EXPECT_NOT_MET, 'A divergence that the case lists under "expect" is gone. Remove the entry.'
+    if any(cause.code == Code.EXPECT_NOT_MET for cause in new.causes):
+        yield (
+            "warning",
+            Code.EXPECT_NOT_MET,
+            'A divergence that the case lists under "expect" is gone. Remove the entry.',
+        )
     # What a new crash or a narrower run no longer reaches has not been fixed.
     gone = [cause for identity, cause in known.items() if identity not in found]
     if gone and not crashes and not any(_coverage(old, new)):
@@ -160,7 +164,7 @@ def _looser(old: dict[str, float], new: dict[str, float]) -> bool:
 
 
 def _is_crash(cause: Cause) -> bool:
-    return cause.code.partition(" ")[0] in CRASHES
+    return cause.code.partition(" ")[0] in CRASH_CODES
 
 
 def _crashed(entry: Entry) -> bool:

@@ -1,17 +1,11 @@
 """From results to what a baseline keeps of them: only what two runs of the same thing agree on."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from difftest.findings import CaseResult, EngineResult, Finding, Stage
+from difftest.findings import CRASH_CODES, IDLE_EXPERTS, CaseResult, Code, EngineResult, Finding, Stage
 from difftest.gate.baseline import Baseline, Cause, Entry
-
-CRASHES = ("exception", "hung", "killed")
-EXPECT_NOT_MET = "expect-not-met"
-_IDLE_EXPERTS = "No token reached"
-"""Which experts stay idle turns on near ties, so that gap comes and goes."""
 
 
 def entries_of(results: Iterable[CaseResult]) -> Baseline:
@@ -22,13 +16,14 @@ def _entry(case: CaseResult, engine: EngineResult) -> Entry:
     causes = [
         _cause(finding)
         for finding in engine.findings
-        if finding.severity == "error" and (not finding.consequence or finding.code in CRASHES)
+        if finding.severity == "error" and (not finding.consequence or finding.code in CRASH_CODES)
     ]
     counts = {str(stage): count for stage, count in engine.coverage.items()} | _measure(
         engine, "profile", "extent", dict
     )
     counts["served"] = int(_measure(engine, Stage.LOGITS, "served", str) in ("match", "diverged"))
-    gaps = (gap for gap in engine.gaps if gap.location and not gap.reason.startswith(_IDLE_EXPERTS))
+    # Which experts stay idle depends on near ties in the router, so that gap comes and goes.
+    gaps = (gap for gap in engine.gaps if gap.location and gap.code != IDLE_EXPERTS)
     return Entry(
         verdict=engine.verdict,
         version=engine.version,
@@ -46,15 +41,13 @@ def _entry(case: CaseResult, engine: EngineResult) -> Entry:
 
 
 def _cause(finding: Finding) -> Cause:
-    code = finding.code
     # One exception in place of another is a new crash. Its message may hold addresses and paths.
-    if code == "exception" and (kind := re.match(r"[\w.]+", finding.message)):
-        code = f"{code} {kind[0]}"
+    raised = finding.code == Code.EXCEPTION and finding.exception_type
     in_files = ": ".join(filter(None, (finding.file, finding.key)))
     return Cause(
         stage=finding.stage,
-        location=finding.location or in_files or (None if finding.code in CRASHES else _input(finding)),
-        code=code,
+        location=finding.location or in_files or (None if finding.code in CRASH_CODES else _input(finding)),
+        code=f"{finding.code} {raised}" if raised else finding.code,
         layer=finding.layer,
         phase=finding.phase,
         position=finding.position,

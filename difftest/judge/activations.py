@@ -8,12 +8,17 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
-from difftest.findings import Gap, Stage
+from difftest.findings import Code, Gap, Stage
 from difftest.judge import paths, routing, rule
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.judge.series import Scored, outcome_of
 from difftest.trace.plan import LEFT_OUT
 from difftest.trace.replay import Series
+
+_OUTPUTS = {
+    "part": (Code.OUTPUT, "Given the same input, it gives another output than the reference."),
+    "block": (Code.BLOCK_OUTPUT, "The block's output differs, by more than the parts that were compared account for."),
+}
 
 
 @contextmanager
@@ -106,23 +111,21 @@ def judge(evidence: Evidence) -> Outcome:
 def _describe(evidence: Evidence, series: Series, before: Series | None, extent: str) -> dict[str, Any]:
     point = evidence.plan.point_of(series.point)
     assert point is not None
-    built = [f"Built by {aligned.classes[point.name]}" for aligned in evidence.aligned if point.name in aligned.classes]
-    if series.side == "out" and point.kind == "part":
-        lines = ["Given the same input, it gives another output than the reference.", extent, *built[:1]]
-        return {"code": "output", "location": point.name, "message": "\n".join(lines)}
     if series.side == "out":
-        headline = "The block's output differs, by more than the parts that were compared account for."
-        return {"code": "block-output", "location": point.name, "message": "\n".join([headline, extent, *built[:1]])}
+        code, headline = _OUTPUTS[point.kind]
+        built_by = evidence.built_by(point.name)
+        message = f"{headline}\n{extent}" + (f"\nBuilt by {built_by}" if built_by else "")
+        return {"code": code, "location": point.name, "message": message, "built_by": built_by}
     earlier = evidence.plan.point_of(before.point) if before else None
     if not point.tower and (earlier is None or earlier.tower):
         merged = ", with the image's features merged in," if evidence.input(series.input).images else ""
         message = f"The embeddings that enter the first layer{merged} differ.\n{extent}"
-        return {"code": "embeddings", "location": evidence.plan.embedding, "layer": None, "message": message}
+        return {"code": Code.EMBEDDINGS, "location": evidence.plan.embedding, "layer": None, "message": message}
     holder = evidence.plan.point_of((earlier and earlier.block) or point.block or point.name)
     assert holder is not None
     since = f" It was last compared at {earlier.name}, so the fault lies between the two." if earlier else ""
     message = f"The value that reaches {point.name} differs.{since}\n{extent}"
-    return {"code": "between-modules", "location": holder.name, "layer": holder.layer, "message": message}
+    return {"code": Code.BETWEEN_MODULES, "location": holder.name, "layer": holder.layer, "message": message}
 
 
 def _block(evidence: Evidence, name: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from difftest.checkpoint.keys import keys_with_value
-from difftest.findings import Finding, Gap, Stage
+from difftest.findings import Code, Finding, Gap, Stage
 from difftest.judge import activations, rule
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.series import Scored, is_cache, outcome_of
@@ -51,7 +51,7 @@ def judge(evidence: Evidence) -> Outcome:
 def _describe(item: Scored, extent: str) -> dict[str, Any]:
     series = item.series
     message = f"The cached {_NAMES[series.side]} of layer {series.layer} and the reference's differ.\n{extent}"
-    return {"code": f"cache-{series.side}", "location": series.point, "message": message}
+    return {"code": Code(f"cache-{series.side}"), "location": series.point, "message": message}
 
 
 def _right_in_decode(evidence: Evidence) -> set[str]:
@@ -109,7 +109,7 @@ def _misshapen(evidence: Evidence, shape: CacheShape) -> Finding:
                 key = key or keys[0]
                 lines.append(f"The {whose} {size} is the config's {' or '.join(keys)}.")
     return Finding(
-        code="cache-shape",
+        code=Code.CACHE_SHAPE,
         at_fault="engine",
         stage=Stage.CACHE,
         location=evidence.plan.cache_point(shape.layer, shape.kind),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from difftest.findings import EngineResult, Stage, Verdict
+from difftest.findings import CRASH_CODES, EngineResult, Stage, Verdict
 
 
 def add_notes(engines: list[EngineResult]) -> None:
@@ -44,7 +44,7 @@ def _say_who_agrees(engines: list[EngineResult]) -> None:
 
 def _say_who_got_further(engines: list[EngineResult]) -> None:
     def reach(engine: EngineResult) -> int:
-        crash = next((finding for finding in engine.findings if finding.code in ("exception", "hung", "killed")), None)
+        crash = next((finding for finding in engine.findings if finding.code in CRASH_CODES), None)
         if crash is None:
             return 3 if engine.coverage.get(Stage.LOGITS) else 0
         return 0 if crash.stage is Stage.LOAD else 2 if crash.phase == "decode" else 1

@@ -41,6 +41,10 @@ class Evidence:
     def input(self, name: str) -> PlannedInput:
         return next(planned for planned in self.plan.inputs if planned.name == name)
 
+    def built_by(self, point: str) -> str | None:
+        """Return the class, file and line of the engine's module for `point`."""
+        return next((aligned.classes[point] for aligned in self.aligned if point in aligned.classes), None)
+
     def phase(self, name: str, position: int) -> Phase:
         return "prefill" if position < len(self.input(name).ids) else "decode"
 

@@ -9,10 +9,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from difftest.case import Expectation
-from difftest.findings import EngineResult, Finding, Stage, Verdict
+from difftest.findings import CRASH_CODES, Code, EngineResult, Finding, Stage, Verdict
 from difftest.trace.plan import Plan, within
 
-_STOPS = ("exception", "hung", "killed", "not-finite")
+_STOPS = (*CRASH_CODES, Code.NOT_FINITE)
 """These leave the rest unchecked, so a location alone does not excuse them."""
 
 
@@ -33,7 +33,7 @@ def apply(result: EngineResult, expectations: Sequence[Expectation], plan: Plan)
             'If the engine is fixed, remove the entry from "expect", or limit its "versions".'
         )
         stage = Stage(absent[0].stage or Stage.ACTIVATIONS)
-        result.findings.append(Finding(code="expect-not-met", stage=stage, message=result.reason))
+        result.findings.append(Finding(code=Code.EXPECT_NOT_MET, stage=stage, message=result.reason))
         result.verdict = Verdict.DIVERGED if result.verdict is Verdict.MATCH else result.verdict
     elif causes:
         result.verdict = Verdict.EXPECTED
@@ -55,7 +55,7 @@ def _covered(expectation: Expectation, causes: list[Finding], effects: list[Find
 def _at_closed_blocks(expectation: Expectation, causes: list[Finding], plan: Plan) -> list[Finding]:
     """A divergence in a part that was left out can only show at its block."""
     blocks = {block for block, parts in plan.closed_blocks().items() if any(_names(expectation, p) for p in parts)}
-    return [c for c in causes if c.location in blocks and c.code in ("block-output", "between-modules")]
+    return [c for c in causes if c.location in blocks and c.code in (Code.BLOCK_OUTPUT, Code.BETWEEN_MODULES)]
 
 
 def _unseen(expectation: Expectation, plan: Plan) -> bool:

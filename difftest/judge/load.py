@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from difftest.findings import Finding, Party, Stage
+from difftest.findings import Code, Finding, Party, Stage
 from difftest.judge.evidence import Evidence
 from difftest.trace.capture import Crash
 
@@ -20,7 +20,7 @@ def crash_finding(evidence: Evidence, crash: Crash) -> Finding:
     point = evidence.plan.point_of(location or "")
     at_fault, why = _blame(evidence, crash)
     return Finding(
-        code={"raised": "exception"}.get(crash.kind, crash.kind),
+        code=Code.EXCEPTION if crash.kind == "raised" else Code(crash.kind),
         at_fault=at_fault,
         stage=_STAGES[crash.during],
         location=location,
@@ -28,6 +28,8 @@ def crash_finding(evidence: Evidence, crash: Crash) -> Finding:
         phase=crash.phase,
         input=crash.input,
         position=crash.position,
+        exception_type=crash.exception_type,
+        quotes_input=crash.phase is not None,
         message="\n".join(filter(None, [*_facts(crash), why])),
     )
 
@@ -35,7 +37,7 @@ def crash_finding(evidence: Evidence, crash: Crash) -> Finding:
 def _blame(evidence: Evidence, crash: Crash) -> tuple[Party, str | None]:
     if any(finding.severity == "error" for finding in evidence.checkpoint):
         return "checkpoint", None
-    if crash.kind == "raised" and ", difftest/" in (crash.frame or ""):
+    if crash.cause == "substitute":
         return "unknown", "That is difftest's substitute for a GPU kernel. Either it is wrong, or what it was given is."
     if not evidence.plan.reference:
         return "unknown", None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from difftest.findings import Code
 from difftest.judge.evidence import Evidence
 from difftest.judge.rule import EPSILON
 from difftest.judge.weight_faults import Fault, reference_name
@@ -31,7 +32,7 @@ def faults(evidence: Evidence) -> Iterator[Fault]:
                 point = evidence.plan.point_of(where or "")
                 where = _under(evidence, point.name, name) if point and point.name == where else where
                 yield Fault(
-                    "complex-made-real" if kinds else "lossy-cast",
+                    Code.COMPLEX_MADE_REAL if kinds else Code.LOSSY_CAST,
                     where or name,
                     subject,
                     problem,
@@ -40,7 +41,7 @@ def faults(evidence: Evidence) -> Iterator[Fault]:
             elif before.dtype == held.dtype:
                 problem = "{it} holds other values than under the default loader."
                 # A buffer may be scratch space that nothing has written yet.
-                yield Fault("changed-weight", where, subject, problem, before.parameter)
+                yield Fault(Code.CHANGED_WEIGHT, where, subject, problem, before.parameter)
         yield from _missing_attribute(evidence, ours, usual)
 
 
@@ -58,7 +59,7 @@ def _missing_attribute(evidence: Evidence, ours: Inventory, usual: Inventory) ->
         problem = f'{{it}} has the attribute "{crash.attribute}" under the default loader, and lacks it under this one.'
         problem += f" So do {len(lacking) - 1} more modules." if len(lacking) > 1 else ""
         yield Fault(
-            "missing-attribute", reference_name(evidence, module) or module, f"The engine's {module}", problem, True
+            Code.MISSING_ATTRIBUTE, reference_name(evidence, module) or module, f"The engine's {module}", problem, True
         )
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from difftest.findings import Finding, Stage
+from difftest.findings import Code, Finding, Stage
 from difftest.judge import closeness, rule
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.series import Scored, outcome_of
@@ -27,7 +27,7 @@ def judge(evidence: Evidence) -> Outcome:
         outcome.timed = [min(outcome.timed, key=lambda item: item[0])]
     for mismatch in [mismatch for mismatch in evidence.replay.mismatches if mismatch.side == "logits"][:1]:
         message = f"The engine gives {mismatch.engine} logits a token, and the reference {mismatch.reference}."
-        outcome.timed.append((_AT_THE_END, _finding(evidence, "vocabulary", message)))
+        outcome.timed.append((_AT_THE_END, _finding(evidence, Code.VOCABULARY, message)))
     if evidence.replay.agreements:
         _weigh_distributions(evidence, outcome)
     return outcome
@@ -36,10 +36,10 @@ def judge(evidence: Evidence) -> Outcome:
 def _describe(item: Scored, extent: str) -> dict[str, Any]:
     which = "The logits" if item.series.side == "logits" else "The logits that the sampler is given"
     message = f"{which} differ, though the head was given the same input.\n{extent}"
-    return {"code": "logits", "location": item.series.point, "message": message}
+    return {"code": Code.LOGITS, "location": item.series.point, "message": message}
 
 
-def _finding(evidence: Evidence, code: str, message: str) -> Finding:
+def _finding(evidence: Evidence, code: Code, message: str) -> Finding:
     return Finding(code=code, at_fault="engine", stage=Stage.LOGITS, location=evidence.plan.head, message=message)
 
 
@@ -64,7 +64,7 @@ def _weigh_distributions(evidence: Evidence, outcome: Outcome) -> None:
         if tolerance.top1 is not None and not decode[1] >= tolerance.top1 * _DECODE_TOP1:
             beyond.append(f"In decode alone, top-1 agreement is {decode[1]:.1%}.")
     if beyond:
-        finding = _finding(evidence, "tolerance", "\n".join([*beyond, worst]))
+        finding = _finding(evidence, Code.TOLERANCE, "\n".join([*beyond, worst]))
         outcome.timed.append((_AT_THE_END, replace(finding, at_fault="unknown")))
 
 

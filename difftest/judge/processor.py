@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from difftest.findings import Finding, Stage
+from difftest.findings import Code, Finding, Stage
 from difftest.judge import activations, rule
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.trace.plan import PlannedInput
@@ -58,7 +58,7 @@ def _other_ids(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Fin
         f'Input "{planned.name}": from position {at} it has {ids[at : at + _CONTEXT]}, '
         f"and the reference {planned.ids[at : at + _CONTEXT]}.",
     ]
-    code = "placeholders" if planned.images else "chat-ids" if planned.messages else "token-ids"
+    code = Code.PLACEHOLDERS if planned.images else Code.CHAT_IDS if planned.messages else Code.TOKEN_IDS
     finding = Finding(code=code, at_fault="engine", stage=Stage.PROCESSOR, input=planned.name, position=at, message="")
     ours, theirs = evidence.plan.processor.tokenizer, evidence.processed.setup.tokenizer
     if ids == planned.file_ids:
@@ -68,7 +68,7 @@ def _other_ids(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Fin
         lines += _differences(evidence)
     elif theirs and theirs != ours:
         lines.append(f"The engine uses {theirs}, and the reference {ours}.")
-    return replace(finding, message="\n".join(lines))
+    return replace(finding, message="\n".join(lines), quotes_input=True)
 
 
 def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
@@ -97,7 +97,14 @@ def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
             [f'The engine\'s processor makes something else of input "{name}".', *lines, *_differences(evidence)]
         )
         outcome.findings.append(
-            Finding(code="pixels", at_fault="engine", stage=Stage.PROCESSOR, input=name, message=message)
+            Finding(
+                code=Code.PIXELS,
+                at_fault="engine",
+                stage=Stage.PROCESSOR,
+                input=name,
+                message=message,
+                quotes_input=True,
+            )
         )
 
 

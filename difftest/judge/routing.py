@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from difftest.findings import Finding, Gap, Stage
+from difftest.findings import IDLE_EXPERTS, Code, Finding, Gap, Stage
 from difftest.judge import rule
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.trace.replay import Routing
@@ -62,7 +62,7 @@ def judge(evidence: Evidence) -> Outcome:
                 f'Input "{routing.input}", {phase}: position {position} goes to {theirs}, not {ours}.'
             )
             finding = Finding(
-                code="routing",
+                code=Code.ROUTING,
                 at_fault="engine",
                 stage=Stage.ACTIVATIONS,
                 location=routing.point,
@@ -71,6 +71,7 @@ def judge(evidence: Evidence) -> Outcome:
                 input=routing.input,
                 position=position,
                 message=message,
+                quotes_input=True,
             )
             when = evidence.moment(routing.input, routing.steps[row], output.order, position, cache=True)
             flips[routing.point].append((when, finding))
@@ -79,7 +80,7 @@ def judge(evidence: Evidence) -> Outcome:
         if experts:
             listed = ", ".join(map(str, sorted(experts)[:16])) + (", ..." if len(experts) > 16 else "")
             reason = f"No token reached {len(experts)} of its experts ({listed}), so only their weights were checked."
-            outcome.gaps.append(Gap(stage=Stage.ACTIVATIONS, location=point, reason=reason))
+            outcome.gaps.append(Gap(stage=Stage.ACTIVATIONS, location=point, reason=reason, code=IDLE_EXPERTS))
     if tokens:
         outcome.measures["routing"] = {"choices": tokens, "excused": excused}
         outcome.notes.append(

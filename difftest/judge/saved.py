@@ -23,7 +23,7 @@ from difftest.case import Case, Expectation, Tolerance
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.findings import CaseResult, EngineResult, Verdict
 from difftest.judge import Evidence, conclude, cross_engine
-from difftest.trace import records
+from difftest.trace import format1, records
 
 FORMAT = 1
 INDEX, TRACES = "capture.json", "traces"
@@ -159,6 +159,9 @@ def _trace(folder: Path, capture: str, name: str, checksum: str) -> Trace:
         raise CouldNotTest(f"{path} is not the trace that {folder / INDEX} lists. Copy the whole folder again.")
 
     def build() -> Trace:
+        for holder in (content["evidence"], content["evidence"]["served"]):
+            if holder and holder["crash"]:
+                holder["crash"] = format1.crash(holder["crash"]) | holder["crash"]
         trace = records.build(Trace, content)
         trace.expect = [Expectation.model_validate(entry) for entry in trace.expect]
         if trace.evidence.tolerance is not None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from difftest.findings import Finding, Stage
+from difftest.findings import Code, Finding, Stage
 from difftest.judge import paths
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.rule import Score
@@ -51,11 +51,15 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], descr
         tower = point is not None and point.tower
         phase = "prefill" if tower else evidence.phase(series.input, when.position)
         phase = "decode" if when.step else phase  # a cached row of the prompt can be spoilt later
-        fields: dict[str, Any] = {"layer": series.layer, "position": None if tower else when.position}
+        fields: dict[str, Any] = {
+            "layer": series.layer,
+            "position": None if tower else when.position,
+            "quotes_input": True,
+        }
         fields |= describe(item, f'Input "{series.input}", {phase}: {_extent(item, "row" if tower else "position")}.')
         if not tower and (shown := _by_path(evidence, by_key[series.key])):
             fields["message"] += f"\n{shown}"
-        fields["code"] = fields["code"] if item.score.finite else "not-finite"
+        fields["code"] = fields["code"] if item.score.finite else Code.NOT_FINITE
         outcome.timed.append((when, Finding(stage=stage, at_fault="engine", phase=phase, input=series.input, **fields)))
     if clean:
         worst = max(clean, key=lambda item: item.score.share)

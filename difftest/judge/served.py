@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from difftest.findings import Finding, Gap, Stage
+from difftest.findings import Code, Finding, Gap, Stage
 from difftest.judge import rule
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.trace.replay import Served
@@ -62,7 +62,7 @@ def _weigh(evidence: Evidence, served: Served, rows: list[tuple[str, int, float,
                 f"In {phase} the gap is {gap:.2g} (root mean square), and the limit {limit:.2g}."
             )
             finding = Finding(
-                code="served",
+                code=Code.SERVED,
                 at_fault="engine",
                 stage=Stage.LOGITS,
                 phase=phase,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from difftest.case import Expectation
-from difftest.findings import EngineResult, Finding, Gap, Stage, Verdict
+from difftest.findings import Code, EngineResult, Finding, Gap, Stage, Verdict
 from difftest.judge import (
     activations,
     cache,
@@ -23,7 +23,7 @@ from difftest.judge import (
 )
 from difftest.judge.evidence import Evidence, Outcome
 
-_NOT_BY_THE_RULE = ("not-finite", "cache-shape", "vocabulary", "tolerance", "served")
+_NOT_BY_THE_RULE = (Code.NOT_FINITE, Code.CACHE_SHAPE, Code.VOCABULARY, Code.TOLERANCE, Code.SERVED)
 """What a case's `tolerance` does not excuse."""
 _INSIDE = (Stage.PROCESSOR, Stage.SETTINGS, Stage.WEIGHTS, Stage.ACTIVATIONS, Stage.CACHE)
 
@@ -116,7 +116,7 @@ def _with_consequences(observed: list[Finding], accounted_for: list[Finding], *,
     """
     marked: list[Finding] = []
     for finding in observed:
-        spread = finding.code == "not-finite" and any(earlier.code == "not-finite" for earlier in marked)
+        spread = finding.code == Code.NOT_FINITE and any(earlier.code == Code.NOT_FINITE for earlier in marked)
         if spread and finding.stage is not Stage.LOGITS:
             continue
         same_module = any(
@@ -126,7 +126,7 @@ def _with_consequences(observed: list[Finding], accounted_for: list[Finding], *,
             for earlier in marked
         )
         follows = spread or (whole_model and bool(marked)) or finding in accounted_for
-        marked.append(replace(finding, consequence=follows or (same_module and finding.code != "tolerance")))
+        marked.append(replace(finding, consequence=follows or (same_module and finding.code != Code.TOLERANCE)))
     return marked
 
 
@@ -136,7 +136,7 @@ def _with_crash(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
         return findings
     finding = load.crash_finding(evidence, crash)
     causes = [earlier for earlier in findings if earlier.severity == "error"]
-    fatal = ("not-finite", "cache-shape", *weights.FATAL) if crash.during == "run" else ()
+    fatal = (Code.NOT_FINITE, Code.CACHE_SHAPE, *weights.FATAL) if crash.during == "run" else ()
     finding = replace(finding, consequence=any(c.stage is Stage.CHECKPOINT or c.code in fatal for c in causes))
     if finding.stage is Stage.ACTIVATIONS or finding.consequence:
         return [*findings, finding]
@@ -172,7 +172,7 @@ def _shortfall(evidence: Evidence, result: EngineResult) -> str | None:
     if plan.reference is None and plan.peer is None:
         checked = "decode against prefill, and allocated cache shapes against expected ones"
         return f"There is no reference. {plan.no_reference} The engine was only checked against itself: {checked}."
-    cut_short = {finding.input for finding in errors if finding.code == "placeholders"}
+    cut_short = {finding.input for finding in errors if finding.code == Code.PLACEHOLDERS}
     for name, reason in evidence.replay.incomplete.items():
         if name not in cut_short:
             return f'Input "{name}" was not compared in full: {reason}.'

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from difftest.findings import Code
 from difftest.judge.evidence import Evidence
 from difftest.trace.plan import within
 
 
 @dataclass(frozen=True)
 class Fault:
-    code: str
+    code: Code
     location: str | None
     """The reference's name for the parameter, or for the module around it."""
     subject: str

@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from difftest.findings import Finding, Gap, Stage
+from difftest.findings import Code, Finding, Gap, Stage
 from difftest.judge import loaders
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.judge.weight_faults import Fault, reference_name
 from difftest.trace.capture import Arrival
 from difftest.trace.plan import Plan, within
 
-FATAL = ("complex-made-real", "missing-attribute")
+FATAL = (Code.COMPLEX_MADE_REAL, Code.MISSING_ATTRIBUTE)
 """Faults that account for a later crash."""
 _LISTED_SINGLY = 4
 
@@ -70,7 +70,7 @@ def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Fi
 
 
 def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arrival]]) -> Iterator[Fault]:
-    def fault(code: str, problem: str, certain: bool = True) -> Fault:
+    def fault(code: Code, problem: str, certain: bool = True) -> Fault:
         return Fault(code, parameter, tensor, problem, certain)
 
     arrivals = [(rank, found[tensor]) for rank, found in enumerate(ranks) if tensor in found]
@@ -83,26 +83,28 @@ def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arriv
             no_effect = parameter.endswith("bias") and any(arrival.zero for _, arrival in arrivals)
             if not no_effect and (plan.images or tensor not in plan.tower_tensors):
                 yield fault(
-                    "skipped-tensor",
+                    Code.SKIPPED_TENSOR,
                     "{it} is in the checkpoint and the reference uses it, but the engine skips it.",
                     needed,
                 )
         return
     read = sum({region: count for _, arrival in used for region, count in arrival.read.items()}.values())
     if 0 < read < used[0][1].numel:
-        yield fault("partly-used-tensor", f"{{it}} is used only in part: {read} of {used[0][1].numel} values.", needed)
+        yield fault(
+            Code.PARTLY_USED_TENSOR, f"{{it}} is used only in part: {read} of {used[0][1].numel} values.", needed
+        )
     for rank, arrival in used:
         where = (arrival.slices or arrival.parameters)[0] + (f" on rank {rank}" if len(ranks) > 1 else "")
         if arrival.cast:
             yield fault(
-                "complex-made-real" if "complex" in arrival.dtype else "lossy-cast",
+                Code.COMPLEX_MADE_REAL if "complex" in arrival.dtype else Code.LOSSY_CAST,
                 f"{{it}} is stored as {arrival.dtype}, and the engine's {where} is {arrival.cast}.",
             )
             return
         # The shards of a fused layer each store their own shape, and the engine keeps just one.
         if arrival.changed and not (tensor in plan.side_tensors and arrival.dtype == "int64"):
             yield fault(
-                "changed-weight", f"{{it}} was loaded into {where}, which no longer holds it: {arrival.changed}."
+                Code.CHANGED_WEIGHT, f"{{it}} was loaded into {where}, which no longer holds it: {arrival.changed}."
             )
             return
 
@@ -112,7 +114,7 @@ def _unwritten(evidence: Evidence) -> Iterator[Fault]:
     for name, share in shares.items():
         amount = "never written" if share == 1 else f"{share:.0%} unwritten"
         problem = f"{{it}} is {amount} by the loader, and holds whatever its memory held."
-        yield Fault("unwritten-parameter", reference_name(evidence, name), f"The engine's {name}", problem, False)
+        yield Fault(Code.UNWRITTEN_PARAMETER, reference_name(evidence, name), f"The engine's {name}", problem, False)
 
 
 def _accounts_for(plan: Plan, parameter: str | None, finding: Finding, observed: set[str]) -> bool:
@@ -137,9 +139,8 @@ def _finding(plan: Plan, fault: Fault, effects: list[Finding], more: str) -> Fin
     for effect in effects[:1]:
         at = "" if effect.position is None else f", position {effect.position}"
         shown = f'\nIt shows at {effect.location}: input "{effect.input}", {effect.phase}{at}.'
-        finding = replace(
-            finding, phase=effect.phase, input=effect.input, position=effect.position, message=finding.message + shown
-        )
+        finding = replace(finding, phase=effect.phase, input=effect.input, position=effect.position)
+        finding = replace(finding, message=finding.message + shown, quotes_input=True)
     return finding
 
 

@@ -9,7 +9,7 @@ import math
 import statistics
 from typing import Any
 
-from difftest.findings import Stage
+from difftest.findings import Code, Stage
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.judge.rule import Score, at
 from difftest.judge.series import Scored, outcome_of
@@ -31,7 +31,7 @@ def judge(evidence: Evidence) -> list[tuple[Stage, Outcome]]:
     def describe(item: Scored, extent: str) -> dict[str, Any]:
         peer = evidence.plan.peer
         headline = f"Its output differs from that of {peer}." if peer else "Its decode disagrees with its own prefill."
-        code = "against-engine" if peer else "prefill-against-decode"
+        code = Code.AGAINST_ENGINE if peer else Code.PREFILL_AGAINST_DECODE
         return {"code": code, "location": item.series.point, "message": f"{headline}\n{extent}"}
 
     return [

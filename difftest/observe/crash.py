@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
 
-from difftest.errors import DifftestError, is_exhaustion
+from difftest.errors import DifftestError, Unreadable, is_exhaustion
 from difftest.findings import Phase
 from difftest.observe import blame
 from difftest.observe.crash_dump import CrashDump
@@ -103,12 +103,14 @@ def describe(error: BaseException) -> Crash:
         chain.append(cause)
     ours = next((link for link in chain if isinstance(link, DifftestError)), None)
     if ours is not None:
-        return Crash(kind="could-not-test", time=time.time(), exception=str(ours))
+        crash = Crash(kind="could-not-test", time=time.time(), exception=str(ours))
+        return replace(crash, cause="unreadable") if isinstance(ours, Unreadable) else crash
 
     # A process pool's cause is only the text of a traceback.
     root = next((link for link in reversed(chain) if link.__traceback__ is not None), error)
     crash = Crash(
         exception=_summary(root),
+        exception_type=type(root).__name__,
         raised_as=None if root is error else _summary(error),
         source=_statement(root),
         attribute=root.name if isinstance(root, AttributeError) else None,
@@ -120,7 +122,7 @@ def describe(error: BaseException) -> Crash:
         crash.frame, crash.engine_frame = _place(own.tb_frame, own.tb_lineno), crash.frame
     if blame.is_our_bug(root):
         return replace(crash, kind="could-not-test", exception=f"difftest itself failed: {crash.exception}")
-    return crash
+    return crash if own is None else replace(crash, cause="substitute")
 
 
 def _cause(error: BaseException) -> BaseException | None:

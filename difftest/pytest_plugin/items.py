@@ -130,8 +130,8 @@ class _Messages:
             return report
         message = self._plan(item.session)
         if report.when == "setup" and report.skipped:
+            item.result = untested(item.case, item.dtype, "Skipped by a pytest marker or hook.", only=item.engine)
             item.result.engines[0].verdict = Verdict.SKIPPED
-            item.result.engines[0].reason = "Skipped by a pytest marker or hook."
         if report.when == "call" or report.skipped:
             message |= {"result": item.entry(), "bad_usage": item.bad_usage}
         if report.skipped and isinstance(report.longrepr, tuple):

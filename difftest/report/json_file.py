@@ -12,13 +12,15 @@ from pydantic import TypeAdapter, ValidationError
 
 from difftest import __version__
 from difftest.errors import BadUsage
-from difftest.findings import CaseResult, EngineResult
+from difftest.findings import CaseResult, EngineResult, Finding, Gap
 from difftest.report.folder import write_text
-from difftest.report.results import UNFINISHED, GateOutcome, ReportedCase
+from difftest.report.results import GateOutcome, ReportedCase
 from difftest.report.shards import FinishedShard, Shard, finished
+from difftest.trace import format1
 
 FORMAT = 1
 FILE_NAME = "report.json"
+_IMPLIED = {Finding: format1.finding, Gap: format1.gap, EngineResult: format1.engine_result}
 
 
 def to_json(value: Any) -> Any:
@@ -31,7 +33,9 @@ def to_json(value: Any) -> Any:
         names = [field.name for field in dataclasses.fields(value)]
         if isinstance(value, EngineResult):
             names.insert(names.index("findings"), "first_divergence")
-        return {name: to_json(getattr(value, name)) for name in names}
+        fields = {name: to_json(getattr(value, name)) for name in names}
+        implied = _IMPLIED[type(value)](fields) if type(value) in _IMPLIED else {}
+        return {name: item for name, item in fields.items() if name not in implied or implied[name] != item}
     if isinstance(value, Mapping):
         return {str(key): to_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -41,7 +45,15 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(data: dict[str, Any]) -> CaseResult:
-    return _adapter(isinstance(data, dict) and "arguments" in data).validate_python(data)
+    adapter = _adapter(isinstance(data, dict) and "arguments" in data)
+    adapter.validate_python(data)  # first, so that a malformed report is refused with the place of the fault
+    return adapter.validate_python(data | {"engines": [*map(_filled_in, data.get("engines", ()))]})
+
+
+def _filled_in(engine: dict[str, Any]) -> dict[str, Any]:
+    findings = [format1.finding(finding) | finding for finding in engine.get("findings", ())]
+    gaps = [format1.gap(gap) | gap for gap in engine.get("gaps", ())]
+    return format1.engine_result(engine) | engine | {"findings": findings, "gaps": gaps}
 
 
 @cache
@@ -103,7 +115,7 @@ def read_part(path: Path) -> tuple[list[CaseResult], FinishedShard | None]:
     except (ValueError, TypeError, KeyError, RecursionError):
         raise BadUsage(f"{path}: truncated, or not a {FILE_NAME} of difftest.") from None
     for case in results:
-        if not case.engines or any(engine.reason == UNFINISHED for engine in case.engines):
+        if not case.engines or any(engine.unfinished for engine in case.engines):
             raise BadUsage(f"{path}: its run ended before {case.id} was tested. Run it again.")
     if shard and not (1 <= shard.index <= shard.count and len(results) == shard.size):
         raise BadUsage(f"{path}: its {len(results)} runs are not the whole of shard {shard}. Run it again.")

@@ -9,7 +9,7 @@ from difftest.case import Case, Overrides
 from difftest.errors import BadUsage, ExitCode
 from difftest.findings import CaseResult, EngineResult, Verdict
 
-UNFINISHED = "The run ended before this was tested."
+_UNFINISHED = "The run ended before this was tested."
 
 
 @dataclass(kw_only=True)
@@ -40,10 +40,16 @@ class GateOutcome:
     changes: Sequence[Change]
 
 
-def untested(case: Case, dtype: str | None, reason: str = UNFINISHED, only: str | None = None) -> CaseResult:
+def untested(case: Case, dtype: str | None, reason: str | None = None, only: str | None = None) -> CaseResult:
     """Stands in from the start of a run, so that one which is cut short, even by SIGKILL, never reads as a pass."""
     engines = [
-        EngineResult(name=setup.name, engine=setup.engine, verdict=Verdict.ERROR, reason=reason)
+        EngineResult(
+            name=setup.name,
+            engine=setup.engine,
+            verdict=Verdict.ERROR,
+            reason=reason or _UNFINISHED,
+            unfinished=not reason,
+        )
         for setup in case.candidates
         if only in (None, setup.name)
     ]

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from difftest.findings import CaseResult, EngineResult, Verdict
 from difftest.report import wording
-from difftest.report.results import UNFINISHED, GateOutcome
+from difftest.report.results import GateOutcome
 from difftest.report.screen import inert
 from difftest.report.stage_table import VERDICT_STYLES, stage_table
 
@@ -46,7 +46,7 @@ def failures(results: Sequence[CaseResult]) -> list[Text]:
         Text(inert(f"{result.id}: {wording.headline(engine)}"), VERDICT_STYLES[engine.verdict])
         for result in results
         for engine in result.engines
-        if engine.verdict in wording.FAILING and engine.reason != UNFINISHED
+        if engine.verdict in wording.FAILING and not engine.unfinished
     ]
 
 

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from difftest.errors import ExitCode
-from difftest.findings import CaseResult, EngineResult, Finding, Gap, Stage, Verdict
+from difftest.findings import CRASH_CODES, CaseResult, Code, EngineResult, Finding, Gap, Stage, Verdict
 from difftest.report.results import GateOutcome
 
 FAILING = (Verdict.DIVERGED, Verdict.CRASHED, Verdict.ERROR)
 
-_CRASHES = ("exception", "hung", "killed")
-_NOT_BISECTED = ("served", "expect-not-met", "tolerance", "against-engine", "prefill-against-decode")
+_NOT_BISECTED = (Code.SERVED, Code.EXPECT_NOT_MET, Code.TOLERANCE, Code.AGAINST_ENGINE, Code.PREFILL_AGAINST_DECODE)
 _MAX_FINDINGS = 5
 _MAX_LOCATIONS = 3
 _AT_FAULT = {
@@ -63,10 +62,10 @@ def release(engine: EngineResult) -> str:
 
 def headline(engine: EngineResult) -> str:
     first = engine.first_divergence
-    if first and first.code == "expect-not-met":
+    if first and first.code == Code.EXPECT_NOT_MET:
         first = None
     place = f" {where(first)}" if first else ""
-    cause = first and first.code not in _CRASHES
+    cause = first and first.code not in CRASH_CODES
     outcome = {
         Verdict.MATCH: "matches",
         Verdict.EXPECTED: f"diverges as expected{place}",
@@ -98,7 +97,7 @@ def where(finding: Finding) -> str:
 
 def other_findings(engine: EngineResult) -> Iterator[str]:
     others = [finding for finding in engine.findings if finding is not engine.first_divergence]
-    crashes = [finding for finding in others if finding.code in _CRASHES]
+    crashes = [finding for finding in others if finding.code in CRASH_CODES]
     others = [finding for finding in others if finding not in crashes]
     for crash in crashes:
         yield f"{'Then it' if crash.consequence else 'It also'} crashed {where(crash)}: {_gist(crash)}"
@@ -205,7 +204,7 @@ def _file_and_key(finding: Finding) -> str:
 
 def _origin(finding: Finding) -> str:
     parts = [f"Stage {finding.stage} ({finding.code})"]
-    if f'"{finding.input}"' not in finding.message:
+    if not finding.quotes_input:
         parts += [f'input "{finding.input}"'] if finding.input else []
         parts += [finding.phase] if finding.phase else []
         parts += [f"position {finding.position}"] if finding.position is not None else []

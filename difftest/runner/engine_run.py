@@ -26,7 +26,6 @@ from difftest.trace.plan import Plan
 from difftest.trace.replay import Replay
 
 _MAIN = "engine"
-_UNREADABLE = "difftest cannot read"
 
 
 class EngineRun:
@@ -51,7 +50,9 @@ class EngineRun:
             with self._start(replace(launch, served=True), "served") as engine:
                 answers = served.ask(engine, reference, served_plan)
             if engine.crash is not None and engine.crash.kind != "could-not-test":
-                answers.crash = replace(engine.crash, exception=f"As served: {engine.crash.exception}")
+                answers.crash = replace(
+                    engine.crash, exception=f"As served: {engine.crash.exception}", exception_type="As"
+                )
 
         with self._start(launch, _MAIN) as engine:
             capture = engine.capture(reference.plan_file)
@@ -68,7 +69,7 @@ class EngineRun:
         if usual is not None:
             evidence.inventories, evidence.usual_inventories = capture.inventories(), usual.inventories()
             evidence.usual_loaded = usual.loaded()
-        if crash is not None and crash.exception.startswith(_UNREADABLE):
+        if crash is not None and crash.cause == "unreadable":
             if answers is None or answers.failure:
                 evidence.crash = replace(crash, exception=f"{crash.exception} --served compares its logits alone.")
                 return evidence

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from difftest.case import Setup
-from difftest.runner.process.post_mortem import OUT_OF_MEMORY
 from difftest.runner.process.session import JobFailed, Session
 from difftest.runner.reference_client import ReferenceClient, context_length
 from difftest.runner.resources import MAKE_ROOM, Resources, threads
@@ -112,7 +111,7 @@ def _full_disk(root: Path, log: Path) -> Crash | None:
 
 def _root_cause(capture: Capture, seen: Crash) -> Crash:
     """What the process that ran the model wrote down, if it could. The session sees only the aftermath."""
-    written = None if seen.exception == OUT_OF_MEMORY else capture.crash()
+    written = None if seen.cause == "out-of-memory" else capture.crash()
     # When a rank is killed, the others only write down that they lost it.
     if written is not None and not (seen.kind == "killed" and seen.frame):
         return replace(written, exception=written.exception or seen.exception)

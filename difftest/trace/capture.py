@@ -179,6 +179,9 @@ class Crash:
     during: Literal["load", "processor", "run"] = "load"
     time: float = 0.0
     exception: str
+    exception_type: str | None = None
+    cause: Literal["unreadable", "out-of-memory", "substitute"] | None = None
+    """Where it is known: a private API that this release lacks, the OOM killer, or one of difftest's CPU kernels."""
     raised_as: str | None = None
     """The exception that reached the caller, where that wraps `exception`."""
     frame: str | None = None

@@ -11,7 +11,7 @@ from difftest.findings import CaseResult, EngineResult, Finding, Gap, Stage, Ver
 from difftest.judge import routing
 from difftest.judge.evidence import Evidence
 from difftest.report.json_file import read_report, write_report
-from difftest.report.results import UNFINISHED, merge_reports
+from difftest.report.results import merge_reports
 from difftest.trace.plan import Plan
 from difftest.trace.replay import Replay, Routing, Series
 
@@ -36,7 +36,7 @@ def fault(layer, position=8, **fields):
 
 
 def crash(message):
-    return Finding(code="exception", stage=Stage.LOAD, message=message)
+    return Finding(code="exception", stage=Stage.LOAD, message=message, exception_type=message.partition(":")[0])
 
 
 def weighed(old, new):
@@ -153,7 +153,7 @@ def test_jobs_of_a_matrix_merge():
 
 
 def test_only_a_whole_report_is_weighed(tmp_path):
-    path = write_report(tmp_path, [case(verdict=Verdict.ERROR, reason=UNFINISHED)])
+    path = write_report(tmp_path, [case(verdict=Verdict.ERROR, unfinished=True)])
     whole = path.read_text()
     damaged = {
         "ended before q-float32": whole,

@@ -10,7 +10,7 @@ import pytest
 
 STAND_INS = """
 import ctypes, os, sys, types
-from difftest.engines import session
+from difftest.worker import jobs as session
 
 driver, imported, real = os.environ["DRIVER"], False, ctypes.CDLL
 

@@ -15,6 +15,7 @@ from difftest.checkpoint.check.tokenizer import GENERATION, SETTINGS, VOCABULARY
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.keys import leaves
+from difftest.findings import Code
 
 _BOOKKEEPING = re.compile(
     r"(^|\.)(_\w+|transformers_version|quantization_config|compression_config|added_tokens_decoder|chat_template"
@@ -57,15 +58,15 @@ def _settings(file: str, ours: dict[str, Any], theirs: dict[str, Any], result: C
     result.checked += 1
     if not ours:
         result.warning(
-            "lost-file", f"The original has the settings of {file}, and this checkpoint has none.", file=file
+            Code.LOST_FILE, f"The original has the settings of {file}, and this checkpoint has none.", file=file
         )
         return
     now, before = _comparable(ours), _comparable(theirs)
     changes = [
-        ("lost-key", key, f"{file} has lost `{key}`, which is {wording.value(value)} in the original.")
+        (Code.LOST_KEY, key, f"{file} has lost `{key}`, which is {wording.value(value)} in the original.")
         if name not in now
         else (
-            "changed-key",
+            Code.CHANGED_KEY,
             now[name][0],
             f"`{key}` in {file} is {wording.value(now[name][1])}; the original has {wording.value(value)}.",
         )
@@ -75,11 +76,11 @@ def _settings(file: str, ours: dict[str, Any], theirs: dict[str, Any], result: C
     for code, key, message in changes[:_MOST_KEYS]:
         result.warning(code, message, file=file, key=key)
     if rest := [key for _, key, _ in changes[_MOST_KEYS:]]:
-        result.warning("changed-key", f"Also lost or changed in {file}: {', '.join(rest)}.", file=file, key=rest[0])
+        result.warning(Code.CHANGED_KEY, f"Also lost or changed in {file}: {', '.join(rest)}.", file=file, key=rest[0])
     if new := {key: value for name, (key, value) in now.items() if name not in before}:
         listed = wording.some([f"`{key}: {wording.value(value)}`" for key, value in new.items()], _MOST_KEYS)
         result.warning(
-            "added-key", f"{file} has keys that the original lacks: {listed}.", file=file, key=next(iter(new))
+            Code.ADDED_KEY, f"{file} has keys that the original lacks: {listed}.", file=file, key=next(iter(new))
         )
 
 
@@ -104,7 +105,7 @@ def _vocabulary(ours: Contents, theirs: Contents, result: CheckResult) -> None:
     if moved := [token for token in before | now if now.get(token) != before.get(token)]:
         listed = wording.some([wording.value(token) for token in moved])
         message = f"Against the original, {wording.count(len(moved), 'token')} came, went or changed id: {listed}."
-        result.warning("changed-tokenizer", message, file=VOCABULARY)
+        result.warning(Code.CHANGED_TOKENIZER, message, file=VOCABULARY)
     if not ours.json(VOCABULARY) or not theirs.json(VOCABULARY):
         return
     steps = {step: (ours.json(VOCABULARY).get(step), theirs.json(VOCABULARY).get(step)) for step in _STEPS}
@@ -112,7 +113,7 @@ def _vocabulary(ours: Contents, theirs: Contents, result: CheckResult) -> None:
     for step, (new, old) in steps.items():
         if new != old:
             message = f"`{step}` in {VOCABULARY} is {wording.value(new)}; the original has {wording.value(old)}."
-            result.warning("changed-tokenizer", message, file=VOCABULARY, key=step)
+            result.warning(Code.CHANGED_TOKENIZER, message, file=VOCABULARY, key=step)
 
 
 _STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder", "truncation", "padding")
@@ -127,14 +128,14 @@ def _template(ours: Contents, theirs: Contents, result: CheckResult) -> None:
     file, now = next(iter(templates(ours).items()), (None, ""))
     their_file, before = next(iter(templates(theirs).items()), (None, ""))
     if file and not their_file:
-        result.warning("changed-template", f"{file} has a chat template, and the original has none.", file=file)
+        result.warning(Code.CHANGED_TEMPLATE, f"{file} has a chat template, and the original has none.", file=file)
     elif their_file and not file:
         result.warning(
-            "lost-template", f"The original has a chat template in {their_file}. It is lost.", file=their_file
+            Code.LOST_TEMPLATE, f"The original has a chat template in {their_file}. It is lost.", file=their_file
         )
     elif now.strip() != before.strip():
         lines = difflib.unified_diff(before.splitlines(), now.splitlines(), n=0, lineterm="")
         shown = [line[:120] for line in list(lines)[3:] if not line.startswith("@@")][:4]
         result.warning(
-            "changed-template", f"The chat template in {file} differs from the original's:", *shown, file=file
+            Code.CHANGED_TEMPLATE, f"The chat template in {file} differs from the original's:", *shown, file=file
         )

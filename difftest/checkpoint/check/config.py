@@ -14,9 +14,10 @@ from difftest.checkpoint.check.result import CheckResult
 from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.fit.blueprint import draw
-from difftest.checkpoint.folder import CONFIG
+from difftest.checkpoint.folder import CONFIG, LfsPointer
 from difftest.checkpoint.keys import leaves
 from difftest.errors import CouldNotTest, stop_if_exhausted
+from difftest.findings import Code
 
 _READ_BY_LOADERS = (
     CONFIG,
@@ -39,17 +40,21 @@ def check_config(subject: Subject, result: CheckResult) -> None:
     for file in (file for file in _READ_BY_LOADERS if file in contents.files):
         result.checked += 1
         if problem := contents.json_problem(file):
-            result.error("lfs-pointer" if "LFS" in problem else "invalid-json", f"{file} {problem}.", file=file)
+            result.error(
+                Code.LFS_POINTER if isinstance(problem, LfsPointer) else Code.INVALID_JSON,
+                f"{file} {problem}.",
+                file=file,
+            )
         elif file.endswith("config.json"):
             _remote_files(subject, file, result)
     config = contents.config
     if CONFIG not in contents.files:
-        result.error("missing-config", f"There is no {CONFIG}. Copy it from the original model.", file=CONFIG)
+        result.error(Code.MISSING_CONFIG, f"There is no {CONFIG}. Copy it from the original model.", file=CONFIG)
     elif contents.json_problem(CONFIG):
         result.gap(f"{_UNCHECKED}, since {CONFIG} cannot be read.")
     elif not isinstance(config.get("model_type"), str) and not config.get("auto_map"):
         message = f"{CONFIG} has no `model_type`, by which every loader picks the config class."
-        result.error("invalid-config", message, file=CONFIG, key="model_type")
+        result.error(Code.INVALID_CONFIG, message, file=CONFIG, key="model_type")
     else:
         _build(subject, result)
         _architectures(config, result)
@@ -65,7 +70,7 @@ def _build(subject: Subject, result: CheckResult) -> None:
             close = difflib.get_close_matches(config["model_type"], transformers.CONFIG_MAPPING.keys(), 1, 0.85)
             hint = f'Did you mean "{close[0]}"?' if close and close[0] != config["model_type"] else ""
             lines = (str(reason), hint or "A newer transformers, or an engine's own code, may have one.")
-            result.not_installed("unknown-architecture", *lines, file=CONFIG, key="model_type")
+            result.not_installed(Code.UNKNOWN_ARCHITECTURE, *lines, file=CONFIG, key="model_type")
         result.gap(f"{_UNCHECKED}. {reason}")
     except Exception as error:  # config classes and constructors reject settings with exceptions of every type
         stop_if_exhausted(error)
@@ -73,11 +78,11 @@ def _build(subject: Subject, result: CheckResult) -> None:
         if isinstance(error, ImportError) or config.get("auto_map"):
             # The checkpoint's own code may want other packages, or take settings that transformers' class does not.
             result.not_installed(
-                "cannot-build", f"The model cannot be built in this installation: {cause}", file=CONFIG
+                Code.CANNOT_BUILD, f"The model cannot be built in this installation: {cause}", file=CONFIG
             )
         else:
             message = f"transformers {transformers.__version__} cannot build a model from {CONFIG}: {cause}"
-            result.error("invalid-config", message, file=CONFIG, key=_key_named(config, cause))
+            result.error(Code.INVALID_CONFIG, message, file=CONFIG, key=_key_named(config, cause))
         result.gap(f"{_UNCHECKED}, since it could not be built.")
 
 
@@ -93,7 +98,7 @@ def _architectures(config: dict[str, Any], result: CheckResult) -> None:
     names, place = config.get("architectures"), {"file": CONFIG, "key": "architectures"}
     if not isinstance(names, list) or not names:
         result.warning(
-            "no-architectures", f"{CONFIG} has no `architectures` list, by which the engines pick a class.", **place
+            Code.NO_ARCHITECTURES, f"{CONFIG} has no `architectures` list, by which the engines pick a class.", **place
         )
         return
     if config.get("auto_map") or config["model_type"] not in transformers.CONFIG_MAPPING:
@@ -104,10 +109,10 @@ def _architectures(config: dict[str, Any], result: CheckResult) -> None:
     theirs = getattr(getattr(named, "config_class", None), "model_type", None)
     if named is None:
         message = f"transformers {transformers.__version__} has no class {names[0]}. An engine may have one."
-        result.not_installed("unknown-architecture", message, **place)
+        result.not_installed(Code.UNKNOWN_ARCHITECTURE, message, **place)
     elif theirs and theirs not in (value for key, value in leaves(config) if key.endswith("model_type")):
         result.warning(
-            "architecture-mismatch",
+            Code.ARCHITECTURE_MISMATCH,
             f'`architectures` names {names[0]}, a "{theirs}" class, but `model_type` is "{config["model_type"]}".',
             "transformers goes by the type and the engines by the class, so they may build different models.",
             **place,
@@ -119,7 +124,7 @@ def _remote_files(subject: Subject, file: str, result: CheckResult) -> None:
     if absent:
         report = result.error if subject.trust_remote_code else result.warning
         report(
-            "missing-remote-code",
+            Code.MISSING_REMOTE_CODE,
             f"`auto_map` in {file} names code that the checkpoint lacks: {wording.some(absent)}.",
             "Copy it from the original model, or remove `auto_map`.",
             file=file,

@@ -12,6 +12,7 @@ from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.layers import DRAFT_COUNT, TOWER, layer_count, text_layers, text_path, text_section, text_stack
 from difftest.checkpoint.patterns import filled, in_order, numbers, pattern
 from difftest.checkpoint.safetensors_file import TensorHeader
+from difftest.findings import Code
 
 _EMBEDDINGS = re.compile(r"(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|embeddings)\.weight$")
 
@@ -46,9 +47,9 @@ def _layers(subject: Subject, names: list[str], result: CheckResult) -> None:
         # A hole is a loss in any architecture. An unknown one may count its layers in some other way.
         report = result.error if absent[0] < max(stored) or key else result.warning
         lacking = f"{summary}: there is nothing of {wording.tensors(stack)}."
-        report("missing-tensor", lacking, file=CONFIG, key=key, location=stack[0], layer=absent[0])
+        report(Code.MISSING_TENSOR, lacking, file=CONFIG, key=key, location=stack[0], layer=absent[0])
     elif max(stored) >= count + drafts:
-        result.warning("unexpected-tensor", f"{summary}.", file=CONFIG, key=key)
+        result.warning(Code.UNEXPECTED_TENSOR, f"{summary}.", file=CONFIG, key=key)
 
 
 def _experts(names: list[str], result: CheckResult) -> None:
@@ -68,7 +69,7 @@ def _experts(names: list[str], result: CheckResult) -> None:
     )
     if absent:
         message = f"Other experts of the same layer have these tensors, which are missing: {wording.tensors(absent)}."
-        result.error("missing-tensor", message, location=absent[0], layer=numbers(absent[0])[0])
+        result.error(Code.MISSING_TENSOR, message, location=absent[0], layer=numbers(absent[0])[0])
 
 
 def _embeddings(subject: Subject, result: CheckResult) -> None:
@@ -78,7 +79,7 @@ def _embeddings(subject: Subject, result: CheckResult) -> None:
             stated = text_section(config).get(key)
             if type(stated) is int and stated != size:
                 result.warning(
-                    "config-mismatch",
+                    Code.CONFIG_MISMATCH,
                     f"{name} implies {key} {size} and the config gives {stated}.",
                     file=CONFIG,
                     key=".".join((*text_path(config), key)),

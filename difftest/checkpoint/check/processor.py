@@ -15,6 +15,7 @@ from difftest.checkpoint.check.tokenizer import has_class, token_ids
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.keys import leaves
+from difftest.findings import Code
 
 IMAGES, WHOLE = "preprocessor_config.json", "processor_config.json"
 _TOWER_SECTION = re.compile(r"^((vision|visual|vit|image|audio)\w*_config|visual)$")
@@ -39,7 +40,7 @@ def check_processor(subject: Subject, result: CheckResult) -> None:
         name = names[0] if isinstance(names, list) and names else contents.config.get("model_type")
         lacks = f"{WHOLE} sets up no image processor" if WHOLE in contents.files else f"no {WHOLE}"
         result.error(
-            "missing-processor",
+            Code.MISSING_PROCESSOR,
             f"{name} is a multimodal architecture ({evidence}), but the checkpoint has no processor files: "
             f"no {IMAGES}, and {lacks}.",
             "AutoProcessor then fails, or returns the bare tokenizer, which an engine takes for the processor.",
@@ -75,7 +76,7 @@ def _classes(contents: Contents, file: str, result: CheckResult) -> None:
     for key, name in settings.items():
         if key.endswith(("processor_class", "processor_type", "extractor_type")) and name and not has_class(str(name)):
             message = f'`{key}` is "{name}", which transformers {transformers.__version__} does not have.'
-            result.not_installed("unknown-processor-class", message, file=file, key=key)
+            result.not_installed(Code.UNKNOWN_PROCESSOR_CLASS, message, file=file, key=key)
 
 
 def _grid(contents: Contents, file: str, config: Any, result: CheckResult) -> None:
@@ -87,7 +88,7 @@ def _grid(contents: Contents, file: str, config: Any, result: CheckResult) -> No
         merged = type(theirs) is int and name == "patch_size" and value == theirs * _merge(config)
         if type(value) is int and type(theirs) is int and value != theirs and not merged:
             result.error(
-                "processor-mismatch",
+                Code.PROCESSOR_MISMATCH,
                 f"`{key}` in {file} is {value}, but the vision tower is built with {_SAME_AS[name]} {theirs}.",
                 f"Fix: {wording.edit(key, theirs, True)} in {file}.",
                 file=file,
@@ -109,7 +110,7 @@ def _placeholder(contents: Contents, result: CheckResult) -> None:
     token = contents.json(WHOLE).get("image_token")
     if isinstance(token, str) and token in ids and ids[token] != stated:
         result.error(
-            "image-token-mismatch",
+            Code.IMAGE_TOKEN_MISMATCH,
             f"The processor marks an image with {wording.value(token)}, id {ids[token]}, but `{key}` is {stated}.",
             f"Fix: {wording.edit(key, ids[token], True)} in {CONFIG}.",
             file=CONFIG,
@@ -117,4 +118,4 @@ def _placeholder(contents: Contents, result: CheckResult) -> None:
         )
     elif stated not in added.values():
         message = f"`{key}` is {stated}, which is not one of the tokenizer's added tokens."
-        result.warning("image-token-mismatch", message, file=CONFIG, key=key)
+        result.warning(Code.IMAGE_TOKEN_MISMATCH, message, file=CONFIG, key=key)

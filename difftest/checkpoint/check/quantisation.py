@@ -24,6 +24,7 @@ from difftest.checkpoint.schemes import (
     quantization_config,
     scheme_for,
 )
+from difftest.findings import Code
 
 _OWN_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
@@ -38,11 +39,11 @@ def check_quantisation(subject: Subject, result: CheckResult) -> None:
     method, place = method_of(settings), {"file": CONFIG, "key": f"{key}.quant_method"}
     result.checked += 1
     if method is None:
-        result.error("invalid-quantisation", f"`{key}` has no `quant_method`, so no loader can use it.", **place)
+        result.error(Code.INVALID_QUANTISATION, f"`{key}` has no `quant_method`, so no loader can use it.", **place)
     elif method not in (*MODELLED, *ESTABLISHED):
         floats = subject.weights and not coded and not any(stored.foreign for stored in subject.weights.values())
         result.not_installed(
-            "unknown-quant-method",
+            Code.UNKNOWN_QUANT_METHOD,
             f'`quant_method` is "{method}", which is not an established method.',
             "transformers passes over an unknown method, and an engine refuses it unless a plugin adds it.",
             f"Every stored weight is a float. If that is meant, remove `{key}`." if floats else "",
@@ -71,7 +72,7 @@ def _undescribed(subject: Subject, coded: set[str], result: CheckResult) -> None
         result.gap(f"The quantisation is described in {own[0]}, which was not held against the tensors.")
         return
     (result.error if subject.blueprint else result.warning)(
-        "quantisation-mismatch",
+        Code.QUANTISATION_MISMATCH,
         f"{CONFIG} has no `quantization_config`, but the files hold {wording.count(len(coded), 'quantised weight')}: "
         f"{wording.tensors(coded)}.",
         "They would be skipped, or read as floats without their scales. Fix: restore `quantization_config`.",
@@ -85,7 +86,7 @@ def _layouts(subject: Subject, key: str, settings: dict[str, Any], coded: set[st
     if not coded and scheme_for(settings, ()) is not None:
         if all(stored.parts and not stored.foreign for stored in subject.weights.values()) and not _strays(subject):
             message = f'`{key}` says "{method_of(settings)}", but every stored weight is a plain float.'
-            result.error("quantisation-mismatch", message, f"Fix: remove `{key}`.", file=CONFIG, key=key)
+            result.error(Code.QUANTISATION_MISMATCH, message, f"Fix: remove `{key}`.", file=CONFIG, key=key)
         return
     if subject.blueprint is None:
         result.gap("Quantised weights were not measured, since the architecture could not be built.")
@@ -101,7 +102,7 @@ def _layouts(subject: Subject, key: str, settings: dict[str, Any], coded: set[st
     for problem, names in list(problems.items())[:8]:
         first, dotted = in_order(names)[0], f"{key}.{problem.key}"
         result.error(
-            "quantisation-mismatch",
+            Code.QUANTISATION_MISMATCH,
             f"The weights of {wording.count(len(names), 'module')} {problem.what}: "
             f"{wording.tensors(name.removesuffix('.weight') for name in names)}.",
             "" if problem.implied is None else f"Fix: {wording.edit(dotted, problem.implied, True)} in {CONFIG}.",

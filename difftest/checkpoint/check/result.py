@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from difftest.errors import ExitCode
-from difftest.findings import Finding, Gap, Stage
+from difftest.findings import Code, Finding, Gap, Stage
 
 
 @dataclass
@@ -22,20 +22,20 @@ class CheckResult:
             return ExitCode.DIVERGED
         return ExitCode.OK if self.checked else ExitCode.COULD_NOT_TEST
 
-    def error(self, code: str, *lines: str, **place: Any) -> None:
+    def error(self, code: Code, *lines: str, **place: Any) -> None:
         """``place`` is any of ``file``, ``key``, ``location`` and ``layer``."""
         self._add(code, lines, severity="error", at_fault="checkpoint", **place)
 
-    def warning(self, code: str, *lines: str, **place: Any) -> None:
+    def warning(self, code: Code, *lines: str, **place: Any) -> None:
         self._add(code, lines, **{"severity": "warning", "at_fault": "checkpoint", **place})
 
-    def not_installed(self, code: str, *lines: str, **place: Any) -> None:
+    def not_installed(self, code: Code, *lines: str, **place: Any) -> None:
         """Something that another installation may have, so that nobody is at fault yet."""
         self.warning(code, *lines, at_fault="unknown", **place)
 
     def gap(self, reason: str, location: str | None = None) -> None:
         self.gaps.append(Gap(stage=Stage.CHECKPOINT, location=location, reason=reason))
 
-    def _add(self, code: str, lines: tuple[str, ...], **fields: Any) -> None:
+    def _add(self, code: Code, lines: tuple[str, ...], **fields: Any) -> None:
         message = "\n".join(line for line in lines if line)
         self.findings.append(Finding(code=code, stage=Stage.CHECKPOINT, message=message, **fields))

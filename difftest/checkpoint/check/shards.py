@@ -9,6 +9,7 @@ from difftest.checkpoint.check.result import CheckResult
 from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import INDEX, SINGLE, pickle_names
+from difftest.findings import Code
 
 
 def check_shards(subject: Subject, result: CheckResult) -> None:
@@ -20,7 +21,7 @@ def check_shards(subject: Subject, result: CheckResult) -> None:
         _index(contents, result)
     elif contents.shards and SINGLE not in contents.shards:
         result.error(
-            "missing-index",
+            Code.MISSING_INDEX,
             f"The weights are in {wording.some(contents.shards)}, but there is no {INDEX}.",
             f"transformers finds weights only through that index, or in {SINGLE}.",
             file=INDEX,
@@ -28,7 +29,7 @@ def check_shards(subject: Subject, result: CheckResult) -> None:
     elif not contents.shards and pickle_names(contents.files):
         result.gap("The weights are pickled .bin files, which have no headers, so no tensor was checked.")
     elif not contents.shards:
-        result.error("missing-weights", f"There is no {SINGLE}, no {INDEX} and no .bin weights.", file=SINGLE)
+        result.error(Code.MISSING_WEIGHTS, f"There is no {SINGLE}, no {INDEX} and no .bin weights.", file=SINGLE)
     _duplicates(contents, result)
 
 
@@ -41,7 +42,9 @@ def _damage(contents: Contents, result: CheckResult) -> None:
             code,
             f"{first} {contents.damage[first]}.",
             f"The same kind of fault is in {wording.some(others)}." if others else "",
-            "Run `git lfs pull` in the checkpoint's folder." if code == "lfs-pointer" else "Download or save it again.",
+            "Run `git lfs pull` in the checkpoint's folder."
+            if code == Code.LFS_POINTER
+            else "Download or save it again.",
             file=first,
         )
 
@@ -49,12 +52,12 @@ def _damage(contents: Contents, result: CheckResult) -> None:
 def _index(contents: Contents, result: CheckResult) -> None:
     if not contents.index:
         problem = contents.json_problem(INDEX) or "has no `weight_map` from tensor names to files in this folder"
-        result.error("invalid-index", f"{INDEX} {problem}.", file=INDEX, key="weight_map")
+        result.error(Code.INVALID_INDEX, f"{INDEX} {problem}.", file=INDEX, key="weight_map")
         return
     if absent := sorted(set(contents.index.values()) - set(contents.files)):
         stale = SINGLE in contents.shards and SINGLE not in contents.index.values()
         result.error(
-            "missing-shard",
+            Code.MISSING_SHARD,
             f"{INDEX} names {wording.count(len(absent), 'file')} that the checkpoint lacks: {wording.some(absent)}.",
             f"The weights are in {SINGLE}, so delete the index." if stale else "Download or upload what is missing.",
             file=absent[0],
@@ -65,7 +68,7 @@ def _index(contents: Contents, result: CheckResult) -> None:
         first = astray[0]
         found = f"it is in {contents.tensors[first].file}" if first in contents.tensors else "no shard holds it"
         result.error(
-            "index-mismatch",
+            Code.INDEX_MISMATCH,
             f"{INDEX} lists {wording.count(len(astray), 'tensor')} in the wrong file: {wording.tensors(astray)}.",
             f"It puts {first} in {contents.index[first]}, but {found}. Write the index again from the shards.",
             file=INDEX,
@@ -74,7 +77,7 @@ def _index(contents: Contents, result: CheckResult) -> None:
         )
     if not absent and (unlisted := [name for name in contents.tensors if name not in contents.index]):
         result.warning(
-            "index-mismatch",
+            Code.INDEX_MISMATCH,
             f"{INDEX} leaves out {wording.count(len(unlisted), 'stored tensor')}: {wording.tensors(unlisted)}.",
             file=INDEX,
             key="weight_map",
@@ -82,7 +85,7 @@ def _index(contents: Contents, result: CheckResult) -> None:
         )
     shard_like = [file for file in contents.files if file.startswith("model-") and file.endswith(".safetensors")]
     if stray := [file for file in shard_like if file not in contents.index.values()]:
-        result.warning("unlisted-shard", f"{INDEX} does not name {wording.some(stray)}.", file=stray[0])
+        result.warning(Code.UNLISTED_SHARD, f"{INDEX} does not name {wording.some(stray)}.", file=stray[0])
 
 
 def _duplicates(contents: Contents, result: CheckResult) -> None:
@@ -92,7 +95,7 @@ def _duplicates(contents: Contents, result: CheckResult) -> None:
     if twice:
         first = next(iter(twice))
         result.warning(
-            "duplicate-tensor",
+            Code.DUPLICATE_TENSOR,
             f"Stored in more than one shard: {wording.tensors(twice)}.",
             f"{first} is in {twice[first]} and {contents.tensors[first].file}. Which copy wins depends on the loader.",
             file=twice[first],

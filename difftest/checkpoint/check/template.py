@@ -12,6 +12,7 @@ from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.check.tokenizer import SETTINGS, special_token
 from difftest.checkpoint.contents import Contents
 from difftest.errors import stop_if_exhausted
+from difftest.findings import Code
 
 _OWN_FILE = "chat_template.jinja"
 _QUESTION = "Where is the harbour?"
@@ -26,7 +27,7 @@ def check_template(subject: Subject, result: CheckResult) -> None:
     place = {"file": file, "key": None if file == _OWN_FILE else "chat_template"}
     if rivals := [other for other, text in found.items() if text.strip() != template.strip()]:
         message = f"{file} and {rivals[0]} hold different chat templates. Which is used depends on the loader."
-        result.warning("template-conflict", message, **place)
+        result.warning(Code.TEMPLATE_CONFLICT, message, **place)
     try:
         # transformers adds its own tags and filters to Jinja's sandbox, and offers no public way to only compile.
         compiled = chat_template_utils._compile_jinja_template(template)
@@ -34,11 +35,13 @@ def check_template(subject: Subject, result: CheckResult) -> None:
         if not hasattr(error, "lineno"):
             raise
         result.error(
-            "invalid-template", f"The chat template in {file} does not compile: line {error.lineno}: {error}", **place
+            Code.INVALID_TEMPLATE,
+            f"The chat template in {file} does not compile: line {error.lineno}: {error}",
+            **place,
         )
         return
     if problem := _rendering_problem(compiled, subject.contents):
-        result.warning("invalid-template", f"Given one user message, the chat template in {file} {problem}", **place)
+        result.warning(Code.INVALID_TEMPLATE, f"Given one user message, the chat template in {file} {problem}", **place)
 
 
 def templates(contents: Contents) -> dict[str, str]:

@@ -19,6 +19,7 @@ from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.layers import TOWER, text_layers
 from difftest.checkpoint.patterns import in_order
 from difftest.checkpoint.schemes import has_own_layout, weight_of
+from difftest.findings import Code
 
 _AT_RANDOM = "transformers fills a missing parameter at random and carries on; an engine may leave it unwritten."
 
@@ -82,7 +83,7 @@ class _Report:
             how += " the start of their names"
         spared = breaks(rename, before)
         self.result.error(
-            "renamed-tensors",
+            Code.RENAMED_TENSORS,
             f"{type(self.blueprint.model).__name__} does not load {wording.count(len(parts), 'tensor')}, "
             f"because it wants other names: {old} should be {new}.",
             f"Fix: {how}.",
@@ -100,7 +101,7 @@ class _Report:
         name, change = fix.key.rpartition(".")[2], wording.edit(fix.key, fix.value, fix.stated)
         if name == "tie_word_embeddings" and by_kind["missing"]:
             self.result.error(
-                "missing-tensor",
+                Code.MISSING_TENSOR,
                 f"{first} is not stored, and the config does not tie it to the embeddings. {_AT_RANDOM}",
                 f"Fix: save it. Or, if the model was trained with a tied head, {change} in {CONFIG}.",
                 **place,
@@ -108,7 +109,7 @@ class _Report:
             return
         theirs = f"{'gives' if fix.stated else 'implies'} {wording.value(fix.was)}"
         self.result.error(
-            "config-mismatch",
+            Code.CONFIG_MISMATCH,
             f"The tensors imply {name} {wording.value(fix.value)} and the config "
             f"{theirs if fix.stated or fix.was is not None else 'leaves it unset'}.",
             self._shapes(by_kind["misshapen"], fix.before) if by_kind["misshapen"] else "",
@@ -127,7 +128,7 @@ class _Report:
             first = in_order(names)[0]
             flipped = self.weights[first].shape == (self.fit.placed[first].shape or ())[::-1]
             cause = f"{first} looks transposed." if flipped else "No single config value accounts for it."
-            self.result.error("misshapen-tensor", self._shapes(names, self.fit), cause, **self._place(first))
+            self.result.error(Code.MISSHAPEN_TENSOR, self._shapes(names, self.fit), cause, **self._place(first))
 
     def encoded(self) -> None:
         """Weights stored as something else, under names that no loader here reads."""
@@ -145,7 +146,7 @@ class _Report:
             parts = [header for name in names for header in self.weights[name].parts.values()]
             plain = len(endings) == 1 and parts[0].shape == self.fit.placed[names[0]].shape and "F" in parts[0].dtype
             self.result.error(
-                "renamed-tensors" if plain else "unknown-weight-format",
+                Code.RENAMED_TENSORS if plain else Code.UNKNOWN_WEIGHT_FORMAT,
                 f"The files hold {wording.count(len(names), 'weight')} as {spelled} in place of `.weight`: "
                 f"{wording.tensors(name.removesuffix('.weight') for name in names)}.",
                 f"transformers skips {wording.count(len(parts), 'such tensor')} and fills the weights at random.",
@@ -161,10 +162,12 @@ class _Report:
         tower = [name for name, place in self.fit.missing.items() if self.blueprint.in_tower(place.parameter)]
         if text := in_order(self.fit.missing.keys() - set(tower)):
             lacks = f"The checkpoint lacks {wording.count(len(text), 'tensor')}: {wording.tensors(text)}."
-            self.result.error("missing-tensor", lacks, _AT_RANDOM, "Fix: save it again, whole.", **self._place(text[0]))
+            self.result.error(
+                Code.MISSING_TENSOR, lacks, _AT_RANDOM, "Fix: save it again, whole.", **self._place(text[0])
+            )
         if tower and not self.subject.text_only:
             self.result.error(
-                "missing-tensor",
+                Code.MISSING_TENSOR,
                 f"The checkpoint lacks {wording.count(len(tower), 'tensor')} outside the text model: "
                 f"{wording.tensors(tower)}.",
                 "Fix: copy them from the original model, or use it for text alone, with `modalities: [text]`.",
@@ -177,7 +180,7 @@ class _Report:
         for report, in_tower in ((self.result.error, False), (self.result.warning, True)):
             if names := in_order(part for part in parts if bool(TOWER.search(part)) == in_tower):
                 report(
-                    "unexpected-tensor",
+                    Code.UNEXPECTED_TENSOR,
                     f"{type(self.blueprint.model).__name__} has no parameter for "
                     f"{wording.count(len(names), 'stored tensor')}: {wording.tensors(names)}.",
                     "transformers skips them; an engine may skip them or refuse to start.",
@@ -197,7 +200,7 @@ class _Report:
             self.result.gap("The head is tied and also stored. Headers cannot show whether the two are equal.", own)
         elif stored and own not in stored:
             self.result.warning(
-                "tied-head",
+                Code.TIED_HEAD,
                 f"The head is tied, and only {stored.pop()} is stored.",
                 "An engine that skips a tied head gets no embeddings.",
                 f"Fix: store it as {own}.",

@@ -14,6 +14,7 @@ from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.layers import text_path, text_section
+from difftest.findings import Code
 
 SETTINGS, VOCABULARY, GENERATION = "tokenizer_config.json", "tokenizer.json", "generation_config.json"
 _HOLDS_TOKENS = re.compile(r"^(tokenizer|tekken|vocab)\.json$|^vocab\.txt$|\.(model|tiktoken|spm)$|^tokenizer\.model")
@@ -26,14 +27,14 @@ def check_tokenizer(subject: Subject, result: CheckResult) -> None:
         # A tokenizer that is code, or works on bare bytes, needs no vocabulary file.
         own = contents.json(SETTINGS).get("auto_map") or "Byt" in str(contents.json(SETTINGS).get("tokenizer_class"))
         (result.warning if own else result.error)(
-            "missing-tokenizer",
+            Code.MISSING_TOKENIZER,
             f"There is no {VOCABULARY}, and no other vocabulary file. Copy the tokenizer from the original model.",
             file=VOCABULARY,
         )
         return
     if contents.json(VOCABULARY) and not isinstance(contents.json(VOCABULARY).get("model"), dict):
         result.error(
-            "invalid-tokenizer", f"{VOCABULARY} has no `model`, so no vocabulary.", file=VOCABULARY, key="model"
+            Code.INVALID_TOKENIZER, f"{VOCABULARY} has no `model`, so no vocabulary.", file=VOCABULARY, key="model"
         )
         return
     ordinary, added = token_ids(contents)
@@ -74,7 +75,7 @@ def _class(contents: Contents, result: CheckResult) -> None:
         if name and not contents.json(SETTINGS).get("auto_map") and not has_class(str(name)):
             generic = "Fix: use a transformers that has it, or set `tokenizer_class` to PreTrainedTokenizerFast."
             result.not_installed(
-                "unknown-tokenizer-class",
+                Code.UNKNOWN_TOKENIZER_CLASS,
                 f'`tokenizer_class` is "{name}", which transformers {transformers.__version__} does not have.',
                 "Some releases fall back to a generic tokenizer, and others refuse to load.",
                 generic if VOCABULARY in contents.files else "",
@@ -99,7 +100,7 @@ def _range(contents: Contents, ordinary: dict[str, int], added: dict[str, int], 
         template = str(contents.json(SETTINGS).get("chat_template", "")) + _text(contents, "chat_template.jinja")
         used = any(token not in added or token in essential or token in template for token in beyond)
         (result.error if used else result.warning)(
-            "vocabulary-mismatch",
+            Code.VOCABULARY_MISMATCH,
             f"The tokenizer has ids up to {max(beyond.values())}, but the embeddings have {rows} rows.",
             f"Out of range: {wording.some([wording.value(token) for token in beyond])}.",
             "Fix: resize the embeddings, or use the tokenizer that the model was trained with.",
@@ -108,7 +109,7 @@ def _range(contents: Contents, ordinary: dict[str, int], added: dict[str, int], 
     for file, key, ids in _stated_ids(contents, ("bos_token_id", "eos_token_id")):
         if outside := [index for index in ids if index >= rows]:
             message = f"`{key}` in {file} is {outside[0]}, but the embeddings have {rows} rows."
-            result.warning("token-id-out-of-range", message, file=file, key=key)
+            result.warning(Code.TOKEN_ID_OUT_OF_RANGE, message, file=file, key=key)
 
 
 def _end_of_text(contents: Contents, ids: dict[str, int], result: CheckResult) -> None:
@@ -116,11 +117,11 @@ def _end_of_text(contents: Contents, ids: dict[str, int], result: CheckResult) -
     stated = _stated_ids(contents, ("eos_token_id",))
     if token is not None and token not in ids:
         message = f"`eos_token` is {wording.value(token)}, which is not in the vocabulary."
-        result.warning("eos-mismatch", message, file=SETTINGS, key="eos_token")
+        result.warning(Code.EOS_MISMATCH, message, file=SETTINGS, key="eos_token")
     elif token is not None and stated and all(ids[token] not in theirs for _, _, theirs in stated):
         file, key, theirs = stated[0]
         result.warning(
-            "eos-mismatch",
+            Code.EOS_MISMATCH,
             f"The tokenizer ends text with {wording.value(token)}, id {ids[token]}, but `{key}` in {file} is "
             f"{wording.some(list(map(str, theirs)))}.",
             "Generation may stop in one runtime and run on in another.",

@@ -107,7 +107,7 @@ def _finding(evidence: Evidence, items: list[Weighed], effects: list[Finding], m
     source = wording.source_of(pair, evidence.config, bool(point and point.tower))
     # A cache row can differ at a position where the module's output cannot.
     shown = min(effects, key=lambda effect: effect.stage is Stage.CACHE, default=None)
-    built = [f"Built by {aligned.classes[pair.point]}" for aligned in evidence.aligned if pair.point in aligned.classes]
+    built_by = evidence.built_by(pair.point)
     headline = wording.headline(pair, [item.pair.holder for item in items], source)
     return Finding(
         code=pair.setting.value,
@@ -121,7 +121,10 @@ def _finding(evidence: Evidence, items: list[Weighed], effects: list[Finding], m
         phase=shown.phase if shown else None,
         input=shown.input if shown else None,
         position=shown.position if shown else None,
-        message="\n".join([headline, *more, _consequence(items[0], shown), *built[:1]]),
+        message="\n".join([headline, *more, _consequence(items[0], shown)])
+        + (f"\nBuilt by {built_by}" if built_by else ""),
+        built_by=built_by,
+        quotes_input=shown is not None,
     )
 
 

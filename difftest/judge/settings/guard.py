@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from difftest.findings import Finding, Stage
+from difftest.findings import Code, Finding, Stage
 from difftest.judge import activations, rule
 from difftest.judge.evidence import Evidence
 from difftest.judge.series import Scored
@@ -74,9 +74,9 @@ class Guard:
 def _can_follow(finding: Finding, pair: Pair, seen_at: str, *, left_out: bool) -> bool:
     if finding.stage is Stage.CACHE:
         return finding.location == pair.point and pair.setting in _REACH_THE_CACHE
-    if finding.code == "between-modules" and not left_out:  # what is left out lies between the modules that stay
+    if finding.code == Code.BETWEEN_MODULES and not left_out:  # what is left out lies between the modules that stay
         return False
-    at_its_output = finding.location == seen_at and finding.code not in ("tolerance", "vocabulary")
+    at_its_output = finding.location == seen_at and finding.code not in (Code.TOLERANCE, Code.VOCABULARY)
     return at_its_output and (finding.position is None or finding.position >= onset(pair))
 
 

@@ -18,7 +18,7 @@ from difftest.observe import crash_dump
 from difftest.trace import records
 from difftest.trace.capture import Crash
 
-OUT_OF_MEMORY = "The machine ran out of memory, and the engine was killed."
+_OUT_OF_MEMORY = "The machine ran out of memory, and the engine was killed."
 
 _ANSWER_SECONDS = 3.0
 _EXCEPTION_LINE = re.compile(r"^(?:[\w.]+\.)?(\w*(?:Error|Exception)\b.*)$", re.MULTILINE)
@@ -58,8 +58,9 @@ class PostMortem:
         noted = self._noted()
         fatal = {pid: found[1] for pid in noted if (found := _FATAL.search(self._stack(pid)))}
         if not fatal and _memory_kills() > self._memory_kills:
-            return Crash(kind="could-not-test", exception=OUT_OF_MEMORY)
+            return Crash(kind="could-not-test", exception=_OUT_OF_MEMORY, cause="out-of-memory")
         suspects = [*fatal] or [pid for pid in noted if not _is_alive(pid)]
+        logged = None
         if fatal:
             exception = f"The engine's process died of a fatal signal: {fatal[suspects[0]]}."
         elif code is not None and session in suspects:
@@ -70,9 +71,10 @@ class PostMortem:
         elif suspects or code is None:
             exception = "The process that ran the engine's model ended without an exception."
         else:
-            cause = last_exception(self._log)
-            exception = f"The engine's process {_ending(code)}." + (f" Its log ends with: {cause}" if cause else "")
-        return replace(self._whereabouts(suspects), kind="killed", exception=exception)
+            logged = last_exception(self._log)
+            exception = f"The engine's process {_ending(code)}." + (f" Its log ends with: {logged}" if logged else "")
+        name = found[0] if (found := re.match(r"\w*(Error|Exception)\b", logged or "")) else None
+        return replace(self._whereabouts(suspects), kind="killed", exception=exception, exception_type=name)
 
     def close(self) -> None:
         """The stacks go to the log, where the user looks."""
