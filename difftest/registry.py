@@ -1,10 +1,13 @@
-"""Code that runs inside an engine's interpreter. It imports only the standard library and what the engine has."""
+"""What difftest knows about each engine without importing it: how to install it, start it and read its arguments."""
 
-ADAPTERS = {
-    "hf": "difftest.engines.hf.adapter:TransformersAdapter",
-    "vllm": "difftest.engines.vllm.adapter:VllmAdapter",
-    "sglang": "difftest.engines.sglang.adapter:SglangAdapter",
-}
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+
+DEFAULT_ENGINES = ("vllm", "sglang")
+TRACE_VARIABLE = "DIFFTEST_TRACE"
+"""The environment variable that gives the capture's root folder to every process of an engine."""
+REFERENCE_JOBS = "difftest.reference.jobs"
 
 PLUGINS = {
     "vllm.platform_plugins": {"difftest_cpu": "difftest.engines.vllm.cpu:platform_plugin"},
@@ -14,5 +17,83 @@ PLUGINS = {
 }
 """Entry points that only difftest's own workers see, so that hooks reach the processes that an engine spawns."""
 
-TRACE_VARIABLE = "DIFFTEST_TRACE"
-"""Names the capture's root folder to every process of a started engine."""
+# Kernels that only a GPU can run. The engines import and run without them, and some have no wheel for other machines.
+_SHARED_KERNELS = (
+    "flashinfer-cubin",
+    "flashinfer-python",
+    "humming-kernels",
+    "nvidia-cutlass-dsl",
+    "quack-kernels",
+    "tilelang",
+)
+_VLLM_KERNELS = (*_SHARED_KERNELS, "nvidia-cudnn-frontend", "pynvvideocodec", "tokenspeed-mla")
+_SGLANG_KERNELS = (
+    *_SHARED_KERNELS,
+    "nvidia-mathdx",
+    "nvshmem4py-cu13",
+    "sgl-deep-ep",
+    "sgl-deep-gemm",
+    "sgl-deepseek-recipe",
+    "sgl-fa3",
+    "sgl-flash-mla",
+    "sgl-kernel",
+    "sglang-kernel",
+    "tml-renderers",
+    "torch-memory-saver",
+)
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    distribution: str
+    adapter: str = ""
+    """``module:class``"""
+    default_version: str | None = None
+    companions: tuple[str, ...] = ()
+    """Packages to install beside the engine, which does not require them itself."""
+    gpu_only: tuple[str, ...] = ()
+    gigabytes: tuple[int, int] | None = None
+    """The size of its environment, without a GPU and with one."""
+    preloads: tuple[str, ...] = ()
+    """Modules that its worker imports before it forks."""
+
+
+# SmolVLM's processor imports num2words, and no engine asks for it.
+ENGINES = {
+    "vllm": EngineSpec(
+        "vllm", "difftest.engines.vllm.adapter:VllmAdapter", "0.35.0", ("num2words",), _VLLM_KERNELS, (8, 11)
+    ),
+    "sglang": EngineSpec(
+        "sglang", "difftest.engines.sglang.adapter:SglangAdapter", "1.0.1", ("num2words",), _SGLANG_KERNELS, (8, 12)
+    ),
+    "hf": EngineSpec(
+        "transformers",
+        "difftest.engines.hf.adapter:TransformersAdapter",
+        companions=("accelerate", "num2words", "numpy", "pillow", "safetensors", "torch", "torchvision"),
+        gigabytes=(7, 7),
+        preloads=(REFERENCE_JOBS, "difftest.checkpoint.check.sequence", "difftest.checkpoint.tiny.fresh"),
+    ),
+}
+
+ARGUMENTS = {
+    "context_length": ("max_model_len", "context_length"),
+    "tensor": ("tensor_parallel_size", "tp_size"),
+    "pipeline": ("pipeline_parallel_size", "pp_size"),
+    "data": ("data_parallel_size", "dp_size"),
+}
+"""The engine arguments that the driver reads, as vLLM and as SGLang spell them. Other engines may use either."""
+
+
+def spec(engine: str) -> EngineSpec:
+    return ENGINES.get(engine) or _registered().get(engine) or EngineSpec(engine)
+
+
+def known_engines() -> dict[str, str]:
+    """Return each engine's name, keyed by its spellings in lower case."""
+    return {name.lower(): name for name in (*_registered(), *ENGINES)} | {"transformers": "hf"}
+
+
+@cache
+def _registered() -> dict[str, EngineSpec]:
+    """Return the engines that other packages add through an entry point."""
+    return {entry.name: EngineSpec(entry.name, entry.value) for entry in entry_points(group="difftest.engines")}

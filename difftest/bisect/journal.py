@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -50,17 +50,12 @@ class Journal:
 
 def circumstances(case: Case, dtype: str | None, setup: Setup, checkpoint: Path) -> Any:
     """Part of every key: a probe counts again only if none of this has changed."""
-    files = [*_files(case, setup), *sorted(path for path in checkpoint.iterdir() if isinstance(case.model, str))]
+    named = case.model_copy(update={"engines": (setup,)}).files
+    named += [checkpoint] if isinstance(case.model, str) else []
+    files = [file for path in named for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
     # The first layers of a checkpoint are copied anew for each search, so their times say nothing.
     stamps = [_stamp(path, timed=case.layers is None or path.parent != checkpoint) for path in files]
     return [case.model_dump(mode="json", exclude={"engines", "tags", "expect"}), dtype, setup, stamps]
-
-
-def _files(case: Case, setup: Setup) -> Iterator[Path]:
-    yield from (Path(side.patch.rpartition(":")[0]) for side in (setup, case.reference) if side.patch)
-    yield from (image for given in case.inputs or () for image in given.images)
-    if isinstance(case.model, str) and Path(case.model).is_dir():
-        yield from sorted(Path(case.model).iterdir())
 
 
 def _stamp(path: Path, *, timed: bool) -> list[Any]:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from difftest import registry
 from difftest.bisect.answer import Outcome, Releases
 from difftest.bisect.runs import Runs, Wanted, in_words
 from difftest.case import Setup
-from difftest.environments import catalogue
 from difftest.environments.recipe import NEWEST_PYTHON
 from difftest.environments.uv_process import Uv
 from difftest.errors import BadUsage, CouldNotTest
@@ -77,7 +77,7 @@ def first_bad(versions: list[str], test: Callable[[str], Outcome]) -> list[str]:
 
 def between(engine: str, good: str, bad: str, log: Path) -> list[str]:
     """uv lists no releases, so its resolver is asked for the newest below each in turn. That honours its index."""
-    distribution, uv = catalogue.entry(engine).distribution, Uv(f"the releases of {engine}", log, lambda line: None)
+    distribution, uv = registry.spec(engine).distribution, Uv(f"the releases of {engine}", log, lambda line: None)
     python = "{}.{}".format(*min(sys.version_info[:2], NEWEST_PYTHON))
     options = ["--python", sys.executable, "--python-version", python, "--no-deps", "--no-header", "--no-annotate"]
     found: list[str] = []

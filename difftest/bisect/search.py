@@ -51,7 +51,7 @@ class Search:
     def _reference(self, setup: Setup) -> ReferenceClient | None:
         """None where `difftest run` would not start this engine either, and can say why."""
         gpus, case = devices.gpu_count(setup.env), self._case
-        if gpus < max(case.requires.gpus, self._require_gpu) or 0 < gpus < case.tensor_parallel:
+        if gpus < max(case.requires.gpus, self._require_gpu) or 0 < gpus < case.parallel.ranks:
             return None
         try:
             self._runner.resources.warm_up(case.reference)

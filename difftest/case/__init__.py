@@ -2,11 +2,10 @@
 
 from difftest.case.discovery import case_files, is_case_file, unique_names
 from difftest.case.load import load_case, load_targets
-from difftest.case.model import DEFAULT_ENGINES, Case, Expectation, Input, Requires, Setup, Tiny, Tolerance
+from difftest.case.model import Case, Expectation, Input, Requires, Setup, Tiny, Tolerance
 from difftest.case.overrides import Overrides
 
 __all__ = [
-    "DEFAULT_ENGINES",
     "Case",
     "Expectation",
     "Input",

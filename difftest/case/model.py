@@ -1,21 +1,47 @@
 """A case as the runner takes it: defaults and flags applied, and every path absolute."""
 
+import re
+from abc import abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
+from urllib.parse import unquote, urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from difftest.case import values
 from difftest.case.values import Natural, OneOrMany, Positive, Text
+from difftest.registry import ARGUMENTS, DEFAULT_ENGINES
+from difftest.trace.parallel import Parallel
 
-DEFAULT_ENGINES = ("vllm", "sglang")
+_FILE_URL = re.compile(r"file:///[^\s\[;]+")
+
+FileMap = Callable[[Path], Path]
 
 
 class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Setup(Frozen):
+class WithFiles(Frozen):
+    """A part of a case that names local files. A new key that holds a path belongs in `map_files`."""
+
+    @abstractmethod
+    def map_files(self, to: FileMap) -> Self:
+        """Return a copy in which each local file or folder is replaced with `to(path)`."""
+
+    @property
+    def files(self) -> list[Path]:
+        found: dict[Path, Path] = {}
+        self.map_files(lambda path: found.setdefault(path, path))
+        return list(found)
+
+
+def _map_model(model: Any, to: FileMap) -> Any:
+    return str(to(Path(model))) if isinstance(model, str) and Path(model).is_absolute() else model
+
+
+class Setup(WithFiles):
     """One engine, set up one way."""
 
     name: str
@@ -31,8 +57,27 @@ class Setup(Frozen):
     model: Text | None = None
     """For the reference only: the original that a quantised upload is held against."""
 
+    @property
+    def patch_file(self) -> Path | None:
+        return Path(self.patch.rpartition(":")[0]) if self.patch else None
 
-class Input(Frozen):
+    def argument(self, meaning: str) -> int | None:
+        """Return the positive number that `args` give for one of `registry.ARGUMENTS`."""
+        given = map(self.args.get, ARGUMENTS[meaning])
+        return next((value for value in given if type(value) is int and value > 0), None)
+
+    def map_files(self, to: FileMap) -> Self:
+        """An interpreter cannot be moved, so `python` stays as it is. So do paths in `args` and `env`."""
+        patch = self.patch_file and f"{to(self.patch_file)}:{str(self.patch).rpartition(':')[2]}"
+        packages = tuple(_FILE_URL.sub(lambda url: to(_path_of(url[0])).as_uri(), text) for text in self.packages)
+        return self.model_copy(update={"patch": patch, "packages": packages, "model": _map_model(self.model, to)})
+
+
+def _path_of(url: str) -> Path:
+    return Path(unquote(urlsplit(url).path))
+
+
+class Input(WithFiles):
     name: Text
     prompt: Text | None = None
     messages: values.Messages | None = None
@@ -45,6 +90,9 @@ class Input(Frozen):
         if [self.prompt, self.messages, self.token_ids].count(None) != 2:
             raise ValueError('an input needs exactly one of "prompt", "messages" and "token_ids".')
         return self
+
+    def map_files(self, to: FileMap) -> Self:
+        return self.model_copy(update={"images": tuple(map(to, self.images))})
 
 
 class Tiny(Frozen):
@@ -105,7 +153,7 @@ class Options(Frozen):
     trust_remote_code: bool = False
 
 
-class Case(Options):
+class Case(Options, WithFiles):
     name: str
     """Unique within a run, and safe in a file name."""
     source: Path | None = None
@@ -123,6 +171,25 @@ class Case(Options):
     @property
     def model_name(self) -> str:
         return f"tiny {self.model.tiny}" if isinstance(self.model, Tiny) else self.model
+
+    @property
+    def parallel(self) -> Parallel:
+        """The sizes that the case's own keys ask for."""
+        return Parallel(tensor=self.tensor_parallel)
+
+    def gpus_needed(self, setup: Setup) -> int:
+        """Count the GPUs that `setup` takes on a machine that has some. Parallel sizes in its `args` count too."""
+        sizes = {kind: setup.argument(kind) or size for kind, size in vars(self.parallel).items()}
+        return max(self.requires.gpus, self.parallel.ranks, Parallel(**sizes).ranks)
+
+    def map_setups(self, change: Callable[[Setup], Setup]) -> Self:
+        engines = self.engines and tuple(map(change, self.engines))
+        return self.model_copy(update={"engines": engines, "reference": change(self.reference)})
+
+    def map_files(self, to: FileMap) -> Self:
+        inputs = self.inputs and tuple(given.map_files(to) for given in self.inputs)
+        moved = self.map_setups(lambda setup: setup.map_files(to))
+        return moved.model_copy(update={"model": _map_model(self.model, to), "inputs": inputs})
 
     def run_id(self, dtype: str | None) -> str:
         return f"{self.name}-{dtype}" if dtype else self.name

@@ -11,9 +11,10 @@ from difftest.case.document import parse_yaml
 from difftest.case.inputs import Entry, build_inputs, file_entries
 from difftest.case.model import Case, Setup
 from difftest.case.place import Place
-from difftest.case.setups import REFERENCE, known_engines, read_engines, setup_name
+from difftest.case.setups import REFERENCE, read_engines, setup_name
 from difftest.case.text_file import shown
 from difftest.case.wording import quote, unknown
+from difftest.registry import known_engines
 
 _PLAIN_FLAGS = {
     "dtype": "--dtype",

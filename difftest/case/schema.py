@@ -8,6 +8,7 @@ from difftest.case.case_file import FORMAT
 from difftest.case.model import Expectation, Input, Options, Requires, Setup, Tiny, Tolerance
 from difftest.case.values import PATHS
 from difftest.findings import Stage
+from difftest.registry import ENGINES
 
 Schema = dict[str, Any]
 
@@ -46,7 +47,7 @@ _DESCRIPTIONS = {
 
 
 def schema() -> Schema:
-    engine, texts = _words("vllm", "sglang", "hf"), _one_or_many(_TEXT)
+    engine, texts = _words(*ENGINES), _one_or_many(_TEXT)
     setup = {"engine": engine, "env": {"type": "object", "additionalProperties": _TEXT}, "packages": texts}
     setups = {"type": "object", "additionalProperties": _object(Setup, **setup, name=None, model=None)}
     one_input = _object(Input, images=texts, file=_TEXT, limit={"type": "integer", "minimum": 1})

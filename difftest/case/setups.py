@@ -2,26 +2,18 @@
 
 import re
 from collections.abc import Mapping
-from functools import cache
-from importlib.metadata import entry_points
 from typing import Any
 
 from difftest.case import locations
 from difftest.case.model import Setup
 from difftest.case.place import Place
 from difftest.case.wording import describe, quote, unknown
+from difftest.registry import known_engines
 
 REFERENCE = "reference"
 
 _KEYS = ("engine", "args", "env", "python", "version", "packages", "patch")
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
-
-
-@cache
-def known_engines() -> dict[str, str]:
-    """Each engine by its spellings in lower case."""
-    added = {entry.name.lower(): entry.name for entry in entry_points(group="difftest.engines")}
-    return added | {"vllm": "vllm", "sglang": "sglang", "hf": "hf", "transformers": "hf"}
 
 
 def setup_name(text: str) -> str:

@@ -50,7 +50,7 @@ def run(case: Case, dtype: str | None, sent: list[transfer.Parcel], terms: TaskO
     try:
         here = {parcel.origin: transfer.unpack(parcel, desk.store, ray.get) for parcel in sent}
         back |= {place: origin for origin, place in here.items()}
-        result = desk.runner(terms).run(local_files.moved(case, here.__getitem__), dtype)
+        result = desk.runner(terms).run(case.map_files(here.__getitem__), dtype)
         result.notes.append(f"Ran on {name}.")
         outcome = local_files.respelt(secrets.hide(result), back)
     except DifftestError as error:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from difftest.case import Case
 from difftest.findings import Verdict
-from difftest.runner.demand import gpus_needed
 
 _CORES = 4
 """For a run without GPUs. Each holds gigabytes of imported engines, so one to a core would exhaust the memory."""
@@ -41,7 +40,7 @@ def need_of(case: Case, nodes: Sequence[Resources], *, require_gpu: bool) -> Res
         return Unmet(Verdict.SKIPPED, f"Needs {case.requires.gpus} GPUs, and no Ray node has more than {most}.")
     if not most:
         return Resources(min(_CORES, *(node.cpus for node in nodes)), 0)
-    gpus = max(gpus_needed(case, setup) for setup in (*case.candidates, case.reference))
+    gpus = max(map(case.gpus_needed, (*case.candidates, case.reference)))
     if gpus > most:
         return Unmet(Verdict.ERROR, f"Its parallel sizes take {gpus} GPUs, and no Ray node has more than {most}.")
     return Resources(max(1, min(node.cpus * gpus // node.gpus for node in nodes if node.gpus >= gpus)), gpus)

@@ -75,8 +75,8 @@ class Tasks:
 
     def _start(self, run: _Run) -> None:
         try:
-            case = local_files.with_file_urls(run.case)
-            run.sent = run.sent or [self._parcel(path) for path in local_files.local_paths(case)]
+            case = run.case.map_setups(local_files.with_file_urls)
+            run.sent = run.sent or [self._parcel(path) for path in case.files]
         except DifftestError as error:
             self._tell((run.index, error))
             return

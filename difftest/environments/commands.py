@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from packaging.version import InvalidVersion, Version
 
 from difftest.case import Setup
-from difftest.case.setups import known_engines
 from difftest.case.wording import unknown
 from difftest.environments import catalogue, lookup, store
 from difftest.environments.cache import cache_dir
 from difftest.environments.install import install
 from difftest.errors import BadUsage, CouldNotTest
+from difftest.registry import known_engines
 
 
 def listing() -> Iterator[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from difftest import registry
 from difftest.environments import catalogue, devices, store
 from difftest.environments.install import install
 from difftest.environments.interpreter import Interpreter, installed_version
@@ -63,12 +64,12 @@ def _running(setup: "Setup") -> Interpreter | None:
 
 
 def version_in(interpreter: Interpreter, setup: "Setup") -> str | None:
-    distribution = catalogue.entry(setup.engine).distribution
+    distribution = registry.spec(setup.engine).distribution
     return installed_version(interpreter.python, distribution, setup.env.get("PYTHONPATH"))
 
 
 def _check(interpreter: Interpreter, setup: "Setup") -> None:
-    distribution = catalogue.entry(setup.engine).distribution
+    distribution = registry.spec(setup.engine).distribution
     fix = f"Point {interpreter.origin} at a Python that has {distribution}, or remove it."
     try:
         version = version_in(interpreter, setup)

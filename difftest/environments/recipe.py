@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 
 from packaging.version import InvalidVersion, Version
 
+from difftest import registry
 from difftest.environments import catalogue
 from difftest.environments.cache import file_name
 from difftest.environments.packages import Package, read_package
@@ -38,17 +39,17 @@ class Recipe:
 
     @property
     def distribution(self) -> str:
-        return catalogue.entry(self.engine).distribution
+        return registry.spec(self.engine).distribution
 
     @property
     def is_default(self) -> bool:
         """The one that the pins were made for."""
-        return not self.packages and self.version == catalogue.entry(self.engine).default_version
+        return not self.packages and self.version == registry.spec(self.engine).default_version
 
     @property
     def gigabytes(self) -> int | None:
-        entry = catalogue.entry(self.engine)
-        return entry.gpu_gigabytes if self.gpu else entry.cpu_gigabytes
+        sizes = registry.spec(self.engine).gigabytes
+        return sizes and sizes[self.gpu]
 
     def __str__(self) -> str:
         engine = f"{self.distribution} {self.version}" if self.version else self.distribution
@@ -56,7 +57,7 @@ class Recipe:
 
 
 def recipe_for(engine: str, version: str | None, packages: Sequence[str], *, gpu: bool) -> Recipe:
-    entry = catalogue.entry(engine)
+    entry = registry.spec(engine)
     default = catalogue.default_version(engine)
     if not packages:
         version = version or default

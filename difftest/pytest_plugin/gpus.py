@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from difftest import environments
 from difftest.case import Case, Setup
 from difftest.environments import devices
-from difftest.runner.demand import gpus_needed
 
 _VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
@@ -34,9 +33,9 @@ def on_own_gpus(case: Case, worker: int, workers: int) -> Case:
     def placed(setup: Setup) -> Setup:
         if any(name in setup.env for name in (*_VARIABLES, "ROCR_VISIBLE_DEVICES")):
             return setup
-        own = ",".join(share(gpus, worker, workers, gpus_needed(case, setup)))
+        own = ",".join(share(gpus, worker, workers, case.gpus_needed(setup)))
         names = {variable, *(name for name in _VARIABLES if name in os.environ)}
         return setup.model_copy(update={"env": setup.env | dict.fromkeys(names, own)})
 
     setups = case.engines or [setup for setup in case.candidates if environments.available(setup)] or case.candidates
-    return case.model_copy(update={"engines": tuple(map(placed, setups)), "reference": placed(case.reference)})
+    return case.model_copy(update={"engines": setups}).map_setups(placed)

@@ -1,17 +1,17 @@
 """Keep secrets out of what a run writes, wherever an engine echoes them."""
 
-import dataclasses
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from enum import Enum
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import quote, unquote
 
 from difftest.case import Case
 from difftest.errors import CouldNotTest
+from difftest.trace.records import map_text
 
 MASK = "[redacted]"
 
@@ -45,7 +45,7 @@ class Secrets:
 
     def hide(self, value: T) -> T:
         """A copy of some text or of a result, with each secret masked."""
-        return self._hide(value) if self._pattern else value
+        return map_text(value, partial(self._pattern.sub, MASK), _VOCABULARY) if self._pattern else value
 
     def hide_in_logs(self, out: Path) -> None:
         """Logs are uploaded with the report that they lie beside."""
@@ -58,16 +58,6 @@ class Secrets:
                     log.write_bytes(self.hide(text).encode(errors="surrogateescape"))
             except OSError as error:
                 raise CouldNotTest(f"{log}: cannot mask the secrets that it may hold: {error.strerror}.") from None
-
-    def _hide(self, value: Any) -> Any:
-        if isinstance(value, str) and not isinstance(value, Enum) and self._pattern:
-            return self._pattern.sub(MASK, value)
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            names = (field.name for field in dataclasses.fields(value) if field.name not in _VOCABULARY)
-            return dataclasses.replace(value, **{name: self._hide(getattr(value, name)) for name in names})
-        if isinstance(value, dict):
-            return {key: self._hide(item) for key, item in value.items()}
-        return [self._hide(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _secrets_in(variables: Mapping[str, str], shortest: int) -> Iterator[str]:

@@ -80,7 +80,7 @@ class Concurrency:
         """A GPU serves one process at a time, and ranks or a large model need the machine to themselves."""
         reference = run.reference
         setups = (reference.setup, reference.case.reference, *run.to_capture)
-        if self._jobs == 1 or reference.case.tensor_parallel > 1 or any(devices.gpu_count(s.env) for s in setups):
+        if self._jobs == 1 or reference.case.parallel.ranks > 1 or any(devices.gpu_count(s.env) for s in setups):
             return False
         needed = _ENGINE_BYTES + _COPIES * reference.size_on_disk()
         return needed * (self._jobs + 1) < devices.free_memory()

@@ -19,6 +19,7 @@ from difftest.environments import devices
 from difftest.errors import CouldNotTest
 from difftest.findings import Finding, Gap
 from difftest.observe import reads
+from difftest.registry import REFERENCE_JOBS
 from difftest.runner.process.session import JobFailed, Session
 from difftest.runner.resources import Resources, threads
 from difftest.trace import records
@@ -28,7 +29,6 @@ from difftest.trace.plan import Plan, PlannedInput, PlanRequest
 from difftest.trace.replay import Replay
 
 _DEFAULT = Setup(name="reference", engine="hf")
-_JOBS = "difftest.reference.jobs"
 _WORTH_TELLING = 10**9
 _LEAST_SECONDS = 900
 """A case's `timeout` is for an engine that hangs. A short one must not cut off the reference."""
@@ -115,7 +115,7 @@ class ReferenceClient:
             peer=setup is not case.reference,
             paths=list(case.paths),
             threads=threads(setup),
-            ranks=case.tensor_parallel,
+            ranks=case.parallel.ranks,
             disk_budget=round(case.disk_budget * 1e9),
         )
         if quantization_config(read_config(folder)):
@@ -162,7 +162,7 @@ class ReferenceClient:
         self.gaps, self.checked = records.build(list[Gap], found["gaps"]), found["checked"]
 
     def call(self, job: str, /, **arguments: Any) -> Any:
-        """Run a function in the reference's interpreter: ``module:name``, or a name in `engines.hf.jobs`."""
+        """Run a function in the reference's interpreter: ``module:name``, or a name in `reference.jobs`."""
         with self._turn:
             return self._call(job, arguments)
 
@@ -171,7 +171,7 @@ class ReferenceClient:
             self._session = self._open.enter_context(self._resources.session(self.setup, self._log))
         self._session.limit(max(_LEAST_SECONDS, self.case.timeout))
         try:
-            return self._session.call(job if ":" in job else f"{_JOBS}:{job}", **arguments)
+            return self._session.call(job if ":" in job else f"{REFERENCE_JOBS}:{job}", **arguments)
         except JobFailed as failure:
             self._end_session()
             crash = failure.crash
@@ -194,13 +194,9 @@ def transformers_for(case: Case) -> Setup:
 
 
 def shortest_context(case: Case) -> int | None:
-    return min(filter(None, map(context_length, (*(case.engines or ()), case.reference))), default=None)
-
-
-def context_length(setup: Setup) -> int | None:
-    """The longest request that the set-up's own args allow."""
-    lengths = (setup.args.get(name) for name in ("max_model_len", "context_length"))
-    return next((length for length in lengths if type(length) is int and length > 0), None)
+    return min(
+        filter(None, (setup.argument("context_length") for setup in (*case.candidates, case.reference))), default=None
+    )
 
 
 def _planned(given: Input) -> PlannedInput:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from difftest import environments
-from difftest.case import DEFAULT_ENGINES, Case, Setup
+from difftest.case import Case, Setup
 from difftest.environments import devices
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult, Verdict
@@ -133,7 +133,7 @@ class Runner:
         case, result = run.reference.case, run.result
         setups = list(case.engines or ())
         if case.engines is None:
-            defaults = [Setup(name=name, engine=name) for name in DEFAULT_ENGINES]
+            defaults = list(case.candidates)
             setups = [setup for setup in defaults if environments.available(setup)] or defaults
             for name in (setup.name for setup in defaults if setup not in setups):
                 reason = f"{name} was left out, since it is not installed. To add it: difftest engines install {name}"
@@ -152,7 +152,7 @@ class Runner:
             engine.reason = "--require-gpu is set, and no GPU is visible."
         elif gpus < case.requires.gpus:
             engine.verdict, engine.reason = Verdict.SKIPPED, f"Needs {case.requires.gpus} GPUs, and {gpus} are visible."
-        elif 0 < gpus < case.tensor_parallel:
+        elif 0 < gpus < case.parallel.ranks:
             engine.reason = f"tensor_parallel is {case.tensor_parallel}, and {gpus} GPUs are visible."
         else:
             try:

@@ -12,7 +12,7 @@ from typing import Any
 
 from difftest.case import Setup
 from difftest.runner.process.session import JobFailed, Session
-from difftest.runner.reference_client import ReferenceClient, context_length
+from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import MAKE_ROOM, Resources, threads
 from difftest.trace import records
 from difftest.trace.capture import ROW_KINDS, Capture, Crash, Launch
@@ -72,13 +72,13 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
     request = sum(size * (length + 256 if kind in ROW_KINDS else 4) for kind, size in elements)
     # An engine refuses to start unless one request of the length that it was given fits.
     per_token = sum(size for kind, size in elements if kind in ROW_KINDS)
-    cache_bytes = max(32 * request, 6 * per_token * (context_length(setup) or 0))
+    cache_bytes = max(32 * request, 6 * per_token * (setup.argument("context_length") or 0))
     return Launch(
         model=str(reference.checkpoint),
         dtype=plan.dtype,
         args=setup.args,
         patch=setup.patch,
-        tensor_parallel=case.tensor_parallel,
+        parallel=case.parallel,
         trust_remote_code=case.trust_remote_code,
         has_tokenizer=plan.has_tokenizer,
         multimodal=plan.multimodal,
@@ -90,7 +90,7 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         chunk=plan.chunk,
         prefix_cache=any(planned.repeats for planned in plan.inputs),
         cache_bytes=max(64 * _MEBIBYTE, cache_bytes) if elements else 1024 * _MEBIBYTE,
-        threads=threads(setup, case.tensor_parallel),
+        threads=threads(setup, case.parallel.ranks),
     )
 
 

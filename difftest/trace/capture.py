@@ -20,6 +20,7 @@ from typing import Any, Literal, TypeVar
 
 from difftest.findings import Gap, Phase
 from difftest.trace import records
+from difftest.trace.parallel import Parallel
 from difftest.trace.plan import ProcessorSetup
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ class Launch:
     dtype: str
     args: dict[str, Any] = field(default_factory=dict)
     patch: str | None = None
-    tensor_parallel: int = 1
+    parallel: Parallel = field(default_factory=Parallel)
     trust_remote_code: bool = False
     has_tokenizer: bool = True
     multimodal: bool = False

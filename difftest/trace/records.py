@@ -7,8 +7,9 @@ import json
 import os
 import types
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -41,6 +42,18 @@ def plain(value: Any) -> Any:
     if hasattr(value, "model_dump"):  # a part of a case. An engine's interpreter may not have pydantic.
         return value.model_dump(mode="json")
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def map_text(value: Any, change: Callable[[str], str], skip: Collection[str] = ()) -> Any:
+    """Return a copy of a text or a record with `change` applied to each string, except in the fields named in `skip`."""
+    if isinstance(value, str) and not isinstance(value, Enum):
+        return change(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (field.name for field in dataclasses.fields(value) if field.name not in skip)
+        return dataclasses.replace(value, **{name: map_text(getattr(value, name), change, skip) for name in names})
+    if isinstance(value, dict):
+        return {key: map_text(item, change, skip) for key, item in value.items()}
+    return [map_text(item, change, skip) for item in value] if isinstance(value, list | tuple) else value
 
 
 def dumps(record: Any) -> str:

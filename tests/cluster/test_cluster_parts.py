@@ -47,13 +47,13 @@ def test_every_local_file_of_a_case_arrives(tmp_path, monkeypatch):
         "model: ./m\nreference: {model: ./original}\ninputs: [{name: a, prompt: b, images: cat.png}]\n"
         "engines: {vllm: {patch: fix.py:apply, packages: [./a-1.whl, b @ ./b-1.whl, c==1]}}"
     )
-    case = local_files.with_file_urls(load_case(home / "q.yaml"))
-    sent = [transfer.pack(path, bytes) for path in local_files.local_paths(case)]
+    case = load_case(home / "q.yaml").map_setups(local_files.with_file_urls)
+    sent = [transfer.pack(path, bytes) for path in case.files]
     assert max(len(piece) for parcel in sent for pieces in parcel.pieces.values() for piece in pieces) == 4
     here = {parcel.origin: transfer.unpack(parcel, store, bytes) for parcel in sent}
     arrived = {file.read_text() for file in store.rglob("*") if file.is_file()}
     assert arrived == {f"the content of {name}" for name in names}
-    there = local_files.moved(case, here.__getitem__)
+    there = case.map_files(here.__getitem__)
     assert "project" not in there.model_dump_json(exclude={"source"})
     wheels = [here[home / name].as_uri() for name in ("a-1.whl", "b-1.whl")]
     assert there.engines[0].packages == (wheels[0], f"b @ {wheels[1]}", "c==1")
@@ -84,7 +84,7 @@ def test_what_is_not_sent(tmp_path):
     (tmp_path / "model.safetensors").unlink()
     case = Case(name="q", model="a/b", engines=(Setup(name="vllm", engine="vllm", packages=(str(tmp_path),)),))
     with pytest.raises(CouldNotTest, match="Build a wheel"):
-        local_files.with_file_urls(case)
+        case.map_setups(local_files.with_file_urls)
 
 
 def test_a_bad_address_or_no_ray(tmp_path, monkeypatch):

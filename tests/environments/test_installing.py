@@ -227,6 +227,7 @@ def test_a_rebuilt_wheel_is_a_new_environment(index, tmp_path):
 
 BACKEND = """
 import os, shutil
+from difftest import registry
 def build_wheel(wheel_directory, *_, **__):
     os.makedirs("build", exist_ok=True)
     open("build/stamp", "ab").write(os.urandom(8))
@@ -257,7 +258,9 @@ def catalogued(index, monkeypatch):
     for name in ("maths", "text"):
         index.publish(name, "1.0")
         index.publish(name, "2.0")
-    monkeypatch.setitem(catalogue.ENGINES, "gadget", catalogue.Entry("gadget", "2.0", ("words",), ("kernel",), 1, 1))
+    monkeypatch.setitem(
+        registry.ENGINES, "gadget", registry.EngineSpec("gadget", "", "2.0", ("words",), ("kernel",), (1, 1))
+    )
     monkeypatch.setattr(catalogue, "pins", lambda _, gpu: () if gpu else ("gadget==2.0", "maths==1.0", "text==1.0"))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.engines.base import Adapter, MediaSink, describe_processor, import_ahead
+from difftest.registry import ENGINES
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
 
@@ -16,13 +17,8 @@ class TransformersAdapter(Adapter):
 
     @classmethod
     def preload(cls) -> None:
-        import_ahead(
-            "difftest.reference.jobs",
-            "difftest.checkpoint.check.sequence",
-            "difftest.checkpoint.tiny.fresh",
-            "transformers.models.auto.processing_auto",
-            "transformers.models.llama.modeling_llama",
-        )
+        import_ahead(*ENGINES["hf"].preloads)
+        import_ahead("transformers.models.auto.processing_auto", "transformers.models.llama.modeling_llama")
 
     def __init__(self, launch: Launch) -> None:
         from difftest.checkpoint.architecture import parameter_names

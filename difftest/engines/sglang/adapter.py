@@ -148,7 +148,7 @@ def _arguments(launch: Launch) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "model_path": launch.model,
         "dtype": launch.dtype,
-        "tp_size": launch.tensor_parallel,
+        "tp_size": launch.parallel.tensor,
         "trust_remote_code": launch.trust_remote_code,
         "skip_tokenizer_init": not launch.has_tokenizer,
         "log_level": "info",
@@ -167,7 +167,7 @@ def _arguments(launch: Launch) -> dict[str, Any]:
     if launch.multimodal and not launch.images:
         arguments["enable_multimodal"] = False
     if on_cpu_route():
-        arguments |= cpu.engine_args(launch.dtype, launch.tensor_parallel)
+        arguments |= cpu.engine_args(launch.dtype, launch.parallel.tensor)
     return arguments
 
 

@@ -153,7 +153,7 @@ def _arguments(launch: Launch) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "model": launch.model,
         "dtype": launch.dtype,
-        "tensor_parallel_size": launch.tensor_parallel,
+        "tensor_parallel_size": launch.parallel.tensor,
         "trust_remote_code": launch.trust_remote_code,
         "skip_tokenizer_init": not launch.has_tokenizer,
         "max_model_len": launch.max_length,
@@ -180,7 +180,7 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         # Given a size in bytes, vLLM uses the share only to check at start-up that so much of the card is free.
         arguments |= {"kv_cache_memory_bytes": launch.cache_bytes, "gpu_memory_utilization": 0.1}
     if on_cpu_route():
-        arguments |= cpu.engine_args(launch.dtype, launch.tensor_parallel)
+        arguments |= cpu.engine_args(launch.dtype, launch.parallel.tensor)
     return arguments
 
 

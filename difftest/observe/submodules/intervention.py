@@ -33,5 +33,5 @@ class Mending:
         rank = self._probe.rank
         if values.shape[1] == width:
             return torch.zeros_like(values) if mend.partial and rank else values
-        sharded = values.shape[1] == width * self._probe.launch.tensor_parallel
+        sharded = values.shape[1] == width * self._probe.launch.parallel.tensor
         return values[:, rank * width : (rank + 1) * width] if sharded else None

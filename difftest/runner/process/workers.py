@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
 import json
 import os
 import signal
@@ -16,7 +15,7 @@ from pathlib import Path
 import difftest
 from difftest.environments import devices
 from difftest.errors import BadUsage, CouldNotTest
-from difftest.registry import ADAPTERS, PLUGINS
+from difftest.registry import PLUGINS, spec
 from difftest.runner.process.session import Session
 
 START_VARIABLE = "DIFFTEST_START"
@@ -38,14 +37,7 @@ class Worker:
         flags = ["gpu", *ahead] if devices.gpu_count(env) else [start]
         self._control, theirs = socket.socketpair()
         log.parent.mkdir(parents=True, exist_ok=True)
-        command = [
-            str(python),
-            "-m",
-            "difftest.worker",
-            _adapter(engine),
-            str(theirs.fileno()),
-            json.dumps([*env]),
-        ]
+        command = [str(python), "-m", "difftest.worker", spec(engine).adapter, str(theirs.fileno()), json.dumps([*env])]
         with theirs, log.open("ab") as output:
             try:
                 self._process = subprocess.Popen(
@@ -146,13 +138,6 @@ class Workers:
             session.end()
         while self._workers:
             self._workers.popitem()[1].close()
-
-
-def _adapter(engine: str) -> str:
-    registered = {
-        entry.name.lower(): entry.value for entry in importlib.metadata.entry_points(group="difftest.engines")
-    }
-    return (registered | ADAPTERS)[engine]
 
 
 def expose_difftest(folder: Path, plugins: Mapping[str, Mapping[str, str]]) -> None:

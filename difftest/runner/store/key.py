@@ -10,8 +10,8 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import difftest
+from difftest import registry
 from difftest.case import Case, Setup
-from difftest.environments import catalogue
 from difftest.runner.reference_client import ReferenceClient, shortest_context
 from difftest.runner.resources import Resources, threads
 from difftest.runner.store import checkpoint, machine, named, source
@@ -70,17 +70,17 @@ class Keys:
             found.include(self._setup(case.reference, case))
         for folder in reference.folders.values():
             found.include(checkpoint.fingerprint(folder, with_code=case.trust_remote_code))
-        for image in (image for given in case.inputs or () for image in given.images):
-            found.add_file(image)
+        for file in (file for given in case.inputs or () for file in given.files):
+            found.add_file(file)
         return Key(found, made)
 
     def _setup(self, setup: Setup, case: Case) -> Fingerprint:
         found, python = Fingerprint(), self._resources.python(setup)
         where = (python, setup.engine, *(item for item in sorted(setup.env.items()) if item[0].startswith("PYTHON")))
         if where not in self._sources:
-            package = catalogue.entry(setup.engine).distribution.replace("-", "_")
+            package = registry.spec(setup.engine).distribution.replace("-", "_")
             self._sources[where] = source.fingerprint(python, setup.env, package)
-        found.add(setup.model_dump(exclude={"name"}), threads(setup), threads(setup, case.tensor_parallel))
+        found.add(setup.model_dump(exclude={"name"}), threads(setup), threads(setup, case.parallel.ranks))
         for part in (self._sources[where], machine.fingerprint(setup.env), named.fingerprint(setup)):
             found.include(part)
         return found

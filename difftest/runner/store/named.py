@@ -23,8 +23,7 @@ _NO_INPUT = re.compile(r"PATH|PYTHONPATH|LD_LIBRARY_PATH|\w*(CACHE|HOME|TMP)\w*"
 
 def fingerprint(setup: Setup) -> Fingerprint:
     found = Fingerprint()
-    if setup.patch:
-        file = Path(setup.patch.rpartition(":")[0])
+    if file := setup.patch_file:
         # What else it reads is noted as it runs, by absolute paths, which are others from another folder.
         found.add(str(Path.cwd()))
         for path in (file, *sorted(file.parent.glob("*.safetensors"))):
