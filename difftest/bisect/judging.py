@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from difftest.findings import CRASH_CODES, EngineResult, Finding, Stage, Verdict
 from difftest.judge import Evidence, conclude
+from difftest.trace import keys
 from difftest.trace.plan import Plan
 
 BY_VALUE = (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)
@@ -40,7 +41,7 @@ def merged(boundaries: Evidence, closer: Evidence, blocks: Collection[str]) -> E
     inputs = {planned.name: index for index, planned in enumerate(plan.inputs)}
 
     def inside(point: str) -> bool:
-        return block_of(plan, point.partition("|")[0]) in blocks
+        return block_of(plan, keys.split(point)[0]) in blocks
 
     series = [s for s in old.series if not inside(s.point)] + [s for s in new.series if inside(s.point)]
     replay = replace(

@@ -46,7 +46,7 @@ def _answer(case: saved.SavedCase, folder: Path, name: str) -> Answer:
     annotate.with_faults(result.engines[0], evidence.plan, blames)
     details.notes.append(_LIMITS)
     first = details.faults[0]
-    if first.input is not None and first.position is not None and not (planned := evidence.input(first.input)).images:
+    if first.input is not None and first.position is not None and not (planned := evidence.input(first.input)).media:
         ids = planned.all_ids[: first.position + 1]
         details.shrunk = Shrunk(
             input=planned.name,

@@ -30,7 +30,7 @@ Shows = Callable[[Sequence[Cut]], list[bool]]
 def shrink(prober: Prober, blame: Blame, doubtful: Sequence[str]) -> Shrunk | None:
     """None if no input of text shows the fault when it runs alone."""
     fault, inputs = blame.fault, {planned.name: planned for planned in prober.plan.inputs}
-    names = [name for name in blame.starts if not inputs[name].images]
+    names = [name for name in blame.starts if not inputs[name].media]
     if not names:
         return None
     source = inputs[min(names, key=lambda name: (blame.starts[name], inputs[name].derived))]

@@ -13,6 +13,7 @@ from difftest.case import values
 from difftest.case.values import Natural, OneOrMany, Positive, Text
 from difftest.registry import ARGUMENTS, DEFAULT_ENGINES
 from difftest.trace.parallel import Parallel
+from difftest.trace.paths import OPTIONAL
 
 _FILE_URL = re.compile(r"file:///[^\s\[;]+")
 
@@ -144,7 +145,7 @@ class Options(Frozen):
     modalities: values.Modalities | None = None
     """None: all that the model has."""
     decode_steps: Natural = 8
-    paths: values.Paths = values.PATHS
+    paths: values.Paths = OPTIONAL
     tolerance: Tolerance | None = None
     requires: Requires = Requires()
     timeout: values.Seconds = 900

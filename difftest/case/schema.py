@@ -6,9 +6,9 @@ from pydantic import BaseModel
 
 from difftest.case.case_file import FORMAT
 from difftest.case.model import Expectation, Input, Options, Requires, Setup, Tiny, Tolerance
-from difftest.case.values import PATHS
 from difftest.findings import Stage
 from difftest.registry import ENGINES
+from difftest.trace import paths
 
 Schema = dict[str, Any]
 
@@ -57,7 +57,7 @@ def schema() -> Schema:
         model={"anyOf": [_TEXT, _object(Tiny)]},
         dtype=_one_or_many(_words("bfloat16", "float16", "float32", "auto")),
         modalities=_one_or_many(_words("text", "image")),
-        paths=_one_or_many(_words(*PATHS)),
+        paths=_one_or_many(_words(*paths.OPTIONAL)),
         engines=_one_or_many({"anyOf": [engine, setups]}),
         reference={"anyOf": [engine, _object(Setup, **setup, name=None)]},
         inputs=_one_or_many(one_input),

@@ -9,7 +9,8 @@ import importlib.metadata
 import mimetypes
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,6 +20,16 @@ from difftest.trace.plan import PlannedInput, ProcessorSetup
 
 MediaSink = Callable[[list[Mapping[str, Any]]], None]
 """Takes the processor's outputs by name, one mapping an image."""
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    input: PlannedInput
+    cache_salt: str
+    """Only requests with the same salt may share a prefix cache."""
+    keep_media: MediaSink
+    """For an input with media: call this with the processor's tensors before the model runs."""
 
 
 class Adapter(ABC):
@@ -50,23 +61,23 @@ class Adapter(ABC):
         """The ids of a prompt or chat without images, by the path that the engine's users take."""
 
     @abstractmethod
-    def generate(self, requests: Mapping[str, PlannedInput], salts: Mapping[str, str]) -> None:
-        """Run each input's `ids` under its request id, in one batch, and force its `decode_ids` through decode.
+    def generate(self, requests: Sequence[Request]) -> None:
+        """Run the requests in one batch, and force each input's `decode_ids` through decode.
 
-        Only requests with the same salt may share a prefix cache.
+        A text input is sent as its `ids`. An input with media comes alone, and goes through the engine's processor.
         """
 
+
+class SupportsServed(Adapter):
+    """An adapter that can also run its engine for `--served`."""
+
     @abstractmethod
-    def generate_with_images(self, request: str, planned: PlannedInput, keep: MediaSink) -> None:
-        """The same through the engine's own processor, whose tensors go to `keep` before the model runs."""
-
     def serve(self, ids: list[int], steps: int) -> tuple[list[int], list[float | None]]:
-        """By the public API alone: `steps` greedy tokens, and the log-probability of every token but the first."""
-        raise CouldNotTest(f"{self.distribution} has no run as served.")
+        """Return `steps` greedy tokens and the log-probability of every token but the first, by the public API."""
 
+    @abstractmethod
     def uses_graphs(self) -> bool:
-        """Whether it was started with CUDA graphs or compilation."""
-        return False
+        """Return whether the engine was started with CUDA graphs or compilation."""
 
 
 def forced_tokens(planned: PlannedInput) -> list[int]:

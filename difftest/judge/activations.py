@@ -12,6 +12,7 @@ from difftest.findings import Code, Gap, Stage
 from difftest.judge import paths, routing, rule
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.judge.series import Scored, outcome_of
+from difftest.trace import keys
 from difftest.trace.plan import LEFT_OUT
 from difftest.trace.replay import Series
 
@@ -77,11 +78,11 @@ def blind_sides(evidence: Evidence) -> dict[str, str]:
     The engine's value is not put in after a part that was left out, so its error reaches the rest of its block.
     """
     parts = {point: reason for aligned in evidence.aligned for point, reason in aligned.blind.items()}
-    sides = {f"{point}|out": reason for point, reason in parts.items()}
+    sides = {keys.join(point, "out"): reason for point, reason in parts.items()}
     for block, left_out in evidence.plan.closed_blocks().items():
         for name in [name for name in left_out if name in parts][:1]:
             kept = [p.name for p in evidence.plan.points if p.block == block and p.name not in left_out]
-            reached = [f"{block}|out", *(f"{part}|in" for part in kept)]
+            reached = [keys.join(block, "out"), *(keys.join(part, "in") for part in kept)]
             sides = dict.fromkeys(reached, f"It carries the error of {name}. {parts[name]}") | sides
     return sides
 
@@ -102,7 +103,7 @@ def judge(evidence: Evidence) -> Outcome:
 
     outcome = outcome_of(evidence, Stage.ACTIVATIONS, judged, describe)
     for key, reason in blind.items():
-        outcome.gaps.append(Gap(stage=Stage.ACTIVATIONS, location=key.rpartition("|")[0], reason=reason))
+        outcome.gaps.append(Gap(stage=Stage.ACTIVATIONS, location=keys.split(key)[0], reason=reason))
     outcome.gaps += [*_gaps(evidence), *paths.gaps(evidence)]
     outcome.measures["paths"] = paths.taken(evidence)
     return outcome
@@ -147,7 +148,7 @@ def _gaps(evidence: Evidence) -> Iterator[Gap]:
         if point in found and point not in explained:
             yield gap(point, f"The engine did not show {what}: the module is fused away, or was not called.")
     for key in sorted(evidence.misaligned):
-        point, _, side = key.rpartition("|")
+        point, side = keys.split(key)
         yield gap(point, f"Its {side}put means something else in the engine, though what follows from it agrees.")
     for mismatch in evidence.replay.mismatches:
         if mismatch.side in ("in", "out"):

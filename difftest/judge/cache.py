@@ -12,6 +12,7 @@ from difftest.findings import Code, Finding, Gap, Stage
 from difftest.judge import activations, rule
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.series import Scored, is_cache, outcome_of
+from difftest.trace import keys
 from difftest.trace.capture import CacheShape
 from difftest.trace.plan import LEFT_OUT
 
@@ -29,7 +30,7 @@ def judge(evidence: Evidence) -> Outcome:
     judged = [
         item
         for item in items
-        if item.series.key not in foreign and f"{item.series.point}|in" not in evidence.misaligned
+        if item.series.key not in foreign and keys.join(item.series.point, "in") not in evidence.misaligned
     ]
     outcome = outcome_of(evidence, Stage.CACHE, judged, _describe)
     shapes = {(shape.layer, shape.kind, str(shape)): shape for ready in evidence.ready for shape in ready.caches}
@@ -95,19 +96,17 @@ def _misshapen(evidence: Evidence, shape: CacheShape) -> Finding:
     ]
     if held := evidence.plan.cache_shapes.get(str(shape.layer), {}).get(shape.kind):
         lines.append(f"The reference holds {held}.")
-    key = None
+    key, config = None, evidence.config
     for sizes in dict.fromkeys(
         pair for pair in zip(shape.expected, shape.allocated, strict=False) if len(set(pair)) > 1
     ):
         for whose, size in zip(("layer's", "pool's"), sizes, strict=True):
             # A rank holds its share of the heads.
-            keys = keys_with_value(evidence.config, size) or keys_with_value(
-                evidence.config, size * len(evidence.ready)
-            )
-            keys = [name for name in keys if any(word in name for word in ("head", "state", "conv", "rank"))] or keys
-            if keys:
-                key = key or keys[0]
-                lines.append(f"The {whose} {size} is the config's {' or '.join(keys)}.")
+            names = keys_with_value(config, size) or keys_with_value(config, size * len(evidence.ready))
+            names = [name for name in names if any(word in name for word in ("head", "state", "conv", "rank"))] or names
+            if names:
+                key = key or names[0]
+                lines.append(f"The {whose} {size} is the config's {' or '.join(names)}.")
     return Finding(
         code=Code.CACHE_SHAPE,
         at_fault="engine",
@@ -138,7 +137,7 @@ def _gaps(evidence: Evidence, items: list[Scored], foreign: set[str]) -> Iterato
         return Gap(stage=Stage.CACHE, location=point, reason=reason)
 
     for key in sorted(foreign):
-        point, _, kind = key.rpartition("|")
+        point, kind = keys.split(key)
         yield gap(point, f"The engine keeps its {_NAMES[kind]} in a form that difftest does not know. Decode agrees.")
     mismatches = [mismatch for mismatch in evidence.replay.mismatches if mismatch.side in _NAMES]
     for found in mismatches:

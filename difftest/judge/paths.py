@@ -6,13 +6,14 @@ from collections.abc import Iterable
 
 from difftest.findings import Gap, Stage
 from difftest.judge.evidence import Evidence
+from difftest.trace.paths import ServingPath
 
 WORDS = {
-    "plain": "a request alone",
-    "batch": "an uneven batch",
-    "chunks": "later prefill chunks",
-    "prefix": "a prefix-cache hit",
-    "reuse": "a one-token prompt in a used slot",
+    ServingPath.PLAIN: "a request alone",
+    ServingPath.BATCH: "an uneven batch",
+    ServingPath.CHUNKS: "later prefill chunks",
+    ServingPath.PREFIX: "a prefix-cache hit",
+    ServingPath.REUSE: "a one-token prompt in a used slot",
 }
 
 
@@ -20,14 +21,14 @@ def path_of(evidence: Evidence, name: str, step: int) -> str:
     """The most particular one: a chunk that shares its step with other requests counts as a chunk."""
     steps, prompt = evidence.replay.steps.get(name, []), len(evidence.input(name).ids)
     if step >= len(steps):
-        return "plain"
+        return ServingPath.PLAIN
     if steps[0].start:
-        return "prefix"
+        return ServingPath.PREFIX
     if prompt == 1 and steps[0].used_slot:
-        return "reuse"
+        return ServingPath.REUSE
     if 0 < steps[step].start < prompt:
-        return "chunks"
-    return "batch" if steps[step].batched else "plain"
+        return ServingPath.CHUNKS
+    return ServingPath.BATCH if steps[step].batched else ServingPath.PLAIN
 
 
 def taken(evidence: Evidence) -> list[str]:

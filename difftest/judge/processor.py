@@ -16,7 +16,7 @@ _CONTEXT = 6
 def judge(evidence: Evidence) -> Outcome:
     outcome = Outcome(gaps=list(evidence.processed.gaps))
     for planned in evidence.plan.inputs:
-        ids = _prompt_as_fed(evidence, planned) if planned.images else evidence.processed.ids.get(planned.name)
+        ids = _prompt_as_fed(evidence, planned) if planned.media else evidence.processed.ids.get(planned.name)
         if ids is not None:
             outcome.compared += 1
             if planned.name in evidence.peer_ids:
@@ -50,21 +50,19 @@ def _prompt_as_fed(evidence: Evidence, planned: PlannedInput) -> list[int] | Non
 def _other_ids(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Finding:
     pairs = zip(ids, planned.ids, strict=False)
     at = next((at for at, (theirs, ours) in enumerate(pairs) if theirs != ours), min(len(ids), len(planned.ids)))
-    what = (
-        "image's placeholders or the text around them" if planned.images else "chat" if planned.messages else "prompt"
-    )
+    what = "image's placeholders or the text around them" if planned.media else "chat" if planned.messages else "prompt"
     lines = [
         f"The engine makes other ids of the {what}: {len(ids)} against the reference's {len(planned.ids)}.",
         f'Input "{planned.name}": from position {at} it has {ids[at : at + _CONTEXT]}, '
         f"and the reference {planned.ids[at : at + _CONTEXT]}.",
     ]
-    code = Code.PLACEHOLDERS if planned.images else Code.CHAT_IDS if planned.messages else Code.TOKEN_IDS
+    code = Code.PLACEHOLDERS if planned.media else Code.CHAT_IDS if planned.messages else Code.TOKEN_IDS
     finding = Finding(code=code, at_fault="engine", stage=Stage.PROCESSOR, input=planned.name, position=at, message="")
     ours, theirs = evidence.plan.processor.tokenizer, evidence.processed.setup.tokenizer
     if ids == planned.file_ids:
         lines.append(f"tokenizer.json sides with the engine: transformers' {ours} departs from that file.")
         finding = replace(finding, severity="warning", at_fault="reference", file="tokenizer.json")
-    elif planned.images:
+    elif planned.media:
         lines += _differences(evidence)
     elif theirs and theirs != ours:
         lines.append(f"The engine uses {theirs}, and the reference {ours}.")

@@ -150,7 +150,7 @@ def _tokens(evidence: Evidence) -> list[dict[str, Any]]:
 
 
 def _engine_ids(evidence: Evidence, planned: PlannedInput) -> list[int] | None:
-    if not planned.images:
+    if not planned.media:
         return evidence.processed.ids.get(planned.name)
     fed = evidence.replay.fed.get(planned.name, [])
     fed = [planned.ids[at] if token == -1 and at < len(planned.ids) else token for at, token in enumerate(fed)]

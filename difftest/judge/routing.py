@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from difftest.findings import IDLE_EXPERTS, Code, Finding, Gap, Stage
 from difftest.judge import rule
 from difftest.judge.evidence import Evidence, Moment, Outcome
+from difftest.trace import keys
 from difftest.trace.replay import Routing
 
 NEAR_TIE = 2.0
@@ -43,7 +44,7 @@ def judge(evidence: Evidence) -> Outcome:
     outputs = {(s.input, s.point): s for s in evidence.replay.series if s.side == "out"}
     for routing in evidence.replay.routings:
         output = outputs.get((routing.input, routing.point))
-        if output is None or f"{routing.point}|in" in evidence.misaligned:
+        if output is None or keys.join(routing.point, "in") in evidence.misaligned:
             continue
         found = ties(routing, evidence.plan.dtype)
         outcome.compared += routing.flipped is not None

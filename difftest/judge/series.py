@@ -10,6 +10,7 @@ from difftest.findings import Code, Finding, Stage
 from difftest.judge import paths
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.rule import Score
+from difftest.trace import keys
 from difftest.trace.replay import Series
 
 _CACHE_SIDES = ("key", "value", "latent", "conv", "state")
@@ -66,7 +67,7 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], descr
         outcome.measures["clean_margin"] = {
             "rms": round(max(item.score.rms for item in clean), 3),
             "token": round(max(item.score.token for item in clean), 3),
-            "worst": worst.series.key.replace("|", " "),
+            "worst": " ".join(keys.split(worst.series.key)),
         }
     return outcome
 

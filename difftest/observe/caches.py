@@ -12,6 +12,7 @@ import torch
 
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import Step, snapshot
+from difftest.trace import keys
 from difftest.trace.capture import CacheShape
 
 
@@ -48,14 +49,14 @@ class CacheRecorder:
         span = step.spans[index]
         end = span.start + len(span.ids)
         for read in reads:
-            key, values = f"cache|{index}|{read.layer}|{read.kind}", snapshot(read.values)
+            key, values = keys.join(keys.CACHE, index, read.layer, read.kind), snapshot(read.values)
             positions = torch.arange(end - len(values), end) if read.rows else torch.tensor([end - 1])
             if read.rows:
                 fresh = self._fresh((span.input, read.layer, read.kind), end - len(values), values)
                 values, positions = values[fresh], positions[fresh]
             if len(positions):
                 step.add(key, values if read.rows else values[None])
-                step.add(f"{key}|positions", positions)
+                step.add(keys.join(key, "positions"), positions)
                 step.flush_if_large()
 
     def forget(self, input_name: str) -> None:

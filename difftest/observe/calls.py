@@ -21,6 +21,7 @@ from difftest.findings import Stage
 from difftest.observe.crash import circumstances
 from difftest.observe.steps import Step, snapshot
 from difftest.observe.wrapping import wrap
+from difftest.trace import keys
 from difftest.trace.plan import Point
 
 StreamReader = Callable[[Any, Iterable[Any]], torch.Tensor | None]
@@ -107,7 +108,7 @@ class Tap:
     def _keep(self, step: Step, call: int, slot: str, tensor: torch.Tensor) -> None:
         """Stores [tokens, width] without the padding, or a tower's tensor as it is."""
         kept = tensor if self._point.tower else _token_rows(tensor)[: step.rows].flatten(1)
-        step.add(f"{self._point.name}|{slot}|{call}", snapshot(kept))
+        step.add(keys.join(self._point.name, slot, call), snapshot(kept))
         step.flush_if_large()
 
 

@@ -28,7 +28,7 @@ from difftest.observe.steps import Step, snapshot
 from difftest.observe.weights import Audit
 from difftest.observe.wrapping import wrap, wrapped
 from difftest.registry import TRACE_VARIABLE
-from difftest.trace import records
+from difftest.trace import keys, records
 from difftest.trace.capture import Capture, Inventory, Job, Launch, Loaded, Ready, Span
 from difftest.trace.plan import Plan, Point
 
@@ -189,16 +189,18 @@ class Probe:
             with step.reading(Stage.LOGITS):
                 slices = [snapshot(logits) for rows in wanted.split(64) if (logits := compute(rows)) is not None]
                 if slices:
-                    step.add("logits|all", torch.cat(slices))
-                    step.add("logits|all|rows", wanted)
+                    step.add(keys.ALL_LOGITS, torch.cat(slices))
+                    step.add(keys.rows(keys.ALL_LOGITS), wanted)
         finally:
             self.step = step
 
     def record_sampled(self, logits: torch.Tensor | None) -> None:
         """The rows that the sampler is given, one a request, before it changes them."""
         if self.step is not None and logits is not None and len(logits) >= len(self.step.spans):
-            self.step.add("logits|sampled", snapshot(logits[: len(self.step.spans)]))
-            self.step.add("logits|sampled|rows", torch.tensor([s.row + len(s.ids) - 1 for s in self.step.spans]))
+            self.step.add(keys.SAMPLED_LOGITS, snapshot(logits[: len(self.step.spans)]))
+            self.step.add(
+                keys.rows(keys.SAMPLED_LOGITS), torch.tensor([s.row + len(s.ids) - 1 for s in self.step.spans])
+            )
             self.step.flush()
 
     def record_caches(self, read: Callable[[int], Iterable[CacheRead]]) -> None:
@@ -252,7 +254,7 @@ class Probe:
     def _record_choice(self, point: str, router: Router, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if self.step is not None and (chosen := router.chosen(result)) is not None and len(chosen) >= self.step.rows:
-            self.step.add(f"{point}|experts|0", snapshot(chosen[: self.step.rows]))
+            self.step.add(keys.join(point, keys.EXPERTS, 0), snapshot(chosen[: self.step.rows]))
         return result
 
 

@@ -47,7 +47,7 @@ def run_alone(
 ) -> Alone:
     """With `logit_rows`, the other rows of the logits may be missing. `folder` is on the disk to use."""
     ids = planned.all_ids[:length]
-    key = (dtype, tuple(ids), tuple(planned.images), len(plan.points))
+    key = (dtype, tuple(ids), tuple(planned.media), len(plan.points))
     if key in reference.passes:
         return reference.passes[key]
     model, blocks, spill = reference.model(dtype), {}, Spill(folder)

@@ -12,6 +12,7 @@ import torch
 from difftest.reference.disk import Extent, joined, runs
 from difftest.reference.step_files import CapturedSteps, StepFiles
 from difftest.reference.tables import Lazy, Table, picked
+from difftest.trace import keys
 from difftest.trace.plan import PlannedInput
 from difftest.trace.replay import StepTaken
 
@@ -74,7 +75,7 @@ class CapturedInput:
             self.fed[span.start :] = span.ids
         self.lender: str | None = None
         for other in sorted(others, key=lambda other: other.name != planned.repeats) if self.skipped else ():
-            if other.all_ids[: self.skipped] == self.fed[: self.skipped] and other.images == planned.images:
+            if other.all_ids[: self.skipped] == self.fed[: self.skipped] and other.media == planned.media:
                 lent = [_pieces(rank, other.name, self.skipped) for _, rank in sorted(steps.ranks.items())]
                 if lent[0] and lent[0][0].step.spans[lent[0][0].index].start == 0:
                     borrowed = [[_Piece(p.step, p.index, BORROWED, p.end) for p in rank] for rank in lent]
@@ -89,7 +90,7 @@ class CapturedInput:
         """A tensor with a row for each of a step's tokens, or for those that its ``|rows`` lists."""
         if key not in self._keys:
             return []
-        listing = f"{key}|rows"
+        listing = keys.rows(key)
 
         def find(piece: _Piece) -> tuple[Extent, list[_Stretch]] | None:
             values, span = piece.step.tensors.get(key), piece.step.spans[piece.index]
@@ -106,8 +107,8 @@ class CapturedInput:
 
     def cache(self, layer: int, kind: str) -> list[Rows[torch.Tensor]]:
         def find(piece: _Piece) -> tuple[Extent, list[_Stretch]] | None:
-            key = f"cache|{piece.index}|{layer}|{kind}"
-            values, positions = piece.step.tensors.get(key), piece.step.tensors.get(f"{key}|positions")
+            key = keys.join(keys.CACHE, piece.index, layer, kind)
+            values, positions = piece.step.tensors.get(key), piece.step.tensors.get(keys.join(key, "positions"))
             if values is None or positions is None or piece.number == BORROWED:
                 return None
             return values, _stretches(joined([positions])[:].tolist(), range(-_EVERY_POSITION.stop, piece.end))
@@ -121,7 +122,7 @@ class CapturedInput:
             calls = []
             for piece in pieces:
                 call = 0
-                while (values := piece.step.tensors.get(f"{key}|{call}")) is not None:
+                while (values := piece.step.tensors.get(keys.join(key, call))) is not None:
                     calls.append(values._replace(shape=(math.prod(values.shape),)))
                     call += 1
             found += [joined(calls)] if calls else []

@@ -16,6 +16,7 @@ from difftest.observe.calls import activations_in, is_activation, returned_value
 from difftest.reference import conventions
 from difftest.reference.captured import CapturedInput, Rows
 from difftest.reference.tables import Lazy, picked
+from difftest.trace import keys
 from difftest.trace.plan import Point
 
 PointSide = Literal["in", "out"]
@@ -57,7 +58,8 @@ class Injection:
         """
         for name, ours in [*blocks.items()][-1:]:
             slots = {
-                slot: self._captured.stored(f"{name}|{slot}|0", range(len(ours))) for slot in conventions.SLOTS["out"]
+                slot: self._captured.stored(keys.join(name, slot, 0), range(len(ours)))
+                for slot in conventions.SLOTS["out"]
             }
             for positions in [ranks[0].positions for ranks in slots.values() if ranks][:1]:
                 values = {s: [r.values for r in ranks if len(r.values) == len(positions)] for s, ranks in slots.items()}
@@ -94,7 +96,7 @@ class Injection:
     def _visit(self, point: Point, side: PointSide, tensor: torch.Tensor) -> None:
         call = self._calls[point.name, side]
         self._calls[point.name, side] += 1
-        order = self.order.setdefault(f"{point.name}|{side}", len(self.order))
+        order = self.order.setdefault(keys.join(point.name, side), len(self.order))
         count = tensor.numel() // tensor.shape[-1] if point.tower else len(self._positions)
         if not count or tensor.numel() % count:
             return
@@ -127,7 +129,7 @@ class Injection:
         engine, rank = reading.worst(reference)
         found = Rows(engine, layout.positions, layout.steps)
         self._visited(Visit(point, side, call, order, reference, found, layout.values.dtype, rank))
-        if f"{point.name}|{side}" not in self._released and 0 not in tensor.stride()[-1:]:
+        if keys.join(point.name, side) not in self._released and 0 not in tensor.stride()[-1:]:
             # A NaN is named where it starts, and kept out of the reference. One sum rules it out, as a rule.
             if not torch.equal(rows, torch.arange(count)) or not math.isfinite(engine.sum()):
                 finite = engine.isfinite().all(1)
@@ -136,8 +138,8 @@ class Injection:
             tensor.copy_(engine.reshape(tensor.shape))
 
     def _text_slots(self, point: Point, side: PointSide, call: int) -> dict[str, list[Rows]]:
-        keys = {slot: f"{point.name}|{slot}|{call}" for slot in conventions.SLOTS[side]}
-        return {slot: ranks for slot, key in keys.items() if (ranks := self._captured.rows(key, self._positions))}
+        slot_keys = {slot: keys.join(point.name, slot, call) for slot in conventions.SLOTS[side]}
+        return {slot: ranks for slot, key in slot_keys.items() if (ranks := self._captured.rows(key, self._positions))}
 
     def _tower_slots(self, point: Point, side: PointSide, reference: torch.Tensor) -> dict[str, list[Rows]]:
         """One side may take the images together and the other one by one, so rows are dealt out in order."""
@@ -146,7 +148,7 @@ class Injection:
         positions = start // reference.shape[1] + torch.arange(len(reference))
         slots = {}
         for slot in conventions.SLOTS[side]:
-            ranks = self._captured.tower(f"{point.name}|{slot}")
+            ranks = self._captured.tower(keys.join(point.name, slot))
             if ranks and all(
                 len(flat) >= start + reference.numel() and not len(flat) % reference.shape[1] for flat in ranks
             ):
@@ -163,6 +165,6 @@ class Injection:
         for point in self._points:
             for side in sides:
                 used = self._tower_used[point.name, side]
-                if used and (ranks := self._captured.tower(f"{point.name}|{side}")) and len(ranks[0]) > used:
+                if used and (ranks := self._captured.tower(keys.join(point.name, side))) and len(ranks[0]) > used:
                     found[point.name, side] = f"{len(ranks[0])} values", f"{used} values"
         return found

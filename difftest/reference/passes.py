@@ -19,6 +19,7 @@ from difftest.reference.injection import Injection, PointSide, Visit
 from difftest.reference.routing import Choice, watching_routers
 from difftest.reference.tables import Lazy
 from difftest.reference.upcast import widened
+from difftest.trace import keys
 from difftest.trace.capture import ROW_KINDS
 from difftest.trace.plan import Plan
 
@@ -78,7 +79,7 @@ class Passes:
         result = Pass(self.spill.keep_only(logits[0], self.logit_rows), self.injection.leftovers(), rows)
         del logits
         for point, router in routers.items():
-            chosen = self.captured.stored(f"{point}|experts|0")
+            chosen = self.captured.stored(keys.join(point, keys.EXPERTS, 0))
             if choice := router.choice(chosen[0].values.shape[1] if chosen else None):
                 result.choices[point] = choice
         if any(kind not in ROW_KINDS for shapes in self.plan.cache_shapes.values() for kind in shapes):

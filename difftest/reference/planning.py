@@ -59,7 +59,7 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
     plan.max_positions = min(filter(None, (limits.positions, brief.max_positions)), default=None)
     limits = replace(limits, positions=plan.max_positions)
     planner = _plan_inputs(plan, reference, limits, folder)
-    if not any(planned.images for planned in plan.inputs):
+    if not any(planned.media for planned in plan.inputs):
         plan.points = [point for point in plan.points if not point.tower]
     elif plan.reference and (blank := _grouped(reference.missing)):
         plan.reference, plan.no_reference, plan.points = None, f"transformers filled {blank} at random.", []
@@ -78,7 +78,7 @@ def _arranged(whole: Plan, brief: PlanRequest, planner: InputPlanner, count: int
     if plan.reference is not None:
         workload.arrange(plan, brief.paths, planner.filler)
     elif not brief.peer:
-        plan.inputs += [_as_one_prefill(item) for item in plan.inputs if item.decode_ids and not item.images]
+        plan.inputs += [_as_one_prefill(item) for item in plan.inputs if item.decode_ids and not item.media]
     return plan
 
 

@@ -22,6 +22,7 @@ from difftest.reference.passes import Pass, Passes
 from difftest.reference.routing import as_mask, compare_choices
 from difftest.reference.step_files import CapturedSteps
 from difftest.reference.tables import Lazy, Table, narrowed, packed, picked
+from difftest.trace import keys
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Agreement, Mismatch, Replay, Series, Side
@@ -29,7 +30,7 @@ from difftest.trace.replay import Agreement, Mismatch, Replay, Series, Side
 _ORACLE = "float32"
 _LAST = 1 << 30
 _CACHE_KINDS: tuple[Side, ...] = ("key", "value", "latent", "conv", "state")
-_LOGITS: dict[Side, str] = {"logits": "logits|all", "sampled": "logits|sampled"}
+_LOGITS: dict[Side, str] = {"logits": keys.ALL_LOGITS, "sampled": keys.SAMPLED_LOGITS}
 
 
 def measure(reference: ReferenceModel, plan: Plan, capture: Capture, released: Collection[str]) -> Replay:
@@ -38,7 +39,7 @@ def measure(reference: ReferenceModel, plan: Plan, capture: Capture, released: C
     for index, planned in enumerate(plan.inputs):
         captured = CapturedInput(steps, planned, plan.inputs)
         measurement = _Measurement(reference, plan, planned, captured, replay)
-        if (media := capture.folder / f"media-{index}.safetensors").exists():
+        if (media := capture.media_file(index)).exists():
             measurement.media(load_file(media))
         if length := usable_length(planned, captured, replay):
             measurement.model(length, set(released), capture.folder)
@@ -61,7 +62,7 @@ def usable_length(planned: PlannedInput, captured: CapturedInput, replay: Replay
         reason = f"the engine ran only {length} of its {len(wanted)} positions"
     if length < len(wanted):
         replay.incomplete[planned.name] = reason
-    return 0 if planned.images and length < len(planned.ids) else length
+    return 0 if planned.media and length < len(planned.ids) else length
 
 
 class _Measurement:
@@ -117,7 +118,7 @@ class _Measurement:
         yardstick = None if plan.dtype == _ORACLE else passes.run(self._reference.model(plan.dtype), keep)
         oracle = passes.run(self._reference.model(_ORACLE), compare)
         # The rows dealt to these were not their counterparts, and have spoilt the reference: go again without them.
-        spoilt = {f"{point}|{side}" for point, side in oracle.leftovers}
+        spoilt = {keys.join(point, side) for point, side in oracle.leftovers}
         if not spoilt <= released:
             del replay.series[start:]
             self.model(length, released | spoilt, folder)
@@ -182,7 +183,7 @@ class _Measurement:
                     continue
                 noise = None if yardstick is None else arrange(yardstick.cached(layer, kind, rows.positions))
                 series = self._add(
-                    point, kind, order.get(f"{point}|out", _LAST), layer, rows, arrange(reference), noise
+                    point, kind, order.get(keys.join(point, "out"), _LAST), layer, rows, arrange(reference), noise
                 )
                 series.rank = rank if len(ranks) > 1 else None
 
@@ -193,8 +194,11 @@ class _Measurement:
             return [rows.where((rows.positions < length) & (rows.steps != BORROWED)) for rows in ranks]
 
         for point, choice in oracle.choices.items():
-            ranks = [as_mask(rows, choice.chosen.shape[1]) for rows in own(self._captured.rows(f"{point}|experts|0"))]
-            rows = next(iter(ranks or own(self._captured.stored(f"{point}|in|0"))), None)
+            ranks = [
+                as_mask(rows, choice.chosen.shape[1])
+                for rows in own(self._captured.rows(keys.join(point, keys.EXPERTS, 0)))
+            ]
+            rows = next(iter(ranks or own(self._captured.stored(keys.join(point, "in", 0)))), None)
             if rows is not None:
                 rounded = (yardstick or oracle).choices.get(point, choice)
                 self._replay.routings.append(compare_choices(self._planned.name, point, rows, ranks, choice, rounded))

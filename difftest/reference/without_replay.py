@@ -14,6 +14,7 @@ from difftest.reference.captured import BORROWED, CapturedInput, Rows
 from difftest.reference.replay import usable_length
 from difftest.reference.step_files import CapturedSteps
 from difftest.reference.tables import narrowed, packed
+from difftest.trace import keys
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Series
@@ -33,9 +34,9 @@ class _Side:
     def outputs(self, name: str, layer: int | None) -> list[Rows]:
         """Each reading of a block's output, or of the logits."""
         slots = (
-            {"out": "logits|all"}
+            {"out": keys.ALL_LOGITS}
             if layer is None
-            else {s: f"{self.blocks[layer]}|{s}|0" for s in conventions.SLOTS["out"]}
+            else {s: keys.join(self.blocks[layer], s, 0) for s in conventions.SLOTS["out"]}
         )
         found = {slot: self._inputs[name].stored(key) for slot, key in slots.items()}
         layout = next((ranks[0] for ranks in found.values() if ranks), None)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from difftest.findings import Gap, Stage
 from difftest.trace.capture import ROW_KINDS
+from difftest.trace.paths import ServingPath
 from difftest.trace.plan import Plan, PlannedInput
 
 CHUNK = 64
@@ -31,41 +32,43 @@ def arrange(plan: Plan, paths: list[str], filler: Filler) -> None:
         return PlannedInput(name=name, ids=ids, decode_ids=filler(_DECODE_STEPS, 29), repeats=repeats, derived=True)
 
     def text() -> list[PlannedInput]:
-        return [planned for planned in inputs if not planned.images]
+        return [planned for planned in inputs if not planned.media]
 
-    if {"chunks", "prefix"} & set(paths) and all(len(planned.ids) < CROSSES_A_CHUNK for planned in text()):
+    if {ServingPath.CHUNKS, ServingPath.PREFIX} & set(paths) and all(
+        len(planned.ids) < CROSSES_A_CHUNK for planned in text()
+    ):
         inputs.append(derived("chunked", filler(CROSSES_A_CHUNK, 0)))
     for length in (5, 13, 7):
-        if "batch" in paths and len({len(planned.ids) for planned in text()[1:]}) < 2:
+        if ServingPath.BATCH in paths and len({len(planned.ids) for planned in text()[1:]}) < 2:
             inputs.append(derived(f"batched-{length}", filler(length, length)))
     # The first input goes alone, which shows whether a fault needs any of the paths.
     first = next(iter(text()), None)
     plan.inputs = [
-        replace(planned, round=int(planned is not first) if "batch" in paths else index)
+        replace(planned, round=int(planned is not first) if ServingPath.BATCH in paths else index)
         for index, planned in enumerate(inputs)
     ]
     last = []
-    if "prefix" in paths:
+    if ServingPath.PREFIX in paths:
         lender = next(planned for planned in text() if len(planned.ids) >= CROSSES_A_CHUNK)
         last.append(derived("repeated-prefix", lender.ids[:_SHARED] + filler(7, 41), lender.name))
-    if "reuse" in paths:
+    if ServingPath.REUSE in paths:
         last.append(derived("one-token", filler(1, 3)))
     plan.inputs += [
-        replace(planned, round=len(inputs) + 1 + ("batch" not in paths) * n) for n, planned in enumerate(last)
+        replace(planned, round=len(inputs) + 1 + (ServingPath.BATCH not in paths) * n) for n, planned in enumerate(last)
     ]
     plan.paths = paths
-    if "chunks" in paths:
+    if ServingPath.CHUNKS in paths:
         # A long prompt takes about four steps. Some models cannot have an image cut in two.
-        images = [len(planned.ids) for planned in inputs if planned.images]
+        images = [len(planned.ids) for planned in inputs if planned.media]
         plan.chunk = CHUNK * math.ceil(max([1, max(len(planned.ids) for planned in text()) // 4, *images]) / CHUNK)
 
 
 def _possible(plan: Plan, paths: list[str]) -> list[str]:
-    reasons = {}
+    reasons: dict[str, str] = {}
     if plan.max_positions and plan.max_positions < CROSSES_A_CHUNK + 16:
-        reasons = dict.fromkeys(("chunks", "prefix"), "the model takes too few tokens")
+        reasons = dict.fromkeys((ServingPath.CHUNKS, ServingPath.PREFIX), "the model takes too few tokens")
     if any(kind not in ROW_KINDS for kinds in plan.cache_shapes.values() for kind in kinds):
-        reasons["prefix"] = "the engines cache a recurrent state only at long intervals"
+        reasons[ServingPath.PREFIX] = "the engines cache a recurrent state only at long intervals"
     for path in (path for path in paths if path in reasons):
         plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f'The "{path}" path was not exercised: {reasons[path]}.'))
     return [path for path in paths if path not in reasons]

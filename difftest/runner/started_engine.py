@@ -66,7 +66,7 @@ def start(
 def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
     case, plan = reference.case, reference.plan
     # Room for an engine whose processor makes more tokens of an image than the reference's does.
-    longest = max(len(planned.all_ids) * (2 if planned.images else 1) for planned in plan.inputs)
+    longest = max(len(planned.all_ids) * (2 if planned.media else 1) for planned in plan.inputs)
     length = int(min(64 * math.ceil((longest + 16) / 64), plan.max_positions or math.inf))
     elements = [(kind, math.prod(shape)) for kinds in plan.cache_shapes.values() for kind, shape in kinds.items()]
     request = sum(size * (length + 256 if kind in ROW_KINDS else 4) for kind, size in elements)
@@ -86,7 +86,7 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         max_length=length,
         max_images=max(len(planned.images) for planned in plan.inputs),
         # Few enough slots that the last requests get used ones.
-        max_batch=max(2, min(16, sum(not (p.images or p.repeats) for p in plan.inputs) - 1)),
+        max_batch=max(2, min(16, sum(not (p.media or p.repeats) for p in plan.inputs) - 1)),
         chunk=plan.chunk,
         prefix_cache=any(planned.repeats for planned in plan.inputs),
         cache_bytes=max(64 * _MEBIBYTE, cache_bytes) if elements else 1024 * _MEBIBYTE,

@@ -233,6 +233,9 @@ class Capture:
         """The earliest, since one process's crash takes the others down."""
         return min(_read_all(self.root, "crash-*.json", Crash), key=lambda crash: crash.time, default=None)
 
+    def media_file(self, index: int) -> Path:
+        return self.folder / f"media-{index}.safetensors"
+
     def step_files(self) -> list[Path]:
         return sorted((self.folder / "steps").glob("[0-9]*.safetensors"))
 

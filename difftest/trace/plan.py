@@ -33,6 +33,11 @@ class PlannedInput:
     """With no reference: this input is the named one's prompt and decode tokens, in a single prefill."""
 
     @property
+    def media(self) -> list[str]:
+        """The files that go through the processor. An input with none is text only."""
+        return self.images
+
+    @property
     def all_ids(self) -> list[int]:
         return self.ids + (self.decode_ids or [])
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from difftest.findings import Gap
+from difftest.trace import keys
 from difftest.trace.capture import Crash
 
 Side = Literal["in", "out", "logits", "sampled", "key", "value", "latent", "conv", "state", "media"]
@@ -41,7 +42,7 @@ class Series:
 
     @property
     def key(self) -> str:
-        return f"{self.point}|{self.side}"
+        return keys.join(self.point, self.side)
 
 
 @dataclass(kw_only=True)

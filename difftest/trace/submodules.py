@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from difftest.trace import keys
 from difftest.trace.replay import Series
 
 SiteSide = Literal["in", "out", "query", "key", "value", "attended", "routes"]
@@ -22,7 +23,7 @@ class Site:
 
     @property
     def key(self) -> str:
-        return f"{self.module}|inner.{self.side}"
+        return keys.join(self.module, keys.INNER + self.side)
 
 
 @dataclass(kw_only=True)

@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from difftest.engines.base import Adapter
-from difftest.errors import BadUsage, Unreadable
+from difftest.engines.base import Adapter, Request, SupportsServed
+from difftest.errors import BadUsage, CouldNotTest, Unreadable
 from difftest.findings import Gap, Stage
 from difftest.observe import crash
 from difftest.registry import TRACE_VARIABLE
@@ -61,28 +61,34 @@ class Session:
 
     def capture(self, plan: str, job: str, extension: dict[str, Any] | None) -> None:
         inputs = records.read(Path(plan), Plan).inputs
-        folder = Capture(self._root, job).folder
+        capture = Capture(self._root, job)
         self._jobs += 1
-        requests = {f"difftest_{self._jobs}_{index}": planned for index, planned in enumerate(inputs)}
-        names = {request: planned.name for request, planned in requests.items()}
-        records.write(self._root / "job.json", Job(folder=str(folder), plan=plan, requests=names, extension=extension))
+        ids = {planned.name: f"difftest_{self._jobs}_{index}" for index, planned in enumerate(inputs)}
+        names = {request: name for name, request in ids.items()}
+        records.write(
+            self._root / "job.json", Job(folder=str(capture.folder), plan=plan, requests=names, extension=extension)
+        )
 
         crash.circumstances.during = "processor"
-        records.write(folder / "processed.json", self._process(inputs))
+        records.write(capture.folder / "processed.json", self._process(inputs))
 
         crash.circumstances.during = "run"
-        request_of = {name: request for request, name in names.items()}
-        salts = {request: request_of.get(planned.repeats or "", request) for request, planned in requests.items()}
-        for number in sorted({planned.round for planned in inputs if not planned.images}):
-            self._engine.generate({r: p for r, p in requests.items() if p.round == number and not p.images}, salts)
-        for index, (request, planned) in enumerate(requests.items()):
-            if planned.images:  # alone, so that every row of the vision tower is this input's
-                crash.circumstances.during, crash.circumstances.input = "processor", planned.name
-                crash.circumstances.phase = crash.circumstances.position = None
-                keep = partial(_keep_media, folder / f"media-{index}.safetensors")
-                self._engine.generate_with_images(request, planned, keep)
+        requests = [
+            Request(ids[p.name], p, ids.get(p.repeats or "", ids[p.name]), partial(_keep_media, capture.media_file(n)))
+            for n, p in enumerate(inputs)
+        ]
+        text = [request for request in requests if not request.input.media]
+        for number in sorted({request.input.round for request in text}):
+            self._engine.generate([request for request in text if request.input.round == number])
+        # An input with media goes alone, so that every row in the vision tower is its own.
+        for request in (request for request in requests if request.input.media):
+            crash.circumstances.during, crash.circumstances.input = "processor", request.input.name
+            crash.circumstances.phase = crash.circumstances.position = None
+            self._engine.generate([request])
 
     def serve(self, requests: list[dict[str, Any]]) -> dict[str, Any]:
+        if not isinstance(self._engine, SupportsServed):
+            raise CouldNotTest(f"{self._adapter.distribution} has no run as served.")
         crash.circumstances.during = "run"
         results = [self._engine.serve(request["ids"], request["steps"]) for request in requests]
         return {"differs": self._engine.uses_graphs(), "results": results}
@@ -102,7 +108,7 @@ class Session:
 
         attempt(lambda: setattr(processed, "setup", self._engine.processor_setup()))
         for planned in inputs:
-            if not planned.images and (planned.prompt is not None or planned.messages):
+            if not planned.media and (planned.prompt is not None or planned.messages):
                 attempt(partial(read_ids, planned))
         crash.circumstances.input = None
         return processed

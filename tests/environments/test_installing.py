@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from difftest import registry
 from difftest.case import Setup
 from difftest.environments import available, cache_dir, catalogue, devices, find, store
 from difftest.errors import CouldNotTest
@@ -227,7 +228,6 @@ def test_a_rebuilt_wheel_is_a_new_environment(index, tmp_path):
 
 BACKEND = """
 import os, shutil
-from difftest import registry
 def build_wheel(wheel_directory, *_, **__):
     os.makedirs("build", exist_ok=True)
     open("build/stamp", "ab").write(os.urandom(8))

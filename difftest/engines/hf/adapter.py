@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from difftest.engines.base import Adapter, MediaSink, describe_processor, import_ahead
+from difftest.engines.base import Adapter, Request, describe_processor, import_ahead
 from difftest.registry import ENGINES
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
@@ -47,16 +47,16 @@ class TransformersAdapter(Adapter):
 
         return encoding.token_ids(planned, self._frontend, self._images)
 
-    def generate(self, requests: Mapping[str, PlannedInput], salts: Mapping[str, str]) -> None:
-        for request, planned in requests.items():
-            self._run(request, planned.ids, planned.decode_ids or [], {})
-
-    def generate_with_images(self, request: str, planned: PlannedInput, keep: MediaSink) -> None:
+    def generate(self, requests: Sequence[Request]) -> None:
         from difftest.engines.hf import encoding
 
-        encoded = encoding.with_images(planned, self._frontend)
-        keep([encoded])
-        self._run(request, encoded["input_ids"][0].tolist(), planned.decode_ids or [], encoded)
+        for request in requests:
+            ids, encoded = request.input.ids, {}
+            if request.input.media:
+                encoded = encoding.with_images(request.input, self._frontend)
+                request.keep_media([encoded])
+                ids = encoded["input_ids"][0].tolist()
+            self._run(request.id, ids, request.input.decode_ids or [], encoded)
 
     def _run(self, request: str, prompt: list[int], decode: list[int], encoded: dict[str, Any]) -> None:
         from difftest.engines.hf import cache, encoding

@@ -7,12 +7,12 @@ import multiprocessing
 import os
 import tempfile
 import types
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from difftest.engines.base import (
-    Adapter,
-    MediaSink,
+    Request,
+    SupportsServed,
     check_arguments,
     data_url,
     describe_processor,
@@ -32,7 +32,7 @@ class _Tokenized(BaseException):
     """Stops a request once it has its ids. SGLang's own handlers of `Exception` let it through."""
 
 
-class SglangAdapter(Adapter):
+class SglangAdapter(SupportsServed):
     distribution = "sglang"
 
     @classmethod
@@ -88,26 +88,29 @@ class SglangAdapter(Adapter):
             return list(tokenized.args[0])
         raise AssertionError("the request went past the tokenizer manager unseen")
 
-    def generate(self, requests: Mapping[str, PlannedInput], salts: Mapping[str, str]) -> None:
+    def generate(self, requests: Sequence[Request]) -> None:
+        if requests[0].input.media:
+            self._generate_with_media(*requests)
+            return
         self._engine.generate(
-            input_ids=[planned.ids for planned in requests.values()],
-            rid=list(requests),
-            cache_salt=[salts[request] for request in requests],
-            sampling_params=[_sampling(planned) for planned in requests.values()],
+            input_ids=[request.input.ids for request in requests],
+            rid=[request.id for request in requests],
+            cache_salt=[request.cache_salt for request in requests],
+            sampling_params=[_sampling(request.input) for request in requests],
             custom_logit_processor=_forcing(),
         )
 
-    def generate_with_images(self, request: str, planned: PlannedInput, keep: MediaSink) -> None:
+    def _generate_with_media(self, request: Request) -> None:
         async def spy(original: Any, tokenized: Any) -> Any:
             with private_api("the processor's tensors", "sglang"):
                 items = tokenized.mm_inputs.mm_items if tokenized.mm_inputs else []
-                keep([{"pixel_values": item.feature, **item.model_specific_data} for item in items])
+                request.keep_media([{"pixel_values": item.feature, **item.model_specific_data} for item in items])
             return await original(tokenized)
 
-        generation = self._request(planned)
-        generation.rid = generation.cache_salt = request
+        generation = self._request(request.input)
+        generation.rid, generation.cache_salt = request.id, request.cache_salt
         generation.custom_logit_processor = _forcing()
-        self._send(generation, spy, **_sampling(planned))
+        self._send(generation, spy, **_sampling(request.input))
 
     def serve(self, ids: list[int], steps: int) -> tuple[list[int], list[float | None]]:
         sampling = {"temperature": 0, "max_new_tokens": steps, "ignore_eos": True}

@@ -7,12 +7,12 @@ import importlib.metadata
 import inspect
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from difftest.engines.base import (
-    Adapter,
-    MediaSink,
+    Request,
+    SupportsServed,
     check_arguments,
     data_url,
     describe_processor,
@@ -32,7 +32,7 @@ _CHUNK = "vision_chunk"
 """The modality under which some models take images and video alike."""
 
 
-class VllmAdapter(Adapter):
+class VllmAdapter(SupportsServed):
     distribution = "vllm"
 
     @classmethod
@@ -80,21 +80,28 @@ class VllmAdapter(Adapter):
     def token_ids(self, planned: PlannedInput) -> list[int]:
         return list(self._render(planned)["prompt_token_ids"])
 
-    def generate(self, requests: Mapping[str, PlannedInput], salts: Mapping[str, str]) -> None:
-        for request, planned in requests.items():
-            self._add(
-                request, self._render_text({"prompt_token_ids": planned.ids, "cache_salt": salts[request]}), planned
-            )
-        self._drain()
+    def generate(self, requests: Sequence[Request]) -> None:
+        from vllm import SamplingParams
 
-    def generate_with_images(self, request: str, planned: PlannedInput, keep: MediaSink) -> None:
-        prompt = self._render(planned)
+        engine = self._llm.llm_engine  # `LLM.generate` takes no request id
+        for request in requests:
+            forced = forced_tokens(request.input)
+            sampling = SamplingParams(
+                temperature=0, max_tokens=len(forced), ignore_eos=True, detokenize=False, trace_decode_token_ids=forced
+            )
+            engine.add_request(request.id, self._prompt(request), sampling)
+        while engine.has_unfinished_requests():
+            engine.step()
+
+    def _prompt(self, request: Request) -> Any:
+        if not request.input.media:
+            return self._render_text({"prompt_token_ids": request.input.ids, "cache_salt": request.cache_salt})
+        prompt = self._render(request.input)
         with private_api("the processor's tensors", "vllm"):  # no public call returns them
             items = [item.get_data() for items in prompt["mm_kwargs"].values() for item in items if item is not None]
-        keep(items)
-        prompt["cache_salt"] = request
-        self._add(request, prompt, planned)
-        self._drain()
+        request.keep_media(items)
+        prompt["cache_salt"] = request.cache_salt
+        return prompt
 
     def serve(self, ids: list[int], steps: int) -> tuple[list[int], list[float | None]]:
         from vllm import SamplingParams
@@ -134,19 +141,6 @@ class VllmAdapter(Adapter):
         with private_api("the prompt rendering", "vllm"):  # `LLM.generate` gives the ids only after generating
             render = self._llm._preprocess_cmpl
         return render([prompt])[0]
-
-    def _add(self, request: str, prompt: Any, planned: PlannedInput) -> None:
-        from vllm import SamplingParams
-
-        forced = forced_tokens(planned)
-        sampling = SamplingParams(
-            temperature=0, max_tokens=len(forced), ignore_eos=True, detokenize=False, trace_decode_token_ids=forced
-        )
-        self._llm.llm_engine.add_request(request, prompt, sampling)  # `LLM.generate` takes no request id
-
-    def _drain(self) -> None:
-        while self._llm.llm_engine.has_unfinished_requests():
-            self._llm.llm_engine.step()
 
 
 def _arguments(launch: Launch) -> dict[str, Any]:

@@ -11,10 +11,10 @@ import torch
 from difftest.observe.probe import Probe
 from difftest.observe.steps import Step
 from difftest.observe.wrapping import wrapped
+from difftest.trace import keys
 from difftest.trace.plan import Plan
 from difftest.trace.submodules import Watch
 
-_LOGITS = "logits|all"
 _LOGIT_ROWS = 3
 """For one request in one step."""
 
@@ -45,10 +45,10 @@ class _Sieve:
         self._firsts: dict[bool, Step] = {}
 
     def add(self, original: Add, step: Step, key: str, tensor: torch.Tensor) -> None:
-        name, slot = [*key.split("|"), ""][:2]
-        if key == _LOGITS:
+        name, slot = [*keys.split(key), ""][:2]
+        if key == keys.ALL_LOGITS:
             self._logits = tensor
-        elif key == f"{_LOGITS}|rows" and self._logits is not None:
+        elif key == keys.rows(keys.ALL_LOGITS) and self._logits is not None:
             self._add_logits(step, self._logits, tensor)
         elif name in self._blocks and slot in ("out", "out.residual"):
             self._held[key] = tensor
@@ -57,10 +57,10 @@ class _Sieve:
             original(step, key, tensor)
         elif (
             name in self._points
-            or name == "cache"
-            or (slot == "experts" and self._points)
-            or slot.startswith("inner.")
-            or (slot == "sampled" and self._watch.sampled and self._is_first_of_its_kind(step))
+            or name == keys.CACHE
+            or (slot == keys.EXPERTS and self._points)
+            or slot.startswith(keys.INNER)
+            or (key.startswith(keys.SAMPLED_LOGITS) and self._watch.sampled and self._is_first_of_its_kind(step))
         ):
             original(step, key, tensor)
 
@@ -81,5 +81,5 @@ class _Sieve:
             own = ((rows >= first) & (rows < span.row + len(span.ids))).nonzero()[:, 0]
             kept += own[torch.linspace(0, len(own) - 1, min(len(own), _LOGIT_ROWS)).long()].tolist()
         if kept:
-            self._add(step, _LOGITS, logits[kept])
-            self._add(step, f"{_LOGITS}|rows", rows[kept])
+            self._add(step, keys.ALL_LOGITS, logits[kept])
+            self._add(step, keys.rows(keys.ALL_LOGITS), rows[kept])

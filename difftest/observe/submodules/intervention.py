@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from difftest.observe.probe import Probe
+from difftest.trace import keys
 from difftest.trace.submodules import Mend, Site, Watch
 
 
@@ -20,7 +21,7 @@ class Mending:
             return None
         rows = rows.clone()
         for span in self._probe.step.spans:
-            values = self._values.get(f"{span.input}|{site.key}")
+            values = self._values.get(keys.join(span.input, site.key))
             if values is None or (values := self._share(mend, values, rows.shape[1])) is None:
                 continue
             positions = torch.arange(span.start, max(span.start, min(span.start + len(span.ids), len(values))))

@@ -21,7 +21,7 @@ from difftest.reference.replay import usable_length
 from difftest.reference.step_files import CapturedSteps
 from difftest.reference.submodules.measuring import ORACLE, PartReplay
 from difftest.reference.submodules.walk import Walk
-from difftest.trace import records
+from difftest.trace import keys, records
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Series
@@ -49,7 +49,7 @@ def values(folder: str, plan: str, sites: list[dict[str, Any]], inputs: list[str
     def keep(name: str, site: Site, rows: torch.Tensor) -> None:
         if site in wanted:
             dtype = torch.float32 if site.side == "routes" else getattr(torch, planned.dtype)
-            found[f"{name}|{site.key}"] = rows.to("cpu", dtype, copy=True).contiguous()
+            found[keys.join(name, site.key)] = rows.to("cpu", dtype, copy=True).contiguous()
 
     for item in (item for item in planned.inputs if item.name in inputs):
         with ExitStack() as stack:
@@ -71,7 +71,7 @@ def logits(folder: str, plan: str, jobs: list[list[str]], inputs: list[str]) -> 
     for root, job in jobs:
         found.append([])
         for item, captured, length in _captured(planned, Capture(Path(root), job), inputs):
-            for rows in captured.rows("logits|all")[:1]:
+            for rows in captured.rows(keys.ALL_LOGITS)[:1]:
                 rows = rows.where((rows.positions < length) & (rows.steps != BORROWED))
                 width = min(rows.values.shape[1], alone[item.name][0].shape[1], planned.tokens or rows.values.shape[1])
                 exact, rounded = (alone[item.name][index][rows.positions, :width] for index in (0, -1))

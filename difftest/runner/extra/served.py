@@ -16,7 +16,7 @@ from difftest.trace.replay import Agreement, Served
 def ask(engine: StartedEngine, reference: ReferenceClient, plan_file: Path) -> Served:
     """Nothing is forced, so the engine picks the tokens. Writes the plan that feeds the same ones to another run."""
     plan = reference.plan
-    inputs = [planned for planned in plan.inputs if not (planned.images or planned.derived or planned.prefill_of)]
+    inputs = [planned for planned in plan.inputs if not (planned.media or planned.derived or planned.prefill_of)]
     requests = [{"ids": planned.ids, "steps": len(planned.decode_ids or ()) + 1} for planned in inputs]
     answer = engine.call("serve", requests=requests) if requests else None
     if answer is None:
