@@ -7,25 +7,12 @@ from dataclasses import replace
 
 from difftest.case import Expectation
 from difftest.findings import Code, EngineResult, Finding, Gap, Stage, Verdict
-from difftest.judge import (
-    activations,
-    cache,
-    expect,
-    load,
-    logits,
-    processor,
-    profile,
-    routing,
-    served,
-    settings,
-    weights,
-    without_replay,
-)
-from difftest.judge.evidence import Evidence, Outcome
+from difftest.judge import activations, expect, load, profile, weights
+from difftest.judge.evidence import Evidence
+from difftest.judge.stages import checks_for
 
 _NOT_BY_THE_RULE = (Code.NOT_FINITE, Code.CACHE_SHAPE, Code.VOCABULARY, Code.TOLERANCE, Code.SERVED)
 """What a case's `tolerance` does not excuse."""
-_INSIDE = (Stage.PROCESSOR, Stage.SETTINGS, Stage.WEIGHTS, Stage.ACTIVATIONS, Stage.CACHE)
 
 
 def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Expectation] = ()) -> None:
@@ -36,30 +23,27 @@ def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Ex
 
 def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Expectation]) -> None:
     _describe_engine(evidence, result)
-    outcomes = [(Stage.PROCESSOR, processor.judge(evidence)), *_by_value(evidence)]
-    timed = sorted((item for _, outcome in outcomes for item in outcome.timed), key=lambda item: item[0])
-    observed = [finding for _, finding in timed]
+    checks = checks_for(evidence)
+    outcomes = {check: check.compare(evidence) for check in checks if check.compare}
+    timed = sorted((item for outcome in outcomes.values() for item in outcome.timed), key=lambda item: item[0])
+    observed, explained = [finding for _, finding in timed], []
     if evidence.tolerance and evidence.replay.agreements:
         kept = [finding for finding in observed if finding.code in _NOT_BY_THE_RULE]
         if excused := len(observed) - len(kept):
             result.notes.append(f"{excused} differences beyond rounding are left to the case's tolerance.")
         observed = kept
-    of_weights, accounted_for = weights.judge(evidence, observed)
-    of_settings, explained = settings.judge(evidence, observed)
-    outcomes.append((Stage.SETTINGS, of_settings))
-    outcomes += [(Stage.LOAD, Outcome(compared=len(evidence.ready))), (Stage.WEIGHTS, of_weights)]
+    for check in checks:
+        if check.explain:
+            outcomes[check], effects = check.explain(evidence, observed)
+            explained += effects
 
-    findings = [*evidence.checkpoint, *outcomes[0][1].findings, *of_settings.findings, *of_weights.findings]
-    findings += _with_consequences(observed, explained + accounted_for, whole_model=evidence.plan.reference is None)
+    findings = [*evidence.checkpoint, *(finding for check in checks for finding in outcomes[check].findings)]
+    findings += _with_consequences(observed, explained, whole_model=evidence.plan.reference is None)
     result.findings = _with_crash(evidence, findings)
-    result.gaps += [
-        *evidence.plan.gaps,
-        *(gap for ready in evidence.ready for gap in ready.gaps),
-        *evidence.replay.gaps,
-    ]
+    result.gaps += [*evidence.plan.gaps, *(g for ready in evidence.ready for g in ready.gaps), *evidence.replay.gaps]
     result.notes += evidence.replay.notes
     for stage in Stage:
-        for outcome in (outcome for owner, outcome in outcomes if owner is stage):
+        for outcome in (outcomes[check] for check in checks if check.stage is stage):
             result.coverage[stage] = result.coverage.get(stage, 0) + outcome.compared
             result.gaps += outcome.gaps
             result.notes += outcome.notes
@@ -86,27 +70,6 @@ def _describe_engine(evidence: Evidence, result: EngineResult) -> None:
         result.substitutes = ready.substitutes
         if ready.device == "cuda" and evidence.plan.dtype == "float32":
             result.notes.append("TF32 was turned off for this run, which a server in float32 may not do.")
-
-
-def _by_value(evidence: Evidence) -> list[tuple[Stage, Outcome]]:
-    plan, as_served = evidence.plan, (Stage.LOGITS, served.judge(evidence))
-    if evidence.served is not None and not evidence.served.observed:
-        reason = f"Only log-probabilities were compared, through the public API. {evidence.unreadable}"
-        return [as_served, *((stage, Outcome(gaps=[Gap(stage=stage, reason=reason)])) for stage in _INSIDE)]
-    if plan.reference is None:
-        shapes = cache.judge(evidence)
-        reason = f"Only the engine's agreement with itself was checked. {plan.no_reference}"
-        if plan.peer:
-            reason = f"Against {plan.peer} there is no replay: blocks and logits are compared by a weaker rule."
-        shapes.gaps = [Gap(stage=stage, reason=reason) for stage in (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)]
-        return [*without_replay.judge(evidence), (Stage.CACHE, shapes), as_served]
-    return [
-        (Stage.ACTIVATIONS, activations.judge(evidence)),
-        (Stage.ACTIVATIONS, routing.judge(evidence)),
-        (Stage.CACHE, cache.judge(evidence)),
-        (Stage.LOGITS, logits.judge(evidence)),
-        as_served,
-    ]
 
 
 def _with_consequences(observed: list[Finding], accounted_for: list[Finding], *, whole_model: bool) -> list[Finding]:
@@ -176,12 +139,5 @@ def _shortfall(evidence: Evidence, result: EngineResult) -> str | None:
     for name, reason in evidence.replay.incomplete.items():
         if name not in cut_short:
             return f'Input "{name}" was not compared in full: {reason}.'
-    compared = {
-        (series.point, series.side) for series in evidence.replay.series if series.key not in evidence.misaligned
-    }
-    layers = {point.layer for point in plan.points if not point.tower and (point.name, "out") in compared}
-    if plan.reference and (missed := sorted(set(range(plan.layers or 1)) - layers)):
-        return f"difftest could not see into layer {missed[0]} of the engine's model. The gaps say why."
-    return (
-        None if result.coverage.get(Stage.LOGITS) else "difftest could not read the engine's logits. The gaps say why."
-    )
+    unmet = (check.required(evidence, result.coverage.get(check.stage, 0)) for check in checks_for(evidence))
+    return next(filter(None, unmet), None)

@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import math
 import statistics
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from difftest.findings import Code, Stage
+from difftest.findings import Code, Gap, Stage
+from difftest.judge import cache
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.judge.rule import Score, at
 from difftest.judge.series import Scored, outcome_of
@@ -20,24 +23,33 @@ LIMITS = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.2}
 _UNRELATED = 0.8
 
 
-def judge(evidence: Evidence) -> list[tuple[Stage, Outcome]]:
+def judge_blocks(evidence: Evidence) -> Outcome:
     scored = [Scored(series, _score(evidence, series)) for series in evidence.replay.series]
-    logits = [item for item in scored if item.series.side == "logits"]
     # Two engines may mean different things by a block's output. The logits decide, and the blocks say where.
-    wrong = {item.series.input for item in logits if item.score.first is not None}
+    wrong = {i.series.input for i in scored if i.score.first is not None and i.series.side == "logits"}
     wrong |= {item.series.input for item in scored if not item.score.finite}
     blocks = [i for i in scored if i.series.side == "out" and (i.score.first is None or i.series.input in wrong)]
+    return outcome_of(evidence, Stage.ACTIVATIONS, blocks, partial(_describe, evidence.plan.peer))
 
-    def describe(item: Scored, extent: str) -> dict[str, Any]:
-        peer = evidence.plan.peer
-        headline = f"Its output differs from that of {peer}." if peer else "Its decode disagrees with its own prefill."
-        code = Code.AGAINST_ENGINE if peer else Code.PREFILL_AGAINST_DECODE
-        return {"code": code, "location": item.series.point, "message": f"{headline}\n{extent}"}
 
-    return [
-        (Stage.ACTIVATIONS, outcome_of(evidence, Stage.ACTIVATIONS, blocks, describe)),
-        (Stage.LOGITS, outcome_of(evidence, Stage.LOGITS, logits, describe)),
-    ]
+def judge_logits(evidence: Evidence) -> Outcome:
+    logits = (Scored(series, _score(evidence, series)) for series in evidence.replay.series if series.side == "logits")
+    return outcome_of(evidence, Stage.LOGITS, logits, partial(_describe, evidence.plan.peer))
+
+
+def judge_cache(evidence: Evidence) -> Outcome:
+    """Check only the shapes, and list as gaps what a replay would have compared."""
+    reason = f"Only the engine's agreement with itself was checked. {evidence.plan.no_reference}"
+    if evidence.plan.peer:
+        reason = f"Against {evidence.plan.peer} there is no replay: blocks and logits are compared by a weaker rule."
+    gaps = [Gap(stage=stage, reason=reason) for stage in (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)]
+    return replace(cache.judge(evidence), gaps=gaps)
+
+
+def _describe(peer: str | None, item: Scored, extent: str) -> dict[str, Any]:
+    headline = f"Its output differs from that of {peer}." if peer else "Its decode disagrees with its own prefill."
+    code = Code.AGAINST_ENGINE if peer else Code.PREFILL_AGAINST_DECODE
+    return {"code": code, "location": item.series.point, "message": f"{headline}\n{extent}"}
 
 
 def _score(evidence: Evidence, series: Series) -> Score:

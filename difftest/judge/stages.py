@@ -1,0 +1,67 @@
+"""The checks that the judge runs, in order. A new stage is a module and a row of `CHECKS`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from difftest.findings import Finding, Gap, Stage
+from difftest.judge import activations, cache, logits, processor, routing, served, settings, weights, without_replay
+from difftest.judge.evidence import Evidence, Outcome
+
+Basis = Literal["replay", "no-replay", "served-only"]
+"""What values are compared with: a replay in transformers, another engine or prefill, or only log-probabilities."""
+
+
+@dataclass(frozen=True)
+class Check:
+    stage: Stage
+    compare: Callable[[Evidence], Outcome] | None = None
+    explain: Callable[[Evidence, list[Finding]], tuple[Outcome, list[Finding]]] | None = None
+    """Runs after every `compare`, on their findings. Also returns those that its own findings account for."""
+    basis: Basis | None = None
+    """It runs only on this basis. None: always."""
+    required: Callable[[Evidence, int], str | None] = lambda evidence, compared: None
+    """Takes the stage's count of comparisons. Returns why that is too little for a match, if it is."""
+
+
+def checks_for(evidence: Evidence) -> list[Check]:
+    basis = "replay" if evidence.plan.reference else "no-replay"
+    basis = "served-only" if evidence.served and not evidence.served.observed else basis
+    return [check for check in CHECKS if check.basis in (None, basis)]
+
+
+def _every_layer(evidence: Evidence, compared: int) -> str | None:
+    plan = evidence.plan
+    outputs = {s.point for s in evidence.replay.series if s.side == "out" and s.key not in evidence.misaligned}
+    missed = set(range(plan.layers or 1)) - {p.layer for p in plan.points if not p.tower and p.name in outputs}
+    return (
+        f"difftest could not see into layer {min(missed)} of the engine's model. The gaps say why." if missed else None
+    )
+
+
+def _some_logits(evidence: Evidence, compared: int) -> str | None:
+    return None if compared else "difftest could not read the engine's logits. The gaps say why."
+
+
+def _unreadable(stage: Stage, evidence: Evidence) -> Outcome:
+    reason = f"Only log-probabilities were compared, through the public API. {evidence.unreadable}"
+    return Outcome(gaps=[Gap(stage=stage, reason=reason)])
+
+
+_NEED_HOOKS = (Stage.PROCESSOR, Stage.SETTINGS, Stage.WEIGHTS, Stage.ACTIVATIONS, Stage.CACHE)
+CHECKS = (
+    Check(Stage.PROCESSOR, processor.judge),
+    Check(Stage.LOAD, lambda evidence: Outcome(compared=len(evidence.ready))),
+    *(Check(stage, partial(_unreadable, stage), basis="served-only") for stage in _NEED_HOOKS),
+    Check(Stage.SETTINGS, explain=settings.judge),
+    Check(Stage.WEIGHTS, explain=weights.judge),
+    Check(Stage.ACTIVATIONS, activations.judge, basis="replay", required=_every_layer),
+    Check(Stage.ACTIVATIONS, routing.judge, basis="replay"),
+    Check(Stage.ACTIVATIONS, without_replay.judge_blocks, basis="no-replay"),
+    Check(Stage.CACHE, cache.judge, basis="replay"),
+    Check(Stage.CACHE, without_replay.judge_cache, basis="no-replay"),
+    Check(Stage.LOGITS, logits.judge, basis="replay"),
+    Check(Stage.LOGITS, without_replay.judge_logits, basis="no-replay"),
+    Check(Stage.LOGITS, served.judge, required=_some_logits),
+)
