@@ -6,15 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from difftest.case import Case, Overrides, load_targets
+from difftest.case import Overrides
 from difftest.errors import DifftestError, ExitCode
-from difftest.findings import exit_code
-from difftest.report.files import write_reports
-from difftest.report.folder import held_folder
-from difftest.report.json_file import RunningReport, to_json
-from difftest.report.results import reported, untested
-from difftest.report.secrets import Secrets
-from difftest.runner import Runner
+from difftest.report.json_file import to_json
+from difftest.report.listener import Listener
+from difftest.runner import RunOptions
+from difftest.suite import Suite
 
 __all__ = ["DifftestError", "Report", "run"]
 
@@ -44,27 +41,13 @@ def run(
 ) -> Report:
     """As `difftest run`, but it prints and installs nothing. A bad target or case raises `DifftestError`."""
     overrides = Overrides(engines=[engines] if isinstance(engines, str) else list(engines))
-    cases = load_targets([os.fspath(target) for target in targets], overrides)
-    with held_folder(None if out is None else Path(out), Path.cwd()) as folder:
-        return _run(cases, overrides, folder, cache=cache)
-
-
-def _run(cases: list[Case], overrides: Overrides, folder: Path, *, cache: bool) -> Report:
-    secrets = Secrets(cases)
-    runs = [(case, dtype) for case in cases for dtype in case.dtypes]
-    results = [secrets.hide(reported(untested(case, dtype), case, dtype, overrides)) for case, dtype in runs]
-    write_reports(folder, results)
-    report = RunningReport()
-    try:
-        with Runner(folder, consent=lambda question: False, progress=lambda line: None, reuse=cache) as runner:
-            for index, outcome in runner.run_all(runs):
-                if isinstance(outcome, DifftestError):
-                    raise outcome
-                results[index] = secrets.hide(reported(outcome, *runs[index], overrides))
-                report.write(folder, results)
-    except DifftestError as error:
-        raise type(error)(secrets.hide(str(error))) from None
-    finally:
-        secrets.hide_in_logs(folder)
-        write_reports(folder, results)
-    return Report(exit_code=int(exit_code(results)), cases=to_json(results), folder=folder)
+    paths = [os.fspath(target) for target in targets]
+    suite = Suite(paths, overrides, RunOptions(reuse=cache), None if out is None else Path(out))
+    with suite.writer as writer:
+        try:
+            suite.run(Listener())
+        except DifftestError as error:
+            raise type(error)(writer.secrets.hide(str(error))) from None
+        finally:
+            writer.write()
+    return Report(exit_code=int(writer.exit_code), cases=to_json(writer.results), folder=writer.folder)

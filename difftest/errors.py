@@ -46,6 +46,10 @@ class Unreadable(DifftestError):
     """This release of an engine keeps something where difftest does not look. Never a divergence."""
 
 
+def exit_code_of(error: Exception) -> ExitCode:
+    return error.exit_code if isinstance(error, DifftestError) else ExitCode.COULD_NOT_TEST
+
+
 def is_exhaustion(error: BaseException) -> bool:
     if isinstance(error, OSError) and error.errno is not None:
         return error.errno in _EXHAUSTED

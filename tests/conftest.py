@@ -26,7 +26,7 @@ def engine(request):
 @pytest.fixture(scope="session")
 def runner(tmp_path_factory):
     """A missing engine gives the verdict `error`, which fails the test that wanted it."""
-    with Runner(tmp_path_factory.mktemp("runs"), consent=lambda question: False, progress=lambda line: None) as shared:
+    with Runner(tmp_path_factory.mktemp("runs")) as shared:
         yield shared
 
 

@@ -26,7 +26,7 @@ def main() -> None:
     def wanted(run: str) -> bool:
         return (options.again or run not in results.by_id) and any(fnmatchcase(run, glob) for glob in options.runs)
 
-    with Runner(options.out, consent=lambda question: False, progress=lambda line: None) as runner:
+    with Runner(options.out) as runner:
         planted = runs.planted(runner, workspace, FAULTS, wanted)
         for result in chain(planted, runs.clean(runner, workspace, clean.cases(), wanted)):
             results.add(result)

@@ -34,7 +34,7 @@ _CPU_PLUGIN_ALONE = PLUGINS | {
 def prepare(cases: list[Case], work: Path) -> list[Path]:
     """A job file for each case, with its checkpoint on disk and its inputs as ids. None of this is timed."""
     jobs = []
-    with Runner(work, consent=lambda question: False, progress=lambda line: None) as runner:
+    with Runner(work) as runner:
         for case in cases:
             reference, folder = runner.reference(case, case.dtypes[0]), work / case.name
             tiny = isinstance(case.model, Tiny)

@@ -13,9 +13,11 @@ from difftest.case import Setup
 from difftest.environments import devices
 from difftest.judge import Evidence
 from difftest.runner.engine_run import EngineRun
+from difftest.runner.extra import default_loader
+from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import Resources
-from difftest.runner.started_engine import StartedEngine, launch_for, start, under_default_loader
+from difftest.runner.started_engine import StartedEngine, launch_for, start
 from difftest.trace.capture import Capture, Crash, Launch
 from difftest.trace.submodules import Watch
 
@@ -36,11 +38,11 @@ class Engine:
         self.log = resources.log(reference.id, setup.name)
         self.folder = Path(tempfile.mkdtemp(dir=reference.scratch))
         self.holds_gpu = devices.gpu_count(setup.env) > 0
-        self.other_loader = setup.args.get("load_format", "auto") != "auto"
+        self.other_loader = default_loader.applies(setup)
         self._resources, self._reference, self._setup = resources, reference, setup
         self._open = ExitStack()
         self._started: StartedEngine | None = None
-        self._twin: Path | None = None
+        self._default_root: Path | None = None
         self._jobs = 0
 
     def run(self, watch: Watch, plan_file: Path | None = None) -> Ran:
@@ -59,7 +61,7 @@ class Engine:
         self.stop()
         self.starts += 1
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
-            evidence = EngineRun(self._resources, self._reference, self._setup, Path(folder)).run()
+            evidence = EngineRun(self._resources, self._reference, self._setup, Path(folder)).run(RunOptions())
             self.trace_bytes += sum(path.stat().st_size for path in Path(folder).rglob("*.safetensors"))
         return evidence
 
@@ -82,9 +84,9 @@ class Engine:
     def _running(self) -> StartedEngine:
         if self._started is None:
             launch = launch_for(self._reference, self._setup)
-            if usual := under_default_loader(launch):  # only the default one shows which tensor goes where
-                self._twin = self._twin or self._start(usual).root
-                launch.twin = str(self._twin)
+            if self.other_loader:  # only the default one shows which tensor goes where
+                self._default_root = self._default_root or self._start(default_loader.without_loader_args(launch)).root
+                launch.default_loader_root = str(self._default_root)
             self._started = self._start(launch)
             self.version = self._started.version or self.version
         return self._started

@@ -13,6 +13,7 @@ from difftest.case import Setup
 from difftest.errors import CouldNotTest
 from difftest.findings import CRASH_CODES, EngineResult, Finding, Verdict
 from difftest.runner.engine_run import EngineRun
+from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import Resources
 
@@ -78,7 +79,7 @@ class Runs:
         try:
             with tempfile.TemporaryDirectory(dir=self._reference.scratch) as folder:
                 trial = EngineRun(self._resources, self._reference, setup, Path(folder))
-                result = judging.judged(trial.run(), setup.name, setup.engine)
+                result = judging.judged(trial.run(RunOptions()), setup.name, setup.engine)
         except (CouldNotTest, OSError) as error:
             return EngineResult(name=setup.name, engine=setup.engine, verdict=Verdict.ERROR, reason=str(error))
         result.log = str(trial.log)

@@ -21,10 +21,8 @@ from difftest.runner.reference_client import ReferenceClient
 
 
 class Search:
-    def __init__(
-        self, runner: Runner, case: Case, dtype: str | None, journal: Journal, *, require_gpu: bool = False
-    ) -> None:
-        self._runner, self._dtype, self._journal, self._require_gpu = runner, dtype, journal, require_gpu
+    def __init__(self, runner: Runner, case: Case, dtype: str | None, journal: Journal) -> None:
+        self._runner, self._dtype, self._journal = runner, dtype, journal
         self._case = case.model_copy(update={"expect": ()})
 
     def over_layers(self, setup: Setup) -> Answer:
@@ -51,7 +49,7 @@ class Search:
     def _reference(self, setup: Setup) -> ReferenceClient | None:
         """None where `difftest run` would not start this engine either, and can say why."""
         gpus, case = devices.gpu_count(setup.env), self._case
-        if gpus < max(case.requires.gpus, self._require_gpu) or 0 < gpus < case.parallel.ranks:
+        if gpus < max(case.requires.gpus, self._runner.options.require_gpu) or 0 < gpus < case.parallel.ranks:
             return None
         try:
             self._runner.resources.warm_up(case.reference)
@@ -76,7 +74,7 @@ class Search:
             # Token ids would bypass the processor that is at fault.
             if search.blames and first is not None and first.stage is not Stage.PROCESSOR:
                 details.shrunk = shrink(prober, search.blames[0], search.doubtful())
-        if self._require_gpu and result.device == "cpu" and result.verdict is Verdict.MATCH:
+        if self._runner.options.require_gpu and result.device == "cpu" and result.verdict is Verdict.MATCH:
             result.verdict, result.reason = Verdict.ERROR, "--require-gpu is set, and the engine ran on the CPU."
         details.faults = [blame.fault for blame in search.blames]
         answer = Answer(result=_case_result(reference, result), details=details)

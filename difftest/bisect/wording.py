@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from difftest import __version__
 from difftest.bisect import annotate
 from difftest.bisect.answer import Answer, Details, Releases
+from difftest.report.screen import inert
 
 FILE_NAME = "issue.md"
 
@@ -42,7 +43,7 @@ def _releases(found: Releases) -> Iterator[str]:
         yield f"Refused the model or crashed, which is another outcome: {', '.join(refused)}."
 
 
-def issue(answer: Answer, repro: str | None, inert: Callable[[str], str]) -> str:
+def issue(answer: Answer, repro: str | None) -> str:
     """All text from a case or an engine stands in code, where Markdown and HTML mean nothing."""
     result, (engine,) = answer.result, answer.result.engines
     first = engine.first_divergence

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from difftest.cli.flags import CaseFlags, Out, option, with_case_flags
+from difftest.errors import exit_code_of
 
 
 @with_case_flags
@@ -30,7 +31,19 @@ def bisect(
     Exit codes are those of run. To resume an interrupted search, repeat the command with the same --out.
     """
     # Imported here, so that --help stays quick.
-    from difftest.cli.bisecting import Request, carry_out
+    from difftest.bisect.command import Bisection, Request
+    from difftest.bisect.git import CANNOT_TEST
+    from difftest.cli.console import Console
+    from difftest.report.secrets import Secrets
 
     request = Request(target=target, engine=engine, over=over, good=good, bad=bad, git_bisect=git_bisect)
-    raise typer.Exit(carry_out(request, flags, out))
+    with Console(Secrets([])) as console:
+        try:
+            bisection = Bisection(request, flags.overrides(), flags.options(), out)
+            console.secrets = bisection.writer.secrets
+            code = bisection.run(console)
+        except Exception as error:
+            console.error(error)
+            # git takes any other code up to 127 for "bad".
+            code = CANNOT_TEST if git_bisect else int(exit_code_of(error))
+    raise typer.Exit(code)

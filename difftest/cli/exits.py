@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from typer.core import TyperGroup
 
-from difftest.errors import DifftestError, ExitCode, exhaustion_in
+from difftest.errors import DifftestError, ExitCode, exhaustion_in, exit_code_of
 
 
 class Stopped(KeyboardInterrupt):
@@ -26,8 +26,8 @@ class Commands(TyperGroup):
             return super().invoke(ctx)
         except KeyboardInterrupt as stop:
             _end("Interrupted.", 128 + getattr(stop, "number", signal.SIGINT))
-        except (EOFError, BrokenPipeError):
-            _end(unforeseen(), ExitCode.COULD_NOT_TEST)
+        except (EOFError, BrokenPipeError) as error:
+            _end(describe(error), ExitCode.COULD_NOT_TEST)
 
 
 def run_and_exit(app: Callable[..., Any]) -> None:
@@ -43,16 +43,16 @@ def run_and_exit(app: Callable[..., Any]) -> None:
 
             sys.exit(CANNOT_TEST)
         raise
-    except DifftestError as error:
-        _end(str(error), error.exit_code)
-    except Exception:
-        _end(unforeseen(), ExitCode.COULD_NOT_TEST)
+    except Exception as error:
+        _end(describe(error), exit_code_of(error))
 
 
-def unforeseen() -> str:
-    if exhausted := exhaustion_in(sys.exception()):
-        return str(exhausted)
-    return traceback.format_exc() + "This is a fault in difftest, and says nothing about the checkpoint."
+def describe(error: Exception) -> str:
+    """Return the message for an expected error, and a traceback for any other."""
+    if known := error if isinstance(error, DifftestError) else exhaustion_in(error):
+        return str(known)
+    trace = "".join(traceback.format_exception(error))
+    return f"{trace}This is a fault in difftest, and says nothing about the checkpoint."
 
 
 def _stop(number: int, frame: FrameType | None) -> NoReturn:

@@ -11,6 +11,7 @@ import typer
 
 if TYPE_CHECKING:
     from difftest.case import Overrides
+    from difftest.runner import RunOptions
 
 
 def option(name: str, metavar: str, text: str) -> Any:
@@ -59,6 +60,11 @@ class CaseFlags:
     timeout: Annotated[float | None, option("--timeout", "SECONDS", "Time limit per engine. Default: 900.")] = None
     install: Annotated[bool, typer.Option("--install", help="Install missing engines without asking.")] = False
     require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Fail rather than run on a CPU.")] = False
+
+    def options(self, **more: bool) -> "RunOptions":
+        from difftest.runner import RunOptions
+
+        return RunOptions(install=self.install, require_gpu=self.require_gpu, **more)
 
     def overrides(self) -> "Overrides":
         # Imported here, so that --help stays quick.

@@ -19,11 +19,13 @@ def run(
 
     Exit codes: 0 match, 1 diverged or crashed, 2 bad usage, 3 could not test.
     """
-    from difftest.cli.batch import Batch, close, outcome_of
+    from difftest.cli.console import Console
+    from difftest.suite import Suite
 
-    with Batch(targets, flags, out, served=served, reuse=not no_cache, shard=shard, ray=ray) as batch:
+    suite = Suite(targets, flags.overrides(), flags.options(served=served, reuse=not no_cache), out, shard, ray)
+    with suite.writer as writer, Console(writer.secrets) as console:
         try:
-            mishap = batch.run()
+            suite.run(console)
         finally:
-            close(batch.out, batch.results, shard=batch.shard)
-    raise typer.Exit(int(mishap or outcome_of(batch.results, batch.shard)))
+            console.finish(writer)
+    raise typer.Exit(int(suite.failure or writer.exit_code))

@@ -1,6 +1,6 @@
 """`difftest capture` and `difftest compare`."""
 
-import sys
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -15,10 +15,15 @@ def capture(targets: Targets, flags: CaseFlags, out: Out = None, shard: ShardFla
 
     Exit codes: 0 all were captured, whatever they show; 2 bad usage; 3 could not capture.
     """
-    from difftest.cli.capturing import Capturing
+    from difftest.case.text_file import shown
+    from difftest.cli.console import Console
+    from difftest.suite import Suite
 
-    with Capturing(targets, flags, out, shard=shard) as batch:
-        raise typer.Exit(int(batch.capture()))
+    suite = Suite(targets, flags.overrides(), flags.options(), out, shard)
+    with suite.writer as writer, Console(writer.secrets) as console:
+        if suite.capture(console):
+            console.say(f"Judge it, here or elsewhere:  {shlex.join(['difftest', 'compare', shown(writer.folder)])}")
+    raise typer.Exit(int(suite.failure or 0))
 
 
 def compare(
@@ -29,19 +34,11 @@ def compare(
 
     Exit codes are those of run. A damaged capture is 3.
     """
-    from difftest.cli.batch import close, outcome_of
-    from difftest.judge import saved
-    from difftest.report.folder import held_folder
-    from difftest.report.results import with_arguments
-    from difftest.report.screen import Screen
-    from difftest.report.shards import Shard
-    from difftest.report.terminal import case_view
+    from difftest.cli.console import Console
+    from difftest.suite import judge_capture
 
-    results = [with_arguments(saved.judge(case, folder), case.arguments) for case in saved.load(folder)]
-    shard = saved.shard_of(folder, Shard)
-    stdout = Screen(sys.stdout)
-    with held_folder(out, Path.cwd()) as reports:
-        for result in results:
-            stdout.show(case_view(result, unicode=stdout.unicode))
-        close(reports, results, shard=shard)
-    raise typer.Exit(int(outcome_of(results, shard)))
+    with judge_capture(folder, out) as writer, Console(writer.secrets) as console:
+        for result in writer.results:
+            console.result(result)
+        console.finish(writer)
+    raise typer.Exit(int(writer.exit_code))

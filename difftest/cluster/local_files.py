@@ -11,7 +11,7 @@ from difftest.trace.records import map_text
 
 
 def with_file_urls(setup: Setup) -> Setup:
-    """Spell each local package as a file URL, which `Setup.map_files` finds. This reads them, so call it on the driver."""
+    """Spell each local package as a file URL, which `Setup.map_files` finds. Call it on the driver."""
     packages = [*map(read_package, setup.packages)]
     for package in (package for package in packages if package.content):
         if any(path.is_dir() for path in Setup(name="", engine="", packages=(package.requirement,)).files):

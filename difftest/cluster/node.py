@@ -20,6 +20,7 @@ from difftest.cluster import local_files, transfer
 from difftest.cluster.task_options import PACKAGE, TaskOptions, code_digest
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult
+from difftest.report.secrets import Secrets
 from difftest.runner import Runner
 
 MAX_LOG_BYTES = 16 * 2**20
@@ -39,7 +40,8 @@ def run(case: Case, dtype: str | None, sent: list[transfer.Parcel], terms: TaskO
     if code_digest() != terms.code:
         fix = "If difftest was edited as the run began, run it again. Or else remove that copy, which hides it."
         return Answer(CouldNotTest(f"On {name}, {PACKAGE} is not the difftest that the run began with. {fix}"), {})
-    desk, secrets = _desk(), terms.secrets([case])
+    # The node's environment may hold secrets that the driver does not know.
+    desk, secrets = _desk(), Secrets([case])
     logs = terms.out / "logs" / f"node-{short_id}"
     back = {desk.logs: logs}
 
@@ -79,15 +81,7 @@ class _Desk:
         key = (terms, *map(os.environ.get, _VISIBLE))
         if key not in self._runners:
             self.close()
-            runner = Runner(
-                self._root,
-                consent=lambda question: terms.install,
-                progress=lambda line: None,
-                require_gpu=terms.require_gpu,
-                served=terms.served,
-                reuse=terms.reuse,
-            )
-            self._runners[key] = self._open.enter_context(runner)
+            self._runners[key] = self._open.enter_context(Runner(self._root, terms.run))
         return self._runners[key]
 
     def close(self) -> None:

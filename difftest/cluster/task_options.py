@@ -1,21 +1,14 @@
 """What every task of a batch is told."""
 
 import hashlib
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Protocol, TypeVar
 
 import difftest
-from difftest.case import Case
+from difftest.runner import RunOptions
 
 PACKAGE = Path(difftest.__file__).parent
-T = TypeVar("T")
-
-
-class Hider(Protocol):
-    def hide(self, value: T) -> T: ...
 
 
 @cache
@@ -30,11 +23,6 @@ def code_digest() -> str:
 class TaskOptions:
     out: Path
     """On the driver's machine."""
-    install: bool
-    require_gpu: bool
-    served: bool
-    reuse: bool
-    secrets: Callable[[Iterable[Case]], Hider]
-    """Called on the node, whose environment holds secrets that the driver does not know."""
+    run: RunOptions
     code: str = field(default_factory=code_digest, init=False)
     """Of the driver's difftest."""

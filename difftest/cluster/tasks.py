@@ -16,7 +16,8 @@ from difftest.cluster import local_files, node, transfer
 from difftest.cluster.resources import Resources, Unmet, need_of
 from difftest.cluster.task_options import TaskOptions
 from difftest.errors import CouldNotTest, DifftestError
-from difftest.findings import CaseResult, EngineResult
+from difftest.findings import CaseResult
+from difftest.report.results import untested
 from difftest.trace.records import atomically
 
 ATTEMPTS = 3
@@ -45,9 +46,9 @@ class Tasks:
         # Settled once, so that losing the last GPU never moves a run to a CPU or turns it into a skip.
         nodes = _nodes()
         for index, (case, dtype) in enumerate(runs):
-            need = need_of(case, nodes, require_gpu=terms.require_gpu)
+            need = need_of(case, nodes, require_gpu=terms.run.require_gpu)
             if isinstance(need, Unmet):
-                tell((index, _not_run(case, dtype, need)))
+                tell((index, untested(case, dtype, need.reason, verdict=need.verdict)))
             else:
                 self._waiting.append(_Run(index, case, dtype, need))
 
@@ -144,11 +145,3 @@ def _nodes() -> list[Resources]:
 def _room(need: Resources, nodes: Sequence[Resources]) -> int:
     """How many such runs the nodes hold at once."""
     return sum(offer.cpus // need.cpus for offer in nodes if need.fits([offer]))
-
-
-def _not_run(case: Case, dtype: str | None, unmet: Unmet) -> CaseResult:
-    engines = [
-        EngineResult(name=setup.name, engine=setup.engine, verdict=unmet.verdict, reason=unmet.reason)
-        for setup in case.candidates
-    ]
-    return CaseResult(id=case.run_id(dtype), name=case.name, model=case.model_name, dtype=dtype, engines=engines)

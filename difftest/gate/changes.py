@@ -1,15 +1,14 @@
 """What changed since the baseline, and how much each change counts. docs/gate.md has the table."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
 from difftest.errors import ExitCode
 from difftest.findings import CRASH_CODES, CaseResult, Code, Stage, Verdict
 from difftest.gate.baseline import Baseline, Cause, Entry
 from difftest.gate.entries import entries_of
+from difftest.report.results import Change, Level
 
-Level = Literal["failure", "error", "warning", "note"]
 _Remark = tuple[Level, str, str]
 
 SCHEDULED = (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)
@@ -22,16 +21,7 @@ _REUSED = "Judged from a stored trace, and not run afresh. For a release, run wi
 _ORDER: tuple[Level, ...] = ("failure", "error", "warning", "note")
 
 
-@dataclass(frozen=True)
-class Change:
-    level: Level
-    code: str
-    case: str
-    engine: str
-    message: str
-
-
-def weigh(baseline: Baseline, results: Sequence[CaseResult]) -> list[Change]:
+def compare(baseline: Baseline, results: Sequence[CaseResult]) -> list[Change]:
     """The gravest first."""
     entries = entries_of(results)
     reasons = {(case.id, engine.name): engine.reason for case in results for engine in case.engines}

@@ -110,13 +110,15 @@ class Probe:
         if audit.arrivals:
             loaded.arrivals, loaded.unwritten = audit.arrivals, audit.unwritten
             self.holdings = Holdings({name: arrival.parameters for name, arrival in audit.arrivals.items()})
-        elif self.launch.twin is not None:
-            usual = [other for other in Capture(Path(self.launch.twin)).loaded() if other.rank == self.rank]
+        elif self.launch.default_loader_root is not None:
+            usual = [
+                other for other in Capture(Path(self.launch.default_loader_root)).loaded() if other.rank == self.rank
+            ]
             known = [item for other in usual for item in (other.arrivals or {}).items()]
             self.holdings = Holdings({name: arrival.parameters for name, arrival in known})
         names = {id(module): name for name, module in model.named_modules()}
         circumstances.tensors_of = lambda module: sorted(self.holdings.tensors.get(names.get(id(module), ""), ()))
-        if self.launch.inventory and self.launch.twin is None:
+        if self.launch.inventory and self.launch.default_loader_root is None:
             self._inventory.attributes = inventory.attributes(model)
         try:
             apply_patch(self.launch.patch, model)

@@ -109,8 +109,7 @@ class CaseTest(pytest.Item):
 
     def _reported(self) -> CaseResult:
         shared = self.config.stash[_SESSION]
-        switches = ["--served"] if self.config.getoption("difftest_served") else []
-        return shared.secrets.hide(reported(self.result, self.case, self.dtype, shared.overrides, switches))
+        return shared.secrets.hide(reported(self.result, self.case, self.dtype, shared.overrides, shared.options.flags))
 
 
 class _Messages:
@@ -130,8 +129,8 @@ class _Messages:
             return report
         message = self._plan(item.session)
         if report.when == "setup" and report.skipped:
-            item.result = untested(item.case, item.dtype, "Skipped by a pytest marker or hook.", only=item.engine)
-            item.result.engines[0].verdict = Verdict.SKIPPED
+            reason = "Skipped by a pytest marker or hook."
+            item.result = untested(item.case, item.dtype, reason, item.engine, Verdict.SKIPPED)
         if report.when == "call" or report.skipped:
             message |= {"result": item.entry(), "bad_usage": item.bad_usage}
         if report.skipped and isinstance(report.longrepr, tuple):

@@ -17,12 +17,13 @@ import pytest
 
 from difftest.errors import DifftestError, ExitCode
 from difftest.findings import CaseResult, exit_code
-from difftest.report.folder import DEFAULT_PARENT, held_folder, timestamp
+from difftest.report.folder import DEFAULT_PARENT, timestamp
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
     from difftest.report.shards import Shard
+    from difftest.report.writer import ReportWriter
 
 MESSAGE = "difftest_message"
 """A report's attribute: JSON with any of ``plan``, ``only_cases``, ``shard``, ``result`` and ``bad_usage``."""
@@ -43,18 +44,20 @@ class Recorder:
         self.shard: Shard | None = None
 
     @cached_property
-    def out(self) -> Path:
-        """Held until pytest ends, also on behalf of pytest-xdist's workers."""
+    def writer(self) -> ReportWriter:
+        """The folder stays locked until pytest ends, also on behalf of pytest-xdist's workers."""
+        from difftest.report.writer import ReportWriter
+
         self.config.add_cleanup((held := ExitStack()).close)
         base = self.config.invocation_params.dir if self.asked else self.config.rootpath
-        return held.enter_context(held_folder(self.asked, base))
+        return held.enter_context(ReportWriter(self.asked, base=base))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
         """A worker writes logs without waiting for this process, so the folder is held before it gets a case."""
         if self.config.getoption("difftest_out") and any(map(self._may_be_case, ids)):
             try:
-                _ = self.out
+                _ = self.writer
             except DifftestError as error:
                 pytest.exit(str(error), returncode=error.exit_code)
 
@@ -89,8 +92,7 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not hasattr(report, MESSAGE):
             return
-        from difftest.report.files import write_reports
-        from difftest.report.json_file import RunningReport, from_json
+        from difftest.report.json_file import from_json
 
         message = json.loads(getattr(report, MESSAGE))
         self.only_cases &= message.get("only_cases", True)
@@ -102,11 +104,11 @@ class Recorder:
             test, run, result = message["result"]
             self.tests[test] = run, from_json(result)
         try:
+            self.writer.results, self.writer.shard = self.results(), self.shard
             if self.report is None:
-                self.report = write_reports(self.out, self.results(), shard=self.shard)
-                self._running = RunningReport()
+                self.report = self.writer.write()
             else:
-                self._running.write(self.out, self.results(), shard=self.shard)
+                self.writer.write_json()
         except DifftestError as error:
             pytest.exit(str(error), returncode=error.exit_code)
 
@@ -137,10 +139,9 @@ class Recorder:
         elif self.tests and self.only_cases and ran_its_course:
             session.exitstatus = int(exit_code(self.results())) or exitstatus
         if self.report or (empty_shard and ran_its_course and not self.config.getoption("collectonly")):
-            from difftest.report.files import finish_reports
-
             try:
-                self.report = finish_reports(self.out, self.results(), shard=self.shard)
+                self.writer.results, self.writer.shard = self.results(), self.shard
+                self.report = self.writer.finish()
             except DifftestError as error:
                 self.trouble = str(error)
                 session.exitstatus = session.exitstatus or int(error.exit_code)

@@ -16,7 +16,7 @@ from difftest.report.folder import make_folder
 
 if TYPE_CHECKING:
     from difftest.report.secrets import Secrets
-    from difftest.runner import Runner
+    from difftest.runner import Runner, RunOptions
 
 
 class CaseSession:
@@ -58,6 +58,17 @@ class CaseSession:
         return Secrets(self.cases)
 
     @cached_property
+    def options(self) -> "RunOptions":
+        from difftest.runner import RunOptions
+
+        return RunOptions(
+            install=self.config.getoption("difftest_install"),
+            require_gpu=bool(self.config.getoption("--require-gpu", False)),
+            reuse=not self.config.getoption("difftest_no_cache"),
+            served=self.config.getoption("difftest_served"),
+        )
+
+    @cached_property
     def runner(self) -> "Runner":
         from difftest.report.screen import Screen, inert
         from difftest.runner import Runner
@@ -65,14 +76,7 @@ class CaseSession:
         out = self._out()
         self._unwind_on_sigterm()
         self._cleanup.callback(self.secrets.hide_in_logs, out)
-        runner = Runner(
-            out,
-            consent=lambda question: self.config.getoption("difftest_install"),
-            progress=lambda line: Screen(sys.stderr).say(inert(self.secrets.hide(line))),
-            require_gpu=bool(self.config.getoption("--require-gpu", False)),
-            served=self.config.getoption("difftest_served"),
-            reuse=not self.config.getoption("difftest_no_cache"),
-        )
+        runner = Runner(out, self.options, progress=lambda line: Screen(sys.stderr).say(inert(self.secrets.hide(line))))
         return self._cleanup.enter_context(runner)
 
     @pytest.hookimpl(tryfirst=True)
@@ -83,7 +87,7 @@ class CaseSession:
         if worker := getattr(self.config, "workerinput", None):
             # Two workers may each run the reference of one case, and must not share its log.
             return make_folder(Path(worker["workerid"]), Path(worker["difftest_out"]))
-        return self.config.pluginmanager.get_plugin("difftest-recorder").out  # type: ignore[union-attr]
+        return self.config.pluginmanager.get_plugin("difftest-recorder").writer.folder  # type: ignore[union-attr]
 
     def _unwind_on_sigterm(self) -> None:
         """Otherwise a cancelled CI job would leave its engines running."""

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from difftest import __version__
 from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult, Finding, Gap
 from difftest.report.folder import write_text
-from difftest.report.results import GateOutcome, ReportedCase
-from difftest.report.shards import FinishedShard, Shard, finished
+from difftest.report.results import GateOutcome, ReportedCase, merge_reports
+from difftest.report.shards import FinishedShard, Shard, check_whole, finished
 from difftest.trace import format1
 
 FORMAT = 1
@@ -61,12 +61,6 @@ def _adapter(has_arguments: bool) -> TypeAdapter[CaseResult]:
     return TypeAdapter(ReportedCase if has_arguments else CaseResult)
 
 
-def write_report(
-    folder: Path, results: Iterable[CaseResult], gate: GateOutcome | None = None, shard: Shard | None = None
-) -> Path:
-    return RunningReport().write(folder, results, gate, shard)
-
-
 class RunningReport:
     """Written again after every case. Encoding all the cases each time would take minutes for a few hundred."""
 
@@ -89,6 +83,13 @@ class RunningReport:
 
 def _text(value: Any) -> str:
     return json.dumps(to_json(value), indent=2, allow_nan=False)
+
+
+def read_reports(paths: Sequence[Path]) -> list[CaseResult]:
+    """Read the reports of a CI matrix as one run. Refuse a set of shards that is not complete."""
+    parts = {path: read_part(path) for path in paths}
+    check_whole([(path, shard) for path in paths if (shard := parts[path][1])])
+    return merge_reports([(path, results) for path, (results, _) in parts.items()])
 
 
 def read_report(path: Path) -> list[CaseResult]:

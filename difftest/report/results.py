@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal
 
 from difftest.case import Case, Overrides
 from difftest.errors import BadUsage, ExitCode
@@ -18,17 +18,18 @@ class ReportedCase(CaseResult):
     """What `difftest run` takes to repeat it."""
 
 
-class Change(Protocol):
-    """One thing that the gate has to say."""
+Level = Literal["failure", "error", "warning", "note"]
 
-    @property
-    def level(self) -> str: ...
-    @property
-    def case(self) -> str: ...
-    @property
-    def engine(self) -> str: ...
-    @property
-    def message(self) -> str: ...
+
+@dataclass(frozen=True)
+class Change:
+    """One difference that the gate found between a run and its baseline."""
+
+    level: Level
+    code: str
+    case: str
+    engine: str
+    message: str
 
 
 @dataclass(frozen=True)
@@ -40,19 +41,12 @@ class GateOutcome:
     changes: Sequence[Change]
 
 
-def untested(case: Case, dtype: str | None, reason: str | None = None, only: str | None = None) -> CaseResult:
-    """Stands in from the start of a run, so that one which is cut short, even by SIGKILL, never reads as a pass."""
-    engines = [
-        EngineResult(
-            name=setup.name,
-            engine=setup.engine,
-            verdict=Verdict.ERROR,
-            reason=reason or _UNFINISHED,
-            unfinished=not reason,
-        )
-        for setup in case.candidates
-        if only in (None, setup.name)
-    ]
+def untested(
+    case: Case, dtype: str | None, reason: str = "", only: str | None = None, verdict: Verdict = Verdict.ERROR
+) -> CaseResult:
+    """Return a placeholder. With no `reason` it is unfinished, so a run that is killed never reads as a pass."""
+    why: dict[str, Any] = {"verdict": verdict, "reason": reason or _UNFINISHED, "unfinished": not reason}
+    engines = [EngineResult(name=s.name, engine=s.engine, **why) for s in case.candidates if only in (None, s.name)]
     return CaseResult(id=case.run_id(dtype), name=case.name, model=case.model_name, dtype=dtype, engines=engines)
 
 

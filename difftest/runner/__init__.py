@@ -1,5 +1,6 @@
-"""Plan and run a case: environments, worker processes and devices."""
+"""Run a case: prepare the reference, capture each engine, and have the result judged."""
 
+from difftest.runner.options import RunOptions
 from difftest.runner.runner import Runner
 
-__all__ = ["Runner"]
+__all__ = ["RunOptions", "Runner"]

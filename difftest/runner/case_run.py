@@ -12,6 +12,7 @@ from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
 from difftest.judge import Evidence, conclude, cross_engine
 from difftest.runner.engine_run import EngineRun
+from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import Resources, in_words
 from difftest.runner.store import Entry, Key, Keys, Store
@@ -32,11 +33,13 @@ class _Attempt:
 class CaseRun:
     """`prepare` and the `trials` only wait for other processes, and may go to other threads. The rest may not."""
 
-    def __init__(self, resources: Resources, reference: ReferenceClient, result: CaseResult, *, served: bool) -> None:
+    def __init__(
+        self, resources: Resources, reference: ReferenceClient, result: CaseResult, options: RunOptions
+    ) -> None:
         self.reference, self.result = reference, result
         self.error: DifftestError | None = None
         """What stopped the whole case, such as bad usage."""
-        self._resources, self._served = resources, served
+        self._resources, self._options = resources, options
         self._attempts: list[_Attempt] = []
 
     @property
@@ -47,7 +50,7 @@ class CaseRun:
         self._attempts.append(_Attempt(setup, engine))
 
     def look_up(self, keys: Keys, store: Store) -> None:
-        found = keys.of(self.reference, self.to_capture, served=self._served)
+        found = keys.of(self.reference, self.to_capture, self._options)
         for attempt, key in zip(self._waiting(), found, strict=True):
             attempt.key, attempt.entry = key, store.get(key)
             attempt.engine.reused = attempt.entry.captured if attempt.entry else None
@@ -93,7 +96,7 @@ class CaseRun:
             with self._resources.scratch.folder() as folder:
                 trial = EngineRun(self._resources, reference, attempt.setup, folder)
                 attempt.engine.log = str(trial.log)
-                evidence = replace(trial.run(as_served=self._served), tolerance=None)
+                evidence = replace(trial.run(self._options), tolerance=None)
             attempt.entry = Entry(evidence=evidence, checked=reference.checked, gaps=reference.gaps)
             attempt.reads = trial.reads
         except (CouldNotTest, OSError) as error:

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from difftest.case import Setup
 from difftest.errors import CouldNotTest
-from difftest.findings import Gap, Stage
 from difftest.judge import Evidence, alignment
 from difftest.judge.rule import EPSILON
 from difftest.observe import reads
-from difftest.runner.extra import served
+from difftest.runner import extra
+from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import Resources
-from difftest.runner.started_engine import StartedEngine, launch_for, start, under_default_loader
+from difftest.runner.started_engine import StartedEngine, launch_for, start
 from difftest.trace import records
 from difftest.trace.budget import in_gigabytes
 from difftest.trace.capture import Capture, Crash, Launch
@@ -36,47 +36,25 @@ class EngineRun:
         """The files that the engine opened once its patch was loaded."""
         self._version: str | None = None
 
-    def run(self, *, as_served: bool = False) -> Evidence:
-        reference, served_plan = self._reference, self._folder / "served.json"
-        launch, usual, answers = launch_for(reference, self._setup), None, None
-        usual_also_crashed = True
-        twin = under_default_loader(launch)
-        self._require_room(captures=1 + bool(twin) + as_served)
-        if twin:
-            usual, usual_crash = self._capture(replace(twin, inventory=True), "default-loader")
-            usual_also_crashed = usual_crash is not None
-            launch = replace(launch, inventory=True, twin=str(usual.root))
-        if as_served and reference.plan.reference:
-            with self._start(replace(launch, served=True), "served") as engine:
-                answers = served.ask(engine, reference, served_plan)
-            if engine.crash is not None and engine.crash.kind != "could-not-test":
-                answers.crash = replace(
-                    engine.crash, exception=f"As served: {engine.crash.exception}", exception_type="As"
-                )
-
+    def run(self, options: RunOptions) -> Evidence:
+        reference, launch = self._reference, launch_for(self._reference, self._setup)
+        extras = [kind(reference, self._folder, self._start) for kind in extra.needed(self._setup, options)]
+        self._require_room(captures=1 + len(extras))
+        for run in extras:
+            launch = run.before(launch)
         with self._start(launch, _MAIN) as engine:
             capture = engine.capture(reference.plan_file)
-            repeat = engine.capture(served_plan, "served") if answers and not answers.failure else None
+            for run in extras:
+                run.during(engine)
         crash = engine.crash
-        if crash is not None and _speaks_of_dtype(crash) and usual_also_crashed:
-            crash, answers = self._as_refusal(crash, launch), None
-
+        if crash is not None and _speaks_of_dtype(crash) and not any(run.proves_dtype for run in extras):
+            crash = self._as_refusal(crash, launch)
         self._tell("replaying")
         evidence = replace(gather(reference, capture, crash), version=self._version, has_args=bool(self._setup.args))
-        if as_served and not reference.plan.reference:
-            reason = "The run as served was not compared: that needs transformers, to say what rounding alone gives."
-            evidence.replay.gaps.append(Gap(stage=Stage.LOGITS, reason=reason))
-        if usual is not None:
-            evidence.inventories, evidence.usual_inventories = capture.inventories(), usual.inventories()
-            evidence.usual_loaded = usual.loaded()
-        if crash is not None and crash.cause == "unreadable":
-            if answers is None or answers.failure:
-                evidence.crash = replace(crash, exception=f"{crash.exception} --served compares its logits alone.")
-                return evidence
-            evidence.crash, evidence.unreadable, evidence.replay, repeat = None, crash.exception, Replay(), None
-        if answers is not None and evidence.crash is None:
-            served.hold_against(answers, reference, served_plan, repeat)
-            evidence.served, evidence.crash = answers, answers.crash
+        for run in extras:
+            run.after(evidence, capture)
+        if (crash := evidence.crash) is not None and crash.cause == "unreadable":
+            evidence.crash = replace(crash, exception=f"{crash.exception} --served compares its logits alone.")
         return evidence
 
     def run_as_reference(self) -> None:

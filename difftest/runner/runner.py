@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -14,6 +15,7 @@ from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult, Verdict
 from difftest.runner.case_run import CaseRun, EvidenceHook, make_ready
 from difftest.runner.concurrency import Concurrency
+from difftest.runner.options import RunOptions
 from difftest.runner.process.scratch import Scratch
 from difftest.runner.process.workers import Workers
 from difftest.runner.reference_client import ReferenceClient, transformers_for
@@ -27,18 +29,15 @@ class Runner:
     def __init__(
         self,
         out: Path,
+        options: RunOptions | None = None,
         *,
-        consent: Callable[[str], bool],
-        progress: Callable[[str], None],
-        require_gpu: bool = False,
-        served: bool = False,
-        reuse: bool = False,
+        consent: Callable[[str], bool] = lambda question: False,
+        progress: Callable[[str], None] = lambda line: None,
     ) -> None:
-        """`reuse`: take traces from the store, and add new ones to it."""
+        """`consent` is asked before an engine is installed, once for each question."""
         logs = out.absolute() / "logs"
-        self._answers: dict[str, bool] = {}
-        self._consent, self._require_gpu, self.served = consent, require_gpu, served
-        self._concurrency, self._store = Concurrency(progress), Store() if reuse else None
+        self.options = options = options or RunOptions()
+        self._concurrency, self._store = Concurrency(progress), Store() if options.reuse else None
         self.on_evidence: EvidenceHook = lambda *seen: None
         """Sees all that the judge will be given, just before it is."""
         self._reference: ReferenceClient | None = None
@@ -50,7 +49,8 @@ class Runner:
                 raise CouldNotTest(in_words(error)) from None
             opened.callback(self._drop_reference)
             self._opened = opened.pop_all()
-        self.resources = Resources(logs, scratch, workers, self._ask_once, self._concurrency.tell)
+        ask = cache(lambda question: options.install or consent(question))
+        self.resources = Resources(logs, scratch, workers, ask, self._concurrency.tell)
         self._keys = Keys(self.resources)
 
     def __enter__(self) -> Self:
@@ -104,17 +104,12 @@ class Runner:
             raise reference.failure
         return reference
 
-    def _ask_once(self, question: str) -> bool:
-        if question not in self._answers:
-            self._answers[question] = self._consent(question)
-        return self._answers[question]
-
     def _admit(self, reference: ReferenceClient, only: str | None) -> CaseRun:
         """All that may ask the user or download: the engines, the checkpoint, and then a look in the store."""
         case, dtype = reference.case, reference.asked_dtype
         result = CaseResult(id=reference.id, name=case.name, model=case.model_name, dtype=dtype)
         result.tolerance = case.tolerance.model_dump(exclude_none=True) if case.tolerance else None
-        run = CaseRun(self.resources, reference, result, served=self.served)
+        run = CaseRun(self.resources, reference, result, self.options)
         try:
             self._add_engines(run, only)
             if run.to_capture:
@@ -148,7 +143,7 @@ class Runner:
 
     def _can_start(self, case: Case, setup: Setup, engine: EngineResult) -> bool:
         gpus = devices.gpu_count(setup.env)
-        if self._require_gpu and not gpus:
+        if self.options.require_gpu and not gpus:
             engine.reason = "--require-gpu is set, and no GPU is visible."
         elif gpus < case.requires.gpus:
             engine.verdict, engine.reason = Verdict.SKIPPED, f"Needs {case.requires.gpus} GPUs, and {gpus} are visible."
@@ -166,7 +161,11 @@ class Runner:
     def _judge(self, run: CaseRun) -> CaseResult:
         run.judge(self.on_evidence, self._store)
         for engine in run.result.engines:
-            if self._require_gpu and engine.device == "cpu" and engine.verdict in (Verdict.MATCH, Verdict.EXPECTED):
+            if (
+                self.options.require_gpu
+                and engine.device == "cpu"
+                and engine.verdict in (Verdict.MATCH, Verdict.EXPECTED)
+            ):
                 engine.verdict, engine.reason = Verdict.ERROR, "--require-gpu is set, and the engine ran on the CPU."
         return run.result
 

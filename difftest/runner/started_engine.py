@@ -18,7 +18,6 @@ from difftest.trace import records
 from difftest.trace.capture import ROW_KINDS, Capture, Crash, Launch
 
 _MEBIBYTE = 1 << 20
-_LOADER_ARGUMENTS = ("load_format", "model_loader_extra_config")
 
 
 class StartedEngine:
@@ -92,13 +91,6 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         cache_bytes=max(64 * _MEBIBYTE, cache_bytes) if elements else 1024 * _MEBIBYTE,
         threads=threads(setup, case.parallel.ranks),
     )
-
-
-def under_default_loader(launch: Launch) -> Launch | None:
-    """The same set-up without its `load_format`. None if it has none."""
-    if launch.args.get("load_format", "auto") == "auto":
-        return None
-    return replace(launch, args={name: value for name, value in launch.args.items() if name not in _LOADER_ARGUMENTS})
 
 
 def _full_disk(root: Path, log: Path) -> Crash | None:

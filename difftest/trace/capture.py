@@ -50,7 +50,7 @@ class Launch:
     prefix_cache: bool = False
     cache_bytes: int = 0
     threads: int = 1
-    twin: str | None = None
+    default_loader_root: str | None = None
     """With another `load_format`: the root of a capture of the same set-up under the default loader."""
 
 

@@ -45,7 +45,7 @@ def plain(value: Any) -> Any:
 
 
 def map_text(value: Any, change: Callable[[str], str], skip: Collection[str] = ()) -> Any:
-    """Return a copy of a text or a record with `change` applied to each string, except in the fields named in `skip`."""
+    """Return a copy of a text or a record with `change` applied to each string, except in the fields in `skip`."""
     if isinstance(value, str) and not isinstance(value, Enum):
         return change(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -15,7 +15,6 @@ from difftest.bisect.shrink import Cut, shortest
 from difftest.case import Overrides, Setup, load_case
 from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult, Finding, Stage, Verdict
-from difftest.report.screen import inert
 from difftest.report.secrets import Secrets
 from difftest.trace.submodules import Inside, Passage, Site, spans
 
@@ -174,7 +173,7 @@ def test_the_journal_holds_no_secret_and_passes_over_a_damaged_probe(case_file, 
 def test_text_cannot_leave_its_code_block():
     finding = wrong_output("a`b", "```\n<script>\x1b[2J")
     case = CaseResult(id="c", name="c", model="[m](x)", dtype=None, engines=[result(Verdict.DIVERGED, finding)])
-    text = wording.issue(Answer(result=case, details=Details(over="layers")), None, inert)
+    text = wording.issue(Answer(result=case, details=Details(over="layers")), None)
     assert "````text\n```\n<script>\\x1b[2J\n````" in text
     assert text.startswith("# `vllm` on `[m](x)`: diverged at `` a`b ``")
 

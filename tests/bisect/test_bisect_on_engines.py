@@ -12,8 +12,7 @@ from difftest.bisect import repro
 from difftest.bisect.journal import Journal
 from difftest.bisect.search import Search
 from difftest.case import load_case
-from difftest.cli import bisecting
-from difftest.cli.flags import CaseFlags
+from difftest.cli.app import app
 from difftest.judge.saved import Saver
 from difftest.report.json_file import from_json
 
@@ -185,10 +184,13 @@ def test_a_fault_in_every_layer_takes_three_starts_where_the_engine_must_make_wa
 @pytest.fixture
 def command(runner, monkeypatch):
     """In this process, and with the session's runner, which has the engines imported already."""
-    monkeypatch.setattr(bisecting, "Runner", lambda *args, **kwargs: nullcontext(runner))
+    monkeypatch.setattr("difftest.bisect.command.Runner", lambda *args, **kwargs: nullcontext(runner))
 
     def carry_out(target, out, **asked):
-        code = bisecting.carry_out(bisecting.Request(target=str(target), **asked), CaseFlags(), out)
+        flags = [
+            word for name, value in asked.items() for word in (f"--{name.replace('_', '-')}", value) if word is not True
+        ]
+        code = app(["bisect", str(target), "--out", str(out), *map(str, flags)], standalone_mode=False)
         return code, json.loads((out / "report.json").read_text(encoding="utf-8"))
 
     return carry_out

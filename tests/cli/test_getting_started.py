@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 from difftest import api
 from difftest.case import Overrides, case_file, load_case, load_targets
 from difftest.case.schema import schema
-from difftest.cli import batch
 from difftest.cli.app import app
 from difftest.report.folder import make_folder
 
@@ -69,7 +68,7 @@ def test_the_reported_command_gives_the_same_case(tmp_path, monkeypatch):
         seen.extend(load_targets(targets, flags))
         raise SystemExit
 
-    monkeypatch.setattr(batch, "load_targets", stop_at_loading)
+    monkeypatch.setattr("difftest.suite.load_targets", stop_at_loading)
     CliRunner().invoke(app, "run " + shlex.join(overrides.arguments(case, "float32")))
     assert seen == [case.model_copy(update={"dtypes": ("float32",)})]
 

@@ -11,7 +11,6 @@ import pytest
 from typer.testing import CliRunner
 
 from difftest import api
-from difftest.cli import batch
 from difftest.cli.app import app
 
 MLP = "model.layers.1.mlp"
@@ -39,8 +38,7 @@ def project(request, runner, monkeypatch):
     def borrow(*arguments, **options):
         return contextlib.nullcontext(runner)
 
-    monkeypatch.setattr(batch, "Runner", borrow)
-    monkeypatch.setattr(api, "Runner", borrow)
+    monkeypatch.setattr("difftest.suite.Runner", borrow)
     monkeypatch.setattr(runner, "on_evidence", runner.on_evidence)
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     (pytester.path / ".git").mkdir()

@@ -6,6 +6,7 @@ import pytest
 
 from difftest.case import load_case
 from difftest.checkpoint.tiny import build
+from difftest.runner import RunOptions
 
 SHORT = {"inputs": [{"name": "ids", "token_ids": list(range(20, 32))}], "decode_steps": 3, "paths": []}
 WINDOW = {"config": {"sliding_window": 8}, **SHORT}
@@ -166,7 +167,7 @@ def apply(model):
 
 @pytest.fixture
 def as_served(runner, monkeypatch):
-    monkeypatch.setattr(runner, "served", True)
+    monkeypatch.setattr(runner, "options", RunOptions(served=True))
 
 
 @pytest.mark.usefixtures("as_served")
@@ -199,7 +200,7 @@ class TestServed:
         assert (result.coverage["logits"], result.coverage["activations"]) == (1, 0)
         assert any("Only log-probabilities" in gap.reason and "vllm 0.35.0" in gap.reason for gap in result.gaps)
 
-        runner.served = False
+        runner.options = RunOptions()
         unserved = run("qwen3", "vllm", patch=patch, **SHORT)
         assert unserved.verdict == "error"
         assert unserved.reason.startswith("difftest cannot read the model runner of vllm 0.35.0")

@@ -17,12 +17,11 @@ from pydantic import BaseModel
 from difftest.bisect.answer import Details
 from difftest.case import Case, load_case
 from difftest.case.schema import schema as case_file_schema
-from difftest.gate import Change
 from difftest.gate.baseline import _File as BaselineFile
 from difftest.judge.saved import Trace
 from difftest.judge.saved import _Listed as ListedCase
 from difftest.judge.saved import load as load_capture
-from difftest.report.results import GateOutcome, ReportedCase
+from difftest.report.results import Change, GateOutcome, ReportedCase
 from difftest.report.shards import Shard
 from difftest.trace.records import build, plain
 from difftest.trace.settings import Setting, Settings

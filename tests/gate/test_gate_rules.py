@@ -8,12 +8,16 @@ from difftest import gate
 from difftest.cli.app import app
 from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult, Finding, Gap, Stage, Verdict
+from difftest.gate.baseline import write_baseline
+from difftest.gate.changes import compare, exit_code
+from difftest.gate.entries import entries_of
 from difftest.judge import routing
 from difftest.judge.evidence import Evidence
-from difftest.report.json_file import read_report, write_report
+from difftest.report.json_file import read_report
 from difftest.report.results import merge_reports
 from difftest.trace.plan import Plan
 from difftest.trace.replay import Replay, Routing, Series
+from tests.support.reports import write_report
 
 COVERAGE = {"weights": 47, "activations": 200, "logits": 20}
 EXTENT = {"inputs": 4, "tokens": 90, "tensors": 50}
@@ -40,8 +44,8 @@ def crash(message):
 
 
 def weighed(old, new):
-    changes = gate.weigh(gate.entries_of(filter(None, [old])), list(filter(None, [new])))
-    return int(gate.exit_code(changes, filter(None, [new]))), [change.code for change in changes]
+    changes = compare(entries_of(filter(None, [old])), list(filter(None, [new])))
+    return int(exit_code(changes, filter(None, [new]))), [change.code for change in changes]
 
 
 SKIPPED, ERROR = case(verdict=Verdict.SKIPPED, reason="No GPU."), case(verdict=Verdict.ERROR, reason="No disk.")
@@ -108,10 +112,10 @@ def test_idle_experts_are_not_lost_coverage():
 
 def test_the_file_is_sorted_and_reads_back(tmp_path):
     results = [case(fault(2), fault(3), name="z\x1b世"), case(name="a")]
-    gate.write_baseline(tmp_path / "one", gate.entries_of(results))
-    gate.write_baseline(tmp_path / "two", gate.entries_of(reversed(results)))
+    write_baseline(tmp_path / "one", entries_of(results))
+    write_baseline(tmp_path / "two", entries_of(reversed(results)))
     assert (tmp_path / "one").read_text() == (tmp_path / "two").read_text()
-    assert gate.read_baseline(tmp_path / "one") == gate.entries_of(results)
+    assert gate.read_baseline(tmp_path / "one") == entries_of(results)
 
 
 @pytest.mark.parametrize(

@@ -10,16 +10,15 @@ from playwright.sync_api import sync_playwright
 
 from difftest.errors import ExitCode
 from difftest.findings import CaseResult, EngineResult, Finding, Gap, Stage, Verdict
-from difftest.gate import Change
 from difftest.judge import Evidence
 from difftest.judge.profile import profile
 from difftest.report import markdown
-from difftest.report.files import finish_reports, write_reports
 from difftest.report.json_file import read_report
-from difftest.report.results import GateOutcome, with_arguments
+from difftest.report.results import Change, GateOutcome, with_arguments
 from difftest.trace.capture import Processed
 from difftest.trace.plan import Plan, PlannedInput, Point
 from difftest.trace.replay import Replay, Series
+from tests.support.reports import write_reports
 
 MARKUP = '</code></title><u id="mine">a</u> | **b** [c](d) ``` ]]> &amp; [red]'
 ODD = f"{MARKUP}\x1b[2J\x00\u202e\ud800\uffff\n```\n# heading"
@@ -156,7 +155,7 @@ def test_the_step_summary_is_added_to_and_stays_within_its_limit(tmp_path, monke
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(step))
     case = result("\U0001f600" * 3000)
     case.engines[1].measures = {}
-    finish_reports(tmp_path, [case] * 60)
+    write_reports(tmp_path, [case] * 60)
     assert step.read_text().startswith("Earlier.\n## difftest: 60 match, 60 diverged")
     assert step.read_text().endswith("The rest is in report.html.\n")
     assert step.stat().st_size < 2**20

@@ -8,12 +8,13 @@ from difftest.case import Case, Setup
 from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult, Finding, Gap, Stage, Verdict, exit_code
 from difftest.report.folder import make_folder
-from difftest.report.json_file import RunningReport, from_json, to_json, write_report
+from difftest.report.json_file import RunningReport, from_json, to_json
 from difftest.report.progress import Progress
 from difftest.report.results import merge, untested
 from difftest.report.screen import Screen
 from difftest.report.secrets import Secrets
 from difftest.report.terminal import case_view
+from tests.support.reports import write_report
 
 COVERAGE = {"processor": 4, "weights": 47, "activations": 96, "logits": 4}
 ATTENTION = "model.layers.2.self_attn"

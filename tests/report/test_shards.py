@@ -189,9 +189,9 @@ def test_pytest_divides_as_the_command_does(project, monkeypatch):
 def test_only_what_may_reuse_traces_does(project, monkeypatch):
     asked, opened = [], Runner.__init__
 
-    def recording(runner, out, **options):
-        asked.append(options.get("reuse", False))
-        opened(runner, out, **options)
+    def recording(runner, out, options, **callbacks):
+        asked.append(options.reuse)
+        opened(runner, out, options, **callbacks)
 
     monkeypatch.setattr(Runner, "__init__", recording)
     difftest("run", "cases"), api.run("cases"), project.runpytest()

@@ -99,7 +99,7 @@ def test_a_stopped_run_keeps_what_it_finished_and_leaves_nothing_else(tmp_path, 
         read_report(out)
     if number == signal.SIGKILL:
         assert list(temporary.glob("difftest-*"))
-        with Runner(out, consent=lambda question: False, progress=lambda line: None):
+        with Runner(out):
             pass
     else:
         assert (driver.returncode, terminal.splitlines()[-1]) == (128 + number, "Interrupted.")

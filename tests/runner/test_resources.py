@@ -9,7 +9,7 @@ from difftest.runner import Runner
 
 @pytest.fixture
 def closed_bench(tmp_path):
-    with Runner(tmp_path, consent=lambda question: False, progress=lambda line: None) as runner:
+    with Runner(tmp_path) as runner:
         return runner.resources
 
 

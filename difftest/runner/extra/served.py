@@ -1,4 +1,4 @@
-"""Run an engine as its users do, and have the tokens that it chose checked."""
+"""`--served`: run the engine with its own defaults and no hooks, then force its tokens through the main run."""
 
 from __future__ import annotations
 
@@ -6,14 +6,49 @@ from dataclasses import replace
 from pathlib import Path
 
 from difftest.errors import CouldNotTest
+from difftest.findings import Gap, Stage
+from difftest.judge import Evidence
+from difftest.runner.extra.base import ExtraRun
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.started_engine import StartedEngine
 from difftest.trace import records
-from difftest.trace.capture import Capture
-from difftest.trace.replay import Agreement, Served
+from difftest.trace.capture import Capture, Launch
+from difftest.trace.replay import Agreement, Replay, Served
 
 
-def ask(engine: StartedEngine, reference: ReferenceClient, plan_file: Path) -> Served:
+class ServedRun(ExtraRun):
+    _served: Served | None = None
+    _observed: Capture | None = None
+    """The main engine's capture of the same tokens."""
+
+    def before(self, launch: Launch) -> Launch:
+        self._plan_file = self.folder / "served.json"
+        if self.reference.plan.reference:
+            with self.start(replace(launch, served=True), "served") as engine:
+                self._served = _generate(engine, self.reference, self._plan_file)
+            if (crash := engine.crash) is not None and crash.kind != "could-not-test":
+                # Baselines of format 1 record every exception of a served run under the type "As".
+                self._served.crash = replace(crash, exception=f"As served: {crash.exception}", exception_type="As")
+        return launch
+
+    def during(self, engine: StartedEngine) -> None:
+        if self._served and not self._served.failure:
+            self._observed = engine.capture(self._plan_file, "served")
+
+    def after(self, evidence: Evidence, capture: Capture) -> None:
+        served, crash = self._served, evidence.crash
+        if served is None:
+            reason = "The run as served was not compared: that needs transformers, to say what rounding alone gives."
+            evidence.replay.gaps.append(Gap(stage=Stage.LOGITS, reason=reason))
+            return
+        if crash is not None and crash.cause == "unreadable" and not served.failure:
+            evidence.crash, evidence.unreadable, evidence.replay, self._observed = None, crash.exception, Replay(), None
+        if evidence.crash is None:
+            _compare(served, self.reference, self._plan_file, self._observed)
+            evidence.served, evidence.crash = served, served.crash
+
+
+def _generate(engine: StartedEngine, reference: ReferenceClient, plan_file: Path) -> Served:
     """Nothing is forced, so the engine picks the tokens. Writes the plan that feeds the same ones to another run."""
     plan = reference.plan
     inputs = [planned for planned in plan.inputs if not (planned.media or planned.derived or planned.prefill_of)]
@@ -32,7 +67,7 @@ def ask(engine: StartedEngine, reference: ReferenceClient, plan_file: Path) -> S
     return served
 
 
-def hold_against(served: Served, reference: ReferenceClient, plan_file: Path, observed: Capture | None) -> None:
+def _compare(served: Served, reference: ReferenceClient, plan_file: Path, observed: Capture | None) -> None:
     """Against the observed run of the same tokens or, where there is none, against the reference."""
     if served.failure:
         return

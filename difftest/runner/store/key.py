@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import difftest
 from difftest import registry
 from difftest.case import Case, Setup
+from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient, shortest_context
 from difftest.runner.resources import Resources, threads
 from difftest.runner.store import checkpoint, machine, named, source
@@ -42,10 +43,10 @@ class Keys:
         self._sources: dict[tuple[object, ...], Fingerprint] = {}
         self._shared: WeakKeyDictionary[ReferenceClient, Key] = WeakKeyDictionary()
 
-    def of(self, reference: ReferenceClient, setups: Iterable[Setup], *, served: bool) -> list[Key]:
+    def of(self, reference: ReferenceClient, setups: Iterable[Setup], options: RunOptions) -> list[Key]:
         """One for each set-up. The reference has located its checkpoints."""
         if reference not in self._shared:
-            self._shared[reference] = self._of_case(reference, served)
+            self._shared[reference] = self._of_case(reference, options)
         shared = self._shared[reference]
         keys = [(Key(Fingerprint(), shared.made), setup) for setup in setups]
         for key, setup in keys:
@@ -61,10 +62,11 @@ class Keys:
             found.blind = "difftest's own code has changed since it was imported"
         return found
 
-    def _of_case(self, reference: ReferenceClient, served: bool) -> Key:
+    def _of_case(self, reference: ReferenceClient, options: RunOptions) -> Key:
         made, case, found = time.time_ns(), reference.case, Fingerprint()
         found.include(self._own_code)
-        found.add(case.model_dump(exclude=_NOT_IN_A_TRACE), reference.asked_dtype, shortest_context(case), served)
+        found.add(case.model_dump(exclude=_NOT_IN_A_TRACE), reference.asked_dtype, shortest_context(case))
+        found.add(replace(options, install=False, require_gpu=False, reuse=False))  # a new option counts by default
         found.include(self._setup(reference.setup, case))
         if case.reference is not reference.setup:
             found.include(self._setup(case.reference, case))

@@ -14,7 +14,7 @@ from difftest import environments
 from difftest.case import Setup, load_case
 from difftest.cli.app import app
 from difftest.findings import Verdict
-from difftest.runner import Runner
+from difftest.runner import Runner, RunOptions
 from tests.support.planted import case_file
 
 
@@ -72,7 +72,7 @@ def test_an_edit_to_an_engines_source_ends_its_cached_pass_and_no_other(tmp_path
 
 @pytest.fixture
 def reusing(tmp_path):
-    with Runner(tmp_path / "out", consent=lambda question: False, progress=lambda line: None, reuse=True) as runner:
+    with Runner(tmp_path / "out", RunOptions(reuse=True)) as runner:
         yield lambda path: runner.run(load_case(path), "float32").engines[0]
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from difftest.case import Case, Tiny, load_case
 from difftest.environments import devices
-from difftest.runner import Runner
+from difftest.runner import Runner, RunOptions
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.store import Keys, fingerprint, machine, source
 from difftest.runner.store import key as key_module
@@ -33,7 +33,7 @@ def write(path, text=""):
 
 @pytest.fixture(scope="module")
 def keys(tmp_path_factory):
-    with Runner(tmp_path_factory.mktemp("keys"), consent=lambda question: False, progress=lambda line: None) as runner:
+    with Runner(tmp_path_factory.mktemp("keys")) as runner:
         yield runner.resources, Keys(runner.resources)
 
 
@@ -61,7 +61,7 @@ def key(keys, tmp_path, monkeypatch):
         case = load_case(write(tmp_path / f"{name}.yaml", yaml.safe_dump(content | changed, sort_keys=False)))
         reference = ReferenceClient(keys[0], case, case.dtypes[0])
         reference.locate()
-        return runner.of(reference, case.engines, served=served)[0]
+        return runner.of(reference, case.engines, RunOptions(served=served))[0]
 
     return of
 
@@ -168,7 +168,7 @@ def test_a_key_that_cases_gain_later_counts(keys, tmp_path):
 
     def digest(novelty):
         case = Later(name="case", model=Tiny(tiny="llama"), novelty=novelty)
-        return keys[1].of(ReferenceClient(keys[0], case, None), [case.reference], served=False)[0].digest
+        return keys[1].of(ReferenceClient(keys[0], case, None), [case.reference], RunOptions())[0].digest
 
     assert digest(1) == digest(1) != digest(2)
 

@@ -1,0 +1,115 @@
+"""Carry out one `difftest bisect`: choose the search, run it, and write its answer. It prints nothing."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from difftest.bisect import git, offline, repro, wording
+from difftest.bisect.answer import Answer, Probe
+from difftest.bisect.journal import Journal
+from difftest.bisect.request import Request, Subject, subject_of
+from difftest.bisect.runs import Wanted
+from difftest.bisect.search import Search
+from difftest.case import Overrides
+from difftest.case.text_file import shown
+from difftest.errors import BadUsage
+from difftest.findings import CaseResult, Verdict
+from difftest.judge import saved
+from difftest.report.folder import write_text
+from difftest.report.json_file import FILE_NAME, read_report, to_json
+from difftest.report.listener import Listener
+from difftest.report.results import named, untested
+from difftest.report.screen import inert
+from difftest.report.secrets import Secrets
+from difftest.report.writer import ReportWriter
+from difftest.runner import Runner, RunOptions
+
+
+class Bisection:
+    def __init__(self, request: Request, overrides: Overrides, options: RunOptions, out: Path | None) -> None:
+        """Check the request and load its case. A saved capture is searched at once, since that needs no engine."""
+        request.check()
+        self._request, self._options = request, options
+        self._subject: Subject | Answer
+        if saved.is_capture(Path(request.target)):
+            if request.over != "layers" or request.git_bisect or (overrides, options) != (Overrides(), RunOptions()):
+                raise BadUsage(f"{request.target} is a saved capture, which takes only --engine and --out.")
+            self._subject, cases = offline.from_capture(Path(request.target), request.engine), []
+        else:
+            self._subject = subject = subject_of(request, overrides)
+            bad_report = request.bad if request.git_bisect else None
+            self._wanted, cases = _wanted(Path(bad_report), subject.setup.name) if bad_report else None, [subject.case]
+        self.writer = ReportWriter(out, Secrets(cases))
+
+    def run(self, listener: Listener) -> int:
+        """Return the exit code."""
+        self._listener, subject = listener, self._subject
+        with self.writer as writer:
+            # An earlier search's files would pass for this one's.
+            for file in (writer.folder / repro.FILE_NAME, writer.folder / wording.FILE_NAME):
+                if file.resolve() != Path(self._request.target).resolve():
+                    file.unlink(missing_ok=True)
+            if isinstance(subject, Answer):
+                return self._conclude([], subject)
+            case = subject.case
+            writer.add(named(untested(case, case.dtypes[0], only=subject.setup.name), case))
+            writer.write()
+            with Runner(writer.folder, self._options, consent=listener.consent, progress=listener.progress) as runner:
+                return (self._test_commit if self._request.git_bisect else self._search)(runner, subject)
+
+    def _search(self, runner: Runner, subject: Subject) -> int:
+        """Go through the case's dtypes until one does not match."""
+        journal, case, results = Journal(self.writer.folder, self.writer.secrets.hide, self._show), subject.case, []
+        for dtype in case.dtypes:
+            search = Search(runner, case, dtype, journal)
+            if subject.good is not None:
+                answer = search.over_arguments(subject.good, subject.setup)
+            elif subject.releases is not None:
+                answer = search.over_releases(subject.setup, *subject.releases)
+            else:
+                answer = search.over_layers(subject.setup)
+            answer.result = named(answer.result, case)
+            results.append(answer.result)
+            if answer.result.engines[0].verdict is not Verdict.MATCH:
+                break
+        answer.details.probes = journal.probes
+        code = self._conclude(results[:-1], answer)
+        journal.discard()
+        return code
+
+    def _test_commit(self, runner: Runner, subject: Subject) -> int:
+        case = subject.case.model_copy(update={"expect": ()})
+        self._report([named(runner.run(case, dtype), case) for dtype in case.dtypes])
+        codes = {git.exit_code(result.engines[0], self._wanted) for result in self.writer.results}
+        return git.BAD if git.BAD in codes else max(codes)
+
+    def _conclude(self, earlier: list[CaseResult], answer: Answer) -> int:
+        folder, hide = self.writer.folder, self.writer.secrets.hide
+        case_file = repro.text(answer.repro, hide) if answer.repro else None
+        self._report([*earlier, answer.result])
+        answer = hide(replace(answer, repro=None))
+        content = json.loads((folder / FILE_NAME).read_bytes()) | {"bisect": to_json(answer.details)}
+        written = {"Report": write_text(folder / FILE_NAME, json.dumps(content, indent=2) + "\n")}
+        if case_file:
+            written["Reproduction"] = write_text(folder / repro.FILE_NAME, case_file)
+        if answer.result.engines[0].first_divergence is not None:
+            written["To file upstream"] = write_text(folder / wording.FILE_NAME, wording.issue(answer, case_file))
+        for line in (*wording.conclusions(answer.details), *(f"{what}: {shown(p)}" for what, p in written.items())):
+            self._listener.say(inert(line))
+        return int(self.writer.exit_code)
+
+    def _report(self, results: list[CaseResult]) -> None:
+        masked = [self.writer.add(result, index) for index, result in enumerate(results)]
+        self.writer.write()
+        for result in masked:
+            self._listener.result(result)
+
+    def _show(self, probe: Probe) -> None:
+        self._listener.log(f"{probe.asked}: {probe.result}" + " (from the interrupted search)" * probe.resumed)
+
+
+def _wanted(report: Path, name: str) -> Wanted:
+    results = (engine for case in read_report(report) for engine in case.engines if engine.name == name)
+    if wanted := next(filter(None, map(Wanted.of, results)), None):
+        return wanted
+    raise BadUsage(f'{report} has no divergence of "{name}". Give the report of difftest run on a bad commit.')

@@ -1,0 +1,31 @@
+"""The hooks by which an extra run joins an engine's main run."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from difftest.judge import Evidence
+from difftest.runner.reference_client import ReferenceClient
+from difftest.runner.started_engine import StartedEngine
+from difftest.trace.capture import Capture, Launch
+
+
+@dataclass
+class ExtraRun:
+    reference: ReferenceClient
+    folder: Path
+    start: Callable[[Launch, str], AbstractContextManager[StartedEngine]]
+    """Starts the engine under a name, which its folder and its log take."""
+    proves_dtype: bool = False
+    """The engine ran in the case's dtype here, so a crash in the main run is not a refusal of that dtype."""
+
+    def before(self, launch: Launch) -> Launch:
+        """Run before the main engine starts. Return the launch for the main run."""
+        return launch
+
+    def during(self, engine: StartedEngine) -> None:
+        """Send more jobs to the main engine, after its capture."""
+
+    def after(self, evidence: Evidence, capture: Capture) -> None:
+        """Add to the evidence, once the main engine has stopped and its capture is replayed."""

@@ -1,0 +1,19 @@
+"""The options that apply to a whole run, whichever command or plugin starts it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    install: bool = False
+    """Install missing engines without asking."""
+    require_gpu: bool = False
+    reuse: bool = False
+    """Take traces from the store, and add new ones to it."""
+    served: bool = False
+    """Also run each engine with its own defaults and no hooks."""
+
+    @property
+    def flags(self) -> list[str]:
+        """What `difftest run` needs, besides the case's flags, to give the same result."""
+        return ["--served"] if self.served else []
