@@ -86,8 +86,8 @@ class Store:
         read = of_reads(paths)
         if reason := key.covered.blind or entry.lack():
             return reason
-        if read.changed_since(key.made) or not key.covered.still_holds():
-            return "a file that it depends on changed during the run"
+        if changed := read.changed_since(key.made) or key.covered.changed():
+            return f"{changed} changed during the run"
         text = records.dumps(_File(key=key.digest, entry=entry, reads=paths, reads_digest=read.digest))
         packed = gzip.compress(text.encode(), compresslevel=1)
         try:

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 READ_UP_TO = 16 << 20
 """Bytes. A larger file counts by its `Stamp` and a sample, so that no run waits for a terabyte to be read."""
 _SAMPLES, _SAMPLE_BYTES = 16, 16 << 10
-_SECOND = 10**9
+_SECOND, _TICK = 10**9, 20 * 10**6
 _INSTALLED = struct.Struct("QQqq")
+_CACHES = {"__pycache__", ".hypothesis", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".import_linter_cache"}
+"""Folders that Python, pytest and linters create beside the code on their first run."""
 
 
 class Stamp(NamedTuple):
@@ -40,7 +42,7 @@ def stamp(path: str) -> Stamp | None:
 def _settled(path: str) -> Stamp | None:
     """Two writes in one tick of the file system's clock leave the same stamp, so a tick is waited out."""
     if (found := stamp(path)) is not None:
-        tick = _SECOND // 50 if found.changed % _SECOND else 2 * _SECOND
+        tick = _TICK if found.changed % _SECOND else 2 * _SECOND
         if 0 <= (age := time.time_ns() - found.changed) < tick:
             time.sleep((tick - age) / _SECOND)
             return stamp(path)
@@ -75,12 +77,20 @@ def _content(path: str, size: int) -> bytes:
         return hashlib.sha256(b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)).digest()
 
 
+def _names(folder: str) -> set[str] | None:
+    try:
+        return set(os.listdir(folder))  # noqa: PTH208
+    except (OSError, ValueError):
+        return None
+
+
 class Fingerprint:
     def __init__(self) -> None:
         self.blind: str | None = None
         """Why it does not cover all that it should, and so cannot vouch for a trace."""
         self._hash = hashlib.sha256()
         self._watched: dict[str, Stamp | None] = {}
+        self._listed: dict[str, set[str]] = {}
         self._parts: list[Fingerprint] = []
 
     @property
@@ -100,6 +110,7 @@ class Fingerprint:
         path = os.fspath(path)
         found = self._watched[path] = _settled(path)
         if found is None or not stat.S_ISREG(found.mode):
+            self._listed[path] = _names(path) or set()
             self.add(path, found and stat.S_IFMT(found.mode))
             return
         if found.size > READ_UP_TO:
@@ -111,10 +122,7 @@ class Fingerprint:
 
     def add_listing(self, folder: str) -> None:
         """Only which names it holds."""
-        try:
-            self.add(folder, sorted(set(os.listdir(folder)) - {"__pycache__"}))  # noqa: PTH208
-        except OSError:
-            self.add(folder, None)
+        self.add(folder, None if (names := _names(folder)) is None else sorted(names - {"__pycache__"}))
 
     def add_installed(self, path: str) -> None:
         """Unread. Installers share a file among environments by hard links, and each new link moves `changed`."""
@@ -127,10 +135,22 @@ class Fingerprint:
             for path in files:
                 self.add_file(path)
 
-    def changed_since(self, moment: int) -> bool:
-        return any(found is not None and found.changed >= moment for found in self._watched.values())
+    def changed_since(self, moment: int) -> str | None:
+        """Return a path that had changed at or after `moment` by the time it was added."""
+        return next((path for path, found in self._watched.items() if found and found.changed >= moment), None)
 
-    def still_holds(self) -> bool:
-        """A file that was edited during a run and then put back has its old digest, but that is not what ran."""
-        untouched = all(stamp(path) == found for path, found in self._watched.items())
-        return untouched and all(part.still_holds() for part in self._parts)
+    def changed(self) -> str | None:
+        """Return a path that has changed since it was added.
+
+        A file that was edited during a run and then put back has its old digest, but that is not what ran.
+        """
+        own = (path for path, found in self._watched.items() if not self._unchanged(path, found))
+        return next(own, None) or next(filter(None, (part.changed() for part in self._parts)), None)
+
+    def _unchanged(self, path: str, before: Stamp | None) -> bool:
+        """Accept a folder's new times only if its names differ by new caches alone, and it has not changed since."""
+        if (now := stamp(path)) == before or not (now and before and path in self._listed):
+            return now == before
+        names = self._listed[path] ^ (_names(path) or set())
+        latest = max((found.changed for name in names if (found := stamp(f"{path}/{name}"))), default=0)
+        return now[:2] == before[:2] and names <= _CACHES and now.changed < latest + _TICK

@@ -84,7 +84,7 @@ def test_nothing_is_stored_if_a_file_was_edited_during_the_run_and_put_back(entr
     before = key("one", file)
     file.write_text("other")
     file.write_text("sound")
-    assert "changed during the run" in Store().put(before, entry)
+    assert Store().put(before, entry) == f"{file} changed during the run"
     assert Store().get(key("one", file)) is None
 
 

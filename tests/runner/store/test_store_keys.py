@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -118,11 +119,11 @@ def test_what_only_the_judge_or_another_engine_uses_does_not(key, change):
 def test_an_edit_to_any_file_counts(key, tmp_path, monkeypatch, name, read_up_to):
     monkeypatch.setattr(fingerprint, "READ_UP_TO", read_up_to)
     before, text = key(), (tmp_path / name).read_text()
-    assert before.covered.still_holds()
+    assert before.covered.changed() is None
     edit(tmp_path / name, text.replace("1", "2").replace("{}", "[]"))
     assert key().digest != before.digest
     edit(tmp_path / name, text)
-    assert not before.covered.still_holds()
+    assert Path(before.covered.changed()).absolute() == tmp_path / name
     assert (key().digest == before.digest) is bool(read_up_to)
 
 
@@ -278,31 +279,61 @@ sys.meta_path.append(Finder)
         write(path, "one")
     (tmp_path / "site").symlink_to(site)
 
-    def digest():
+    def look():
         found = source.fingerprint(tmp_path / "venv/bin/python", {"PYTHONPATH": str(tmp_path / "path")}, "engine")
         assert found.blind is None
-        return found.digest
+        return found
 
-    return digest, [*files, "site/library/ops.so"]
+    return look, [*files, "site/library/ops.so"]
 
 
 def test_an_edit_anywhere_that_the_interpreter_imports_from_counts(environment, tmp_path):
-    digest, files = environment
-    digests = [digest()]
+    look, files = environment
+    digests = [look().digest]
     for name in files:
         edit(tmp_path / name, "two")
-        digests.append(digest())
+        digests.append(look().digest)
     assert len(set(digests)) == len(files) + 1
 
 
 def test_byte_code_reports_and_another_environments_links_do_not(environment, tmp_path):
-    digest, _ = environment
+    look, _ = environment
     (tmp_path / "in-the-installers-cache").hardlink_to(tmp_path / "site/library/ops.so")
-    before = digest()
+    before = look().digest
     (tmp_path / "in-another-environment").hardlink_to(tmp_path / "site/library/ops.so")
     for name in ("checkout/engine/__pycache__/a.pyc", "plugin/reports/today/report.json", "plugin/notes.txt"):
         write(tmp_path / name)
-    assert digest() == before
+    assert look().digest == before
+
+
+def test_caches_that_appear_during_a_first_run_are_no_change(environment, tmp_path):
+    before = environment[0]()
+    for name in ("checkout/engine/__pycache__", "site/__pycache__", "plugin/.hypothesis", "plugin/.pytest_cache"):
+        write(tmp_path / name / "file")
+        assert before.changed() is None, name
+
+
+@pytest.mark.parametrize("folder", ["checkout/engine", "site", "plugin"])
+@pytest.mark.parametrize("removed", [False, True], ids=["stays", "removed"])
+def test_a_new_cache_does_not_hide_a_new_module(environment, tmp_path, folder, removed):
+    before = environment[0]()
+    module = write(tmp_path / folder / "new.py")
+    write(tmp_path / folder / "__pycache__/new.pyc")
+    if removed:
+        time.sleep(0.05)
+        module.unlink()
+    assert Path(before.changed()) == (tmp_path / folder).resolve()
+
+
+def test_a_new_cache_or_link_does_not_hide_an_edit_that_was_put_back(environment, tmp_path):
+    file = tmp_path / "checkout/engine/__init__.py"
+    (tmp_path / "in-the-installers-cache").hardlink_to(file)
+    before = environment[0]()
+    edit(file, "two")
+    edit(file, "one")
+    write(file.parent / "__pycache__/__init__.pyc")
+    (tmp_path / "in-another-environment").hardlink_to(file)
+    assert before.changed() == str(file)
 
 
 def test_an_interpreter_that_does_not_answer_cannot_be_vouched_for():
