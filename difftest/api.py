@@ -47,7 +47,7 @@ def run(
         try:
             suite.run(Listener())
         except DifftestError as error:
-            raise type(error)(writer.secrets.hide(str(error))) from None
+            raise type(error)(writer.secrets.redact(str(error))) from None
         finally:
             writer.write()
     return Report(exit_code=int(writer.exit_code), cases=to_json(writer.results), folder=writer.folder)

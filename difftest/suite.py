@@ -67,7 +67,7 @@ class Suite:
 
     def capture(self, listener: Listener) -> bool:
         """Save the evidence in place of reports. Return whether the capture is complete enough to be judged."""
-        saver = saved.Saver(self.writer.folder, self.writer.secrets.hide)
+        saver = saved.Saver(self.writer.folder, self.writer.secrets.redact)
 
         def finished(index: int) -> None:
             result = self.writer.results[index]

@@ -19,7 +19,7 @@ from difftest.report.folder import write_text
 from difftest.report.json_file import FILE_NAME, read_report, to_json
 from difftest.report.listener import Listener
 from difftest.report.results import named, untested
-from difftest.report.screen import inert
+from difftest.report.screen import escaped
 from difftest.report.secrets import Secrets
 from difftest.report.writer import ReportWriter
 from difftest.runner import Runner, RunOptions
@@ -59,7 +59,7 @@ class Bisection:
 
     def _search(self, runner: Runner, subject: Subject) -> int:
         """Go through the case's dtypes until one does not match."""
-        journal, case, results = Journal(self.writer.folder, self.writer.secrets.hide, self._show), subject.case, []
+        journal, case, results = Journal(self.writer.folder, self.writer.secrets.redact, self._show), subject.case, []
         for dtype in case.dtypes:
             search = Search(runner, case, dtype, journal)
             if subject.good is not None:
@@ -84,10 +84,10 @@ class Bisection:
         return git.BAD if git.BAD in codes else max(codes)
 
     def _conclude(self, earlier: list[CaseResult], answer: Answer) -> int:
-        folder, hide = self.writer.folder, self.writer.secrets.hide
-        case_file = repro.text(answer.repro, hide) if answer.repro else None
+        folder, redact = self.writer.folder, self.writer.secrets.redact
+        case_file = repro.text(answer.repro, redact) if answer.repro else None
         self._report([*earlier, answer.result])
-        answer = hide(replace(answer, repro=None))
+        answer = redact(replace(answer, repro=None))
         content = json.loads((folder / FILE_NAME).read_bytes()) | {"bisect": to_json(answer.details)}
         written = {"Report": write_text(folder / FILE_NAME, json.dumps(content, indent=2) + "\n")}
         if case_file:
@@ -95,7 +95,7 @@ class Bisection:
         if answer.result.engines[0].first_divergence is not None:
             written["To file upstream"] = write_text(folder / wording.FILE_NAME, wording.issue(answer, case_file))
         for line in (*wording.conclusions(answer.details), *(f"{what}: {shown(p)}" for what, p in written.items())):
-            self._listener.say(inert(line))
+            self._listener.say(escaped(line))
         return int(self.writer.exit_code)
 
     def _report(self, results: list[CaseResult]) -> None:

@@ -36,23 +36,25 @@ class Logits:
 
 def prove(prober: Prober, journal: Journal, blames: list[Blame]) -> bool:
     """Fills in each fault's proof. Returns whether the logits agree once all are mended."""
-    mendable = [blame for blame in blames if blame.mends]
+    replaceable = [blame for blame in blames if blame.interventions]
     for blame in blames:
         blame.fault.confirmed = False
         blame.fault.proof = "Not confirmed: difftest cannot put the reference's value in at this place."
-    if not mendable:
+    if not replaceable:
         return False
-    counts = [*range(len(mendable) + 1)] if len(mendable) <= _ONE_BY_ONE else [0, 1, len(mendable)]
+    counts = [*range(len(replaceable) + 1)] if len(replaceable) <= _ONE_BY_ONE else [0, 1, len(replaceable)]
     starts: dict[str, int] = {}
-    for fault in (blame.fault for blame in mendable):
+    for fault in (blame.fault for blame in replaceable):
         if fault.input is not None:
             starts[fault.input] = min(fault.position or 0, starts.get(fault.input, fault.position or 0))
-    stages = [[mend for blame in mendable[:count] for mend in blame.mends] for count in counts]
+    stages = [
+        [intervention for blame in replaceable[:count] for intervention in blame.interventions] for count in counts
+    ]
     measured, resumed = prober.logits(stages, starts)
     results = {count: Logits.of(series, prober.plan.dtype) for count, series in zip(counts, measured, strict=True)}
     for count, logits in results.items():
-        journal.tell(_asked(mendable[:count]), str(logits), resumed=resumed)
-    for number, blame in enumerate(mendable, 1):
+        journal.tell(_asked(replaceable[:count]), str(logits), resumed=resumed)
+    for number, blame in enumerate(replaceable, 1):
         blame.fault.confirmed, blame.fault.proof = verdict(results, number)
     return results[counts[-1]].agree
 

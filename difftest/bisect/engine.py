@@ -19,7 +19,7 @@ from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import Resources
 from difftest.runner.started_engine import StartedEngine, launch_for, start
 from difftest.trace.capture import Capture, Crash, Launch
-from difftest.trace.submodules import Watch
+from difftest.trace.submodules import RecordSpec
 
 _EXTENSION = "difftest.observe.submodules.extension:install"
 
@@ -45,7 +45,7 @@ class Engine:
         self._default_root: Path | None = None
         self._jobs = 0
 
-    def run(self, watch: Watch, plan_file: Path | None = None) -> Ran:
+    def run(self, watch: RecordSpec, plan_file: Path | None = None) -> Ran:
         engine, plan_file = self._running(), plan_file or self._reference.plan_file
         self._jobs += 1
         engine.renew_timeout()
@@ -65,7 +65,7 @@ class Engine:
             self.trace_bytes += sum(path.stat().st_size for path in Path(folder).rglob("*.safetensors"))
         return evidence
 
-    def make_way(self) -> None:
+    def release_gpu(self) -> None:
         """Before the reference is asked for anything, since it needs the same GPU."""
         if self.holds_gpu:
             self.stop()

@@ -19,9 +19,9 @@ FOLDER = "bisect-probes"
 
 
 class Journal:
-    def __init__(self, out: Path, hide: Callable[[Any], Any], show: Callable[[Probe], None]) -> None:
+    def __init__(self, out: Path, redact: Callable[[Any], Any], show: Callable[[Probe], None]) -> None:
         self.probes: list[Probe] = []
-        self._folder, self._hide, self._show = out / FOLDER, hide, show
+        self._folder, self._redact, self._show = out / FOLDER, redact, show
 
     def recall(self, key: Any, kind: Any) -> Any:
         """None if there is no such probe, or its file is damaged."""
@@ -32,7 +32,7 @@ class Journal:
     def keep(self, key: Any, value: Any) -> None:
         with records.atomically(self._path(key)) as partial:
             partial.write_text(
-                json.dumps(self._hide(json.loads(json.dumps(value, default=records.plain)))), encoding="ascii"
+                json.dumps(self._redact(json.loads(json.dumps(value, default=records.plain)))), encoding="ascii"
             )
 
     def tell(self, asked: str, result: str, *, resumed: bool = False) -> None:

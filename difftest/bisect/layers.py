@@ -12,11 +12,11 @@ from dataclasses import replace
 from difftest.bisect import confirm, judging, localise
 from difftest.bisect.journal import Journal
 from difftest.bisect.localise import Blame
-from difftest.bisect.probes import Look, Prober, Question
+from difftest.bisect.probes import Prober, ProbeResult, Question
 from difftest.findings import Finding
 from difftest.judge import Evidence
 from difftest.trace.plan import Plan, within
-from difftest.trace.submodules import Inside, Mend, Site, spans
+from difftest.trace.submodules import Intervention, Site, SubmoduleTrace, spans
 
 _FIRST = 3
 """Where many blocks diverge, so many are opened first. One fault in every layer is common, and need not be traced."""
@@ -33,7 +33,7 @@ class LayerSearch:
         self.whole = False
         """Whether every part of every block was compared."""
         self._prober, self._journal, self._plan = prober, journal, prober.plan
-        self._insides: dict[str, Inside] = {}
+        self._insides: dict[str, SubmoduleTrace] = {}
 
     def run(self, *, whole: bool) -> None:
         self._survey(whole=whole)
@@ -80,7 +80,7 @@ class LayerSearch:
         return confirm.prove(self._prober, self._journal, self.blames)
 
     def _examine(self, blocks: list[str]) -> None:
-        def words(look: Look) -> str:
+        def words(look: ProbeResult) -> str:
             found = localise.blames(look.evidence, judging.observed(look.evidence, blocks), look.insides)
             return "; ".join(f"{b.fault.part} of {b.fault.within} is wrong" for b in found) or "its parts agree"
 
@@ -110,7 +110,10 @@ class LayerSearch:
         known, findings = self._blames(), judging.observed(self.evidence)
         found = [[blame for blame in known if self._block(blame) == block] for block in batch]
         ways = [
-            [(b.fault.part, [m.site.key.removeprefix(block) for m in b.mends if m.positions is None]) for b in blames]
+            [
+                (b.fault.part, [m.site.key.removeprefix(block) for m in b.interventions if m.positions is None])
+                for b in blames
+            ]
             for block, blames in zip(batch, found, strict=True)
         ]
         if not ways[0] or any(way != ways[0] for way in ways) or not all(sites for _, sites in ways[0]):
@@ -118,9 +121,13 @@ class LayerSearch:
         first = {judging.block_of(self._plan, finding.location): finding for finding in reversed(findings)}
         moved = [_moved(blame, batch[0], block, first[block]) for block in rest for blame in found[0]]
         points = {point.name for point in self._plan.points if not point.tower}
-        return moved if all(mend.site.point in points for blame in moved for mend in blame.mends) else []
+        return (
+            moved
+            if all(intervention.site.point in points for blame in moved for intervention in blame.interventions)
+            else []
+        )
 
-    def _where(self, look: Look) -> str:
+    def _where(self, look: ProbeResult) -> str:
         return summary(self._plan, look.evidence)
 
 
@@ -152,8 +159,10 @@ def _moved(blame: Blame, source: str, block: str, finding: Finding) -> Blame:
         evidence=[f"Its block diverges too, and was mended in the same place as {source}, with no look inside."],
         inferred=True,
     )
-    mends = [
-        Mend(site=Site(point=move(m.site.point), module=move(m.site.module), side=m.site.side), partial=m.partial)
-        for m in blame.mends
+    interventions = [
+        Intervention(
+            site=Site(point=move(m.site.point), module=move(m.site.module), side=m.site.side), partial=m.partial
+        )
+        for m in blame.interventions
     ]
-    return Blame(fault=fault, mends=mends)
+    return Blame(fault=fault, interventions=interventions)

@@ -10,7 +10,7 @@ from difftest.findings import Code, Finding
 from difftest.judge import Evidence, routing, rule
 from difftest.trace.plan import Plan
 from difftest.trace.replay import Series
-from difftest.trace.submodules import CORE_INPUTS, Inside, Mend, Passage, Site
+from difftest.trace.submodules import CORE_INPUTS, Intervention, Site, SiteMeasurement, SubmoduleTrace
 
 CORE = "attention core"
 _MOSTLY = 0.6
@@ -20,7 +20,7 @@ _MOSTLY = 0.6
 @dataclass(kw_only=True)
 class Blame:
     fault: Fault
-    mends: list[Mend] = field(default_factory=list)
+    interventions: list[Intervention] = field(default_factory=list)
     """Empty where nothing can be put into the engine."""
     starts: dict[str, int] = field(default_factory=dict)
     """Each input that shows it -> the first position that does."""
@@ -29,7 +29,7 @@ class Blame:
     """The finding that `fault` only repeats, where no smaller place was found."""
 
 
-def blames(evidence: Evidence, findings: list[Finding], insides: dict[str, Inside]) -> list[Blame]:
+def blames(evidence: Evidence, findings: list[Finding], insides: dict[str, SubmoduleTrace]) -> list[Blame]:
     """`findings`: those that the values gave, in order."""
     found: list[Blame] = []
     for location in dict.fromkeys(finding.location for finding in findings):
@@ -60,11 +60,17 @@ def _as_found(plan: Plan, finding: Finding) -> Blame:
         evidence=finding.message.splitlines(),
     )
     starts = {finding.input: finding.position or 0} if finding.input else {}
-    mends = [Mend(site=site)] if site and starts else []
-    return Blame(fault=fault, mends=mends, starts=starts, finite=finding.code != Code.NOT_FINITE, restates=finding)
+    interventions = [Intervention(site=site)] if site and starts else []
+    return Blame(
+        fault=fault,
+        interventions=interventions,
+        starts=starts,
+        finite=finding.code != Code.NOT_FINITE,
+        restates=finding,
+    )
 
 
-def _within(evidence: Evidence, findings: list[Finding], inside: Inside) -> list[Blame]:
+def _within(evidence: Evidence, findings: list[Finding], inside: SubmoduleTrace) -> list[Blame]:
     found: dict[tuple[str | None, str], Blame] = {}
     for index, passage in enumerate(inside.passages):
         bad = [*_diverging(evidence, inside, passage)]
@@ -74,10 +80,10 @@ def _within(evidence: Evidence, findings: list[Finding], inside: Inside) -> list
         position = series.positions[score.first or 0]
         unseen = _unseen_before(inside.passages[:index], series.input, position)
         location, part = name(inside, passage, unseen, flipped=any(f.code == Code.ROUTING for f in findings))
-        mend = Mend(site=passage.site, partial=passage.partial)
+        intervention = Intervention(site=passage.site, partial=passage.partial)
         if part == "experts" and (expert := one_expert(inside, passage, evidence.plan.dtype)) is not None:
             location, part = f"{location}.{expert}", f"expert {expert}"
-            mend.positions = {
+            intervention.positions = {
                 name: [at for at, chosen in enumerate(routes) if expert in chosen]
                 for name, routes in inside.routes.items()
             }
@@ -89,7 +95,9 @@ def _within(evidence: Evidence, findings: list[Finding], inside: Inside) -> list
         fault = Fault(location=location, part=part, within=passage.site.point, layer=series.layer, evidence=lines)
         fault = replace(fault, input=series.input, phase=phase, position=position)
         starts = {s.input: s.positions[its.first or 0] for s, its in bad}
-        found.setdefault((location, part), Blame(fault=fault, starts=starts, finite=score.finite)).mends.append(mend)
+        found.setdefault((location, part), Blame(fault=fault, starts=starts, finite=score.finite)).interventions.append(
+            intervention
+        )
         if not score.finite:  # it is kept out of the replay, so every later site shows it too
             break
     return [*found.values()]
@@ -100,7 +108,9 @@ def _moment(series: Series, score: rule.Score) -> tuple[int, int, int]:
     return series.steps[score.first or 0], series.positions[score.first or 0], -len(series.positions)
 
 
-def _diverging(evidence: Evidence, inside: Inside, passage: Passage) -> Iterator[tuple[Series, rule.Score]]:
+def _diverging(
+    evidence: Evidence, inside: SubmoduleTrace, passage: SiteMeasurement
+) -> Iterator[tuple[Series, rule.Score]]:
     dtype, point = evidence.plan.dtype, passage.site.point
     routes_shown = any(other.site.side == "routes" and other.series for other in inside.passages)
     by_choice = passage.site.side == "routes" or (passage.site.module == point and not routes_shown)
@@ -112,13 +122,15 @@ def _diverging(evidence: Evidence, inside: Inside, passage: Passage) -> Iterator
             yield series, score
 
 
-def _unseen_before(earlier: list[Passage], input_name: str, position: int) -> list[Passage]:
+def _unseen_before(earlier: list[SiteMeasurement], input_name: str, position: int) -> list[SiteMeasurement]:
     """The sites since the last that the engine showed at this position. Fusion can differ from step to step."""
     shown = [any(s.input == input_name and position in s.positions for s in p.series) for p in earlier]
     return earlier[max((index + 1 for index, seen in enumerate(shown) if seen), default=0) :]
 
 
-def name(inside: Inside, passage: Passage, unseen: list[Passage], *, flipped: bool = False) -> tuple[str, str]:
+def name(
+    inside: SubmoduleTrace, passage: SiteMeasurement, unseen: list[SiteMeasurement], *, flipped: bool = False
+) -> tuple[str, str]:
     """The location and the words for all that runs between the last site that was seen and this one."""
     site, steps = passage.site, dict[str, str]()
     if site.side == "routes" or site.module == inside.router:
@@ -139,7 +151,7 @@ def name(inside: Inside, passage: Passage, unseen: list[Passage], *, flipped: bo
     return site.point, _short(site.point) if site.module == site.point and site.side == "out" else after
 
 
-def _steps(inside: Inside, site: Site) -> dict[str, str]:
+def _steps(inside: SubmoduleTrace, site: Site) -> dict[str, str]:
     """What produces the value at a site -> where that is."""
     if site.side == "routes" or site.module == inside.router:
         return {"router": inside.router or site.point}
@@ -158,7 +170,7 @@ def _short(module: str) -> str:
     return module.rpartition(".")[2]
 
 
-def one_expert(inside: Inside, passage: Passage, dtype: str) -> int | None:
+def one_expert(inside: SubmoduleTrace, passage: SiteMeasurement, dtype: str) -> int | None:
     """The expert that every wrong token goes to, if most of its tokens are wrong and no other fits as well."""
     tokens = [
         (set(inside.routes[series.input][position]), _is_wrong(series, row, dtype))

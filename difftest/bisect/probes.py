@@ -17,7 +17,7 @@ from difftest.runner.reference_client import ReferenceClient
 from difftest.trace import records
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Series
-from difftest.trace.submodules import Inside, Mend, Watch
+from difftest.trace.submodules import Intervention, RecordSpec, SubmoduleTrace
 
 _JOBS = "difftest.reference.submodules.jobs"
 _MORE_INPUTS, _MORE_FOR_EXPERTS = 2, 16
@@ -25,9 +25,9 @@ _MORE_INPUTS, _MORE_FOR_EXPERTS = 2, 16
 
 
 @dataclass(kw_only=True)
-class Look:
+class ProbeResult:
     evidence: Evidence
-    insides: dict[str, Inside] = field(default_factory=dict)
+    insides: dict[str, SubmoduleTrace] = field(default_factory=dict)
     """For each part that diverges."""
 
 
@@ -49,12 +49,12 @@ class Prober:
         self._reference, self._journal, self._circumstances = reference, journal, circumstances
         self._plans = 0
 
-    def look(self, questions: Sequence[Question], words: Callable[[Look], str]) -> list[Look]:
+    def look(self, questions: Sequence[Question], words: Callable[[ProbeResult], str]) -> list[ProbeResult]:
         """The engine runs them all before the reference measures any, which on a GPU takes one start."""
         keys = [[self._circumstances, question] for question in questions]
-        recalled = [self._journal.recall(key, Look) for key in keys]
+        recalled = [self._journal.recall(key, ProbeResult) for key in keys]
         runs = [None if look else self._run(question) for question, look in zip(questions, recalled, strict=True)]
-        self.engine.make_way()
+        self.engine.release_gpu()
         looks = []
         for question, key, look, ran in zip(questions, keys, recalled, runs, strict=True):
             if ran is not None:
@@ -62,25 +62,25 @@ class Prober:
             looks.append(self._note(key, question.asked, look, words, resumed=ran is None))
         return looks
 
-    def everything(self, words: Callable[[Look], str]) -> Look:
+    def everything(self, words: Callable[[ProbeResult], str]) -> ProbeResult:
         key, asked = [self._circumstances, "everything"], "Every module, as difftest run compares them"
-        recalled = self._journal.recall(key, Look)
-        look = recalled or Look(evidence=self.engine.as_run_does())
+        recalled = self._journal.recall(key, ProbeResult)
+        look = recalled or ProbeResult(evidence=self.engine.as_run_does())
         return self._note(key, asked, look, words, resumed=recalled is not None)
 
-    def logits(self, stages: list[list[Mend]], starts: dict[str, int]) -> tuple[list[list[Series]], bool]:
+    def logits(self, stages: list[list[Intervention]], starts: dict[str, int]) -> tuple[list[list[Series]], bool]:
         """With each set of mends: the engine's logits against the reference's. Also says if they were recalled."""
         key = [self._circumstances, stages, starts]
         if (recalled := self._journal.recall(key, list[list[Series]])) is not None:
             return recalled, True
         values, inputs = self.engine.folder / "values.safetensors", [*starts]
-        lenders = [planned.repeats for planned in self.plan.inputs if planned.name in starts and planned.repeats]
-        sites = [dataclasses.asdict(mend.site) for stage in stages for mend in stage]
-        self.engine.make_way()
-        self._call("values", self._reference.plan_file, sites=sites, inputs=[*inputs, *lenders], out=values)
+        prefix_sources = [planned.repeats for planned in self.plan.inputs if planned.name in starts and planned.repeats]
+        sites = [dataclasses.asdict(intervention.site) for stage in stages for intervention in stage]
+        self.engine.release_gpu()
+        self._call("values", self._reference.plan_file, sites=sites, inputs=[*inputs, *prefix_sources], out=values)
         self.engine.trace_bytes += values.stat().st_size
-        runs = [self.engine.run(Watch(logits=starts, mends=stage, values=str(values))) for stage in stages]
-        self.engine.make_way()
+        runs = [self.engine.run(RecordSpec(logits=starts, interventions=stage, values=str(values))) for stage in stages]
+        self.engine.release_gpu()
         jobs = [[ran.capture.root, ran.capture.job] for ran in runs]
         measured = self._call("logits", self._reference.plan_file, jobs=jobs, inputs=inputs)
         for ran in runs:
@@ -88,7 +88,9 @@ class Prober:
         self._journal.keep(key, measured)
         return records.build(list[list[Series]], measured), False
 
-    def _note(self, key: Any, asked: str, look: Look, words: Callable[[Look], str], *, resumed: bool) -> Look:
+    def _note(
+        self, key: Any, asked: str, look: ProbeResult, words: Callable[[ProbeResult], str], *, resumed: bool
+    ) -> ProbeResult:
         crash = look.evidence.crash
         if not resumed and (crash is None or crash.kind == "raised"):  # a full disk or a kill need not happen again
             self._journal.keep(key, look)
@@ -105,9 +107,9 @@ class Prober:
             records.write(plan_file, own)
         return self.engine.run(_watch(self.plan, question.blocks, question.doubtful), plan_file)
 
-    def _measure(self, question: Question, ran: Ran) -> Look:
+    def _measure(self, question: Question, ran: Ran) -> ProbeResult:
         evidence = replace(gather(self._reference, ran.capture, ran.crash, ran.plan_file), version=self.engine.version)
-        look = Look(evidence=evidence)
+        look = ProbeResult(evidence=evidence)
         findings = judging.observed(replace(evidence, tolerance=None), question.blocks) if question.blocks else []
         for finding in findings:
             point = self.plan.point_of(finding.location or "")
@@ -115,7 +117,7 @@ class Prober:
                 inputs = _telling_inputs(evidence, point.name, [f for f in findings if f.location == point.name])
                 where = {"root": ran.capture.root, "job": ran.capture.job, "released": evidence.misaligned}
                 measured = self._call("inside", ran.plan_file, part=point.name, inputs=inputs, **where)
-                look.insides[point.name] = records.build(Inside, measured)
+                look.insides[point.name] = records.build(SubmoduleTrace, measured)
         self.engine.forget(ran)
         return look
 
@@ -131,17 +133,17 @@ def _telling_inputs(evidence: Evidence, part: str, findings: list[Finding]) -> l
     return [*(finding.input for finding in findings if finding.input), *(planned.name for planned in ranked[:more])]
 
 
-def _watch(plan: Plan, blocks: Sequence[str], doubtful: Sequence[str]) -> Watch:
+def _watch(plan: Plan, blocks: Sequence[str], doubtful: Sequence[str]) -> RecordSpec:
     outer = [point.name for point in plan.points if point.block is None]
     if not blocks:
-        return Watch(points=outer, compact=True, sampled=True)
+        return RecordSpec(points=outer, compact=True, sampled=True)
     # The replay tells what an engine's tensor means by how well it fits, so it must keep in step with the engine
     # through every earlier fault. Before the first, the reference running alone is close enough.
     last = max(map(outer.index, blocks))
     opened = [name for name in outer[: last + 1] if name in blocks or name in doubtful]
     stretch = outer[max(0, outer.index(opened[0]) - 1) : last + 1]
     inside = [point for point in plan.points if point.block in blocks and not point.tower]
-    return Watch(
+    return RecordSpec(
         points=[*stretch, *(point.name for point in plan.points if point.block in opened)],
         caches=sorted({part.layer for part in inside if part.layer is not None}),
         inside=[part.name for part in inside],

@@ -48,12 +48,12 @@ def content(case: Case, dtype: str | None, setup: Setup) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value is not None}
 
 
-def text(keys: dict[str, Any], hide: Callable[[Any], Any]) -> str:
+def text(keys: dict[str, Any], redact: Callable[[Any], Any]) -> str:
     """A variable that holds a secret is left out, so that the engine inherits it from the shell."""
     left_out: list[str] = []
 
     def without_secrets(setup: dict[str, Any]) -> dict[str, Any]:
-        secret = [name for name, value in setup.get("env", {}).items() if hide(value) != value]
+        secret = [name for name, value in setup.get("env", {}).items() if redact(value) != value]
         left_out.extend(secret)
         env = {name: value for name, value in setup.get("env", {}).items() if name not in secret}
         return {key: value for key, value in (setup | {"env": env}).items() if value}
@@ -61,9 +61,9 @@ def text(keys: dict[str, Any], hide: Callable[[Any], Any]) -> str:
     engines = {name: without_secrets(setup) for name, setup in keys["engines"].items()}
     public = keys | {"engines": engines, "reference": without_secrets(keys["reference"])}
     notes = [f"# Left out, as it may be a secret. Set it in your shell: {name!a}\n" for name in left_out]
-    if hide(public) != public:
+    if redact(public) != public:
         notes.append("# Secrets are masked below. Put their values back before you run this.\n")
-    return "".join(notes) + yaml.safe_dump(hide(public), sort_keys=False, default_flow_style=None, width=110)
+    return "".join(notes) + yaml.safe_dump(redact(public), sort_keys=False, default_flow_style=None, width=110)
 
 
 def _setup(setup: Setup) -> dict[str, Any]:

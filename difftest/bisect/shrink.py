@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from difftest.bisect import judging, localise
 from difftest.bisect.answer import Shrunk
 from difftest.bisect.localise import Blame
-from difftest.bisect.probes import Look, Prober, Question
+from difftest.bisect.probes import Prober, ProbeResult, Question
 from difftest.trace.plan import PlannedInput
 
 _FOR_ONE_START = 12
@@ -37,7 +37,7 @@ def shrink(prober: Prober, blame: Blame, doubtful: Sequence[str]) -> Shrunk | No
     block = judging.block_of(prober.plan, fault.within)
     blocks, ids = [block] if block else [], source.all_ids
 
-    def same(look: Look) -> bool:
+    def same(look: ProbeResult) -> bool:
         found = localise.blames(look.evidence, judging.observed(look.evidence, blocks), look.insides)
         return any((b.fault.location, b.fault.part) == (fault.location, fault.part) for b in found)
 

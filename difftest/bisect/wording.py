@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from difftest import __version__
 from difftest.bisect import annotate
 from difftest.bisect.answer import Answer, Details, Releases
-from difftest.report.screen import inert
+from difftest.report.screen import escaped
 
 FILE_NAME = "issue.md"
 
@@ -50,12 +50,12 @@ def issue(answer: Answer, repro: str | None) -> str:
     assert first is not None
 
     def block(lines: list[str], language: str = "text") -> str:
-        body = "\n".join(inert(line) for text in lines for line in text.split("\n"))
+        body = "\n".join(escaped(line) for text in lines for line in text.split("\n"))
         fence = _fence(body, 3)
         return f"{fence}{language}\n{body}\n{fence}"
 
     def code(text: str) -> str:
-        fence = _fence(text := inert(text), 1)
+        fence = _fence(text := escaped(text), 1)
         return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
 
     release = f"{engine.engine} {engine.version or ''}".strip()

@@ -84,14 +84,14 @@ def cached(model: str, revision: str | None) -> Path | None:
 
 
 @contextmanager
-def _bars_hidden(hide: bool) -> Iterator[None]:
-    hide = hide and not are_progress_bars_disabled()
-    if hide:
+def _bars_hidden(redact: bool) -> Iterator[None]:
+    redact = redact and not are_progress_bars_disabled()
+    if redact:
         disable_progress_bars()
     try:
         yield
     finally:
-        if hide:
+        if redact:
             enable_progress_bars()
 
 

@@ -32,10 +32,10 @@ class Console(Listener):
         return sys.stdin.readline().strip().lower() in ("y", "yes")
 
     def progress(self, line: str) -> None:
-        self._progress.update(self.secrets.hide(line))
+        self._progress.update(self.secrets.redact(line))
 
     def log(self, line: str) -> None:
-        self._warn(self.secrets.hide(line).replace("\n", "\\n"))
+        self._warn(self.secrets.redact(line).replace("\n", "\\n"))
 
     def say(self, line: str) -> None:
         self._progress.clear()
@@ -60,4 +60,4 @@ class Console(Listener):
 
     def _warn(self, text: str, end: str = "\n") -> None:
         self._progress.clear()
-        self._stderr.say(self.secrets.hide(text), end)
+        self._stderr.say(self.secrets.redact(text), end)

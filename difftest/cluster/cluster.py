@@ -36,9 +36,9 @@ def usable_address(address: str) -> str:
 
 
 class Cluster:
-    def __init__(self, address: str, terms: TaskOptions, *, progress: Callable[[str], None]) -> None:
-        self._address, self._terms, self._progress = address, terms, progress
-        self._log = terms.out / "logs" / "ray.log"
+    def __init__(self, address: str, options: TaskOptions, *, progress: Callable[[str], None]) -> None:
+        self._address, self._options, self._progress = address, options, progress
+        self._log = options.out / "logs" / "ray.log"
         self._open = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -69,7 +69,7 @@ class Cluster:
         self._progress(f"Connecting to Ray at {self._address}")
         self._start(self._knock())
         try:
-            self._pipe.send((self._address, self._terms))
+            self._pipe.send((self._address, self._options))
             trouble = self._pipe.recv() if self._pipe.poll(_JOIN_SECONDS) else f"no answer in {_JOIN_SECONDS} s"
         except (EOFError, ConnectionError):
             trouble = "its driver ended"

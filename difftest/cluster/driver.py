@@ -26,26 +26,26 @@ _GRACE_SECONDS = 5
 def main(descriptor: str) -> None:
     pipe, unwanted = Connection(int(descriptor)), threading.Event()
     threading.Thread(target=_watch, args=(pipe, unwanted), daemon=True).start()
-    address, terms = pipe.recv()
+    address, options = pipe.recv()
     try:
-        _join(address, terms)
+        _join(address, options)
     except Exception as error:
         traceback.print_exc()
         pipe.send(" ".join(str(error).split()) or type(error).__name__)
         return
     with contextlib.suppress(EOFError, BrokenPipeError):
         pipe.send(None)
-        with contextlib.closing(Tasks(pipe.recv(), terms, pipe.send)) as tasks:
+        with contextlib.closing(Tasks(pipe.recv(), options, pipe.send)) as tasks:
             while tasks.left and not unwanted.is_set():
                 tasks.advance()
     ray.shutdown()
 
 
-def _join(address: str, terms: TaskOptions) -> None:
+def _join(address: str, options: TaskOptions) -> None:
     # A task with no GPU of its own is to see none.
     environment = {"py_modules": [str(PACKAGE)], "env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}}
     # Ray puts the current folder first on every node's path, where another difftest may lie.
-    with contextlib.chdir(terms.out / "logs"):
+    with contextlib.chdir(options.out / "logs"):
         ray.init(address, runtime_env=environment, log_to_driver=False)
 
 

@@ -19,7 +19,7 @@ def with_file_urls(setup: Setup) -> Setup:
     return setup.model_copy(update={"packages": tuple(package.requirement for package in packages)})
 
 
-def respelt(value: Any, places: Mapping[Path, Path]) -> Any:
+def replace_paths(value: Any, places: Mapping[Path, Path]) -> Any:
     """A copy of some text or of a result, which names each of `places` by its counterpart."""
 
     def renamed(text: str) -> str:

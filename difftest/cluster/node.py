@@ -34,27 +34,27 @@ class Answer:
     """By their places on the driver's machine."""
 
 
-def run(case: Case, dtype: str | None, sent: list[transfer.Parcel], terms: TaskOptions) -> Answer:
+def run(case: Case, dtype: str | None, sent: list[transfer.Bundle], options: TaskOptions) -> Answer:
     short_id = ray.get_runtime_context().get_node_id()[:8]
     name = f"the Ray node {short_id} ({socket.gethostname()})"
-    if code_digest() != terms.code:
+    if code_digest() != options.code:
         fix = "If difftest was edited as the run began, run it again. Or else remove that copy, which hides it."
         return Answer(CouldNotTest(f"On {name}, {PACKAGE} is not the difftest that the run began with. {fix}"), {})
     # The node's environment may hold secrets that the driver does not know.
     desk, secrets = _desk(), Secrets([case])
-    logs = terms.out / "logs" / f"node-{short_id}"
+    logs = options.out / "logs" / f"node-{short_id}"
     back = {desk.logs: logs}
 
     def for_driver(text: str) -> str:
-        return local_files.respelt(secrets.hide(text), back)
+        return local_files.replace_paths(secrets.redact(text), back)
 
     outcome: CaseResult | DifftestError
     try:
-        here = {parcel.origin: transfer.unpack(parcel, desk.store, ray.get) for parcel in sent}
+        here = {bundle.origin: transfer.unpack(bundle, desk.store, ray.get) for bundle in sent}
         back |= {place: origin for origin, place in here.items()}
-        result = desk.runner(terms).run(case.map_files(here.__getitem__), dtype)
+        result = desk.runner(options).run(case.map_files(here.__getitem__), dtype)
         result.notes.append(f"Ran on {name}.")
-        outcome = local_files.respelt(secrets.hide(result), back)
+        outcome = local_files.replace_paths(secrets.redact(result), back)
     except DifftestError as error:
         outcome = type(error)(for_driver(f"On {name}: {error}"))
     except Exception:
@@ -76,12 +76,12 @@ class _Desk:
         self._sent: dict[Path, tuple[int, int]] = {}
         transfer.sweep(self.store)
 
-    def runner(self, terms: TaskOptions) -> Runner:
+    def runner(self, options: TaskOptions) -> Runner:
         # Engines keep the environment that they were imported in, and Ray sets it for each task.
-        key = (terms, *map(os.environ.get, _VISIBLE))
+        key = (options, *map(os.environ.get, _VISIBLE))
         if key not in self._runners:
             self.close()
-            self._runners[key] = self._open.enter_context(Runner(self._root, terms.run))
+            self._runners[key] = self._open.enter_context(Runner(self._root, options.run))
         return self._runners[key]
 
     def close(self) -> None:

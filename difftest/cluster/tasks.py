@@ -30,23 +30,23 @@ class _Run:
     case: Case
     dtype: str | None
     need: Resources
-    sent: list[transfer.Parcel] = field(default_factory=list)
+    sent: list[transfer.Bundle] = field(default_factory=list)
     losses: list[str] = field(default_factory=list)
 
 
 class Tasks:
     def __init__(
-        self, runs: Sequence[tuple[Case, str | None]], terms: TaskOptions, tell: Callable[[Any], None]
+        self, runs: Sequence[tuple[Case, str | None]], options: TaskOptions, tell: Callable[[Any], None]
     ) -> None:
-        self._terms, self._tell = terms, tell
+        self._options, self._tell = options, tell
         self._waiting: deque[_Run] = deque()
         self._started: dict[Any, _Run] = {}
-        self._packed: WeakValueDictionary[Path, transfer.Parcel] = WeakValueDictionary()
+        self._packed: WeakValueDictionary[Path, transfer.Bundle] = WeakValueDictionary()
         self._said = ""
         # Settled once, so that losing the last GPU never moves a run to a CPU or turns it into a skip.
         nodes = _nodes()
         for index, (case, dtype) in enumerate(runs):
-            need = need_of(case, nodes, require_gpu=terms.run.require_gpu)
+            need = need_of(case, nodes, require_gpu=options.run.require_gpu)
             if isinstance(need, Unmet):
                 tell((index, untested(case, dtype, need.reason, verdict=need.verdict)))
             else:
@@ -77,7 +77,7 @@ class Tasks:
     def _start(self, run: _Run) -> None:
         try:
             case = run.case.map_setups(local_files.with_file_urls)
-            run.sent = run.sent or [self._parcel(path) for path in case.files]
+            run.sent = run.sent or [self._bundle(path) for path in case.files]
         except DifftestError as error:
             self._tell((run.index, error))
             return
@@ -86,10 +86,10 @@ class Tasks:
             return
         # On a GPU nothing is imported ahead, and only a process that has ended is sure to have let go of it.
         options = {"num_cpus": run.need.cpus, "num_gpus": run.need.gpus, "max_calls": 1 if run.need.gpus else 0}
-        task = ray.remote(max_retries=0, **options)(node.run).remote(case, run.dtype, run.sent, self._terms)
+        task = ray.remote(max_retries=0, **options)(node.run).remote(case, run.dtype, run.sent, self._options)
         self._started[task] = run
 
-    def _parcel(self, path: Path) -> transfer.Parcel:
+    def _bundle(self, path: Path) -> transfer.Bundle:
         return self._packed.get(path) or self._packed.setdefault(path, transfer.pack(path, ray.put))
 
     def _collect(self, task: Any) -> None:

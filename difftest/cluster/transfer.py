@@ -22,14 +22,14 @@ KEPT_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Bundle:
     origin: Path
     digest: str
     pieces: dict[str, list[Any]]
     """By each file's path from the origin's parent."""
 
 
-def pack(origin: Path, put: Callable[[bytes], Any]) -> Parcel:
+def pack(origin: Path, put: Callable[[bytes], Any]) -> Bundle:
     digest, pieces = hashlib.sha256(), dict[str, list[Any]]()
     try:
         files = [origin / name for name in listing(origin)] if origin.is_dir() else [origin]
@@ -48,20 +48,20 @@ def pack(origin: Path, put: Callable[[bytes], Any]) -> Parcel:
         raise CouldNotTest(f"{error.filename or origin}: cannot be read: {error.strerror}.") from None
     if not pieces:
         raise CouldNotTest(f"{origin} holds no files. Give a checkpoint's folder.")
-    return Parcel(origin, digest.hexdigest()[:32], pieces)
+    return Bundle(origin, digest.hexdigest()[:32], pieces)
 
 
-def unpack(parcel: Parcel, store: Path, get: Callable[[Any], bytes]) -> Path:
+def unpack(bundle: Bundle, store: Path, get: Callable[[Any], bytes]) -> Path:
     """The place follows from the content, so a checkpoint is fetched once, and a wheel installed once."""
-    folder = store / parcel.digest
+    folder = store / bundle.digest
     try:
         if not folder.is_dir():
             store.mkdir(parents=True, exist_ok=True)
-            _fetch(parcel, folder, get)
+            _fetch(bundle, folder, get)
         os.utime(folder)
     except OSError as error:
-        raise CouldNotTest(f"The Ray node cannot keep {parcel.origin} in {store}: {error.strerror}.") from None
-    return folder / parcel.origin.name
+        raise CouldNotTest(f"The Ray node cannot keep {bundle.origin} in {store}: {error.strerror}.") from None
+    return folder / bundle.origin.name
 
 
 def sweep(store: Path) -> None:
@@ -72,10 +72,10 @@ def sweep(store: Path) -> None:
                 shutil.rmtree(folder.rename(store / f"old-{uuid.uuid4().hex}"))
 
 
-def _fetch(parcel: Parcel, folder: Path, get: Callable[[Any], bytes]) -> None:
+def _fetch(bundle: Bundle, folder: Path, get: Callable[[Any], bytes]) -> None:
     with tempfile.TemporaryDirectory(prefix="partial-", dir=folder.parent) as scratch:
         partial = Path(scratch, "parcel")
-        for name, pieces in parcel.pieces.items():
+        for name, pieces in bundle.pieces.items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             with (partial / name).open("wb") as file:
                 file.writelines(map(get, pieces))

@@ -102,7 +102,7 @@ def data_url(path: str) -> str:
     return f"data:{kind};base64,{base64.b64encode(Path(path).read_bytes()).decode()}"
 
 
-def import_ahead(*modules: str) -> None:
+def preload_modules(*modules: str) -> None:
     """For `preload`. Only a saving, so a module that this release lacks is passed over."""
     for module in modules:
         with contextlib.suppress(ImportError):

@@ -61,8 +61,8 @@ class _Listed:
 class Saver:
     """Give `see` to `Runner.on_evidence`, and call `add` with each case's result."""
 
-    def __init__(self, folder: Path, hide: Callable[[Any], Any]) -> None:
-        self._folder, self._hide, self._capture = folder, hide, uuid.uuid4().hex
+    def __init__(self, folder: Path, redact: Callable[[Any], Any]) -> None:
+        self._folder, self._redact, self._capture = folder, redact, uuid.uuid4().hex
         self._cases: dict[int, _Listed] = {}
         self._pending: dict[str, tuple[EngineResult, list[str]]] = {}
         self._count = 0
@@ -72,7 +72,7 @@ class Saver:
     def see(self, case: Case, result: CaseResult, engine: EngineResult, evidence: Evidence) -> None:
         self._count += 1
         name = f"{self._count}.json"
-        trace = self._hide(_plain(Trace(engine=self._portable(engine), evidence=evidence, expect=list(case.expect))))
+        trace = self._redact(_plain(Trace(engine=self._portable(engine), evidence=evidence, expect=list(case.expect))))
         self._pending[engine.name] = copy.deepcopy(engine), [name, self._write(self._folder / TRACES / name, trace)]
 
     def add(self, result: CaseResult, arguments: Sequence[str], position: int | None = None) -> list[str]:
@@ -91,7 +91,7 @@ class Saver:
 
     def finish(self, shard: dict[str, Any] | None = None) -> None:
         cases = [_plain(self._cases[position]) for position in sorted(self._cases)]
-        self._write(self._folder / INDEX, self._hide(cases), shard)
+        self._write(self._folder / INDEX, self._redact(cases), shard)
 
     def _portable(self, engine: EngineResult) -> EngineResult:
         log, root = Path(engine.log or ""), self._folder.absolute()

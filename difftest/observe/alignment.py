@@ -14,7 +14,7 @@ from difftest.trace.capture import Aligned
 from difftest.trace.plan import Plan, Point, within
 
 
-class Holdings:
+class TensorOwners:
     """Which checkpoint tensors lie in or under each module of an engine's model."""
 
     def __init__(self, destinations: Mapping[str, list[str]]) -> None:
@@ -28,17 +28,17 @@ class Holdings:
                     self.modules[tensor].add(name)
 
 
-def align(model: nn.Module, holdings: Holdings, plan: Plan) -> Aligned:
+def align(model: nn.Module, tensor_owners: TensorOwners, plan: Plan) -> Aligned:
     modules = dict(model.named_modules(remove_duplicate=False))
     aligned = Aligned()
     if plan.reference is None:
         aligned.modules = {name: name for name in _own_blocks(model, plan.layers)}
     for point in plan.points:  # a block comes before its parts
-        found = _by_weights(point, holdings, plan, modules, aligned) or _by_order(point, plan, modules, aligned)
+        found = _by_weights(point, tensor_owners, plan, modules, aligned) or _by_order(point, plan, modules, aligned)
         if found:
             aligned.modules[point.name] = found
         else:
-            loaded = any(tensor in holdings.modules for tensor in point.tensors)
+            loaded = any(tensor in tensor_owners.modules for tensor in point.tensors)
             aligned.unaligned[point.name] = (
                 "The engine has no module that holds just these weights."
                 if loaded
@@ -49,17 +49,17 @@ def align(model: nn.Module, holdings: Holdings, plan: Plan) -> Aligned:
 
 
 def _by_weights(
-    point: Point, holdings: Holdings, plan: Plan, modules: Mapping[str, nn.Module], aligned: Aligned
+    point: Point, tensor_owners: TensorOwners, plan: Plan, modules: Mapping[str, nn.Module], aligned: Aligned
 ) -> str | None:
-    wanted = {tensor for tensor in point.tensors if tensor in holdings.modules}
+    wanted = {tensor for tensor in point.tensors if tensor in tensor_owners.modules}
     if not wanted or not all(tensor in plan.parameters for tensor in wanted):
         return None
     block = aligned.modules.get(point.block or "")
     candidates = [
         name
-        for name in holdings.modules[min(wanted)]
-        if wanted <= holdings.tensors[name]
-        and all(tensor in wanted for tensor in holdings.tensors[name] if tensor in plan.parameters)
+        for name in tensor_owners.modules[min(wanted)]
+        if wanted <= tensor_owners.tensors[name]
+        and all(tensor in wanted for tensor in tensor_owners.tensors[name] if tensor in plan.parameters)
         and name in modules
         and not isinstance(modules[name], CONTAINERS)
         and (block is None or name.startswith(block + "."))

@@ -18,7 +18,7 @@ from typing import Any, TypeGuard
 import torch
 
 from difftest.findings import Stage
-from difftest.observe.crash import circumstances
+from difftest.observe.crash import crash_context
 from difftest.observe.steps import Step, snapshot
 from difftest.observe.wrapping import wrap
 from difftest.trace import keys
@@ -75,11 +75,11 @@ class Tap:
         call = step.calls[self._point.name] = step.calls.get(self._point.name, -1) + 1
         if given and (self._point.kind == "part" or self._point.layer == 0):
             self._keep(step, call, "in", given[0])
-        self._inside, outer, circumstances.module = True, circumstances.module, self._module
+        self._inside, outer, crash_context.module = True, crash_context.module, self._module
         try:
             result = original(*args, **kwargs)
         finally:
-            self._inside, circumstances.module = False, outer
+            self._inside, crash_context.module = False, outer
         self._keep_result(step, call, result, given, [*args, *kwargs.values()])
         if self._point.kind == "block":
             step.flush()

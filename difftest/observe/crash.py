@@ -29,7 +29,7 @@ Frames = list[tuple[FrameType, int]]
 
 
 @dataclass
-class Circumstances:
+class CrashContext:
     """What this process is doing, kept up to date for the moment that it fails."""
 
     package: str | None = None
@@ -63,7 +63,7 @@ class Circumstances:
         return crash
 
 
-circumstances = Circumstances()
+crash_context = CrashContext()
 
 
 @contextmanager
@@ -82,13 +82,13 @@ def reporting(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return original(*args, **kwargs)
 
 
-def answer_when_hung() -> None:
+def dump_when_hung() -> None:
     """From now on the driver can learn where this process is, even if it is killed or stuck in a kernel."""
 
     def answer(frame: FrameType | None) -> None:
         _write(_locate(Crash(kind="hung", exception=""), [*traceback.walk_stack(frame)][::-1]))
 
-    circumstances.crash_dump = CrashDump(answer)
+    crash_context.crash_dump = CrashDump(answer)
 
 
 def _write(crash: Crash) -> None:
@@ -138,16 +138,16 @@ def _cause(error: BaseException) -> BaseException | None:
 def _locate(crash: Crash, frames: Frames) -> Crash:
     telling = [(frame, line) for frame, line in frames if not (blame.is_library(frame) or blame.is_ours(frame))]
     # A process that the engine spawned was never told the package, and its stack starts in it.
-    package = circumstances.package or next((blame.package(frame) for frame, _ in telling), None)
+    package = crash_context.package or next((blame.package(frame) for frame, _ in telling), None)
     engine = [(frame, line) for frame, line in telling if blame.package(frame) == package]
-    crash = circumstances.applied_to(crash)
+    crash = crash_context.applied_to(crash)
     crash.frame = _place(*(telling or frames)[-1]) if frames else None
     crash.engine_frame = _place(*engine[-1]) if engine and engine[-1] != telling[-1] else None
     if "torch" in sys.modules:
         with suppress(Exception):  # half-built modules and tensors must not hide the exception
             crash.shapes = _shapes(telling[-1][0].f_locals) if telling else {}
             innermost_first = [frame for frame, _ in reversed(frames) if not blame.is_ours(frame)]
-            (_add_module_being_built if circumstances.model is None else _add_module)(crash, innermost_first)
+            (_add_module_being_built if crash_context.model is None else _add_module)(crash, innermost_first)
     return crash
 
 
@@ -194,7 +194,7 @@ def _shapes(values: dict[str, Any]) -> dict[str, str]:
 
 
 def _add_module(crash: Crash, innermost_first: list[FrameType]) -> None:
-    names = {id(module): (name, module) for name, module in circumstances.model.named_modules() if name}
+    names = {id(module): (name, module) for name, module in crash_context.model.named_modules() if name}
     owners = {id(p): entry for entry in names.values() for p in entry[1].parameters(recurse=False)}
     for frame in innermost_first:
         values = [*frame.f_locals.values()]
@@ -203,7 +203,7 @@ def _add_module(crash: Crash, innermost_first: list[FrameType]) -> None:
         if held:
             crash.module, module = max(held, key=lambda entry: entry[0].count("."))
             crash.module_class = type(module).__name__
-            crash.module_tensors = circumstances.tensors_of(module)
+            crash.module_tensors = crash_context.tensors_of(module)
             crash.shapes |= _shapes({f"its {name}": p for name, p in module.named_parameters(recurse=False)})
             return
 

@@ -6,7 +6,7 @@ import torch
 
 from difftest.observe.provenance import Fingerprint
 from difftest.observe.steps import dtype_name
-from difftest.trace.capture import Held, Inventory
+from difftest.trace.capture import Inventory, TensorSummary
 
 
 def add_tensors(inventory: Inventory, model: torch.nn.Module) -> bool:
@@ -14,7 +14,7 @@ def add_tensors(inventory: Inventory, model: torch.nn.Module) -> bool:
     known = len(inventory.tensors)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if name not in inventory.tensors:
-            inventory.tensors[name] = Held(
+            inventory.tensors[name] = TensorSummary(
                 dtype=dtype_name(tensor),
                 shape=[*tensor.shape],
                 checksum=0 if tensor.is_meta else _checksum(tensor),

@@ -19,10 +19,10 @@ import torch
 from difftest.errors import BadUsage, Unreadable, stop_if_exhausted
 from difftest.findings import Gap, Stage
 from difftest.observe import inventory, reads
-from difftest.observe.alignment import Holdings, align, points_holding
+from difftest.observe.alignment import TensorOwners, align, points_holding
 from difftest.observe.caches import CacheLayout, CacheRead, CacheRecorder
 from difftest.observe.calls import StreamReader, Tap
-from difftest.observe.crash import answer_when_hung, circumstances, short_path
+from difftest.observe.crash import crash_context, dump_when_hung, short_path
 from difftest.observe.provenance import Provenance
 from difftest.observe.steps import Step, snapshot
 from difftest.observe.weights import Audit
@@ -68,7 +68,7 @@ class Probe:
         self.routers: list[Router] = []
         self._blind: dict[str, str] = {}
         """The engine's module -> why its output cannot be held to rounding."""
-        self.holdings = Holdings({})
+        self.tensor_owners = TensorOwners({})
         self.model: Any = None
         self._settings, self._stream = settings, stream
         self._first_tenants: dict[int, str] = {}
@@ -76,12 +76,12 @@ class Probe:
         self._job: Job | None = None
         self._undo: list[Callable[[], None]] = []
         torch.set_num_threads(self.launch.threads)
-        answer_when_hung()
+        dump_when_hung()
 
     @contextmanager
     def loading(self, model: torch.nn.Module, implementation: str = "native") -> Iterator[None]:
         """Around the copying of tensors into `model`. The case's patch runs on the way out, before any repacking."""
-        self.model = circumstances.model = model
+        self.model = crash_context.model = model
         loaded = Loaded(
             rank=self.rank,
             model_class=type(model).__name__,
@@ -105,19 +105,19 @@ class Probe:
                 yield
         else:
             yield
-        circumstances.tensor = None
+        crash_context.tensor = None
         audit = Audit(model, provenance, getattr(torch, self.launch.dtype))
         if audit.arrivals:
             loaded.arrivals, loaded.unwritten = audit.arrivals, audit.unwritten
-            self.holdings = Holdings({name: arrival.parameters for name, arrival in audit.arrivals.items()})
+            self.tensor_owners = TensorOwners({name: arrival.parameters for name, arrival in audit.arrivals.items()})
         elif self.launch.default_loader_root is not None:
             usual = [
                 other for other in Capture(Path(self.launch.default_loader_root)).loaded() if other.rank == self.rank
             ]
             known = [item for other in usual for item in (other.arrivals or {}).items()]
-            self.holdings = Holdings({name: arrival.parameters for name, arrival in known})
+            self.tensor_owners = TensorOwners({name: arrival.parameters for name, arrival in known})
         names = {id(module): name for name, module in model.named_modules()}
-        circumstances.tensors_of = lambda module: sorted(self.holdings.tensors.get(names.get(id(module), ""), ()))
+        crash_context.tensors_of = lambda module: sorted(self.tensor_owners.tensors.get(names.get(id(module), ""), ()))
         if self.launch.inventory and self.launch.default_loader_root is None:
             self._inventory.attributes = inventory.attributes(model)
         try:
@@ -171,8 +171,8 @@ class Probe:
         self.step.flush()
         self._steps += 1
         first = spans[0]
-        circumstances.during, circumstances.input, circumstances.position = "run", first.input, first.start
-        circumstances.phase = "decode" if first.start >= len(self._inputs[first.input].ids) else "prefill"
+        crash_context.during, crash_context.input, crash_context.position = "run", first.input, first.start
+        crash_context.phase = "decode" if first.start >= len(self._inputs[first.input].ids) else "prefill"
 
     def end(self) -> None:
         if self.step is not None:
@@ -237,7 +237,7 @@ class Probe:
         self._inputs = {planned.name: planned for planned in plan.inputs}
         while self._undo:
             self._undo.pop()()
-        aligned = align(self.model, self.holdings, plan)
+        aligned = align(self.model, self.tensor_owners, plan)
         aligned.blind = {point: why for name, why in self._blind.items() for point in points_holding(name, aligned)}
         aligned.settings = self._settings(self.model, aligned.modules, plan)
         records.write(Path(job.folder, f"aligned-{self.rank}.json"), aligned)

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from difftest.observe.crash import circumstances
+from difftest.observe.crash import crash_context
 from difftest.observe.steps import dtype_name
 from difftest.observe.wrapping import wrapped
 from difftest.trace.capture import Arrival
@@ -82,14 +82,14 @@ class Provenance(TorchDispatchMode):
 
     def follow(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, stored in weights:
-            circumstances.tensor = name
+            crash_context.tensor = name
             tensor = stored.clone()  # tensors of one file can share its mapping
             dtype = dtype_name(tensor)
             self.arrivals[name] = Arrival(numel=tensor.numel(), dtype=dtype, zero=tensor.ndim == 1 and _is_zero(tensor))
             self._tags[tensor.untyped_storage()] = {name}
             self._originals[tensor.untyped_storage()] = name
             yield name, tensor
-        circumstances.tensor = None
+        crash_context.tensor = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -36,17 +36,17 @@ def collect(path: Path, parent: pytest.Collector, folders: list[Path]) -> CaseFi
 def conclude(result: CaseResult) -> None:
     """Ends the current test as the verdict of the result's one engine says."""
     from difftest.report import wording
-    from difftest.report.screen import inert
+    from difftest.report.screen import escaped
     from difftest.report.terminal import case_view
 
     (engine,) = result.engines
     if engine.verdict == Verdict.SKIPPED:
-        pytest.skip(inert(engine.reason or "skipped"))
+        pytest.skip(escaped(engine.reason or "skipped"))
     if engine.verdict == Verdict.EXPECTED:
-        pytest.xfail(inert(engine.reason or wording.headline(engine)))
+        pytest.xfail(escaped(engine.reason or wording.headline(engine)))
     if engine.verdict != Verdict.MATCH:
         # The first line is all that pytest's short summary shows.
-        lines = [inert(wording.headline(engine)), "", *(line.plain for line in case_view(result, unicode=False))]
+        lines = [escaped(wording.headline(engine)), "", *(line.plain for line in case_view(result, unicode=False))]
         pytest.fail("\n".join(lines).rstrip(), pytrace=False)
 
 
@@ -55,9 +55,9 @@ class CaseFile(pytest.File):
         try:
             case = self.config.stash[_SESSION].load(self.path)
         except DifftestError as error:
-            from difftest.report.screen import inert
+            from difftest.report.screen import escaped
 
-            raise self.CollectError(inert(str(error))) from None
+            raise self.CollectError(escaped(str(error))) from None
         for tag in case.tags:
             self.config.addinivalue_line("markers", f"{tag}: a tag of difftest cases")
             self.add_marker(tag)
@@ -90,13 +90,13 @@ class CaseTest(pytest.Item):
         conclude(self._reported())
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        from difftest.report.screen import inert
+        from difftest.report.screen import escaped
 
         if excinfo.errisinstance(pytest.fail.Exception):
             return super().repr_failure(excinfo)
         # The native style leaves out arguments and locals, which hold the case's environment.
-        text = self.config.stash[_SESSION].secrets.hide(str(excinfo.getrepr(style="native")))
-        return inert(text, keep="\n")
+        text = self.config.stash[_SESSION].secrets.redact(str(excinfo.getrepr(style="native")))
+        return escaped(text, keep="\n")
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"{self.case.name} {self.name}"
@@ -109,7 +109,9 @@ class CaseTest(pytest.Item):
 
     def _reported(self) -> CaseResult:
         shared = self.config.stash[_SESSION]
-        return shared.secrets.hide(reported(self.result, self.case, self.dtype, shared.overrides, shared.options.flags))
+        return shared.secrets.redact(
+            reported(self.result, self.case, self.dtype, shared.overrides, shared.options.flags)
+        )
 
 
 class _Messages:

@@ -148,7 +148,7 @@ class Recorder:
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
         if self.report or self.trouble:
-            from difftest.report.screen import inert
+            from difftest.report.screen import escaped
             from difftest.report.terminal import failures
             from difftest.report.wording import summary
 
@@ -158,4 +158,4 @@ class Recorder:
             for line in failures(self.results()):
                 terminalreporter.write_line(line.plain)
             terminalreporter.write_line(f"In all: {summary(self.results())}.")
-            terminalreporter.write_line(inert(self.trouble or f"Report: {self.report}"))
+            terminalreporter.write_line(escaped(self.trouble or f"Report: {self.report}"))

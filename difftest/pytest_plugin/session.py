@@ -70,13 +70,15 @@ class CaseSession:
 
     @cached_property
     def runner(self) -> "Runner":
-        from difftest.report.screen import Screen, inert
+        from difftest.report.screen import Screen, escaped
         from difftest.runner import Runner
 
         out = self._out()
         self._unwind_on_sigterm()
-        self._cleanup.callback(self.secrets.hide_in_logs, out)
-        runner = Runner(out, self.options, progress=lambda line: Screen(sys.stderr).say(inert(self.secrets.hide(line))))
+        self._cleanup.callback(self.secrets.redact_logs, out)
+        runner = Runner(
+            out, self.options, progress=lambda line: Screen(sys.stderr).say(escaped(self.secrets.redact(line)))
+        )
         return self._cleanup.enter_context(runner)
 
     @pytest.hookimpl(tryfirst=True)

@@ -62,7 +62,7 @@ def run_alone(
         logits = model(**encoding.model_inputs(ids, encoded, model))["logits"][0]
     experts = {name: spill.keep(c.chosen) for name, router in routers.items() if (c := router.choice(None))}
     size = spill.size + logits.nbytes
-    room = kept_for_other_engines(reference.brief.disk_budget) - sum(kept.size for kept in reference.passes.values())
+    room = kept_for_other_engines(reference.request.disk_budget) - sum(kept.size for kept in reference.passes.values())
     if size > room or len(reference.passes) >= _KEPT_PASSES:
         rows = torch.arange(len(logits)) if logit_rows is None else logit_rows
         return Alone(spill.keep_only(logits, rows), blocks, experts, size)

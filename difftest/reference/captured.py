@@ -16,7 +16,7 @@ from difftest.trace import keys
 from difftest.trace.plan import PlannedInput
 from difftest.trace.replay import StepTaken
 
-BORROWED = -1
+FROM_PREFIX_CACHE = -1
 """The step of a row that another request computed, and that this one found in the prefix cache."""
 
 
@@ -73,14 +73,14 @@ class CapturedInput:
         self.fed = planned.all_ids[: self.skipped]
         for span in spans:
             self.fed[span.start :] = span.ids
-        self.lender: str | None = None
+        self.prefix_source: str | None = None
         for other in sorted(others, key=lambda other: other.name != planned.repeats) if self.skipped else ():
             if other.all_ids[: self.skipped] == self.fed[: self.skipped] and other.media == planned.media:
                 lent = [_pieces(rank, other.name, self.skipped) for _, rank in sorted(steps.ranks.items())]
                 if lent[0] and lent[0][0].step.spans[lent[0][0].index].start == 0:
-                    borrowed = [[_Piece(p.step, p.index, BORROWED, p.end) for p in rank] for rank in lent]
+                    borrowed = [[_Piece(p.step, p.index, FROM_PREFIX_CACHE, p.end) for p in rank] for rank in lent]
                     self._pieces = [early + own for early, own in zip(borrowed, self._pieces, strict=True)]
-                    self.lender = other.name
+                    self.prefix_source = other.name
                     break
 
     def rows(self, key: str, within: range = _EVERY_POSITION) -> list[Rows[torch.Tensor]]:
@@ -109,7 +109,7 @@ class CapturedInput:
         def find(piece: _Piece) -> tuple[Extent, list[_Stretch]] | None:
             key = keys.join(keys.CACHE, piece.index, layer, kind)
             values, positions = piece.step.tensors.get(key), piece.step.tensors.get(keys.join(key, "positions"))
-            if values is None or positions is None or piece.number == BORROWED:
+            if values is None or positions is None or piece.number == FROM_PREFIX_CACHE:
                 return None
             return values, _stretches(joined([positions])[:].tolist(), range(-_EVERY_POSITION.stop, piece.end))
 

@@ -53,12 +53,18 @@ class Limits:
 
 
 class InputPlanner:
-    def __init__(self, brief: PlanRequest, frontend: Frontend, limits: Limits, images: bool, folder: Path) -> None:
+    def __init__(self, request: PlanRequest, frontend: Frontend, limits: Limits, images: bool, folder: Path) -> None:
         self.gaps: list[Gap] = []
-        self._brief, self._frontend, self._limits, self._images, self._folder = brief, frontend, limits, images, folder
+        self._request, self._frontend, self._limits, self._images, self._folder = (
+            request,
+            frontend,
+            limits,
+            images,
+            folder,
+        )
 
     def inputs(self) -> list[PlannedInput]:
-        given = self._brief.inputs
+        given = self._request.inputs
         planned = [self._settle(item) for item in (self._defaults() if given is None else given)]
         room, spare = self._limits.positions, _RESERVED - 1 if given is None else 0
         for item in planned:
@@ -90,13 +96,13 @@ class InputPlanner:
                     name="awkward", prompt=_AWKWARD + (self._frontend.tokenizer.eos_token or "") + " end", decode_ids=[]
                 )
             ]
-        room = min(TOKEN_BUDGET, self._limits.positions or TOKEN_BUDGET) - self._brief.decode_steps - _RESERVED
+        room = min(TOKEN_BUDGET, self._limits.positions or TOKEN_BUDGET) - self._request.decode_steps - _RESERVED
         crossable = sorted({limit for limit in self._limits.windows.values() if limit < room})
         longest = min(room, max([CROSSES_A_CHUNK, *(limit + 16 for limit in crossable)]))
         inputs += [PlannedInput(name="long", ids=self.filler(max(1, longest)))]
         # A replay is one prefill, which cannot follow a rotary embedding that changes in the middle of decode.
-        for limit in crossable if self._brief.decode_steps and not self._limits.rescales else ():
-            before = max(1, limit - self._brief.decode_steps // 2)
+        for limit in crossable if self._request.decode_steps and not self._limits.rescales else ():
+            before = max(1, limit - self._request.decode_steps // 2)
             inputs += [PlannedInput(name=f"decode-across-{limit}", ids=self.filler(before, skip=5))]
         if self._images:
             inputs += [
@@ -113,7 +119,7 @@ class InputPlanner:
         if not item.ids:
             raise BadUsage(f'Input "{item.name}" has no tokens.')
         if item.decode_ids is None:
-            item = replace(item, decode_ids=self.filler(self._brief.decode_steps, skip=11))
+            item = replace(item, decode_ids=self.filler(self._request.decode_steps, skip=11))
         size = self._limits.vocabulary
         if size and max(item.all_ids) >= size and not item.images:
             raise BadUsage(f'Input "{item.name}" has token {max(item.all_ids)}, and the vocabulary ends at {size - 1}.')

@@ -67,4 +67,4 @@ def run_alone(folder: str, plan: str) -> list[dict[str, Any]]:
 
 @lru_cache(maxsize=1)
 def reference_in(folder: str) -> ReferenceModel:
-    return ReferenceModel(records.read(Path(folder, "brief.json"), PlanRequest), Path(folder))
+    return ReferenceModel(records.read(Path(folder, "plan-request.json"), PlanRequest), Path(folder))

@@ -24,25 +24,25 @@ _SMALL_PARAMETER = 1 / 2000
 class ReferenceModel:
     """Loads each dtype once, for all the replays of a case."""
 
-    def __init__(self, brief: PlanRequest, scratch: Path | None = None) -> None:
-        torch.set_num_threads(brief.threads)
-        self.brief = brief
-        self.frontend = Frontend(brief.reference, brief.trust_remote_code)
+    def __init__(self, request: PlanRequest, scratch: Path | None = None) -> None:
+        torch.set_num_threads(request.threads)
+        self.request = request
+        self.frontend = Frontend(request.reference, request.trust_remote_code)
         self.missing: list[str] = []
         self.passes: dict[Any, Any] = {}
         """Its runs with nothing put in, which are the same for every engine."""
-        size = choice.float32_bytes(Path(brief.reference))
+        size = choice.float32_bytes(Path(request.reference))
         self._resident_limit = choice.resident_limit()
-        paged = size > self._resident_limit and not _PLACED_BY_TRANSFORMERS & brief.args.keys()
+        paged = size > self._resident_limit and not _PLACED_BY_TRANSFORMERS & request.args.keys()
         self.store = Store(scratch) if paged else None
         """None: the weights are in memory."""
         self._models: dict[str, Any] = {}
 
     def model(self, dtype: str) -> Any:
         if dtype not in self._models:
-            brief, small = self.brief, int(self._resident_limit * _SMALL_PARAMETER)
+            request, small = self.request, int(self._resident_limit * _SMALL_PARAMETER)
             with nullcontext() if self.store is None else paging(self.store, small):
-                model, self.missing = load_model(brief.reference, dtype, brief.trust_remote_code, brief.args)
-            apply_patch(brief.patch, model)
+                model, self.missing = load_model(request.reference, dtype, request.trust_remote_code, request.args)
+            apply_patch(request.patch, model)
             self._models[dtype] = model
         return self._models[dtype]

@@ -36,13 +36,13 @@ class NoReference(Exception):
 
 
 def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
-    brief = reference.brief
-    config = read_config(Path(brief.reference))
-    plan = Plan(dtype=brief.dtype, inputs=[], layers=layer_count(config), multimodal=_is_multimodal(config))
+    request = reference.request
+    config = read_config(Path(request.reference))
+    plan = Plan(dtype=request.dtype, inputs=[], layers=layer_count(config), multimodal=_is_multimodal(config))
     try:
-        if brief.unsound or brief.peer:
-            raise NoReference(brief.unsound or "Another engine is the reference.")
-        model = reference.model(brief.dtype)
+        if request.unsound or request.peer:
+            raise NoReference(request.unsound or "Another engine is the reference.")
+        model = reference.model(request.dtype)
         config = model.config.to_dict()  # with the defaults of its class
         _survey(model, plan, reference)
         plan.reference = f"transformers {transformers.__version__}"
@@ -56,7 +56,7 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
         plan.points, plan.parameters = [], {}
 
     limits = Limits.of(config)
-    plan.max_positions = min(filter(None, (limits.positions, brief.max_positions)), default=None)
+    plan.max_positions = min(filter(None, (limits.positions, request.max_positions)), default=None)
     limits = replace(limits, positions=plan.max_positions)
     planner = _plan_inputs(plan, reference, limits, folder)
     if not any(planned.media for planned in plan.inputs):
@@ -66,18 +66,18 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
     if plan.reference is not None:
         plan.settings = settings.read(model, {point.name: point.name for point in plan.points}, plan)
     names, sizes = [planned.name for planned in plan.inputs], sizes_of(reference, plan, config)
-    plan = budget.fit(partial(_arranged, plan, brief, planner), names, sizes, brief.disk_budget)
+    plan = budget.fit(partial(_arranged, plan, request, planner), names, sizes, request.disk_budget)
     if (tokenizer := reference.frontend.tokenizer) is not None:
         ids = {token for item in plan.inputs for token in (*item.all_ids, *(item.file_ids or ()))}
         plan.token_text = {str(token): tokenizer.decode([token]) for token in sorted(ids) if token < len(tokenizer)}
     return plan
 
 
-def _arranged(whole: Plan, brief: PlanRequest, planner: InputPlanner, count: int) -> Plan:
+def _arranged(whole: Plan, request: PlanRequest, planner: InputPlanner, count: int) -> Plan:
     plan = replace(whole, inputs=whole.inputs[:count], gaps=[*whole.gaps])
     if plan.reference is not None:
-        workload.arrange(plan, brief.paths, planner.filler)
-    elif not brief.peer:
+        workload.arrange(plan, request.paths, planner.filler)
+    elif not request.peer:
         plan.inputs += [_as_one_prefill(item) for item in plan.inputs if item.decode_ids and not item.media]
     return plan
 
@@ -87,9 +87,9 @@ def _is_multimodal(config: dict[str, Any]) -> bool:
 
 
 def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: Path) -> InputPlanner:
-    brief, frontend = reference.brief, reference.frontend
+    request, frontend = reference.request, reference.frontend
     plan.has_tokenizer = frontend.has_tokenizer
-    images = plan.multimodal and not brief.text_only
+    images = plan.multimodal and not request.text_only
     plan.images = images
 
     def usable(part: str) -> bool:
@@ -104,7 +104,7 @@ def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: 
 
     usable("tokenizer")
     images = images and usable("processor") and hasattr(frontend.processor, "image_processor")
-    planner = InputPlanner(brief, frontend, limits, images, folder)
+    planner = InputPlanner(request, frontend, limits, images, folder)
     plan.inputs = planner.inputs()
     plan.gaps += planner.gaps
     plan.processor = describe_processor(frontend.tokenizer, frontend.processor if images else None)
@@ -137,7 +137,7 @@ def _survey(model: Any, plan: Plan, reference: ReferenceModel) -> None:
 
     if blank := _grouped([name for name in reference.missing if not in_tower(name)]):
         raise NoReference(f"transformers filled {blank} at random.")
-    tensors = headers(Path(reference.brief.checkpoint)) or model.state_dict()
+    tensors = headers(Path(reference.request.checkpoint)) or model.state_dict()
     plan.parameters = {tensor: found for tensor, found in parameter_names(model, tensors).items() if found}
     stored = sorted(
         (tensor for tensor in plan.parameters if weight_of(tensor)), key=lambda t: math.prod(tensors[t].shape)

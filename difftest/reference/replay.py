@@ -13,7 +13,7 @@ from difftest.engines.hf import encoding
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import dtype_name
 from difftest.reference import agreement, cache_layouts, tables
-from difftest.reference.captured import BORROWED, CapturedInput, Rows
+from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
 from difftest.reference.conventions import constant_factor, norms, overall_error, peak_error, ratio
 from difftest.reference.disk import Spill
 from difftest.reference.injection import Injection, Visit
@@ -54,7 +54,7 @@ def usable_length(planned: PlannedInput, captured: CapturedInput, replay: Replay
     replay.fed[planned.name], replay.steps[planned.name] = fed, captured.steps
     agreeing = (token in (expected, -1) for token, expected in zip(fed, wanted, strict=False))
     length = next((position for position, agrees in enumerate(agreeing) if not agrees), min(len(fed), len(wanted)))
-    if captured.skipped and captured.lender is None:
+    if captured.skipped and captured.prefix_source is None:
         length, reason = 0, "the engine took its start from a prefix cache that no other input filled alone"
     elif length < min(len(fed), len(wanted)):
         reason = f"the engine's model was fed other ids from position {length} on"
@@ -137,7 +137,7 @@ class _Measurement:
 
     def _engine_logits(self, length: int) -> list[tuple[Side, Rows[Lazy]]]:
         found = [(side, rows) for side, key in _LOGITS.items() for rows in self._captured.stored(key, range(length))]
-        return [(side, own) for side, rows in found if len((own := rows.where(rows.steps != BORROWED)).values)]
+        return [(side, own) for side, rows in found if len((own := rows.where(rows.steps != FROM_PREFIX_CACHE)).values)]
 
     def _logits(self, logits: list[tuple[Side, Rows[Lazy]]], oracle: Pass, yardstick: Pass | None) -> Rows | None:
         """Returns the engine's logits, as far as they were compared."""
@@ -191,7 +191,7 @@ class _Measurement:
         self, length: int, oracle: Pass, yardstick: Pass | None, overall: Agreement | None, alone: list[agreement.Alone]
     ) -> None:
         def own(ranks: list[Rows]) -> list[Rows]:
-            return [rows.where((rows.positions < length) & (rows.steps != BORROWED)) for rows in ranks]
+            return [rows.where((rows.positions < length) & (rows.steps != FROM_PREFIX_CACHE)) for rows in ranks]
 
         for point, choice in oracle.choices.items():
             ranks = [
@@ -220,7 +220,7 @@ class _Measurement:
         finite = measured[:, 1] < np.inf
         if not finite.all():
             self._replay.incomplete.setdefault(self._planned.name, f"the reference gives NaN or infinity at {point}")
-        keep = (engine.steps.numpy() != BORROWED) & finite
+        keep = (engine.steps.numpy() != FROM_PREFIX_CACHE) & finite
         error = ratio(measured)[keep]
         noise = np.zeros_like(error)
         if rounded is not None and rounded.shape == reference.shape:

@@ -10,7 +10,7 @@ from itertools import count, product
 import torch
 
 from difftest.reference import conventions
-from difftest.reference.captured import BORROWED, CapturedInput, Rows
+from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
 from difftest.reference.replay import usable_length
 from difftest.reference.step_files import CapturedSteps
 from difftest.reference.tables import narrowed, packed
@@ -45,7 +45,7 @@ class _Side:
         values = {
             slot: [r.values for r in ranks if len(r.values) == len(layout.values)] for slot, ranks in found.items()
         }
-        usable = (layout.positions < self._lengths[name]) & (layout.steps != BORROWED)
+        usable = (layout.positions < self._lengths[name]) & (layout.steps != FROM_PREFIX_CACHE)
         return [Rows(r.copies[0], layout.positions, layout.steps).where(usable) for r in conventions.readings(values)]
 
 

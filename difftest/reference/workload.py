@@ -49,8 +49,8 @@ def arrange(plan: Plan, paths: list[str], filler: Filler) -> None:
     ]
     last = []
     if ServingPath.PREFIX in paths:
-        lender = next(planned for planned in text() if len(planned.ids) >= CROSSES_A_CHUNK)
-        last.append(derived("repeated-prefix", lender.ids[:_SHARED] + filler(7, 41), lender.name))
+        prefix_source = next(planned for planned in text() if len(planned.ids) >= CROSSES_A_CHUNK)
+        last.append(derived("repeated-prefix", prefix_source.ids[:_SHARED] + filler(7, 41), prefix_source.name))
     if ServingPath.REUSE in paths:
         last.append(derived("one-token", filler(1, 3)))
     plan.inputs += [

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from difftest.findings import EngineResult, Stage
-from difftest.report.wording import ranges
+from difftest.trace.ranges import ranges
 
 WIDTH, LEFT, RIGHT = 520, 62, 508
 """Of both charts, in SVG units."""
@@ -110,7 +110,9 @@ def _tokens(stretch: dict[str, Any]) -> dict[str, Any]:
 
 def _table(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     def layers(value: Any) -> Any:
-        return ranges(value) if isinstance(value, list) and all(type(item) is int for item in value) else value
+        return (
+            ",".join(ranges(value)) if isinstance(value, list) and all(type(item) is int for item in value) else value
+        )
 
     return [row | {"layers": layers(row.get("layers"))} for row in rows[:_MAX_TABLE_ROWS]]
 

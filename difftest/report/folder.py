@@ -19,7 +19,7 @@ def timestamp() -> str:
 
 
 @contextmanager
-def held_folder(out: Path | None, base: Path) -> Iterator[Path]:
+def locked_folder(out: Path | None, base: Path) -> Iterator[Path]:
     """As `make_folder`, and no other run may write to it until this one leaves it or dies."""
     folder = make_folder(out, base)
     with ExitStack() as held:

@@ -11,7 +11,7 @@ from difftest import __version__
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
 from difftest.report import figures, wording
 from difftest.report.results import GateOutcome
-from difftest.report.screen import inert
+from difftest.report.screen import escaped
 from difftest.report.stage_table import VERDICT_SYMBOLS, mark
 
 _GRAVITY = (Verdict.CRASHED, Verdict.DIVERGED, Verdict.ERROR, Verdict.EXPECTED, Verdict.SKIPPED, Verdict.MATCH)
@@ -55,4 +55,4 @@ def _figures_of(engine: EngineResult) -> dict[str, Any]:
 def _as_text(value: Any) -> Any:
     if isinstance(value, Markup):
         return value
-    return "" if value is None else inert(str(value), keep="\n")
+    return "" if value is None else escaped(str(value), keep="\n")

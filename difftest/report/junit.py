@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from difftest.findings import CaseResult, Verdict
 from difftest.report import wording
 from difftest.report.results import GateOutcome
-from difftest.report.screen import inert
+from difftest.report.screen import escaped
 
 _OUTCOMES = {
     Verdict.DIVERGED: "failure",
@@ -35,7 +35,7 @@ def document(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> 
             test = _add(suite, result.id, engine.name, outcome, lines)
             test.set("time", str(engine.seconds or 0))
             for line in wording.reuse(engine):
-                ElementTree.SubElement(test, "system-out").text = inert(line)
+                ElementTree.SubElement(test, "system-out").text = escaped(line)
     for (case, name), (level, lines) in objections.items():
         _add(suite, case, name, level, lines)
     suite.set("tests", str(len(suite)))
@@ -48,7 +48,7 @@ def document(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> 
 def _add(
     suite: ElementTree.Element, case: str, name: str, outcome: str | None, lines: list[str]
 ) -> ElementTree.Element:
-    test = ElementTree.SubElement(suite, "testcase", classname=inert(case), name=inert(name))
+    test = ElementTree.SubElement(suite, "testcase", classname=escaped(case), name=escaped(name))
     if outcome:
-        ElementTree.SubElement(test, outcome, message=inert(lines[0])).text = "\n".join(map(inert, lines))
+        ElementTree.SubElement(test, outcome, message=escaped(lines[0])).text = "\n".join(map(escaped, lines))
     return test

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from difftest.findings import CaseResult, EngineResult, Verdict
 from difftest.report import wording
 from difftest.report.results import GateOutcome
-from difftest.report.screen import inert
+from difftest.report.screen import escaped
 from difftest.report.stage_table import VERDICT_SYMBOLS
 
 MAX_CHARACTERS = 200_000
@@ -51,13 +51,13 @@ def _details(result: CaseResult, engine: EngineResult) -> str:
     lines = [*wording.answer(engine), *wording.other_findings(engine)][:_MAX_LINES]
     if command := wording.run_command(result):
         lines.append(f"Reproduce: {command}")
-    body = "\n".join(inert(line)[:_MAX_LINE] for line in lines)
+    body = "\n".join(escaped(line)[:_MAX_LINE] for line in lines)
     fence = _fence(body, 3)
     return f"\n### {_code(f'{result.id}: {wording.headline(engine)}')}\n\n{fence}text\n{body}\n{fence}"
 
 
 def _code(text: str) -> str:
-    text = inert(text)[:_MAX_LINE]
+    text = escaped(text)[:_MAX_LINE]
     fence, pad = _fence(text, 1), " " if "`" in text or not text else ""
     return f"{fence}{pad}{text}{pad}{fence}"
 

@@ -6,7 +6,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from difftest.report.screen import Screen, inert
+from difftest.report.screen import Screen, escaped
 
 
 class Progress:
@@ -21,7 +21,7 @@ class Progress:
         if self._animated:
             self._animate(line)
         elif line != self._last:
-            self._screen.say(inert(line))
+            self._screen.say(escaped(line))
         self._last = line
 
     def clear(self) -> None:
@@ -30,7 +30,7 @@ class Progress:
             self._live = None
 
     def _animate(self, line: str) -> None:
-        text = Text(self._screen.encodable(inert(line)))
+        text = Text(self._screen.encodable(escaped(line)))
         text.truncate(max(self._screen.console.width - 3, 10), overflow="crop")
         self._spinner.update(text=text)
         if self._live is None:

@@ -13,7 +13,7 @@ from rich.text import Text
 _ACTIVE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
-def inert(text: str, *, keep: str = "") -> str:
+def escaped(text: str, *, keep: str = "") -> str:
     """Spells out each character that a terminal would act on, except those in ``keep``."""
     return _ACTIVE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
@@ -36,7 +36,7 @@ class Screen:
         return text.encode(self.console.encoding, "backslashreplace").decode(self.console.encoding)
 
     def say(self, text: str, end: str = "\n") -> None:
-        self.show([Text(inert(text, keep="\n"))], end)
+        self.show([Text(escaped(text, keep="\n"))], end)
 
     def show(self, lines: Iterable[Text], end: str = "\n") -> None:
         try:

@@ -43,11 +43,11 @@ class Secrets:
         spellings = sorted({spelling for value in values for spelling in _spellings(value)}, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, spellings))) if spellings else None
 
-    def hide(self, value: T) -> T:
+    def redact(self, value: T) -> T:
         """A copy of some text or of a result, with each secret masked."""
         return map_text(value, partial(self._pattern.sub, MASK), _VOCABULARY) if self._pattern else value
 
-    def hide_in_logs(self, out: Path) -> None:
+    def redact_logs(self, out: Path) -> None:
         """Logs are uploaded with the report that they lie beside."""
         if not self._pattern:
             return
@@ -55,7 +55,7 @@ class Secrets:
             try:
                 text = log.read_bytes().decode(errors="surrogateescape")
                 if self._pattern.search(text):
-                    log.write_bytes(self.hide(text).encode(errors="surrogateescape"))
+                    log.write_bytes(self.redact(text).encode(errors="surrogateescape"))
             except OSError as error:
                 raise CouldNotTest(f"{log}: cannot mask the secrets that it may hold: {error.strerror}.") from None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from difftest.findings import EngineResult, Stage, Verdict
-from difftest.report.screen import inert
+from difftest.report.screen import escaped
 from difftest.report.wording import release, verdict
 
 
@@ -67,7 +67,7 @@ def stage_table(engines: list[EngineResult], unicode: bool) -> list[Text]:
     used = {cell for row in rows for cell in row}
     if used <= {NOTHING}:
         return []
-    labels = [Text(inert(release(engine))) for engine in engines]
+    labels = [Text(escaped(release(engine))) for engine in engines]
     width = max(text.cell_len for text in labels)
     lines = [Text(" " * width + "".join(f"  {stage}" for stage in stages))]
     for engine, line, row in zip(engines, labels, rows, strict=True):

@@ -7,7 +7,7 @@ from rich.text import Text
 from difftest.findings import CaseResult, EngineResult, Verdict
 from difftest.report import wording
 from difftest.report.results import GateOutcome
-from difftest.report.screen import inert
+from difftest.report.screen import escaped
 from difftest.report.stage_table import VERDICT_STYLES, stage_table
 
 _LEVEL_STYLES = {"failure": "bold red", "error": "bold yellow", "warning": "yellow"}
@@ -18,10 +18,10 @@ def case_view(result: CaseResult, *, unicode: bool = True) -> list[Text]:
     title.append(result.reference and f"reference: {result.reference}")
     engines = sorted(result.engines, key=lambda engine: engine.verdict == Verdict.MATCH)
     blocks = [
-        [Text(inert((" · " if unicode else " | ").join(filter(None, title))), "bold")],
+        [Text(escaped((" · " if unicode else " | ").join(filter(None, title))), "bold")],
         stage_table(result.engines, unicode),
         *(engine_view(result, engine, engines[:index]) for index, engine in enumerate(engines)),
-        [Text(inert(line)) for line in wording.case_notes(result)],
+        [Text(escaped(line)) for line in wording.case_notes(result)],
     ]
     return [line for block in blocks if block for line in (*block, Text())]
 
@@ -29,11 +29,11 @@ def case_view(result: CaseResult, *, unicode: bool = True) -> list[Text]:
 def engine_view(result: CaseResult, engine: EngineResult, above: Sequence[EngineResult] = ()) -> list[Text]:
     answer = wording.answer(engine)
     twin = next((other for other in above if len(answer) > 1 and wording.answer(other) == answer), None)
-    lines = [Text(inert(wording.headline(engine)), VERDICT_STYLES[engine.verdict])]
+    lines = [Text(escaped(wording.headline(engine)), VERDICT_STYLES[engine.verdict])]
     lines += _indented([f"As for {twin.name}."] if twin else answer)
     lines += _indented(wording.other_findings(engine))
     if command := wording.bisect_command(result, engine):
-        lines.append(Text(inert(f"  Narrow it down:  {command}")))
+        lines.append(Text(escaped(f"  Narrow it down:  {command}")))
     if engine.log and engine.verdict in (Verdict.CRASHED, Verdict.ERROR):
         lines += _indented([f"Log: {engine.log}"])
     lines += _indented(f"Note: {note}" for note in engine.notes)
@@ -43,7 +43,7 @@ def engine_view(result: CaseResult, engine: EngineResult, above: Sequence[Engine
 def failures(results: Sequence[CaseResult]) -> list[Text]:
     """One line for each engine that fails the run, to close a long one."""
     return [
-        Text(inert(f"{result.id}: {wording.headline(engine)}"), VERDICT_STYLES[engine.verdict])
+        Text(escaped(f"{result.id}: {wording.headline(engine)}"), VERDICT_STYLES[engine.verdict])
         for result in results
         for engine in result.engines
         if engine.verdict in wording.FAILING and not engine.unfinished
@@ -51,11 +51,11 @@ def failures(results: Sequence[CaseResult]) -> list[Text]:
 
 
 def gate_view(gate: GateOutcome) -> list[Text]:
-    lines = [Text(inert(wording.gate_headline(gate) + "."), "bold red" if gate.exit_code else "bold green")]
+    lines = [Text(escaped(wording.gate_headline(gate) + "."), "bold red" if gate.exit_code else "bold green")]
     for level, case, engine, message in wording.gate_rows(gate):
-        lines.append(Text(inert(f"  {level}: {case}, {engine}: {message}"), _LEVEL_STYLES.get(level, "")))
+        lines.append(Text(escaped(f"  {level}: {case}, {engine}: {message}"), _LEVEL_STYLES.get(level, "")))
     return lines
 
 
 def _indented(texts: Iterable[str], style: str = "") -> list[Text]:
-    return [Text("  " + inert(line), style) for text in texts for line in wording.lines_of(text)]
+    return [Text("  " + escaped(line), style) for text in texts for line in wording.lines_of(text)]

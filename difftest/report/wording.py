@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from difftest.errors import ExitCode
 from difftest.findings import CRASH_CODES, CaseResult, Code, EngineResult, Finding, Gap, Stage, Verdict
 from difftest.report.results import GateOutcome
+from difftest.trace.ranges import ranges
 
 FAILING = (Verdict.DIVERGED, Verdict.CRASHED, Verdict.ERROR)
 
@@ -167,17 +168,6 @@ def bisect_command(result: CaseResult, engine: EngineResult) -> str | None:
     return shlex.join(["difftest", "bisect", *arguments, "--engine", engine.name])
 
 
-def ranges(numbers: Sequence[int]) -> str:
-    """Such as ``0-3,7``."""
-    runs: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-
-
 def _listed(locations: Sequence[str]) -> str:
     """The same module of several layers is named once."""
     layers: dict[tuple[str, str | None], list[int]] = {}
@@ -187,7 +177,7 @@ def _listed(locations: Sequence[str]) -> str:
         else:
             layers[location, None] = []
     names = [
-        start if end is None else start + (f"{{{ranges(found)}}}" if len(found) > 1 else str(found[0])) + end
+        start if end is None else start + (f"{{{','.join(ranges(found))}}}" if len(found) > 1 else str(found[0])) + end
         for (start, end), found in layers.items()
     ]
     more = len(names) - _MAX_LOCATIONS

@@ -8,7 +8,7 @@ from typing import Self
 from difftest.errors import CouldNotTest, ExitCode
 from difftest.findings import CaseResult, exit_code
 from difftest.report import html, junit, markdown
-from difftest.report.folder import held_folder, write_text
+from difftest.report.folder import locked_folder, write_text
 from difftest.report.json_file import RunningReport
 from difftest.report.results import GateOutcome
 from difftest.report.secrets import Secrets
@@ -25,11 +25,11 @@ class ReportWriter:
         self.secrets, self.shard = secrets or Secrets([], {}), shard
         self.results: list[CaseResult] = []
         self.gate: GateOutcome | None = None
-        self._lock, self._held, self._json = held_folder(out, base or Path.cwd()), ExitStack(), RunningReport()
+        self._lock, self._held, self._json = locked_folder(out, base or Path.cwd()), ExitStack(), RunningReport()
 
     def __enter__(self) -> Self:
         self.folder = self._held.enter_context(self._lock)
-        self._held.callback(self.secrets.hide_in_logs, self.folder)
+        self._held.callback(self.secrets.redact_logs, self.folder)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -47,7 +47,7 @@ class ReportWriter:
     def add(self, result: CaseResult, index: int | None = None) -> CaseResult:
         """Mask `result`, put it at `index` or else at the end, and return it. Nothing is written yet."""
         index = len(self.results) if index is None else index
-        self.results[index : index + 1] = [self.secrets.hide(result)]
+        self.results[index : index + 1] = [self.secrets.redact(result)]
         return self.results[index]
 
     def write_json(self) -> None:

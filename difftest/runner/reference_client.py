@@ -101,7 +101,7 @@ class ReferenceClient:
 
         self._resources.progress(f"{self.id}: reference pass")
         folder = original or self.checkpoint
-        brief = PlanRequest(
+        request = PlanRequest(
             checkpoint=str(self.checkpoint),
             reference=str(folder),
             dtype=self.dtype,
@@ -120,10 +120,10 @@ class ReferenceClient:
         )
         if quantization_config(read_config(folder)):
             try:
-                brief.reference = self.call("dequantise", folder=folder, out=self.scratch / "floats") or str(folder)
+                request.reference = self.call("dequantise", folder=folder, out=self.scratch / "floats") or str(folder)
             except CouldNotTest as error:
-                brief.unsound = str(error)
-        records.write(self.scratch / "brief.json", brief)
+                request.unsound = str(error)
+        records.write(self.scratch / "plan-request.json", request)
         self.call("plan", folder=self.scratch)
         self.plan = replace(records.read(self.plan_file, Plan), other_weights=bool(original))
         if self.plan.disk_bytes >= _WORTH_TELLING:
@@ -134,7 +134,7 @@ class ReferenceClient:
         self.call("measure", folder=self.scratch, released=sorted(released), **where)
         return records.read(capture.folder / "replay.json", Replay)
 
-    def make_way(self) -> None:
+    def release_gpu(self) -> None:
         """Give up the GPU, if the reference is on one. On a CPU its models stay loaded for the next replay."""
         if devices.gpu_count(self.setup.env):
             self._end_session()

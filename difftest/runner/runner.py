@@ -66,7 +66,7 @@ class Runner:
             (run,) = self._concurrency.as_finished([self._admit(self._kept(case, dtype), only)], self.resources.workers)
             if run.error is not None:
                 raise run.error
-            run.reference.make_way()
+            run.reference.release_gpu()
             on_failure.pop_all()
         return self._judge(run)
 

@@ -52,7 +52,7 @@ def start(
 ) -> Iterator[StartedEngine]:
     """On a GPU, leave this before asking the reference for anything: the engine holds the device until then."""
     records.write(root / "launch.json", launch)
-    reference.make_way()
+    reference.release_gpu()
     # A socket's path has to be short, so the engine's own temporary files do not go under `root`.
     with resources.scratch.folder() as scratch, resources.session(setup, log) as session:
         engine = StartedEngine(session, root, reference.case.timeout)

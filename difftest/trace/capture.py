@@ -86,7 +86,7 @@ class Loaded:
 
 
 @dataclass(kw_only=True)
-class Held:
+class TensorSummary:
     dtype: str
     shape: list[int]
     checksum: int
@@ -95,7 +95,7 @@ class Held:
 
 @dataclass(kw_only=True)
 class Inventory:
-    tensors: dict[str, Held] = field(default_factory=dict)
+    tensors: dict[str, TensorSummary] = field(default_factory=dict)
     attributes: dict[str, list[str]] = field(default_factory=dict)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from difftest.trace import keys
+from difftest.trace.ranges import ranges
 from difftest.trace.replay import Series
 
 SiteSide = Literal["in", "out", "query", "key", "value", "attended", "routes"]
@@ -27,7 +28,7 @@ class Site:
 
 
 @dataclass(kw_only=True)
-class Mend:
+class Intervention:
     """A site at which the engine is given the reference's value."""
 
     site: Site
@@ -38,7 +39,7 @@ class Mend:
 
 
 @dataclass(kw_only=True)
-class Watch:
+class RecordSpec:
     """The little that one job records."""
 
     points: list[str] = field(default_factory=list)
@@ -50,13 +51,13 @@ class Watch:
     sampled: bool = False
     logits: dict[str, int] = field(default_factory=dict)
     """Input -> the position from which a few rows of its logits are kept."""
-    mends: list[Mend] = field(default_factory=list)
+    interventions: list[Intervention] = field(default_factory=list)
     values: str | None = None
-    """The file of the reference's values for `mends`, each under ``INPUT|site.key``."""
+    """The file of the reference's values for `interventions`, each under ``INPUT|site.key``."""
 
 
 @dataclass(kw_only=True)
-class Passage:
+class SiteMeasurement:
     """One site, measured with the engine's values put in at the sites before it."""
 
     site: Site
@@ -70,10 +71,10 @@ class Passage:
 
 
 @dataclass(kw_only=True)
-class Inside:
+class SubmoduleTrace:
     """One part's sites, in the order in which the reference reaches them."""
 
-    passages: list[Passage] = field(default_factory=list)
+    passages: list[SiteMeasurement] = field(default_factory=list)
     rotary: bool = False
     router: str | None = None
     experts: str | None = None
@@ -83,11 +84,5 @@ class Inside:
 
 def spans(numbers: list[int], most: int = 6) -> str:
     """Such as ``0-3, 7``."""
-    runs: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    words = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    words = ranges(numbers)
     return ", ".join(words[:most]) + (f", ... ({len(set(numbers))} in all)" if len(words) > most else "")

@@ -56,7 +56,7 @@ class Session:
         self._root = Path(root)
         os.environ[TRACE_VARIABLE] = root
         os.environ["TMPDIR"] = tempfile.tempdir = scratch  # a killed engine does not tidy up its sockets
-        crash.circumstances.package = self._adapter.distribution
+        crash.crash_context.package = self._adapter.distribution
         self._engine = self._adapter(records.read(self._root / "launch.json", Launch))
 
     def capture(self, plan: str, job: str, extension: dict[str, Any] | None) -> None:
@@ -69,10 +69,10 @@ class Session:
             self._root / "job.json", Job(folder=str(capture.folder), plan=plan, requests=names, extension=extension)
         )
 
-        crash.circumstances.during = "processor"
+        crash.crash_context.during = "processor"
         records.write(capture.folder / "processed.json", self._process(inputs))
 
-        crash.circumstances.during = "run"
+        crash.crash_context.during = "run"
         requests = [
             Request(ids[p.name], p, ids.get(p.repeats or "", ids[p.name]), partial(_keep_media, capture.media_file(n)))
             for n, p in enumerate(inputs)
@@ -82,14 +82,14 @@ class Session:
             self._engine.generate([request for request in text if request.input.round == number])
         # An input with media goes alone, so that every row in the vision tower is its own.
         for request in (request for request in requests if request.input.media):
-            crash.circumstances.during, crash.circumstances.input = "processor", request.input.name
-            crash.circumstances.phase = crash.circumstances.position = None
+            crash.crash_context.during, crash.crash_context.input = "processor", request.input.name
+            crash.crash_context.phase = crash.crash_context.position = None
             self._engine.generate([request])
 
     def serve(self, requests: list[dict[str, Any]]) -> dict[str, Any]:
         if not isinstance(self._engine, SupportsServed):
             raise CouldNotTest(f"{self._adapter.distribution} has no run as served.")
-        crash.circumstances.during = "run"
+        crash.crash_context.during = "run"
         results = [self._engine.serve(request["ids"], request["steps"]) for request in requests]
         return {"differs": self._engine.uses_graphs(), "results": results}
 
@@ -103,14 +103,14 @@ class Session:
                 processed.gaps.append(Gap(stage=Stage.PROCESSOR, reason=str(error)))
 
         def read_ids(planned: PlannedInput) -> None:
-            crash.circumstances.input = planned.name
+            crash.crash_context.input = planned.name
             processed.ids[planned.name] = [int(token) for token in self._engine.token_ids(planned)]
 
         attempt(lambda: setattr(processed, "setup", self._engine.processor_setup()))
         for planned in inputs:
             if not planned.media and (planned.prompt is not None or planned.messages):
                 attempt(partial(read_ids, planned))
-        crash.circumstances.input = None
+        crash.crash_context.input = None
         return processed
 
 
@@ -127,4 +127,4 @@ def _keep_media(path: Path, items: list[Mapping[str, Any]]) -> None:
                 pieces.setdefault(name, []).append(torch.as_tensor(value).detach().cpu().flatten())
     with records.atomically(path) as partial_file:
         save_file({name: torch.cat(tensors) for name, tensors in pieces.items()}, partial_file)
-    crash.circumstances.during = "run"
+    crash.crash_context.during = "run"

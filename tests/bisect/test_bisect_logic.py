@@ -16,7 +16,7 @@ from difftest.case import Overrides, Setup, load_case
 from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult, Finding, Stage, Verdict
 from difftest.report.secrets import Secrets
-from difftest.trace.submodules import Inside, Passage, Site, spans
+from difftest.trace.submodules import Site, SiteMeasurement, SubmoduleTrace, spans
 
 
 def result(verdict, *findings):
@@ -101,7 +101,7 @@ def test_an_input_shrinks_to_the_least_that_the_fault_needs(width):
 
 
 def passage(module, side, *after):
-    return Passage(site=Site(point="attn", module=module, side=side), after=list(after))
+    return SiteMeasurement(site=Site(point="attn", module=module, side=side), after=list(after))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def passage(module, side, *after):
     ],
 )
 def test_what_is_fused_away_is_named_together(bad, unseen, expected):
-    assert localise.name(Inside(rotary=True), bad, unseen) == expected
+    assert localise.name(SubmoduleTrace(rotary=True), bad, unseen) == expected
 
 
 def test_a_fault_is_confirmed_only_if_mending_it_was_needed_and_enough():
@@ -151,7 +151,7 @@ def case_file(tmp_path):
 def test_a_reproduction_loads_from_another_folder_and_holds_no_secret(case_file, tmp_path):
     case = load_case(case_file)
     (setup,) = (setup for setup in case.engines if setup.name == "mine")
-    text = repro.text(repro.content(case, "float32", setup), Secrets([case], {}).hide)
+    text = repro.text(repro.content(case, "float32", setup), Secrets([case], {}).redact)
     assert "hunter2" not in text and "HF_TOKEN" in text
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere" / "repro.yaml").write_text(text, encoding="utf-8")
@@ -161,7 +161,7 @@ def test_a_reproduction_loads_from_another_folder_and_holds_no_secret(case_file,
 
 
 def test_the_journal_holds_no_secret_and_passes_over_a_damaged_probe(case_file, tmp_path):
-    journal = Journal(tmp_path, Secrets([load_case(case_file)], {}).hide, print)
+    journal = Journal(tmp_path, Secrets([load_case(case_file)], {}).redact, print)
     journal.keep("key", result(Verdict.CRASHED, crash("Bad token hunter2hunter2")))
     assert journal.recall("key", EngineResult).findings[0].message == "Bad token [redacted]"
     assert journal.recall("another", EngineResult) is None

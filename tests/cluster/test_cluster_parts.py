@@ -49,8 +49,8 @@ def test_every_local_file_of_a_case_arrives(tmp_path, monkeypatch):
     )
     case = load_case(home / "q.yaml").map_setups(local_files.with_file_urls)
     sent = [transfer.pack(path, bytes) for path in case.files]
-    assert max(len(piece) for parcel in sent for pieces in parcel.pieces.values() for piece in pieces) == 4
-    here = {parcel.origin: transfer.unpack(parcel, store, bytes) for parcel in sent}
+    assert max(len(piece) for bundle in sent for pieces in bundle.pieces.values() for piece in pieces) == 4
+    here = {bundle.origin: transfer.unpack(bundle, store, bytes) for bundle in sent}
     arrived = {file.read_text() for file in store.rglob("*") if file.is_file()}
     assert arrived == {f"the content of {name}" for name in names}
     there = case.map_files(here.__getitem__)

@@ -154,4 +154,4 @@ def test_rotary_tables_are_compared_up_to_rounding(theirs, dtype, words):
 
 
 def test_layers_are_listed_as_ranges():
-    assert wording.ranges([5, 0, 1, 2, None, 1]) == "0-2, 5"
+    assert wording.layer_ranges([5, 0, 1, 2, None, 1]) == "0-2, 5"

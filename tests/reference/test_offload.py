@@ -36,11 +36,11 @@ def both(monkeypatch, tmp_path):
     """The reference of a folder: resident, then paged."""
 
     def load(folder, **keys):
-        brief = PlanRequest(checkpoint=str(folder), reference=str(folder), dtype="bfloat16", **keys)
-        brief.threads, references = torch.get_num_threads(), []
+        request = PlanRequest(checkpoint=str(folder), reference=str(folder), dtype="bfloat16", **keys)
+        request.threads, references = torch.get_num_threads(), []
         for limit in ("1", "0"):
             monkeypatch.setenv(choice.VARIABLE, limit)
-            references.append(ReferenceModel(brief, tmp_path))
+            references.append(ReferenceModel(request, tmp_path))
         return references
 
     return load

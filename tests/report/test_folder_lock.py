@@ -13,7 +13,7 @@ from difftest import api
 from difftest.cli.app import app
 from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult, Verdict
-from difftest.report.folder import held_folder
+from difftest.report.folder import locked_folder
 from difftest.runner import Runner
 
 TAKEN = "Another run of difftest is writing to"
@@ -38,7 +38,7 @@ def files(folder):
 
 def is_free(folder):
     try:
-        with held_folder(folder, folder):
+        with locked_folder(folder, folder):
             return True
     except BadUsage:
         return False
@@ -65,7 +65,7 @@ def project(pytester, monkeypatch):
 @pytest.fixture
 def busy(project):
     """A folder that a run is writing to. Nothing in it may change."""
-    with held_folder(project.path / "busy", project.path) as folder:
+    with locked_folder(project.path / "busy", project.path) as folder:
         (folder / "logs").mkdir()
         for name in ("report.json", "capture.json", "repro.yaml", "logs/hf.log"):
             (folder / name).write_text("the first run's")
@@ -128,7 +128,7 @@ def test_a_run_that_fails_leaves_it_too(project, monkeypatch):
 def test_a_process_that_outlives_the_run_does_not_keep_it(tmp_path, monkeypatch):
     descriptors, lock = [], fcntl.flock
     monkeypatch.setattr(fcntl, "flock", lambda descriptor, how: (descriptors.append(descriptor), lock(descriptor, how)))
-    with held_folder(tmp_path, tmp_path):
+    with locked_folder(tmp_path, tmp_path):
         assert not os.get_inheritable(descriptors[0])
         # It has a copy of the descriptor, as a forked process would.
         child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=descriptors)
@@ -141,5 +141,5 @@ def test_a_file_system_without_locks_is_still_used(tmp_path, monkeypatch):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    with held_folder(tmp_path, tmp_path) as folder:
+    with locked_folder(tmp_path, tmp_path) as folder:
         assert folder == tmp_path

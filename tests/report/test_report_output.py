@@ -158,18 +158,18 @@ def secrets(env, inherited=None):
 )
 def test_secrets_are_masked_in_results_and_logs(tmp_path, name, value, secret):
     echoed = f"ValueError: {value} {value!r} {json.dumps(value)}"
-    hidden = secrets({name: value}).hide(result(echoed, reason=echoed, notes=[echoed], measures={"a": [echoed]}))
+    hidden = secrets({name: value}).redact(result(echoed, reason=echoed, notes=[echoed], measures={"a": [echoed]}))
     assert secret not in write_report(tmp_path, [hidden]).read_text() + printed(hidden)
     assert hidden.engines[1].first_divergence.message.startswith("ValueError: ")
     log = tmp_path / "logs/q/v.log"
     log.parent.mkdir(parents=True)
     log.write_bytes(b"\xff" + echoed.encode())
-    secrets({name: value}).hide_in_logs(tmp_path)
+    secrets({name: value}).redact_logs(tmp_path)
     assert log.read_bytes().startswith(b"\xffValueError")
     assert secret.encode() not in log.read_bytes()
 
 
 def test_settings_are_not_secrets():
     env = {"TOKENIZERS_PARALLELISM": "false", "MAX_TOKENS": "8192", "USE_AUTH": "true", "BACKEND": "FLASH_ATTN"}
-    hidden = secrets(env, {"HF_TOKEN": "from-the-shell"}).hide("false 8192 true FLASH_ATTN from-the-shell")
+    hidden = secrets(env, {"HF_TOKEN": "from-the-shell"}).redact("false 8192 true FLASH_ATTN from-the-shell")
     assert hidden == "false 8192 true FLASH_ATTN [redacted]"

@@ -94,7 +94,7 @@ class _Report:
 
     def fix(self, fix: Fix) -> None:
         by_kind = defaultdict(set)
-        for kind, name, _ in fix.mends:
+        for kind, name, _ in fix.interventions:
             by_kind[kind].add(name)
         first = in_order(by_kind["misshapen"] or by_kind["missing"] or by_kind["unexpected"])[0]
         place = self._place(first, fix.before) | {"file": CONFIG, "key": fix.key}
@@ -117,7 +117,7 @@ class _Report:
             f"Stored but not loaded: {wording.tensors(by_kind['unexpected'])}." if by_kind["unexpected"] else "",
             f"Fix: {change} in {CONFIG}.",
             "If the config is right, restore the missing tensors instead."
-            if not fix.mends - _only(fix, "missing")
+            if not fix.interventions - _only(fix, "missing")
             else "",
             *(f"It would fit as well to {wording.edit(key, value, True)}." for key, value in fix.alternatives[:2]),
             **place,
@@ -224,4 +224,4 @@ class _Report:
 
 
 def _only(fix: Fix, kind: str) -> set[tuple[str, str, int]]:
-    return {fault for fault in fix.mends if fault[0] == kind}
+    return {fault for fault in fix.interventions if fault[0] == kind}

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from difftest.checkpoint.patterns import by_pattern, filled, numbers
+from difftest.trace.ranges import ranges
 
 _MOST_SHOWN = 6
 
@@ -47,11 +48,6 @@ def _braced(starred: str, names: list[str]) -> str:
 
 
 def _ranges(values: list[int]) -> str:
-    runs: list[list[int]] = []
-    for number in values:
-        if runs and runs[-1][-1] == number - 1:
-            runs[-1][1:] = [number]
-        else:
-            runs.append([number])
-    text = ",".join("-".join(map(str, run)) for run in runs[:8]) + (",..." if len(runs) > 8 else "")
+    runs = ranges(values)
+    text = ",".join(runs[:8]) + (",..." if len(runs) > 8 else "")
     return text if len(values) == 1 else f"{{{text}}}"

@@ -43,7 +43,7 @@ class Fix:
     was: Any
     """What the config states or implies. None if it cannot be told."""
     stated: bool
-    mends: set[Fault]
+    interventions: set[Fault]
     before: Fit
     alternatives: list[tuple[str, Any]] = field(default_factory=list)
 
@@ -57,7 +57,11 @@ def explain(blueprint: Blueprint, weights: Mapping[str, Stored], fit: Fit) -> tu
             break
         fix, blueprint, fit = found
         if earlier := next((each for each in fixes if each.key == fix.key), None):  # it took two steps to get there
-            earlier.value, earlier.mends, earlier.alternatives = fix.value, earlier.mends | fix.mends, []
+            earlier.value, earlier.interventions, earlier.alternatives = (
+                fix.value,
+                earlier.interventions | fix.interventions,
+                [],
+            )
         else:
             fixes.append(fix)
     return fixes, blueprint, fit

@@ -81,13 +81,13 @@ class Sizes:
 
     def _read(self, tower: bool) -> dict[int, list[_Reading]]:
         values = {key: pair for key, pair in self._values.items() if tower or not TOWER.search(key)}
-        terms = [
+        options = [
             (old, _Reading(new, 2 + (tower and not TOWER.search(key)), frozenset([key])))
             for key, (old, new) in values.items()
         ]
-        counts = [term for term in terms if _COUNT.search(min(term[1].keys))]
-        widths = [term for term in terms if term not in counts]
-        counts += [(old * old, _Reading(r.new * r.new, r.cost, r.keys)) for old, r in terms if "merge" in min(r.keys)]
+        counts = [term for term in options if _COUNT.search(min(term[1].keys))]
+        widths = [term for term in options if term not in counts]
+        counts += [(old * old, _Reading(r.new * r.new, r.cost, r.keys)) for old, r in options if "merge" in min(r.keys)]
         widths += _implied_heads(values)
         narrow = [term for term in widths if re.search("head|rank|state", min(term[1].keys))]
         sums = [_sum(a, b) for a, b in itertools.combinations(narrow, 2)]
@@ -109,12 +109,12 @@ Term = tuple[int, _Reading]
 
 
 def _implied_heads(values: dict[str, tuple[int, int]]) -> list[Term]:
-    terms = []
+    options = []
     for key, (hidden, new_hidden) in values.items():
         heads = values.get(key.replace("hidden_size", "num_attention_heads")) if key.endswith("hidden_size") else None
         if heads and hidden % heads[0] == 0:
-            terms.append((hidden // heads[0], _Reading(new_hidden // heads[1], 3, frozenset(["head_dim"]))))
-    return terms
+            options.append((hidden // heads[0], _Reading(new_hidden // heads[1], 3, frozenset(["head_dim"]))))
+    return options
 
 
 def _scan_projections(products: list[Term], counts: list[Term]) -> list[Term]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from difftest.engines.base import Adapter, Request, describe_processor, import_ahead
+from difftest.engines.base import Adapter, Request, describe_processor, preload_modules
 from difftest.registry import ENGINES
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
@@ -17,15 +17,15 @@ class TransformersAdapter(Adapter):
 
     @classmethod
     def preload(cls) -> None:
-        import_ahead(*ENGINES["hf"].preloads)
-        import_ahead("transformers.models.auto.processing_auto", "transformers.models.llama.modeling_llama")
+        preload_modules(*ENGINES["hf"].preloads)
+        preload_modules("transformers.models.auto.processing_auto", "transformers.models.llama.modeling_llama")
 
     def __init__(self, launch: Launch) -> None:
         from difftest.checkpoint.architecture import parameter_names
         from difftest.checkpoint.files import headers
         from difftest.engines.hf import settings
         from difftest.engines.hf.loading import Frontend, load_model
-        from difftest.observe.alignment import Holdings
+        from difftest.observe.alignment import TensorOwners
         from difftest.observe.caches import CacheLayout
         from difftest.observe.probe import Probe
 
@@ -34,7 +34,7 @@ class TransformersAdapter(Adapter):
         self._model, _ = load_model(launch.model, launch.dtype, launch.trust_remote_code, launch.args)
         with self._probe.loading(self._model, "transformers"):
             tensors = headers(Path(launch.model)) or self._model.state_dict()
-            self._probe.holdings = Holdings(parameter_names(self._model, tensors))
+            self._probe.tensor_owners = TensorOwners(parameter_names(self._model, tensors))
         layout = CacheLayout()
         layout.backend = self._model.config._attn_implementation
         self._probe.ready(self._model.device.type, None, lambda: layout)

@@ -17,10 +17,10 @@ from difftest.engines.base import (
     data_url,
     describe_processor,
     forced_tokens,
-    import_ahead,
     messages_with,
     on_cpu_route,
     other_platform,
+    preload_modules,
 )
 from difftest.engines.sglang import cpu, plugin
 from difftest.observe.wrapping import private_api, wrapped
@@ -50,7 +50,7 @@ class SglangAdapter(SupportsServed):
     @classmethod
     def preload(cls) -> None:
         plugin.register()
-        import_ahead("sglang.srt.entrypoints.openai.serving_chat", "sglang.srt.dllm.algorithm.base")
+        preload_modules("sglang.srt.entrypoints.openai.serving_chat", "sglang.srt.dllm.algorithm.base")
         from sglang.srt.entrypoints import engine
 
         # Engine insists on spawn, and has no setting for it.

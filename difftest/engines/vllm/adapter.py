@@ -17,10 +17,10 @@ from difftest.engines.base import (
     data_url,
     describe_processor,
     forced_tokens,
-    import_ahead,
     messages_with,
     on_cpu_route,
     other_platform,
+    preload_modules,
 )
 from difftest.engines.vllm import cpu, plugin
 from difftest.errors import CouldNotTest
@@ -50,7 +50,7 @@ class VllmAdapter(SupportsServed):
     @classmethod
     def preload(cls) -> None:
         plugin.register()
-        import_ahead(
+        preload_modules(
             "vllm.entrypoints.llm",
             "vllm.entrypoints.common.cli_args",
             "vllm.model_executor.models.transformers",

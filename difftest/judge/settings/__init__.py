@@ -96,7 +96,7 @@ def _findings(evidence: Evidence, alike: list[Weighed], observed: list[Finding])
     if len(modules) <= _LISTED_SINGLY:
         yield from (_finding(evidence, items, _effects(items), []) for items in modules.values())
         return
-    layers = wording.ranges(point.layer for point in map(evidence.plan.point_of, modules) if point)
+    layers = wording.layer_ranges(point.layer for point in map(evidence.plan.point_of, modules) if point)
     more = f"The same holds for {len(modules)} modules" + (f", in layers {layers}." if layers else ".")
     yield _finding(evidence, modules[alike[0].pair.point], sorted(_effects(alike), key=observed.index), [more])
 

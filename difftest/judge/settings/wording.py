@@ -11,6 +11,7 @@ from difftest.checkpoint.keys import leaves
 from difftest.checkpoint.layers import text_path
 from difftest.judge.settings.differences import Pair
 from difftest.trace.plan import Plan
+from difftest.trace.ranges import ranges
 from difftest.trace.settings import Setting
 
 
@@ -117,7 +118,7 @@ def table(pairs: Iterable[Pair], plan: Plan) -> list[dict[str, Any]]:
     return [
         {
             "setting": WORDS[setting].name + (" (vision)" if tower else ""),
-            "layers": ranges(layers),
+            "layers": layer_ranges(layers),
             "reference": shown[0],
             "engine": shown[1],
             "same": same,
@@ -126,12 +127,6 @@ def table(pairs: Iterable[Pair], plan: Plan) -> list[dict[str, Any]]:
     ]
 
 
-def ranges(layers: Iterable[int | None]) -> str:
-    """``0-2, 5``. Modules outside the layers add nothing."""
-    runs: list[list[int]] = []
-    for layer in sorted({layer for layer in layers if layer is not None}):
-        if runs and runs[-1][-1] == layer - 1:
-            runs[-1].append(layer)
-        else:
-            runs.append([layer])
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+def layer_ranges(layers: Iterable[int | None]) -> str:
+    """Return text such as ``0-2, 5``. Modules outside the layers add nothing."""
+    return ", ".join(ranges(layer for layer in layers if layer is not None))

@@ -1,4 +1,4 @@
-"""The `Job.extension` that carries out a `Watch`."""
+"""The `Job.extension` that carries out a `RecordSpec`."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ import torch
 from difftest.observe.probe import Probe
 from difftest.observe.steps import snapshot
 from difftest.observe.submodules import filters
-from difftest.observe.submodules.intervention import Mending
+from difftest.observe.submodules.intervention import Intervener
 from difftest.observe.submodules.taps import Taps
 from difftest.trace import records
 from difftest.trace.capture import Aligned
 from difftest.trace.plan import Plan
-from difftest.trace.submodules import Site, Watch
+from difftest.trace.submodules import RecordSpec, Site
 
 
 def install(probe: Probe, plan: Plan, aligned: Aligned, watch: dict[str, Any]) -> Callable[[], None]:
-    asked, stack = records.build(Watch, watch), ExitStack()
+    asked, stack = records.build(RecordSpec, watch), ExitStack()
     filters.install(stack, probe, plan, asked)
 
     def record(site: Site, rows: torch.Tensor) -> None:
@@ -29,8 +29,8 @@ def install(probe: Probe, plan: Plan, aligned: Aligned, watch: dict[str, Any]) -
 
     for part in asked.inside:
         Taps(stack, probe, plan, aligned, part, record).install()
-    if asked.mends:
-        mending = Mending(probe, asked)
-        for point in dict.fromkeys(mend.site.point for mend in asked.mends):
-            Taps(stack, probe, plan, aligned, point, mending.replacement).install()
+    if asked.interventions:
+        intervener = Intervener(probe, asked)
+        for point in dict.fromkeys(intervention.site.point for intervention in asked.interventions):
+            Taps(stack, probe, plan, aligned, point, intervener.replacement).install()
     return stack.close

@@ -1,4 +1,4 @@
-"""Keep out of the trace whatever a `Watch` does not ask for."""
+"""Keep out of the trace whatever a `RecordSpec` does not ask for."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from difftest.observe.steps import Step
 from difftest.observe.wrapping import wrapped
 from difftest.trace import keys
 from difftest.trace.plan import Plan
-from difftest.trace.submodules import Watch
+from difftest.trace.submodules import RecordSpec
 
 _LOGIT_ROWS = 3
 """For one request in one step."""
@@ -21,7 +21,7 @@ _LOGIT_ROWS = 3
 Add = Callable[[Step, str, torch.Tensor], None]
 
 
-def install(stack: ExitStack, probe: Probe, plan: Plan, watch: Watch) -> None:
+def install(stack: ExitStack, probe: Probe, plan: Plan, watch: RecordSpec) -> None:
     sieve = _Sieve(plan, watch, Step.add)
     stack.enter_context(wrapped(Step, "add", sieve.add))
     stack.enter_context(wrapped(Step, "flush", sieve.flush))
@@ -36,7 +36,7 @@ def install(stack: ExitStack, probe: Probe, plan: Plan, watch: Watch) -> None:
 
 
 class _Sieve:
-    def __init__(self, plan: Plan, watch: Watch, add: Add) -> None:
+    def __init__(self, plan: Plan, watch: RecordSpec, add: Add) -> None:
         self._watch, self._add, self._points = watch, add, set(watch.points)
         self._blocks = {point.name for point in plan.points if point.kind == "block" and watch.compact}
         self._held: dict[str, torch.Tensor] = {}

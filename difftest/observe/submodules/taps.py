@@ -59,18 +59,18 @@ class Taps:
     def _holders(self, root: str) -> list[tuple[str, str, slice]]:
         """Each of the reference's modules inside the point, the engine's that holds its weights, and its share of
         that one's output."""
-        holdings, tensors = self._probe.holdings, defaultdict(set)
+        tensor_owners, tensors = self._probe.tensor_owners, defaultdict(set)
         for tensor in self._point.tensors:
-            if tensor in holdings.modules:
+            if tensor in tensor_owners.modules:
                 tensors[self._plan.parameters[tensor][0].rpartition(".")[0]].add(tensor)
         loaded = records.read(self._probe.root / f"loaded-{self._probe.rank}.json", Loaded)
         found = []
         for module, wanted in tensors.items():
-            holders = set.intersection(*(holdings.modules[tensor] for tensor in wanted))
+            holders = set.intersection(*(tensor_owners.modules[tensor] for tensor in wanted))
             holder = max((name for name in holders if name.startswith(root + ".")), key=len, default=None)
             if holder is None or module == self._point.name:
                 continue
-            fused = holdings.tensors[holder] & self._plan.parameters.keys() != wanted
+            fused = tensor_owners.tensors[holder] & self._plan.parameters.keys() != wanted
             if columns := _columns(loaded, wanted) if fused else _WHOLE:
                 found.append((module, holder, columns))
         return found

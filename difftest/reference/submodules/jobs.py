@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from difftest.engines.hf import encoding
-from difftest.reference.captured import BORROWED, CapturedInput
+from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput
 from difftest.reference.conventions import relative_error
 from difftest.reference.jobs import reference_in
 from difftest.reference.model import ReferenceModel
@@ -25,11 +25,11 @@ from difftest.trace import keys, records
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Series
-from difftest.trace.submodules import Inside, Site
+from difftest.trace.submodules import Site, SubmoduleTrace
 
 
 def inside(folder: str, plan: str, root: str, job: str, part: str, inputs: list[str], released: list[str]) -> Any:
-    reference, planned, found = reference_in(folder), records.read(Path(plan), Plan), Inside()
+    reference, planned, found = reference_in(folder), records.read(Path(plan), Plan), SubmoduleTrace()
     point = next(point for point in planned.points if point.name == part)
     runs = sorted(_captured(planned, Capture(Path(root), job), inputs), key=lambda run: -run[2])
     replays = [PartReplay(reference, planned, point, *run, released) for run in runs]
@@ -72,7 +72,7 @@ def logits(folder: str, plan: str, jobs: list[list[str]], inputs: list[str]) -> 
         found.append([])
         for item, captured, length in _captured(planned, Capture(Path(root), job), inputs):
             for rows in captured.rows(keys.ALL_LOGITS)[:1]:
-                rows = rows.where((rows.positions < length) & (rows.steps != BORROWED))
+                rows = rows.where((rows.positions < length) & (rows.steps != FROM_PREFIX_CACHE))
                 width = min(rows.values.shape[1], alone[item.name][0].shape[1], planned.tokens or rows.values.shape[1])
                 exact, rounded = (alone[item.name][index][rows.positions, :width] for index in (0, -1))
                 series = Series(

@@ -11,14 +11,14 @@ import torch
 
 from difftest.engines.hf import encoding
 from difftest.reference import conventions
-from difftest.reference.captured import BORROWED, CapturedInput, Rows
+from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
 from difftest.reference.injection import Injection
 from difftest.reference.model import ReferenceModel
 from difftest.reference.submodules import patterns
 from difftest.reference.submodules.walk import Walk
 from difftest.trace.plan import Plan, PlannedInput, Point
 from difftest.trace.replay import Series
-from difftest.trace.submodules import CORE_INPUTS, Inside, Passage, Site
+from difftest.trace.submodules import CORE_INPUTS, Site, SiteMeasurement, SubmoduleTrace
 
 ORACLE = "float32"
 _GROSS = 0.02
@@ -78,7 +78,7 @@ class PartReplay:
                 found, seen = found | together, without
         return found
 
-    def add_to(self, inside: Inside, foreign: Collection[Site]) -> None:
+    def add_to(self, inside: SubmoduleTrace, foreign: Collection[Site]) -> None:
         rounded = {} if self._plan.dtype == ORACLE else self._run(self._plan.dtype, foreign)
         seen, walk, name = self._run(ORACLE, foreign), self._walk, self._planned.name
         inside.rotary, inside.router, inside.experts = walk.rotary, walk.router, walk.experts
@@ -88,13 +88,15 @@ class PartReplay:
         head_size = _head_size(walk)
         for order, (site, after) in enumerate(walk.sites.items()):
             if (passage := passages.get(site)) is None:
-                inside.passages.append(passage := Passage(site=site, after=after))
+                inside.passages.append(passage := SiteMeasurement(site=site, after=after))
             if site in seen:
                 by_head = any(later.side == "attended" for later in [*walk.sites][max(0, order - 1) :])
                 self._note(passage, order, seen[site], rounded.get(site), head_size if by_head else None)
 
-    def _note(self, passage: Passage, order: int, seen: _Seen, rounded: _Seen | None, head_size: int | None) -> None:
-        keep = (seen.engine.steps != BORROWED) & seen.reference.isfinite().all(1)
+    def _note(
+        self, passage: SiteMeasurement, order: int, seen: _Seen, rounded: _Seen | None, head_size: int | None
+    ) -> None:
+        keep = (seen.engine.steps != FROM_PREFIX_CACHE) & seen.reference.isfinite().all(1)
         if not keep.any():
             return
         engine, reference = seen.engine.where(keep), seen.reference[keep]
