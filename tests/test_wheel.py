@@ -2,9 +2,12 @@ import subprocess
 import zipfile
 from pathlib import Path
 
+import pytest
 import uv
 
-ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow  # the build downloads its backend
+
+ROOT = Path(__file__).parents[1]
 
 
 def test_the_wheel_holds_every_file_of_the_package(tmp_path):
