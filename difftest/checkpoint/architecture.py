@@ -14,7 +14,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from difftest.checkpoint.schemes import weight_of
-from difftest.errors import CouldNotTest
+from difftest.errors import CouldNotTest, stop_if_exhausted
 
 _AUTO_CLASSES = {
     "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
@@ -67,6 +67,15 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
+
+
+@contextmanager
+def suppress_errors() -> Iterator[None]:
+    """Suppress any exception, unless its cause is running out of memory or disk."""
+    try:
+        yield
+    except Exception as error:
+        stop_if_exhausted(error)
 
 
 def first_line(error: BaseException) -> str:

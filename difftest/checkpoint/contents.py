@@ -37,6 +37,10 @@ class Contents:
         content = self._parse(name)
         return content if isinstance(content, dict) else {}
 
+    def text(self, name: str) -> str:
+        """Return a file's text, or "" if the file is absent."""
+        return (self.folder / name).read_text(encoding="utf-8", errors="replace") if name in self.files else ""
+
     def json_problem(self, name: str) -> ValueError | None:
         content = self._parse(name)
         return None if isinstance(content, dict) else content
@@ -62,7 +66,8 @@ def read_contents(model: str, revision: str | None = None, *, tensors: bool = Tr
         def header(shard: str) -> dict[str, TensorHeader]:
             return read_header(folder / shard, shard) if (folder / shard).is_file() else repository.header(shard)
 
-        return _read(Contents(folder, repository.files), header if tensors else None)
+        contents = Contents(folder, repository.files)
+        return _read(contents, header) if tensors else contents
     except hub.Unreachable:
         if cached := hub.cached(model, revision):
             contents = _local(cached, tensors)
@@ -73,14 +78,11 @@ def read_contents(model: str, revision: str | None = None, *, tensors: bool = Tr
 
 
 def _local(folder: Path, tensors: bool) -> Contents:
-    return _read(
-        Contents(folder, listing(folder)), (lambda name: read_header(folder / name, name)) if tensors else None
-    )
+    contents = Contents(folder, listing(folder))
+    return _read(contents, lambda name: read_header(folder / name, name)) if tensors else contents
 
 
-def _read(contents: Contents, header: Callable[[str], dict[str, TensorHeader]] | None) -> Contents:
-    if header is None:
-        return contents
+def _read(contents: Contents, header: Callable[[str], dict[str, TensorHeader]]) -> Contents:
     contents.index = weight_map(contents.folder) if INDEX in contents.files else {}
     present = [shard for shard in shard_names(contents.files, contents.index) if shard in contents.files]
     with ThreadPoolExecutor(8) as pool:

@@ -21,8 +21,6 @@ from difftest.checkpoint.layers import in_first_layers, layer_count, text_sectio
 from difftest.checkpoint.safetensors_file import DamagedFile, TensorHeader, read_header
 from difftest.errors import BadUsage, CouldNotTest, stop_if_exhausted
 
-__all__ = ["TensorHeader", "fetch", "headers", "local_folder", "read_config", "stored_dtype"]
-
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 

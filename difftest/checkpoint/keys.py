@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+Config = dict[str, Any]
+
 _NOT_A_SIZE = re.compile(r"(^|_)(token|tokens)_(id|ids|index)$|^(id2label|label2id)\.")
 
 

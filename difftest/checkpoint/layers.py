@@ -32,6 +32,11 @@ def text_path(config: dict[str, Any]) -> tuple[str, ...]:
     return ()
 
 
+def text_key(config: dict[str, Any], name: str) -> str:
+    """Return the dotted key of the text model's setting ``name``, such as ``text_config.head_dim``."""
+    return ".".join((*text_path(config), name))
+
+
 def text_section(config: dict[str, Any]) -> dict[str, Any]:
     for key in text_path(config):
         config = config[key]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from difftest.checkpoint.layers import text_path, text_section
+from difftest.checkpoint.layers import text_key, text_section
 from difftest.checkpoint.safetensors_file import TensorHeader
 
 MODELLED = ("compressed-tensors", "fp8", "gptq", "awq")
@@ -50,7 +50,7 @@ def quantization_config(config: dict[str, Any]) -> tuple[str, Any] | None:
         if config.get(key) is not None:
             return key, config[key]
     nested = text_section(config).get("quantization_config")
-    return None if nested is None else (".".join((*text_path(config), "quantization_config")), nested)
+    return None if nested is None else (text_key(config, "quantization_config"), nested)
 
 
 def method_of(settings: Any) -> str | None:

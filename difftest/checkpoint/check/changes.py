@@ -62,17 +62,14 @@ def _settings(file: str, ours: dict[str, Any], theirs: dict[str, Any], result: C
         )
         return
     now, before = _comparable(ours), _comparable(theirs)
-    changes = [
-        (Code.LOST_KEY, key, f"{file} has lost `{key}`, which is {wording.value(value)} in the original.")
-        if name not in now
-        else (
-            Code.CHANGED_KEY,
-            now[name][0],
-            f"`{key}` in {file} is {wording.value(now[name][1])}; the original has {wording.value(value)}.",
-        )
-        for name, (key, value) in before.items()
-        if name not in now or now[name][1] != value
-    ]
+    changes = []
+    for name, (key, value) in before.items():
+        old = wording.value(value)
+        if name not in now:
+            changes.append((Code.LOST_KEY, key, f"{file} has lost `{key}`, which is {old} in the original."))
+        elif now[name][1] != value:
+            message = f"`{key}` in {file} is {wording.value(now[name][1])}; the original has {old}."
+            changes.append((Code.CHANGED_KEY, now[name][0], message))
     for code, key, message in changes[:_MOST_KEYS]:
         result.warning(code, message, file=file, key=key)
     if rest := [key for _, key, _ in changes[_MOST_KEYS:]]:

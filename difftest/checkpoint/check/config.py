@@ -40,11 +40,8 @@ def check_config(subject: Subject, result: CheckResult) -> None:
     for file in (file for file in _READ_BY_LOADERS if file in contents.files):
         result.checked += 1
         if problem := contents.json_problem(file):
-            result.error(
-                Code.LFS_POINTER if isinstance(problem, LfsPointer) else Code.INVALID_JSON,
-                f"{file} {problem}.",
-                file=file,
-            )
+            code = Code.LFS_POINTER if isinstance(problem, LfsPointer) else Code.INVALID_JSON
+            result.error(code, f"{file} {problem}.", file=file)
         elif file.endswith("config.json"):
             _remote_files(subject, file, result)
     config = contents.config
@@ -120,8 +117,7 @@ def _architectures(config: dict[str, Any], result: CheckResult) -> None:
 
 
 def _remote_files(subject: Subject, file: str, result: CheckResult) -> None:
-    absent = _absent_modules(subject.contents, subject.contents.json(file).get("auto_map"))
-    if absent:
+    if absent := _absent_modules(subject.contents, subject.contents.json(file).get("auto_map")):
         report = result.error if subject.trust_remote_code else result.warning
         report(
             Code.MISSING_REMOTE_CODE,

@@ -33,11 +33,8 @@ def layout_problem(scheme: Scheme, roles: Roles, rows: int, columns: int) -> Pro
         return Problem(
             f"are stored as {stored}, where the config calls for `.{codes}`", "format" if scheme.key else "quant_method"
         )
-    required = [
-        scale,
-        *(["qzeros"] if codes == "qweight" else []),
-        *([] if scheme.symmetric else ["weight_zero_point"]),
-    ]
+    required = [scale, "qzeros"] if codes == "qweight" else [scale]
+    required += [] if scheme.symmetric else ["weight_zero_point"]
     if scale not in roles and "scale" in roles:
         return None  # a spelling of the model's own
     if absent := [role for role in required if role not in roles]:
@@ -51,10 +48,8 @@ def _codes(scheme: Scheme, codes: TensorHeader, rows: int, columns: int) -> Prob
         if codes.dtype.startswith("F8") if scheme.floating else codes.dtype == "I8":
             return None
         kind = "8-bit floats" if scheme.floating else "8-bit integers"
-        return Problem(
-            f"are {codes.dtype}, where the config calls for {kind}",
-            f"{scheme.key}type" if scheme.key else "quant_method",
-        )
+        key = f"{scheme.key}type" if scheme.key else "quant_method"
+        return Problem(f"are {codes.dtype}, where the config calls for {kind}", key)
 
     def shape(layout: str, bits: int) -> tuple[int, int]:
         if layout == "awq":

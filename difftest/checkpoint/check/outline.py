@@ -9,7 +9,7 @@ from difftest.checkpoint.check import wording
 from difftest.checkpoint.check.result import CheckResult
 from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.folder import CONFIG
-from difftest.checkpoint.layers import DRAFT_COUNT, TOWER, layer_count, text_layers, text_path, text_section, text_stack
+from difftest.checkpoint.layers import DRAFT_COUNT, TOWER, layer_count, text_key, text_layers, text_section, text_stack
 from difftest.checkpoint.patterns import filled, in_order, numbers, pattern
 from difftest.checkpoint.safetensors_file import TensorHeader
 from difftest.findings import Code
@@ -39,7 +39,7 @@ def _layers(subject: Subject, names: list[str], result: CheckResult) -> None:
     count, stored = layer_count(config), set(text_layers(names).values())
     if not count or not stored or (subject.contents.damage and not subject.contents.index):
         return
-    key = ".".join((*text_path(config), "num_hidden_layers")) if "num_hidden_layers" in text_section(config) else None
+    key = text_key(config, "num_hidden_layers") if "num_hidden_layers" in text_section(config) else None
     drafts = sum(n for name, n in text_section(config).items() if DRAFT_COUNT.search(name) and type(n) is int)
     summary = f"The config gives {wording.count(count, 'layer')}, and the files hold {len(stored)}"
     if absent := [layer for layer in range(min(count, len(names) + 1)) if layer not in stored]:
@@ -82,6 +82,6 @@ def _embeddings(subject: Subject, result: CheckResult) -> None:
                     Code.CONFIG_MISMATCH,
                     f"{name} implies {key} {size} and the config gives {stated}.",
                     file=CONFIG,
-                    key=".".join((*text_path(config), key)),
+                    key=text_key(config, key),
                     location=name,
                 )

@@ -34,11 +34,8 @@ def check_template(subject: Subject, result: CheckResult) -> None:
     except Exception as error:
         if not hasattr(error, "lineno"):
             raise
-        result.error(
-            Code.INVALID_TEMPLATE,
-            f"The chat template in {file} does not compile: line {error.lineno}: {error}",
-            **place,
-        )
+        message = f"The chat template in {file} does not compile: line {error.lineno}: {error}"
+        result.error(Code.INVALID_TEMPLATE, message, **place)
         return
     if problem := _rendering_problem(compiled, subject.contents):
         result.warning(Code.INVALID_TEMPLATE, f"Given one user message, the chat template in {file} {problem}", **place)
@@ -46,9 +43,7 @@ def check_template(subject: Subject, result: CheckResult) -> None:
 
 def templates(contents: Contents) -> dict[str, str]:
     """The default chat template in each file that has one, the one that transformers prefers first."""
-    found = {}
-    if _OWN_FILE in contents.files:
-        found[_OWN_FILE] = (contents.folder / _OWN_FILE).read_text(encoding="utf-8", errors="replace")
+    found = {_OWN_FILE: contents.text(_OWN_FILE)} if _OWN_FILE in contents.files else {}
     for file in ("chat_template.json", SETTINGS, "processor_config.json"):
         template = contents.json(file).get("chat_template")
         if isinstance(template, list):

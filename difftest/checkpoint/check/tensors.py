@@ -13,11 +13,11 @@ from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.fit.blueprint import Blueprint
 from difftest.checkpoint.fit.compare import Fit, compare, is_harmless
 from difftest.checkpoint.fit.explain import Fix, explain
-from difftest.checkpoint.fit.renames import Rename, breaks, find_renames
+from difftest.checkpoint.fit.renames import Rename, find_renames
 from difftest.checkpoint.fit.stored import Stored, stored_weights
 from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.layers import TOWER, text_layers
-from difftest.checkpoint.patterns import in_order
+from difftest.checkpoint.patterns import in_order, pattern
 from difftest.checkpoint.schemes import has_own_layout, weight_of
 from difftest.findings import Code
 
@@ -81,7 +81,7 @@ class _Report:
         else:
             how = f"remove `{rename.old}` from" if rename.old else f"put `{rename.new}` at"
             how += " the start of their names"
-        spared = breaks(rename, before)
+        spared = [name for name in before.placed if pattern(name).startswith(rename.old)]
         self.result.error(
             Code.RENAMED_TENSORS,
             f"{type(self.blueprint.model).__name__} does not load {wording.count(len(parts), 'tensor')}, "
@@ -107,6 +107,7 @@ class _Report:
                 **place,
             )
             return
+        only_missing = not by_kind["misshapen"] and not by_kind["unexpected"]
         theirs = f"{'gives' if fix.stated else 'implies'} {wording.value(fix.was)}"
         self.result.error(
             Code.CONFIG_MISMATCH,
@@ -116,9 +117,7 @@ class _Report:
             f"Missing under the config: {wording.tensors(by_kind['missing'])}." if by_kind["missing"] else "",
             f"Stored but not loaded: {wording.tensors(by_kind['unexpected'])}." if by_kind["unexpected"] else "",
             f"Fix: {change} in {CONFIG}.",
-            "If the config is right, restore the missing tensors instead."
-            if not fix.interventions - _only(fix, "missing")
-            else "",
+            "If the config is right, restore the missing tensors instead." if only_missing else "",
             *(f"It would fit as well to {wording.edit(key, value, True)}." for key, value in fix.alternatives[:2]),
             **place,
         )
@@ -221,7 +220,3 @@ class _Report:
         parts = self.weights[name].parts.values() if name in self.weights else ()
         file = next((header.file for header in parts), next(iter(self.subject.contents.shards)))
         return {"location": place.parameter if place else name, "layer": self.layers.get(name), "file": file}
-
-
-def _only(fix: Fix, kind: str) -> set[tuple[str, str, int]]:
-    return {fault for fault in fix.interventions if fault[0] == kind}

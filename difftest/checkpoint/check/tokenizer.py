@@ -13,7 +13,7 @@ from difftest.checkpoint.check.result import CheckResult
 from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import CONFIG
-from difftest.checkpoint.layers import text_path, text_section
+from difftest.checkpoint.layers import text_key, text_section
 from difftest.findings import Code
 
 SETTINGS, VOCABULARY, GENERATION = "tokenizer_config.json", "tokenizer.json", "generation_config.json"
@@ -97,7 +97,7 @@ def _range(contents: Contents, ordinary: dict[str, int], added: dict[str, int], 
     if beyond:
         # Releases do list added tokens that they never use, such as an image token in a text model.
         essential = {special_token(contents, "bos_token"), special_token(contents, "eos_token")}
-        template = str(contents.json(SETTINGS).get("chat_template", "")) + _text(contents, "chat_template.jinja")
+        template = str(contents.json(SETTINGS).get("chat_template", "")) + contents.text("chat_template.jinja")
         used = any(token not in added or token in essential or token in template for token in beyond)
         (result.error if used else result.warning)(
             Code.VOCABULARY_MISMATCH,
@@ -131,15 +131,8 @@ def _end_of_text(contents: Contents, ids: dict[str, int], result: CheckResult) -
 
 
 def _stated_ids(contents: Contents, keys: tuple[str, ...]) -> list[tuple[str, str, list[int]]]:
-    prefix = "".join(f"{key}." for key in text_path(contents.config))
-    sections: list[tuple[str, str, dict[str, Any]]] = [
-        (GENERATION, "", contents.json(GENERATION)),
-        (CONFIG, prefix, text_section(contents.config)),
-    ]
-    stated = [(file, start + key, section.get(key)) for file, start, section in sections for key in keys]
+    config = contents.config
+    stated = [(GENERATION, key, contents.json(GENERATION).get(key)) for key in keys]
+    stated += [(CONFIG, text_key(config, key), text_section(config).get(key)) for key in keys]
     listed: list[tuple[str, str, list[Any]]] = [(f, key, v if isinstance(v, list) else [v]) for f, key, v in stated]
     return [(file, key, ids) for file, key, ids in listed if ids and all(type(index) is int for index in ids)]
-
-
-def _text(contents: Contents, file: str) -> str:
-    return (contents.folder / file).read_text(encoding="utf-8", errors="replace") if file in contents.files else ""

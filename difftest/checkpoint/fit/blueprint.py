@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import transformers
 
-from difftest.checkpoint.architecture import Route, Router, meta_model, model_class
+from difftest.checkpoint.architecture import Route, Router, meta_model, model_class, suppress_errors
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.layers import TOWER, layer_count
 from difftest.checkpoint.patterns import numbers
-from difftest.errors import CouldNotTest, stop_if_exhausted
+from difftest.errors import CouldNotTest
 
 Slot = tuple[str, str | None, int | None]
 """A parameter, which of a converter's sources, and which expert: the place of one stored tensor."""
@@ -26,14 +26,16 @@ _MOST_LAYERS = 2000
 class Blueprint:
     """An architecture on the meta device."""
 
-    def __init__(self, raw: dict[str, Any], model: Any) -> None:
-        self.raw, self.model = raw, model
+    def __init__(self, raw: dict[str, Any], model: Any, auto_config_class: Any = None) -> None:
+        self.raw, self.model, self._auto_config_class = raw, model, auto_config_class
         self.router = Router(model)
         self.state = self.router.state
 
     def rebuilt(self, raw: dict[str, Any]) -> Blueprint:
         """The same class under other settings. Raises whatever transformers raises."""
-        config = type(self.model.config).from_dict(_buildable(raw))
+        config = (self._auto_config_class or type(self.model.config)).from_dict(_buildable(raw))
+        if self._auto_config_class:
+            return Blueprint(raw, meta_model(config), self._auto_config_class)
         with torch.device("meta"):
             return Blueprint(raw, type(self.model)._from_config(config, attn_implementation="eager"))
 
@@ -109,18 +111,7 @@ def draw(contents: Contents, trust_remote_code: bool) -> Blueprint:
     if named is not None:
         with torch.device("meta"):
             return Blueprint(raw, named._from_config(config, attn_implementation="eager"))
-    return _Automatic(raw, config)
-
-
-class _Automatic(Blueprint):
-    """Rebuilt through the Auto class, which may hand the model only the text part of the config."""
-
-    def __init__(self, raw: dict[str, Any], config: Any) -> None:
-        super().__init__(raw, meta_model(config))
-        self._config_class = type(config)
-
-    def rebuilt(self, raw: dict[str, Any]) -> Blueprint:
-        return _Automatic(raw, self._config_class.from_dict(_buildable(raw)))
+    return Blueprint(raw, meta_model(config), type(config))
 
 
 def _other_head(raw: dict[str, Any]) -> Any:
@@ -145,10 +136,8 @@ def _buildable(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:
-    try:
+    with suppress_errors():  # transformers 4 converts nothing, and a few converters have no reverse
         from transformers.core_model_loading import revert_weight_conversion
 
         return revert_weight_conversion(model, {name: tensor.detach() for name, tensor in state.items()})
-    except Exception as error:  # transformers 4 converts nothing, and a few converters have no reverse
-        stop_if_exhausted(error)
-        return state
+    return state

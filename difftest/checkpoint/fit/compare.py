@@ -10,14 +10,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from difftest.checkpoint.architecture import Route
+from difftest.checkpoint.architecture import Route, suppress_errors
 from difftest.checkpoint.fit.blueprint import Blueprint, slot
 from difftest.checkpoint.fit.stored import Shape, Stored
 from difftest.checkpoint.keys import leaves
 from difftest.checkpoint.layers import DRAFT, DRAFT_COUNT, layer_count, text_layers
 from difftest.checkpoint.patterns import in_order
 from difftest.checkpoint.schemes import is_cache_scale
-from difftest.errors import stop_if_exhausted
 
 _DERIVED = re.compile(
     r"(^|\.)(\w*inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|num_batches_tracked)$"
@@ -115,7 +114,7 @@ def _converts(blueprint: Blueprint, routes: dict[str, Route], weights: Mapping[s
     first = next(iter(routes.values()))
     if first.converter is None or len(routes) > len(first.converter.source_patterns):
         return False
-    try:
+    with suppress_errors():  # a converter that fails on these shapes also fails when loading
         converter = copy.deepcopy(first.converter)
         for name in in_order(routes):
             tensor = torch.empty([int(size or 0) for size in weights[name].shape or ()], device="meta")
@@ -123,9 +122,7 @@ def _converts(blueprint: Blueprint, routes: dict[str, Route], weights: Mapping[s
         made = converter.convert(first.targets[0], model=blueprint.model, config=blueprint.model.config)
         shapes = {name: (value[0] if isinstance(value, list) else value).shape for name, value in made.items()}
         return all(shapes[target] == blueprint.state[target].shape for target in first.targets)
-    except Exception as error:  # it fails on these shapes when loading, too
-        stop_if_exhausted(error)
-        return False
+    return False
 
 
 def _is_required(blueprint: Blueprint, parameter: str, arrivals: Mapping[str, object]) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
+from difftest.checkpoint.architecture import suppress_errors
 from difftest.checkpoint.fit.blueprint import Blueprint
 from difftest.checkpoint.fit.compare import Fit, compare
 from difftest.checkpoint.fit.stored import Stored
@@ -19,11 +20,11 @@ from difftest.checkpoint.layers import (
     in_first_layers,
     keep_layers,
     layer_count,
+    text_key,
     text_layers,
     text_path,
 )
 from difftest.checkpoint.patterns import by_pattern, numbers, pattern
-from difftest.errors import stop_if_exhausted
 
 Fault = tuple[str, str, int]
 
@@ -57,11 +58,8 @@ def explain(blueprint: Blueprint, weights: Mapping[str, Stored], fit: Fit) -> tu
             break
         fix, blueprint, fit = found
         if earlier := next((each for each in fixes if each.key == fix.key), None):  # it took two steps to get there
-            earlier.value, earlier.interventions, earlier.alternatives = (
-                fix.value,
-                earlier.interventions | fix.interventions,
-                [],
-            )
+            earlier.value, earlier.alternatives = fix.value, []
+            earlier.interventions |= fix.interventions
         else:
             fixes.append(fix)
     return fixes, blueprint, fit
@@ -70,23 +68,24 @@ def explain(blueprint: Blueprint, weights: Mapping[str, Stored], fit: Fit) -> tu
 def changed(raw: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     """With the per-layer lists cut to match, if ``key`` is the number of text layers."""
     count = layer_count(raw)
-    if count and key in (".".join((*text_path(raw), name)) for name in LAYER_COUNTS):
+    if count and key in (text_key(raw, name) for name in LAYER_COUNTS):
         raw = keep_layers(raw, [layer % count for layer in range(value)], count)
     return with_value(raw, key, value)
 
 
 def _next_fix(blueprint: Blueprint, weights: Mapping[str, Stored], fit: Fit) -> tuple[Fix, Blueprint, Fit] | None:
     stated = {key for key, value in leaves(blueprint.raw) if value is not None}
-    trial = _Trial.shallow(blueprint, weights, fit)
+    full = _Trial(blueprint, weights, fit)
+    trial = full.shallow()
     settings = _settings(blueprint)
     for candidates in (_counts(settings, weights, fit), _sizes(trial, settings), _switches(settings, fit)):
         promising = []
         for key, value, was, whole in candidates:
-            if mended := (_Trial(blueprint, weights, fit) if whole else trial).mended(key, value):
+            if mended := (full if whole else trial).mended(key, value):
                 promising.append((len(mended), key not in stated, key, value, was, mended))
         promising.sort(key=lambda entry: entry[:2], reverse=True)
         for _, _, key, value, was, mended in promising[:3]:
-            after = _Trial(blueprint, weights, fit).attempt(key, value)
+            after = full.attempt(key, value)
             if after and after[1].faults() < fit.faults() and not _half_mended(fit, after[1]):
                 others = [(k, v) for _, _, k, v, _, theirs in promising if theirs == mended and k != key]
                 return Fix(key, value, was, key in stated, fit.faults() - after[1].faults(), fit, others), *after
@@ -105,29 +104,25 @@ class _Trial:
     weights: Mapping[str, Stored]
     fit: Fit
 
-    @classmethod
-    def shallow(cls, blueprint: Blueprint, weights: Mapping[str, Stored], fit: Fit) -> _Trial:
+    def shallow(self) -> _Trial:
         """Only as deep as it takes to show each pattern of fault once, since every candidate costs a build."""
-        count, layer = layer_count(blueprint.raw), text_layers([*weights, *fit.missing])
-        firsts = [names[0] for names in by_pattern(name for _, name, _ in fit.faults()).values()]
+        count, layer = layer_count(self.blueprint.raw), text_layers([*self.weights, *self.fit.missing])
+        firsts = [names[0] for names in by_pattern(name for _, name, _ in self.fit.faults()).values()]
         depth = 1 + max(layer.get(name, 0) for name in firsts)
-        if count is None or depth >= count:
-            return cls(blueprint, weights, fit)
-        try:
-            cut = blueprint.rebuilt(keep_layers(blueprint.raw, range(depth), count))
-        except Exception as error:  # this family cannot do without its later layers
-            stop_if_exhausted(error)
-            return cls(blueprint, weights, fit)
-        kept = {name: weights[name] for name in in_first_layers(weights, depth)}
-        return cls(cut, kept, compare(cut, kept))
+        cut = None
+        if count is not None and depth < count:
+            with suppress_errors():  # some families cannot be built without their later layers
+                cut = self.blueprint.rebuilt(keep_layers(self.blueprint.raw, range(depth), count))
+        if cut is None:
+            return self
+        kept = {name: self.weights[name] for name in in_first_layers(self.weights, depth)}
+        return _Trial(cut, kept, compare(cut, kept))
 
     def attempt(self, key: str, value: Any) -> tuple[Blueprint, Fit] | None:
-        try:
+        with suppress_errors():  # most candidates are invalid, and constructors raise exceptions of every type
             blueprint = self.blueprint.rebuilt(changed(self.blueprint.raw, key, value))
             return blueprint, compare(blueprint, self.weights)
-        except Exception as error:  # most candidates are nonsense, and constructors say so in every way
-            stop_if_exhausted(error)
-            return None
+        return None
 
     def mended(self, key: str, value: Any) -> set[Fault]:
         after = self.attempt(key, value)
@@ -146,7 +141,7 @@ Candidate = tuple[str, Any, Any, bool]
 
 def _settings(blueprint: Blueprint) -> dict[str, Any]:
     """The value in force for every key that might shape a tensor, whether or not config.json states it."""
-    config, prefix = blueprint.model.config, "".join(f"{key}." for key in text_path(blueprint.raw))
+    config, prefix = blueprint.model.config, text_key(blueprint.raw, "")
     resolved = config.to_dict()
     only_text = text_path(resolved) != text_path(blueprint.raw)
     settings = dict(leaves(resolved, prefix if only_text else ""))

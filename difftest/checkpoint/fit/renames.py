@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from difftest.checkpoint.fit.compare import Fit, differing_axes
 from difftest.checkpoint.fit.stored import Stored
-from difftest.checkpoint.patterns import by_pattern, filled, numbers, pattern
+from difftest.checkpoint.patterns import by_pattern, filled, numbers
 
 _MOST_PATTERNS = 150
 
@@ -18,8 +18,8 @@ class Rename:
     old: str
     new: str
     """The starts of names, with ``*`` for each number."""
-    moved: dict[str, str] = field(default_factory=dict)
-    rivals: tuple[str, ...] = ()
+    moved: dict[str, str]
+    rivals: tuple[str, ...]
     """Other starts that fit the same tensors just as well."""
 
 
@@ -42,11 +42,6 @@ def find_renames(weights: Mapping[str, Stored], fit: Fit) -> list[Rename]:
             moved |= {name: filled(target, numbers(name)) for name in left.pop(starred)}
             del wanted[target]
         renames.append(Rename(old, new, moved, rivals))
-
-
-def breaks(rename: Rename, fit: Fit) -> list[str]:
-    """Tensors that load now and that the rule, applied blindly, would move too."""
-    return [name for name in fit.placed if pattern(name).startswith(rename.old)]
 
 
 def _rule(old: str, new: str) -> tuple[str, str]:

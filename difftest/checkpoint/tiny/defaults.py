@@ -8,12 +8,12 @@ from typing import Any
 
 import transformers
 
+from difftest.checkpoint.architecture import suppress_errors
 from difftest.checkpoint.keys import merged
 from difftest.checkpoint.layers import DRAFT_COUNT, TOWER
 from difftest.checkpoint.tiny import families
 from difftest.checkpoint.tiny.depth import depth_key, feature_layers, shallow_tower
 from difftest.checkpoint.tiny.widths import Section, heads_key, hidden_key, narrowed, width
-from difftest.errors import stop_if_exhausted
 
 HEAD, VOCABULARY, POSITIONS, WINDOW, PATCHES_A_SIDE = 64, 512, 512, 16, 8
 
@@ -108,11 +108,9 @@ def _attention(old: Section, given: Section, tower: bool) -> tuple[int, int]:
 
 def _parent_choices(default: Any) -> Section:
     """What the enclosing config chose for this part, over the part's own defaults."""
-    try:
+    own = {}
+    with suppress_errors():  # some sub-configs cannot be built without arguments
         own = type(default)().to_dict()
-    except Exception as error:  # some parts cannot be built without arguments
-        stop_if_exhausted(error)
-        own = {}
     chosen = {key: value for key, value in default.to_dict().items() if own.get(key) != value and key[0] != "_"}
     return own_names(type(default), chosen) | ({"model_type": default.model_type} if default.model_type else {})
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from difftest.checkpoint.layers import LAYER_COUNTS, numbered, per_layer_values, text_layers
+from difftest.checkpoint.layers import LAYER_COUNTS, per_layer_values, text_layers
 
 TOWER_DEPTH = 2
 _MOST_VARIANTS = 4
@@ -76,9 +76,3 @@ def feature_layers(config: dict[str, Any], depth: int = TOWER_DEPTH) -> dict[str
         for key, value in picks.items()
         if value is not None
     }
-
-
-def renumbered(name: str, layer: int) -> str:
-    place = numbered(name)
-    assert place is not None
-    return f"{place[0]}.{layer}.{name.removeprefix(f'{place[0]}.{place[1]}.')}"

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from difftest.checkpoint.architecture import builtin_classes, first_line, meta_model, model_class, quietly
 from difftest.checkpoint.folder import CONFIG, SINGLE, read_json, write_json
-from difftest.checkpoint.keys import merged, with_value
+from difftest.checkpoint.keys import Config, merged, with_value
 from difftest.checkpoint.layers import LAYER_COUNTS, keep_layers, layer_count, text_path, text_section
 from difftest.checkpoint.tiny import families
 from difftest.checkpoint.tiny.defaults import VOCABULARY, is_derived, own_names, small_settings
@@ -26,8 +26,6 @@ from difftest.checkpoint.tiny.rotary import fitted_rotary
 from difftest.checkpoint.tiny.tokenizer import byte_tokenizer
 from difftest.checkpoint.tiny.weights import reseed
 from difftest.errors import BadUsage, CouldNotTest, DifftestError, stop_if_exhausted
-
-Config = dict[str, Any]
 
 _MOST_PARAMETERS = 500_000_000
 _LONGEST_PREFIX = 6
@@ -67,7 +65,7 @@ def _write(config_class: Any, given: Config, out: Path) -> None:
     model = meta_model(draft)
     _refuse_large(model)
     saved = draft.to_dict()
-    settings = merged(settings, _in_text(saved, fitted_rotary(text_section(saved), model)))
+    settings = merged(settings, _replaced({}, text_path(saved), fitted_rotary(text_section(saved), model)))
     vocabulary = text_section(saved).get("vocab_size") or VOCABULARY
     if saved.get("vision_config"):
         settings = merged(settings, image_tokens(saved))
@@ -141,13 +139,11 @@ def _layers_to_keep(config: Any, count: int, wanted: int | None) -> list[int]:
         facts[f"{name}."] = repr((type(module).__name__, flags))
     signatures = kinds(text_section(config.to_dict()), count, facts)
     firsts = one_of_each(signatures, wanted or 2)
-    # A prefix agrees with every rule of the form "each nth layer", in transformers and in the engines.
-    if firsts[-1] < (wanted or _LONGEST_PREFIX):
-        return list(range(wanted or firsts[-1] + 1))
     periodic = any(
         re.search("period|interval|freq$", key) and type(v) is int and v > 1 for key, v in vars(config).items()
     )
-    if periodic or len(firsts) > (wanted or count):
+    # A prefix agrees with every rule of the form "each nth layer", in transformers and in the engines.
+    if periodic or firsts[-1] < (wanted or _LONGEST_PREFIX) or len(firsts) > (wanted or count):
         return list(range(wanted or firsts[-1] + 1))
     return firsts
 
@@ -160,10 +156,6 @@ def _at(config: Any, path: tuple[str, ...]) -> Any:
 
 def _replaced(config: Config, path: tuple[str, ...], section: Config) -> Config:
     return with_value(config, ".".join(path), section) if path else section
-
-
-def _in_text(config: Config, changes: Config) -> Config:
-    return _replaced({}, text_path(config), changes)
 
 
 def _refuse_large(model: Any) -> None:

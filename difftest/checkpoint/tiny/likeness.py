@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -18,16 +17,8 @@ from difftest.checkpoint.architecture import first_line, quietly
 from difftest.checkpoint.check import wording
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import CONFIG, SINGLE, side_files, write_json
-from difftest.checkpoint.keys import leaves
-from difftest.checkpoint.layers import (
-    DRAFT,
-    TOWER,
-    keep_layers,
-    layer_count,
-    numbered,
-    text_layers,
-    text_section,
-)
+from difftest.checkpoint.keys import Config, leaves
+from difftest.checkpoint.layers import DRAFT, TOWER, keep_layers, layer_count, numbered, text_layers, text_section
 from difftest.checkpoint.patterns import filled, numbers, pattern
 from difftest.checkpoint.schemes import holds_codes, method_of, quantization_config
 from difftest.checkpoint.tiny.depth import TOWER_DEPTH, depth_key, kinds, one_of_each, recurs_regularly
@@ -36,8 +27,6 @@ from difftest.checkpoint.tiny.scaled import scaled_config
 from difftest.checkpoint.tiny.sizes import Sizes
 from difftest.checkpoint.tiny.weights import seeded
 from difftest.errors import CouldNotTest, stop_if_exhausted
-
-Config = dict[str, Any]
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _WHOLE_NUMBERS = {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool}
@@ -117,11 +106,8 @@ def _layers_to_keep(original: Original, count: int) -> list[int]:
     # A layer can move only if the config spells out what it is. Otherwise its number decides, so keep all before it.
     implicit = len(one_of_each(kinds(resolved | stated, count, {}), 1)) > len(one_of_each(kinds(stated, count, {}), 1))
     spelled = len(one_of_each(kinds(stated, count, {}))) == len(firsts) or any("first_k" in key for key in stated)
-    return (
-        firsts
-        if spelled and not (periodic or implicit or recurs_regularly(signatures))
-        else list(range(firsts[-1] + 1))
-    )
+    movable = spelled and not (periodic or implicit or recurs_regularly(signatures))
+    return firsts if movable else list(range(firsts[-1] + 1))
 
 
 def _kept_names(original: Original, kept: list[int], small: Config) -> dict[str, str]:

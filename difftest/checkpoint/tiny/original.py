@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from typing import Any
 
-from difftest.checkpoint.architecture import Route
+from difftest.checkpoint.architecture import Route, suppress_errors
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.files import FLOATS
 from difftest.checkpoint.fit.blueprint import Blueprint, draw, slot
@@ -14,14 +13,11 @@ from difftest.checkpoint.fit.compare import compare, is_harmless
 from difftest.checkpoint.fit.explain import Fix, explain
 from difftest.checkpoint.fit.renames import find_renames
 from difftest.checkpoint.fit.stored import stored_weights
-from difftest.checkpoint.keys import with_value
+from difftest.checkpoint.keys import Config, with_value
 from difftest.checkpoint.layers import text_path, text_section
 from difftest.checkpoint.patterns import filled, numbers, pattern
 from difftest.checkpoint.schemes import holds_codes, is_cache_scale, quantization_config, scheme_for
 from difftest.checkpoint.tiny.sizes import Sizes
-from difftest.errors import stop_if_exhausted
-
-Config = dict[str, Any]
 
 
 class Original:
@@ -31,18 +27,19 @@ class Original:
         for section in (self.config, text_section(self.config)):
             section.pop("quantization_config", None)
             section.pop("compression_config", None)
-        self.blueprint = _drawn(contents)
+        self.blueprint: Blueprint | None = None
+        with suppress_errors():  # the shapes can still be worked out from the headers
+            self.blueprint = draw(contents, trust_remote_code=False)
         tensors = {name: header for name, header in contents.tensors.items() if not is_cache_scale(name)}
         self.weights = stored_weights(tensors, self.blueprint.leaves if self.blueprint else None)
         for name, stored in list(self.weights.items()):
             if not any(map(holds_codes, stored.parts.values())) or all(map(is_harmless, stored.parts)):
                 del self.weights[name]  # not an encoding after all, so each part is a tensor of its own
                 self.weights |= stored_weights(stored.parts, {part.rpartition(".")[2] for part in stored.parts})
-        floats = Counter(
-            header.dtype for header in tensors.values() if header.dtype in FLOATS and len(header.shape) > 1
-        )
-        embedded = (header.dtype for name, header in tensors.items() if "embed" in name and header.dtype in FLOATS)
-        self.usual_dtype = next(embedded, None) or next((dtype for dtype, _ in floats.most_common()), "F32")
+        floats = {name: header for name, header in tensors.items() if header.dtype in FLOATS}
+        matrices = Counter(header.dtype for header in floats.values() if len(header.shape) > 1)
+        embedded = (header.dtype for name, header in floats.items() if "embed" in name)
+        self.usual_dtype = next(embedded, None) or next((dtype for dtype, _ in matrices.most_common()), "F32")
         self.defaults: Config = {}
         self.healed: list[str] = []
         """Keys that disagree with the original's tensors, and will agree with the new ones."""
@@ -102,11 +99,9 @@ class Original:
         if stored.shape is not None and None not in stored.shape:
             return tuple(size or 0 for size in stored.shape)
         roles, described = stored.roles(name), quantization_config(self.contents.config)
-        try:
+        scheme = None
+        with suppress_errors():  # an unknown or malformed scheme gives no information
             scheme = scheme_for(described[1], [name.removesuffix(".weight")]) if described else None
-        except Exception as error:  # an unknown or malformed scheme tells nothing
-            stop_if_exhausted(error)
-            scheme = None
         if (words := roles.get("weight_packed")) and len(words.shape) == 2:
             bits = scheme.bits if scheme else 4
             return words.shape[0], words.shape[1] * (8 if words.dtype == "U8" else 32) // bits
@@ -122,11 +117,3 @@ def _wanted(blueprint: Blueprint, name: str, route: Route) -> tuple[int, ...] | 
         return tuple(blueprint.state[route.targets[0]].shape)
     found = blueprint.wanted[route.targets[0]].get(slot(name, route))
     return found[1] if found else None
-
-
-def _drawn(contents: Contents) -> Blueprint | None:
-    try:
-        return draw(contents, trust_remote_code=False)
-    except Exception as error:  # the headers still tell the shapes
-        stop_if_exhausted(error)
-        return None

@@ -9,11 +9,10 @@ from typing import Any
 import transformers
 from transformers.models.auto import image_processing_auto, processing_auto, video_processing_auto
 
+from difftest.checkpoint.keys import Config
 from difftest.checkpoint.tiny import families
 from difftest.checkpoint.tiny.defaults import PATCHES_A_SIDE, TOKEN_KEY
 from difftest.checkpoint.tiny.tokenizer import byte_tokenizer, chat_template
-
-Config = dict[str, Any]
 
 _LITERAL = re.compile(r"""["'](<[\w|/:\-]+>|\[[A-Z_]+\])["']""")
 _OWN_ROLES = {"pad", "bos", "eos", "unk", "sep", "cls", "mask", "add_bos", "add_eos"}

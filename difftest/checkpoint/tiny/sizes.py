@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from difftest.checkpoint.keys import leaves
@@ -38,9 +38,19 @@ _WORDS = {"q": "attention", "o": "attention", "k": "key", "v": "value", "mlp": "
 
 @dataclass(frozen=True)
 class _Reading:
+    old: int
     new: int
     cost: int
     keys: frozenset[str]
+
+    def __add__(self, other: _Reading) -> _Reading:
+        return _Reading(self.old + other.old, self.new + other.new, self.cost + other.cost + 1, self.keys | other.keys)
+
+    def __mul__(self, other: _Reading) -> _Reading:
+        return _Reading(self.old * other.old, self.new * other.new, self.cost + other.cost - 1, self.keys | other.keys)
+
+    def times(self, factor: int, cost: int = 0) -> _Reading:
+        return _Reading(self.old * factor, self.new * factor, self.cost + cost, self.keys)
 
 
 class Sizes:
@@ -82,57 +92,34 @@ class Sizes:
     def _read(self, tower: bool) -> dict[int, list[_Reading]]:
         values = {key: pair for key, pair in self._values.items() if tower or not TOWER.search(key)}
         options = [
-            (old, _Reading(new, 2 + (tower and not TOWER.search(key)), frozenset([key])))
+            _Reading(old, new, 2 + (tower and not TOWER.search(key)), frozenset([key]))
             for key, (old, new) in values.items()
         ]
-        counts = [term for term in options if _COUNT.search(min(term[1].keys))]
-        widths = [term for term in options if term not in counts]
-        counts += [(old * old, _Reading(r.new * r.new, r.cost, r.keys)) for old, r in options if "merge" in min(r.keys)]
-        widths += _implied_heads(values)
-        narrow = [term for term in widths if re.search("head|rank|state", min(term[1].keys))]
-        sums = [_sum(a, b) for a, b in itertools.combinations(narrow, 2)]
-        products = [_product(count, each) for count in counts for each in [*widths, *sums]]
+        counts = [term for term in options if _COUNT.search(min(term.keys))]
+        widths = [term for term in options if term not in counts] + _implied_heads(values)
+        counts += [replace(term, old=term.old**2, new=term.new**2) for term in options if "merge" in min(term.keys)]
+        narrow = [term for term in widths if re.search("head|rank|state", min(term.keys))]
+        sums = [a + b for a, b in itertools.combinations(narrow, 2)]
+        products = [count * each for count in counts for each in [*widths, *sums]]
         simple = [*counts, *widths, *sums, *products]
-        multiples = [(old * n, _Reading(r.new * n, r.cost + n + n % 2, r.keys)) for old, r in simple for n in (2, 3, 4)]
+        multiples = [term.times(n, cost=n + n % 2) for term in simple for n in (2, 3, 4)]
         # Fused projections: queries, then keys and values.
-        plain = [term for term in products if len(term[1].keys) == 2]
-        fused = [_sum(a, _twice(b)) for a in plain for b in plain]
-        fused += [_twice(_sum(a, b)) for a, b in itertools.combinations(plain, 2)]
-        fused += _scan_projections(plain, counts)
+        plain = [term for term in products if len(term.keys) == 2]
+        fused = [a + b.times(2) for a in plain for b in plain]
+        fused += [(a + b).times(2) for a, b in itertools.combinations(plain, 2)]
+        # Mamba's input projection fuses the gate, the input, two states per group and one time step per head.
+        states = [term for term in plain if re.search("groups.*state|state.*groups", " ".join(term.keys))]
+        fused += [(inner + state).times(2) + heads for state in states for inner in plain for heads in counts]
         readings = defaultdict(list)
-        for old, reading in (*simple, *multiples, *fused):
-            readings[old].append(reading)
+        for reading in (*simple, *multiples, *fused):
+            readings[reading.old].append(reading)
         return readings
 
 
-Term = tuple[int, _Reading]
-
-
-def _implied_heads(values: dict[str, tuple[int, int]]) -> list[Term]:
+def _implied_heads(values: dict[str, tuple[int, int]]) -> list[_Reading]:
     options = []
     for key, (hidden, new_hidden) in values.items():
         heads = values.get(key.replace("hidden_size", "num_attention_heads")) if key.endswith("hidden_size") else None
         if heads and hidden % heads[0] == 0:
-            options.append((hidden // heads[0], _Reading(new_hidden // heads[1], 3, frozenset(["head_dim"]))))
+            options.append(_Reading(hidden // heads[0], new_hidden // heads[1], 3, frozenset(["head_dim"])))
     return options
-
-
-def _scan_projections(products: list[Term], counts: list[Term]) -> list[Term]:
-    """A Mamba layer projects at once to its gate, its input, two states a group and a step a head."""
-    states = [term for term in products if re.search("groups.*state|state.*groups", " ".join(term[1].keys))]
-    return [_sum(_twice(_sum(inner, state)), heads) for state in states for inner in products for heads in counts]
-
-
-def _twice(term: Term) -> Term:
-    old, reading = term
-    return 2 * old, _Reading(2 * reading.new, reading.cost, reading.keys)
-
-
-def _sum(first: Term, second: Term) -> Term:
-    (a, left), (b, right) = first, second
-    return a + b, _Reading(left.new + right.new, left.cost + right.cost + 1, left.keys | right.keys)
-
-
-def _product(first: Term, second: Term) -> Term:
-    (a, left), (b, right) = first, second
-    return a * b, _Reading(left.new * right.new, left.cost + right.cost - 1, left.keys | right.keys)
