@@ -1,4 +1,4 @@
-"""The transformers class that a checkpoint loads into, and where each of its tensors goes."""
+"""Find the transformers class for a checkpoint, and the parameter that each of its tensors loads into."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _AUTO_CLASSES = {
 
 
 def model_class(config: Any, trust_remote_code: bool = False) -> Any:
-    """The Auto class for ``config``, which is a transformers config or the content of config.json."""
+    """Return the Auto class for ``config``, which is a transformers config or the content of config.json."""
     read = config.get if isinstance(config, dict) else lambda key: getattr(config, key, None)
     model_type, remote = read("model_type"), read("auto_map") or {}
     offered = [auto for auto in (*_AUTO_CLASSES, "AutoModel") if auto in remote and hasattr(transformers, auto)]
@@ -40,21 +40,21 @@ def model_class(config: Any, trust_remote_code: bool = False) -> Any:
 
 
 def builtin_classes(model_type: Any) -> dict[str, str]:
-    """Auto class to model class, both by name, for the text generators that transformers has for ``model_type``."""
+    """Map Auto class names to model class names, for transformers' text generation classes of ``model_type``."""
     tables = {auto: getattr(modeling_auto, table, {}) for auto, table in _AUTO_CLASSES.items()}
     return {auto: table[model_type] for auto, table in tables.items() if str(model_type) in table}
 
 
-def meta_model(config: Any, trust_remote_code: bool = False) -> Any:
-    """The architecture with shapes but no values, which costs the same whatever its size."""
+def on_meta(config: Any, trust_remote_code: bool = False) -> Any:
+    """Build the model on the meta device, which allocates no weights, so the cost is independent of their size."""
     with torch.device("meta"):
         auto = model_class(config, trust_remote_code)
         return auto.from_config(config, trust_remote_code=trust_remote_code, attn_implementation="eager")
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Silence what transformers says about configs that are only being tried out."""
+def silenced() -> Iterator[None]:
+    """Silence transformers' logs, warnings and progress bars, for trying out configs."""
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)
@@ -79,7 +79,10 @@ def suppress_errors() -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """One line on an exception from transformers, whose validators put the substance in the cause."""
+    """Describe an exception in one line.
+
+    For transformers' validation errors, describe the cause, which has the detail.
+    """
     while "validat" in type(error).__name__.lower() and error.__cause__:
         error = error.__cause__
     text = " ".join(str(error).split())[:300]
@@ -87,7 +90,7 @@ def first_line(error: BaseException) -> str:
 
 
 def parameter_names(model: Any, tensor_names: Iterable[str]) -> dict[str, list[str]]:
-    """For each tensor, the parameters or buffers of ``model`` that it loads into: none if loading skips it.
+    """Map each tensor to the parameters or buffers of ``model`` that it loads into, or to [] if loading skips it.
 
     A tensor is not listed under the other names of a tied parameter.
     """
@@ -103,15 +106,17 @@ def parameter_names(model: Any, tensor_names: Iterable[str]) -> dict[str, list[s
 
 @dataclass(frozen=True)
 class Route:
+    """The parameters that one checkpoint tensor loads into, and how it is converted."""
+
     targets: tuple[str, ...] = ()
     converter: Any = None
-    """The transformers converter that merges, splits or transposes the tensor on its way."""
+    """The transformers converter that merges, splits or transposes the tensor while loading."""
     pattern: str | None = None
-    """Which of the converter's sources the tensor is."""
+    """The converter's source pattern that the tensor's name matches."""
 
 
 class Router:
-    """Follows a tensor's name through the conversions that ``from_pretrained`` applies."""
+    """A mapping from tensor names to parameters, through the conversions that ``from_pretrained`` applies."""
 
     def __init__(self, model: Any) -> None:
         self.state = model.state_dict(keep_vars=True)
@@ -142,7 +147,7 @@ class Router:
         return name
 
     def _present(self, names: Iterable[str]) -> tuple[str, ...]:
-        """A base model's tensors load into a model with a head, and the reverse."""
+        """Return the ``names`` that the model has, adding or removing the base model prefix as loading does."""
         found = []
         for name in names:
             spellings = (name, f"{self._prefix}.{name}", name.removeprefix(f"{self._prefix}."))

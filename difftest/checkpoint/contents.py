@@ -1,4 +1,4 @@
-"""All that can be known of a checkpoint without reading, or downloading, its weights. Imports no torch."""
+"""Read a checkpoint's small files and safetensors headers, without reading or downloading weights. Imports no torch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from difftest.checkpoint.safetensors_file import DamagedFile, TensorHeader, read
 @dataclass
 class Contents:
     folder: Path
-    """Holds the small files. The weights of a hub checkpoint may be absent from it."""
+    """The local folder with the small files. The weights of a hub checkpoint may be absent from it."""
     files: list[str]
     index: dict[str, str] = field(default_factory=dict)
     shards: dict[str, dict[str, TensorHeader]] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Contents:
         return self.json(CONFIG)
 
     def json(self, name: str) -> dict[str, Any]:
-        """Empty if the file is absent or malformed."""
+        """Return a JSON file's content, or {} if the file is absent or malformed."""
         content = self._parse(name)
         return content if isinstance(content, dict) else {}
 
@@ -55,6 +55,7 @@ class Contents:
 
 
 def read_contents(model: str, revision: str | None = None, *, tensors: bool = True) -> Contents:
+    """Read a folder or a hub checkpoint. With ``tensors=False``, skip the shard index and the headers."""
     if folder := local_folder(model):
         return _local(folder, tensors)
     from difftest.checkpoint import hub
@@ -86,9 +87,9 @@ def _read(contents: Contents, header: Callable[[str], dict[str, TensorHeader]]) 
     contents.index = weight_map(contents.folder) if INDEX in contents.files else {}
     present = [shard for shard in shard_names(contents.files, contents.index) if shard in contents.files]
     with ThreadPoolExecutor(8) as pool:
-        for shard, reading in zip(present, [pool.submit(header, shard) for shard in present], strict=True):
+        for shard, future in zip(present, [pool.submit(header, shard) for shard in present], strict=True):
             try:
-                contents.shards[shard] = reading.result()
+                contents.shards[shard] = future.result()
             except DamagedFile as damage:
                 contents.shards[shard], contents.damage[shard] = damage.tensors, damage
     return contents

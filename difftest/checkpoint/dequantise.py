@@ -1,4 +1,4 @@
-"""A float32 copy of a quantised checkpoint: the weights that an engine's kernels are meant to compute with."""
+"""Write a float32 copy of a quantised checkpoint: the weights that an engine's kernels should compute with."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from difftest.checkpoint.safetensors_file import TensorHeader
 from difftest.checkpoint.schemes import (
     Scheme,
     UnknownLayout,
-    holds_codes,
     is_cache_scale,
+    is_quantised,
     method_of,
     quantization_config,
     scheme_for,
@@ -29,7 +29,7 @@ from difftest.checkpoint.schemes import (
 from difftest.errors import CouldNotTest, stop_if_exhausted
 
 Parts = dict[str, torch.Tensor]
-"""One weight's tensors, by what follows the module's name."""
+"""One weight's tensors, by the suffix after the module's name, such as ``qweight``."""
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight columns
 _KNOWN = {"weight", "weight_packed", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_shape"}
@@ -37,10 +37,10 @@ _KNOWN |= {"weight_g_idx", "qweight", "qzeros", "scales", "scale", "g_idx"}
 
 
 def dequantised(folder: Path, out: Path) -> Path | None:
-    """``out``, or None if ``folder`` is not quantised or stores no quantised tensor."""
+    """Write the copy and return ``out``. Return None if ``folder`` is not quantised or stores no quantised tensor."""
     config, stored = read_config(folder), headers(folder)
     described = quantization_config(config)
-    coded = {weight_of(name) or name for name, header in stored.items() if holds_codes(header)}
+    coded = {weight_of(name) or name for name, header in stored.items() if is_quantised(header)}
     if described is None or not coded:
         return None
     shards: dict[str, dict[str, list[str]]] = defaultdict(dict)
@@ -63,6 +63,7 @@ def dequantised(folder: Path, out: Path) -> Path | None:
 
 
 def _grouped(stored: dict[str, TensorHeader], coded: set[str]) -> dict[str, list[str]]:
+    """Group tensor names by the weight that they belong to. KV cache scales are dropped."""
     groups = defaultdict(list)
     for name in stored:
         if not is_cache_scale(name):
@@ -75,7 +76,7 @@ def _float32(
     folder: Path, stored: dict[str, TensorHeader], weight: str, names: list[str], settings: Any, coded: bool
 ) -> torch.Tensor:
     parts = {}
-    for name in names:  # a weight's parts may lie in different shards
+    for name in names:  # a weight's parts may be in different shards
         with safe_open(folder / stored[name].file, "pt") as shard:
             parts[_role(weight, name)] = shard.get_tensor(name)
     if not coded:
@@ -83,31 +84,31 @@ def _float32(
         return tensor.float() if tensor.is_floating_point() else tensor
     try:
         scheme = scheme_for(settings if isinstance(settings, dict) else {}, [weight.removesuffix(".weight")])
-        strange = [role for role in parts if role not in _KNOWN and not role.startswith(("input_", "output_", "activ"))]
-        if scheme is None or strange:
-            raise UnknownLayout(f"{method_of(settings)} with `.{(strange or list(parts))[0]}` tensors")
+        unknown = [role for role in parts if role not in _KNOWN and not role.startswith(("input_", "output_", "activ"))]
+        if scheme is None or unknown:
+            raise UnknownLayout(f"{method_of(settings)} with `.{(unknown or list(parts))[0]}` tensors")
         return _decoded(scheme, parts, settings).contiguous()
     except UnknownLayout as layout:
         raise CouldNotTest(f"{folder}: difftest cannot dequantise {weight}. It does not know {layout}.") from layout
     except (KeyError, RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
         stop_if_exhausted(error)
         raise CouldNotTest(
-            f"{folder}: the tensors of {weight} do not fit the quantisation config. `difftest check` says how."
+            f"{folder}: the tensors of {weight} do not fit the quantisation config. Run `difftest check` for details."
         ) from error
 
 
 def _role(weight: str, name: str) -> str:
     if weight.endswith(".weight"):
         return name.removeprefix(weight.removesuffix("weight"))
-    # Stacked experts have no module of their own: gate_up_proj, gate_up_proj_scale_inv.
+    # Stacked experts are parameters, not modules: gate_up_proj, gate_up_proj_scale_inv.
     return "weight" + name.removeprefix(weight).removeprefix("_weight")
 
 
 def _decoded(scheme: Scheme, parts: Parts, settings: dict[str, Any]) -> torch.Tensor:
-    """[out, in]"""
+    """Return the float32 weight, [out, in]."""
     if scheme.layout == "gptq":
         codes, zeros = _unpacked(parts["qweight"].T, scheme.bits), _unpacked(parts["qzeros"], scheme.bits).T
-        if settings.get("checkpoint_format", "gptq") == "gptq":  # which stores each zero point less one
+        if settings.get("checkpoint_format", "gptq") == "gptq":  # this format stores each zero point minus one
             zeros = (zeros + 1) % (1 << scheme.bits)
         return _scaled(scheme, codes, parts["scales"].T, zeros, parts.get("g_idx"))
     if scheme.layout == "awq":
@@ -130,13 +131,13 @@ def _decoded(scheme: Scheme, parts: Parts, settings: dict[str, Any]) -> torch.Te
         if ceil(columns * scheme.bits / 32) != parts["weight_packed"].shape[1] or rows != len(codes):
             raise ValueError("weight_shape")
         codes = codes[:, :columns]
-    if zero_points is not None and zero_points.dtype == torch.int32:  # packed down the rows
+    if zero_points is not None and zero_points.dtype == torch.int32:  # packed along the output axis
         zero_points = _unpacked(zero_points.T, scheme.bits).T[: len(codes)] - middle
     return _scaled(scheme, codes, scales, zero_points, parts.get("weight_g_idx"))
 
 
 def _unpacked(words: torch.Tensor, bits: int) -> torch.Tensor:
-    """[rows, words] to unsigned [rows, values], the lowest bits first."""
+    """Unpack int32 [rows, words] into unsigned [rows, values], lowest bits first."""
     if 32 % bits or words.dtype != torch.int32:
         raise UnknownLayout(f"{bits}-bit values packed in {words.dtype}")
     shifts = torch.arange(0, 32, bits, dtype=torch.int32)
@@ -150,7 +151,11 @@ def _scaled(
     zeros: torch.Tensor | None = None,
     groups: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """``codes`` is [..., out, in]. ``scales`` and ``zeros`` are per block; ``groups`` is each column's block."""
+    """Return ``(codes - zeros) * scales`` as float32 [..., out, in].
+
+    ``codes`` is [..., out, in]. ``scales`` and ``zeros`` have one value per quantisation block. ``groups`` is [in], and
+    gives each column's block.
+    """
     *stacked, rows, columns = codes.shape
     high, wide = scheme.block or (1 if scales.shape[len(stacked) :][:1] == (rows,) else None, None)
     grid = (*stacked, ceil(rows / (high or rows)), ceil(columns / (wide or columns)))

@@ -1,4 +1,4 @@
-"""A checkpoint's local folder, and what its config and headers say. Imports no torch."""
+"""Find or download a checkpoint, and read its config and headers. Imports no torch."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
 def fetch(model: str, revision: str | None = None, *, layers: int | None = None) -> Path:
-    """The local folder of a folder or a hub id.
+    """Return the local folder for a path or a hub id, downloading the checkpoint if needed.
 
     With ``layers``, shards that hold only later layers may be left out, so pass the result to ``first_layers``.
     """
@@ -49,7 +49,7 @@ def fetch(model: str, revision: str | None = None, *, layers: int | None = None)
 
 
 def local_folder(model: str) -> Path | None:
-    """None if ``model`` can only be a hub id."""
+    """Return ``model`` as a resolved folder, or None if it can only be a hub id."""
     path = Path(model).expanduser()
     try:
         if model and path.is_dir():
@@ -74,7 +74,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def headers(folder: Path) -> dict[str, TensorHeader]:
-    """Every tensor whose header can be read. Reporting an absent or damaged shard is the job of ``check``."""
+    """Return every tensor header that can be read. Absent and damaged shards are left for ``check`` to report."""
     tensors: dict[str, TensorHeader] = {}
     for shard in shard_names(listing(folder), weight_map(folder)):
         try:
@@ -85,7 +85,7 @@ def headers(folder: Path) -> dict[str, TensorHeader]:
 
 
 def stored_dtype(folder: Path) -> str:
-    """``float32``, ``bfloat16`` or ``float16``."""
+    """Return ``float32``, ``bfloat16`` or ``float16``: the config's dtype, or else the one with the most elements."""
     config = read_config(folder)
     for section in (config, text_section(config), *(value for value in config.values() if isinstance(value, dict))):
         for key in ("dtype", "torch_dtype"):

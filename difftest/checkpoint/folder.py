@@ -1,4 +1,4 @@
-"""Which files of a checkpoint folder are what."""
+"""Classify and read the files in a checkpoint folder."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class LfsPointer(ValueError):
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Raises ``ValueError`` with the end of a sentence that starts with the file's name."""
+    """Read a JSON object. On failure, raise a ``ValueError`` whose text is meant to follow the file's name."""
     try:
         text = path.read_text(encoding="utf-8")
         content = json.loads(text)
@@ -43,13 +43,13 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def listing(folder: Path) -> list[str]:
-    """Relative names, down to one subfolder, without hidden ones."""
+    """Return the relative names of the files in ``folder`` and its direct subfolders, except hidden ones."""
     paths = (path.relative_to(folder) for path in [*folder.glob("*"), *folder.glob("*/*")] if path.is_file())
     return sorted(path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts))
 
 
 def weight_map(folder: Path) -> dict[str, str]:
-    """Tensor name to shard. Empty if there is no usable index."""
+    """Return the index's map from tensor name to shard, or {} if there is no usable index."""
     try:
         shards = read_json(folder / INDEX).get("weight_map")
     except ValueError:
@@ -60,7 +60,7 @@ def weight_map(folder: Path) -> dict[str, str]:
 
 
 def shard_names(names: Collection[str], index: dict[str, str]) -> list[str]:
-    """The safetensors files that make up the model, in transformers' order of preference. Some may be absent."""
+    """Return the model's safetensors files, chosen in transformers' order of preference. Some may be absent."""
     if SINGLE in names and SINGLE not in index.values():
         return [SINGLE]
     if index:
@@ -74,7 +74,7 @@ def pickle_names(names: Collection[str]) -> list[str]:
 
 
 def side_files(names: Collection[str]) -> list[str]:
-    """Configs, tokenizer, templates, processor and remote code: all that loading reads besides the weights."""
+    """Return the files that loading reads besides weights: configs, tokenizer, templates, processor and remote code."""
     return [
         name
         for name in names

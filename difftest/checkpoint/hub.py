@@ -25,7 +25,7 @@ _SMALL_FILE = 100_000
 
 
 class Unreachable(CouldNotTest):
-    """The hub gave no usable answer, so a cached copy may stand in."""
+    """The hub gave no usable answer, so the caller may fall back to a cached copy."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Repository:
         return list(self.sizes)
 
     def header(self, file: str) -> dict[str, TensorHeader]:
-        """Read with a range request, so that its cost does not depend on the file's size."""
+        """Read a shard's header with a range request, so that the cost does not depend on the file's size."""
         size = self.sizes[file]
         if size is not None and size < _SMALL_FILE:  # such as a Git LFS pointer that was committed as text
             return read_header(self.download([file]) / file, file)
-        with _explained(self.name, self.revision):
+        with _hub_errors(self.name, self.revision):
             try:
                 found = huggingface_hub.parse_safetensors_file_metadata(self.name, file, revision=self.revision).tensors
             except errors.SafetensorsParsingError:
@@ -57,9 +57,9 @@ class Repository:
         return tensors
 
     def download(self, files: list[str]) -> Path:
-        """Only the weights are worth a progress bar."""
+        """Download ``files`` and return the snapshot folder. Show progress bars only for uncached weights."""
         quiet = not any(file.endswith((".safetensors", ".bin")) and not self._has(file) for file in files)
-        with _explained(self.name, self.revision), _bars_hidden(quiet):
+        with _hub_errors(self.name, self.revision), _bars_hidden(quiet):
             return Path(huggingface_hub.snapshot_download(self.name, revision=self.revision, allow_patterns=files))
 
     def _has(self, file: str) -> bool:
@@ -73,30 +73,32 @@ def repository(model: str, revision: str | None) -> Repository:
         raise BadUsage(f'"{model}" is neither a checkpoint folder nor a hub id such as "owner/name".') from error
     if huggingface_hub.constants.HF_HUB_OFFLINE:
         raise Unreachable(f'"{model}" is not a folder, is not fully in the hub cache, and HF_HUB_OFFLINE is set.')
-    with _explained(model, revision):
+    with _hub_errors(model, revision):
         info = huggingface_hub.model_info(model, revision=revision, timeout=30, files_metadata=True)
     return Repository(model, revision, {file.rfilename: file.size for file in info.siblings or []})
 
 
 def cached(model: str, revision: str | None) -> Path | None:
+    """Return the model's snapshot folder in the hub cache, which may be incomplete, or None."""
     config = huggingface_hub.try_to_load_from_cache(model, CONFIG, revision=revision)
     return Path(config).parent if isinstance(config, str) else None
 
 
 @contextmanager
-def _bars_hidden(redact: bool) -> Iterator[None]:
-    redact = redact and not are_progress_bars_disabled()
-    if redact:
+def _bars_hidden(hide: bool) -> Iterator[None]:
+    hide = hide and not are_progress_bars_disabled()
+    if hide:
         disable_progress_bars()
     try:
         yield
     finally:
-        if redact:
+        if hide:
             enable_progress_bars()
 
 
 @contextmanager
-def _explained(model: str, revision: str | None) -> Iterator[None]:
+def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
+    """Turn huggingface_hub's exceptions into messages for the user."""
     try:
         yield
     except DifftestError:

@@ -1,4 +1,4 @@
-"""Config keys by their dotted names. Imports no torch."""
+"""Read and set config values by dotted key, such as ``text_config.head_dim``. Imports no torch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _NOT_A_SIZE = re.compile(r"(^|_)(token|tokens)_(id|ids|index)$|^(id2label|label2
 
 
 def leaves(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every value that is not itself a filled mapping, under its dotted key."""
+    """Yield the dotted key and the value of every entry that is not a non-empty dict."""
     for key, value in config.items():
         if isinstance(value, dict) and value:
             yield from leaves(value, f"{prefix}{key}.")
@@ -21,20 +21,20 @@ def leaves(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 
 
 def keys_with_value(config: dict[str, Any], value: int) -> list[str]:
-    """The keys that a size of ``value`` could come from, in the config's order. Token ids are never sizes."""
+    """Return the keys that a size of ``value`` could come from, in config order. Token ids and labels are skipped."""
     return [
         key for key, found in leaves(config) if type(found) is int and found == value and not _NOT_A_SIZE.search(key)
     ]
 
 
 def with_value(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    """A copy of ``config`` in which the dotted ``key`` is set."""
+    """Return a copy of ``config`` in which the dotted ``key`` is set."""
     head, _, rest = key.partition(".")
     return {**config, head: with_value(config.get(head) or {}, rest, value) if rest else value}
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """``changes`` win, at every depth."""
+    """Merge ``changes`` into a copy of ``base``, recursively. ``changes`` take precedence."""
     result = dict(base)
     for key, value in changes.items():
         nested = isinstance(value, dict) and isinstance(base.get(key), dict)

@@ -1,4 +1,4 @@
-"""The text model's layers, as a config and tensor names describe them."""
+"""Find the text model's layers in a config and in tensor names, and cut a config to fewer layers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _NOT_PER_LAYER = re.compile(
 
 
 def text_path(config: dict[str, Any]) -> tuple[str, ...]:
-    """The keys that lead to the text model's own settings."""
+    """Return the keys that lead to the text model's section of ``config``, or () if that is the top level."""
     for key in TEXT_SECTIONS:
         if isinstance(config.get(key), dict):
             return (key, *text_path(config[key]))
@@ -51,13 +51,13 @@ def layer_count(config: dict[str, Any]) -> int | None:
 
 
 def numbered(name: str) -> tuple[str, int] | None:
-    """``model.layers.3.mlp.up_proj.weight`` gives ``("model.layers", 3)``."""
+    """Split a name at its first index: ``model.layers.3.mlp.up_proj.weight`` gives ``("model.layers", 3)``."""
     match = _NUMBERED.match(name)
     return (match[1], int(match[2])) if match else None
 
 
 def text_stack(names: Iterable[str]) -> str | None:
-    """The prefix, such as ``model.layers``, under which the text layers are numbered."""
+    """Return the prefix, such as ``model.layers``, under which the text layers are numbered."""
     indices: dict[str, set[int]] = defaultdict(set)
     tensors: Counter[str] = Counter()
     for name in names:
@@ -68,21 +68,21 @@ def text_stack(names: Iterable[str]) -> str | None:
 
 
 def text_layers(names: Iterable[str]) -> dict[str, int]:
-    """The layer of each tensor that belongs to a text layer."""
+    """Map each tensor in a text layer to that layer's index."""
     places = {name: numbered(name) for name in names}
     stack = text_stack(places)
     return {name: place[1] for name, place in places.items() if place and place[0] == stack}
 
 
 def in_first_layers(names: Iterable[str], layers: int) -> list[str]:
-    """The tensors that a model cut to its first ``layers`` text layers still has."""
+    """Return the tensors that remain when a model is cut to its first ``layers`` text layers."""
     names = list(names)
     layer = text_layers(names)
     return [name for name in names if layer.get(name, 0) < layers and not DRAFT.search(name)]
 
 
 def per_layer_values(section: dict[str, Any], count: int) -> dict[str, Sequence[Any]]:
-    """For each setting that a list, a pattern or a threshold spreads over the layers, its value in every layer."""
+    """Return the value in every layer of each setting given as a per-layer list, a pattern or a list of indices."""
     values: dict[str, Sequence[Any]] = {}
     for key, value in section.items():
         if _is_per_layer(key, value, count):
@@ -95,7 +95,7 @@ def per_layer_values(section: dict[str, Any], count: int) -> dict[str, Sequence[
 
 
 def keep_layers(config: dict[str, Any], kept: Sequence[int], count: int) -> dict[str, Any]:
-    """A copy of ``config`` for a model made of the text layers ``kept``, out of ``count``."""
+    """Return a copy of ``config`` for a model with only the text layers ``kept``, out of ``count``."""
     config = copy.deepcopy(config)
     section = text_section(config)
     # Some multimodal configs repeat the text settings at their top level.
@@ -110,6 +110,7 @@ def keep_layers(config: dict[str, Any], kept: Sequence[int], count: int) -> dict
 
 
 def _keep(section: dict[str, Any], kept: list[int], count: int) -> None:
+    """Rewrite the per-layer settings of ``section`` in place."""
     first = _first_index(section, count)
     drafts = sum(value for key, value in section.items() if DRAFT_COUNT.search(key) and type(value) is int)
     for key, value in section.items():
@@ -119,7 +120,7 @@ def _keep(section: dict[str, Any], kept: list[int], count: int) -> None:
         elif _is_index_list(key, value):
             section[key] = [kept.index(index - first) + first for index in value if index - first in kept]
         elif key == "per_layer_config" and isinstance(value, dict):
-            section[key] = {str(kept.index(int(index))): own for index, own in value.items() if int(index) in kept}
+            section[key] = {str(kept.index(int(index))): entry for index, entry in value.items() if int(index) in kept}
         elif isinstance(value, dict) and _is_nested(key):
             _keep(value, kept, count)
         elif type(value) is int:
@@ -127,6 +128,7 @@ def _keep(section: dict[str, Any], kept: list[int], count: int) -> None:
 
 
 def _recount(key: str, value: int, kept: list[int], count: int) -> int:
+    """Return the new value of an integer setting that counts or indexes layers."""
     if DRAFT_COUNT.search(key):
         return 0
     if _THRESHOLD.search(key):
@@ -158,6 +160,6 @@ def _is_index_list(key: str, value: Any) -> bool:
 
 
 def _first_index(section: dict[str, Any], count: int) -> int:
-    """1 where a section's lists of layers count from one, which shows when together they hold 1 to ``count``."""
+    """Return 1 if the section's layer indices are one-based, which shows as covering 1 to ``count``, and else 0."""
     listed = {index for key, value in section.items() if _is_index_list(key, value) for index in value}
     return int(listed == set(range(1, count + 1)))

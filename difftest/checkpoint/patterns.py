@@ -1,4 +1,4 @@
-"""Tensor names with their layer and expert numbers taken out. Imports no torch."""
+"""Tensor name patterns, in which ``*`` replaces layer and expert numbers. Imports no torch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def pattern(name: str) -> str:
-    """``model.layers.3.mlp.up_proj.weight`` gives ``model.layers.*.mlp.up_proj.weight``."""
+    """Return a name's pattern: ``model.layers.3.mlp.up_proj.weight`` gives ``model.layers.*.mlp.up_proj.weight``."""
     return _NUMBER.sub("*", name)
 
 
@@ -19,13 +19,14 @@ def numbers(name: str) -> list[int]:
 
 
 def filled(starred: str, values: Iterable[int | str]) -> str:
+    """Replace each ``*`` of a pattern with the next of ``values``."""
     for value in values:
         starred = starred.replace("*", str(value), 1)
     return starred
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Layer 2 before layer 10."""
+    """Sort names with their numbers compared numerically, so that layer 2 comes before layer 10."""
     return sorted(names, key=lambda name: _NUMBER.sub(lambda number: number[0].zfill(9), name))
 
 

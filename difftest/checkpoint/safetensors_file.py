@@ -1,7 +1,7 @@
-"""The layout of a safetensors file, read and copied without torch.
+"""Read safetensors headers and copy tensors, without torch.
 
-The safetensors library opens only whole, sound files. Here a damaged file must be described, and a header may come
-from the hub without its data.
+The safetensors library opens only complete, valid files. difftest has to describe damaged files too, and a header may
+come from the hub without its data.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from difftest.errors import stop_if_exhausted
 from difftest.findings import Code
 
 LENGTH = struct.Struct("<Q")
-LARGEST_HEADER = 100_000_000  # the format's own limit
+LARGEST_HEADER = 100_000_000  # the limit that the format sets
 LFS_POINTER = b"version https://git-lfs"
 _CHUNK = 1 << 24
 
@@ -27,7 +27,7 @@ _CHUNK = 1 << 24
 class TensorHeader:
     shape: tuple[int, ...]
     dtype: str
-    """As safetensors spells it: ``BF16``, ``F8_E4M3``, ``I32``."""
+    """The safetensors name of the dtype: ``BF16``, ``F8_E4M3``, ``I32``."""
     file: str
     """The shard's name inside the checkpoint."""
 
@@ -37,7 +37,7 @@ class TensorHeader:
 
 
 class DamagedFile(Exception):
-    """Its text completes a sentence that starts with the file's name."""
+    """A shard that cannot be loaded. The text is meant to follow the file's name."""
 
     def __init__(self, code: Code, problem: str, tensors: dict[str, TensorHeader] | None = None) -> None:
         super().__init__(problem)
@@ -62,13 +62,16 @@ def read_header(path: Path, name: str | None = None) -> dict[str, TensorHeader]:
 
 
 def offsets(path: Path) -> dict[str, int]:
-    """Where in the file each tensor's bytes start."""
+    """Return the file offset at which each tensor's bytes start."""
     entries, start = _entries(path)
     return {name: start + entry["data_offsets"][0] for name, entry in entries.items()}
 
 
 def copy_tensors(source: Path, shapes: Mapping[str, tuple[int, ...]], target: Path) -> None:
-    """Write a file with only the tensors in ``shapes``, in constant memory. A smaller matrix is the top left corner."""
+    """Write a file with only the tensors in ``shapes``, in constant memory.
+
+    If a matrix's shape in ``shapes`` is smaller than the stored one, its first rows and columns are copied.
+    """
     entries, start = _entries(source)
     # The source's order keeps every tensor aligned to its dtype.
     kept = sorted(shapes, key=lambda name: entries[name]["data_offsets"])
@@ -89,7 +92,7 @@ def copy_tensors(source: Path, shapes: Mapping[str, tuple[int, ...]], target: Pa
 
 
 def _runs(entry: dict[str, Any], shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
-    """The offset and length of each stretch of bytes to copy."""
+    """Yield the offset and length of each byte range to copy."""
     first, last = entry["data_offsets"]
     if tuple(entry["shape"]) == shape:
         return ((offset, min(_CHUNK, last - offset)) for offset in range(first, last, _CHUNK))
@@ -99,7 +102,7 @@ def _runs(entry: dict[str, Any], shape: tuple[int, ...]) -> Iterator[tuple[int, 
 
 
 def _entries(path: Path) -> tuple[dict[str, Any], int]:
-    """Each tensor's entry, and the offset at which the data starts."""
+    """Return each tensor's header entry, and the offset at which the data starts."""
     with path.open("rb") as file:
         lead = file.read(len(LFS_POINTER))
         if lead == LFS_POINTER:

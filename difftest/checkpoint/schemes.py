@@ -1,4 +1,4 @@
-"""What a quantisation config promises, and how its format names tensors. Imports no torch."""
+"""Parse quantisation configs, and recognise the tensor names of quantised formats. Imports no torch."""
 
 from __future__ import annotations
 
@@ -27,25 +27,28 @@ _EXEMPTIONS = ("ignore", "ignored_layers", "modules_to_not_convert")
 
 
 class UnknownLayout(Exception):
-    """Its text names the layout."""
+    """A quantised layout that difftest does not support. The text names the layout."""
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """How one weight, [out, in], is stored."""
+    """The quantised storage format of one [out, in] weight."""
 
     layout: Literal["packed", "plain", "gptq", "awq"]
     bits: int
     key: str = ""
-    """Where the settings are, below the quantisation config."""
+    """The dotted prefix of the scheme's settings, relative to the quantisation config."""
     floating: bool = False
     symmetric: bool = True
     block: tuple[int | None, int | None] | None = None
-    """The rows and columns that share a scale, None meaning all. With no block, one scale in all or one a row."""
+    """The numbers of rows and columns that share a scale, where None means all.
+
+    If ``block`` itself is None, the scales are per tensor or per row.
+    """
 
 
 def quantization_config(config: dict[str, Any]) -> tuple[str, Any] | None:
-    """The dotted key under which ``config`` describes its quantisation, and that description."""
+    """Return the dotted key and the value of the quantisation config, or None if there is none."""
     for key in ("quantization_config", "compression_config"):
         if config.get(key) is not None:
             return key, config[key]
@@ -63,14 +66,14 @@ def method_of(settings: Any) -> str | None:
     return "modelopt" if "quant_algo" in settings else None
 
 
-def has_own_layout(config: dict[str, Any]) -> bool:
-    """The checkpoint uses an established method whose tensors difftest cannot vouch for."""
+def has_unchecked_layout(config: dict[str, Any]) -> bool:
+    """Return whether the checkpoint uses an established method whose layout difftest cannot check."""
     found = quantization_config(config)
     return found is not None and method_of(found[1]) in ESTABLISHED
 
 
 def weight_of(name: str) -> str | None:
-    """The float tensor that a packed weight, a scale or a zero point stands in for or belongs to."""
+    """Return the name of the float weight that a packed weight, a scale or a zero point belongs to."""
     if match := _SIDE.fullmatch(name):
         return f"{match['module']}.weight"
     if match := _STACKED_SIDE.fullmatch(name):
@@ -82,13 +85,13 @@ def is_cache_scale(name: str) -> bool:
     return bool(re.search(r"\.(k|v|q|kv|prob)_(scale|zero_point)$", name))
 
 
-def holds_codes(header: TensorHeader) -> bool:
-    """A matrix of narrow integers or floats, which means nothing without its scales."""
+def is_quantised(header: TensorHeader) -> bool:
+    """Return whether a tensor is a matrix of quantised values, which need their scales to be interpreted."""
     return len(header.shape) >= 2 and header.dtype.startswith(("I8", "U8", "I16", "I32", "U32", "F8", "F6", "F4"))
 
 
 def is_exempt(settings: dict[str, Any], spellings: Sequence[str]) -> bool:
-    """Whether the config leaves a module in floats, under any of the names that it goes by."""
+    """Return whether the config leaves a module unquantised. ``spellings`` are the module's alternative names."""
     entries = [entry for key in _EXEMPTIONS for entry in settings.get(key) or ()]
     if method_of(settings) == "compressed-tensors":
         return any(_matches(entry, spellings) for entry in entries)
@@ -96,7 +99,7 @@ def is_exempt(settings: dict[str, Any], spellings: Sequence[str]) -> bool:
 
 
 def scheme_for(settings: dict[str, Any], spellings: Sequence[str]) -> Scheme | None:
-    """The scheme of a linear module, exemptions aside. None if the config quantises no such weight."""
+    """Return a linear module's scheme, ignoring exemptions, or None if the config does not quantise the module."""
     method = method_of(settings)
     if method == "compressed-tensors":
         return _compressed(settings, spellings)

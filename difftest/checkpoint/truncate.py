@@ -1,4 +1,4 @@
-"""A checkpoint with only its first text layers. Imports no torch."""
+"""Cut a checkpoint to its first text layers. Imports no torch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from difftest.errors import BadUsage, CouldNotTest
 
 
 def first_layers(folder: Path, layers: int, out: Path) -> Path:
-    """``out``, filled with links into ``folder``; or ``folder`` itself if it has no more than ``layers`` layers."""
+    """Write the cut checkpoint to ``out``, linking unchanged files, and return ``out``.
+
+    If ``folder`` has no more than ``layers`` layers, return ``folder`` and write nothing.
+    """
     if layers < 1:
         raise BadUsage(f"layers must be 1 or more, not {layers}.")
     config, index = read_config(folder), weight_map(folder)
@@ -35,11 +38,11 @@ def first_layers(folder: Path, layers: int, out: Path) -> Path:
         out.mkdir(parents=True, exist_ok=True)
         for name in side_files(listing(folder)):
             if name != CONFIG:
-                _vacated(out / name).symlink_to((folder / name).resolve())
+                _unlinked(out / name).symlink_to((folder / name).resolve())
         size = sum(_write_shard(folder / shard, kept, narrower, out / shard) for shard in sorted(set(kept.values())))
         if index:
-            write_json(_vacated(out / INDEX), {"metadata": {"total_size": size}, "weight_map": kept})
-        write_json(_vacated(out / CONFIG), keep_layers(config, range(layers), count))
+            write_json(_unlinked(out / INDEX), {"metadata": {"total_size": size}, "weight_map": kept})
+        write_json(_unlinked(out / CONFIG), keep_layers(config, range(layers), count))
     except OSError as error:
         raise CouldNotTest(f"Cannot write the first {layers} layers to {out}: {error.strerror}.") from error
     return out
@@ -51,25 +54,28 @@ def _write_shard(source: Path, kept: dict[str, str], narrower: dict[int, int], t
     try:
         stored = {name: header.shape for name, header in read_header(source).items()}
     except DamagedFile:
-        stored = {}  # linked as it is, for the same reason
+        stored = {}  # linked unchanged, so that check reports the damage
     shapes = {name: _cut(name, shape, narrower) for name, shape in stored.items() if name in kept}
     if shapes == stored:
-        _vacated(target).symlink_to(source.resolve())
+        _unlinked(target).symlink_to(source.resolve())
     else:
-        copy_tensors(source, shapes, _vacated(target))
+        copy_tensors(source, shapes, _unlinked(target))
     return target.stat().st_size
 
 
 def _cut(name: str, shape: tuple[int, ...], narrower: dict[int, int]) -> tuple[int, ...]:
-    """Per-layer embeddings, and the projection to them, hold every layer's share side by side."""
+    """Return a tensor's new shape. Per-layer embeddings and their projection concatenate one slice for each layer."""
     if "per_layer" not in name or len(shape) != 2 or numbered(name):
         return shape
     rows, columns = shape
     return (rows, narrower.get(columns, columns)) if "embed" in name else (narrower.get(rows, rows), columns)
 
 
-def _vacated(path: Path) -> Path:
-    """Writing through a link left by an earlier call would change the original checkpoint."""
+def _unlinked(path: Path) -> Path:
+    """Unlink ``path`` and return it.
+
+    Writing through a link from an earlier call would change the original checkpoint.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     return path

@@ -22,7 +22,7 @@ def _built(tmp_path_factory):
 
 @pytest.fixture
 def make(_built, tmp_path):
-    """A tiny checkpoint that the test may edit."""
+    """Return a factory for tiny checkpoints that the test may edit."""
 
     def copy(model_type, **config):
         return shutil.copytree(_built(model_type, config), tmp_path / f"{model_type}-{len(list(tmp_path.iterdir()))}")

@@ -43,7 +43,7 @@ def test_a_damaged_file_is_one_error(make, file, damage, code):
     assert (finding.code, finding.file, finding.severity) == (code, file, "error")
 
 
-def test_the_index_is_held_against_the_shards(make):
+def test_the_index_is_compared_with_the_shards(make):
     folder = make("llama")
     shard(folder, lambda name: 1 + (".1." in name))
     assert_clean(folder)
@@ -61,7 +61,7 @@ def test_an_index_cannot_point_outside_the_folder(make):
     assert only_finding(folder).code == "invalid-index"
 
 
-def test_a_refused_setting_is_named(make):
+def test_a_rejected_setting_is_named(make):
     folder = make("llama")
     with edited(folder) as config:
         config["hidden_act"] = "swoosh"
@@ -150,7 +150,7 @@ def test_changes_from_the_original_are_listed(make):
     ]
 
 
-def test_nonsense_in_any_small_file_is_never_an_exception_or_a_silent_pass(make):
+def test_a_bad_value_in_any_small_file_is_never_an_exception_or_a_silent_pass(make):
     folder, choose = make("llama"), random.Random(0).choice
     for _ in range(40):
         path = folder / choose(["config.json", "config.json", "tokenizer_config.json", "generation_config.json"])
@@ -170,7 +170,7 @@ def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
-def test_the_command_exits_by_what_it_found(make, tmp_path):
+def test_the_exit_code_follows_the_findings(make, tmp_path):
     folder = make("llama")
     with edited(folder, "tokenizer_config.json") as settings:
         settings["tokenizer_class"] = "\x1b[31m[bold]"

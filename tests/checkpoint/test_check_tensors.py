@@ -62,7 +62,7 @@ def test_two_wrong_keys_are_both_found(make):
     assert {finding.key for finding in check(str(folder)).findings} == {"intermediate_size", "num_key_value_heads"}
 
 
-def test_four_faults_come_in_one_run(make):
+def test_four_faults_are_reported_in_one_run(make):
     folder = make("qwen3_5")
     drop(folder, "visual")
     rename(folder, r"^model\.language_model\.", "model.")
@@ -96,7 +96,7 @@ def test_four_faults_come_in_one_run(make):
         ("qwen3_5", r"^model\.language_model\.", "text."),
     ],
 )
-def test_the_printed_rename_mends_the_checkpoint(make, model_type, pattern, replacement):
+def test_the_printed_rename_fixes_the_checkpoint(make, model_type, pattern, replacement):
     folder = make(model_type)
     rename(folder, pattern, replacement)
     finding = only_finding(folder)
@@ -137,7 +137,7 @@ def test_a_missing_tensor_is_named(make, model_type, name, location, layer):
     assert name in finding.message
 
 
-def test_a_text_only_upload_is_sound_only_for_text(make):
+def test_a_text_only_upload_is_valid_only_for_text(make):
     folder = make("llava")
     drop(folder, "vision_tower|projector")
     (folder / "processor_config.json").unlink()
@@ -166,7 +166,7 @@ def test_a_tensor_with_no_parameter_is_an_error(make):
     assert "model.layers.{0-1}.self_attn.q_norm.weight" in finding.message
 
 
-def test_harmless_extras_raise_no_alarm(make):
+def test_harmless_extras_give_no_finding(make):
     folder = make("llama", tie_word_embeddings=True, num_nextn_predict_layers=1)
     with tensors_of(folder) as tensors:
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()

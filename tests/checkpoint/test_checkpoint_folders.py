@@ -22,13 +22,13 @@ def test_the_drivers_modules_import_no_torch():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-def test_only_one_copy_of_the_weights_is_wanted():
+def test_only_one_copy_of_the_weights_is_selected():
     names = ["config.json", "consolidated.safetensors", "model.safetensors", "onnx/config.json", "tf_model.h5", "a.py"]
     assert shard_names(names, {}) == ["model.safetensors"]
     assert side_files(names) == ["config.json", "a.py"]
 
 
-def test_offline_the_cached_copy_serves_if_it_is_whole(make, tmp_path, monkeypatch):
+def test_offline_the_cached_copy_is_used_if_it_is_complete(make, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     repository = tmp_path / "hub/models--someone--model"
@@ -45,12 +45,12 @@ def test_offline_the_cached_copy_serves_if_it_is_whole(make, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("model", ["./absent", "a/b/c", __file__, ""])
-def test_what_is_no_checkpoint_is_bad_usage(model):
+def test_a_name_that_is_not_a_checkpoint_is_bad_usage(model):
     with pytest.raises(BadUsage):
         fetch(model, None)
 
 
-def test_the_dtype_is_the_configs_or_else_the_headers(make):
+def test_the_dtype_comes_from_the_config_or_else_the_headers(make):
     folder = make("llama", dtype="float16")
     with edited(folder) as config:
         config["text_config"] = {"torch_dtype": "bfloat16"}
@@ -64,7 +64,7 @@ def test_the_dtype_is_the_configs_or_else_the_headers(make):
 @pytest.mark.parametrize("model_type", ["gemma3_text", "deepseek_v3", "gpt2", "qwen3_5"])
 def test_the_first_layers_keep_their_weights(make, tmp_path, model_type):
     folder = make(model_type)
-    whole = load(folder).state_dict()
+    full = load(folder).state_dict()
     with tensors_of(folder) as tensors:
         tensors["mtp.fc.weight"] = torch.ones(2)
     shard(folder, lambda name: 1 + ("embed" in name or "wte" in name))
@@ -72,17 +72,17 @@ def test_the_first_layers_keep_their_weights(make, tmp_path, model_type):
     assert_clean(cut)
     model = load(cut)
     assert model.config.get_text_config().num_hidden_layers == 1
-    assert all(torch.equal(tensor, whole[name]) for name, tensor in model.state_dict().items())
+    assert all(torch.equal(tensor, full[name]) for name, tensor in model.state_dict().items())
     assert [(cut / f"model-0000{number}.safetensors").is_symlink() for number in (1, 2)] == [False, True]
     assert first_layers(folder, 99, tmp_path / "all") == folder
 
 
 def test_per_layer_embeddings_are_cut_too(make, tmp_path):
     folder = make("gemma4_text")
-    whole, cut = load(folder).model, load(first_layers(folder, 2, tmp_path / "cut")).model
+    full, cut = load(folder).model, load(first_layers(folder, 2, tmp_path / "cut")).model
     width = cut.embed_tokens_per_layer.weight.shape[1]
-    assert torch.equal(cut.embed_tokens_per_layer.weight, whole.embed_tokens_per_layer.weight[:, :width])
-    assert torch.equal(cut.per_layer_model_projection.weight, whole.per_layer_model_projection.weight[:width])
+    assert torch.equal(cut.embed_tokens_per_layer.weight, full.embed_tokens_per_layer.weight[:, :width])
+    assert torch.equal(cut.per_layer_model_projection.weight, full.per_layer_model_projection.weight[:width])
 
 
 def test_every_way_of_numbering_layers_is_cut():

@@ -1,4 +1,4 @@
-"""Want of memory or disk is nobody's bad usage, no fault of the checkpoint, and no reason to pass it."""
+"""Running out of memory or disk gives "could not test": never bad usage, a finding or a pass."""
 
 import errno
 import os
@@ -62,9 +62,9 @@ def test_building_a_tiny_model(tmp_path, monkeypatch, fail):
 @pytest.mark.parametrize(
     ("where", "fail"),
     [
-        ("difftest.checkpoint.fit.blueprint.meta_model", no_memory),
-        ("difftest.checkpoint.fit.blueprint.meta_model", no_memory_for_torch),
-        ("difftest.checkpoint.fit.blueprint.meta_model", no_memory_wrapped),
+        ("difftest.checkpoint.matching.meta_model.on_meta", no_memory),
+        ("difftest.checkpoint.matching.meta_model.on_meta", no_memory_for_torch),
+        ("difftest.checkpoint.matching.meta_model.on_meta", no_memory_wrapped),
         ("difftest.checkpoint.check.template.templates", no_memory),
         ("difftest.checkpoint.safetensors_file._entries", no_memory_to_read),
         ("transformers.core_model_loading.revert_weight_conversion", no_memory),
@@ -72,7 +72,7 @@ def test_building_a_tiny_model(tmp_path, monkeypatch, fail):
         ("pathlib.Path.read_text", no_memory_to_read),
     ],
 )
-def test_checking_a_sound_checkpoint(make, monkeypatch, where, fail):
+def test_checking_a_valid_checkpoint(make, monkeypatch, where, fail):
     folder = make("llama")
     assert check(str(folder)).exit_code == 0
     owner, _, name = where.rpartition(".")
@@ -92,7 +92,7 @@ def test_looking_for_the_setting_at_fault(make, monkeypatch):
     folder = make("llama")
     with edited(folder, "config.json") as config:
         config["intermediate_size"] *= 2
-    monkeypatch.setattr("difftest.checkpoint.fit.explain.compare", no_memory)
+    monkeypatch.setattr("difftest.checkpoint.matching.explain.compare", no_memory)
     with pytest.raises(CouldNotTest, match=OUT_OF):
         check(str(folder))
 
@@ -100,12 +100,12 @@ def test_looking_for_the_setting_at_fault(make, monkeypatch):
 @pytest.mark.parametrize(
     ("where", "fail"),
     [
-        ("original.draw", no_memory),
-        ("original.Original.shapes_under", no_memory),
-        ("likeness.save_file", no_disk_for_safetensors),
+        ("original.build_meta_model", no_memory),
+        ("original.Original.model_for", no_memory),
+        ("from_checkpoint.save_file", no_disk_for_safetensors),
     ],
 )
-def test_shrinking_leaves_nothing_in_the_way_of_the_next_try(make, tmp_path, monkeypatch, where, fail):
+def test_a_failed_shrink_can_be_retried(make, tmp_path, monkeypatch, where, fail):
     folder, out = make("llama"), tmp_path / "small"
     (folder / "templates").mkdir()
     (folder / "templates/tools.jinja").write_text("{{ messages }}")
@@ -122,7 +122,7 @@ def test_a_download_onto_a_full_disk_does_not_blame_the_hub(monkeypatch):
         fetch("owner/model")
 
 
-def test_the_command_says_so_wherever_it_happens(tmp_path, monkeypatch, capsys):
+def test_the_command_reports_exhaustion_that_no_handler_caught(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("difftest.checkpoint.contents.listing", no_memory)
     monkeypatch.setattr(sys, "argv", ["difftest", "check", str(tmp_path)])
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
@@ -132,7 +132,7 @@ def test_the_command_says_so_wherever_it_happens(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().err == "Out of memory or disk: MemoryError. Free some, and run it again.\n"
 
 
-def test_other_errors_are_left_alone():
+def test_other_errors_are_not_exhaustion():
     circular = ValueError("hidden_size must be a multiple of the heads")
     circular.__cause__ = circular
     others = (circular, BadUsage('unknown key "out of memory"'), OSError(errno.EACCES, "Denied", "out of memory"))

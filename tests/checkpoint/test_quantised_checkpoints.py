@@ -14,7 +14,7 @@ GROUP = 32
 
 
 def _affine(weight, bits=4):
-    """Codes, zero points and scales over shuffled columns' groups, and the weight that they stand for."""
+    """Return random codes [out, in], zero points and scales [out, groups], and a shuffled group index [in]."""
     rows, columns = weight.shape
     generator = torch.Generator().manual_seed(rows + columns)
     codes = torch.randint(0, 2**bits, (rows, columns), generator=generator)
@@ -72,30 +72,30 @@ FORMATS = {
 
 
 def encode(folder, encoder):
-    meant = {}
+    expected = {}
     with tensors_of(folder) as tensors:
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
-            parts, meant[name] = encoder(tensors.pop(name))
+            parts, expected[name] = encoder(tensors.pop(name))
             tensors |= {name.removesuffix("weight") + role: part for role, part in parts.items()}
     with edited(folder) as config:
         config["quantization_config"] = FORMATS[encoder]
-    return meant
+    return expected
 
 
 @pytest.mark.parametrize("encoder", FORMATS)
 def test_each_format_checks_clean_and_dequantises_exactly(make, tmp_path, encoder):
     folder = make("llama")
-    meant = encode(folder, encoder)
+    expected = encode(folder, encoder)
     shard(folder, lambda name: 1 + ("scale" in name))
     assert_clean(folder)
     plain = dequantised(folder, tmp_path / "plain")
     assert "quantization_config" not in read_config(plain)
     loaded = load(plain).state_dict()
-    assert all(torch.equal(loaded[name], weight) for name, weight in meant.items())
+    assert all(torch.equal(loaded[name], weight) for name, weight in expected.items())
 
 
 @pytest.mark.parametrize(("quantise", "error"), [(w4a16, 0.12), (fp8, 0.04)])
-def test_quantised_experts_come_back_close_to_the_original(make, tmp_path, quantise, error):
+def test_quantised_experts_dequantise_close_to_the_original(make, tmp_path, quantise, error):
     original = make("mixtral")
     folder = quantise(original, tmp_path / "quantised")
     assert_clean(folder)

@@ -39,13 +39,13 @@ def test_an_image_goes_through_the_processor_and_changes_the_answer(make, model_
     assert not torch.allclose(*answers, atol=1e-3)
 
 
-def test_a_build_is_repeatable_and_hides_no_fault(make, tmp_path):
+def test_a_build_is_repeatable_and_has_no_constant_parameter(make, tmp_path):
     build("qwen2", {}, tmp_path / "again")
     assert (make("qwen2") / "model.safetensors").read_bytes() == (tmp_path / "again/model.safetensors").read_bytes()
     assert all(parameter.std() > 0.03 for parameter in load(tmp_path / "again").parameters())
 
 
-def test_every_kind_of_layer_is_there_with_sizes_that_engines_take(make):
+def test_every_kind_of_layer_is_present_with_sizes_that_engines_accept(make):
     gemma, deepseek = read_config(make("gemma3_text")), read_config(make("deepseek_v3"))
     assert (set(gemma["layer_types"]), gemma["sliding_window"], gemma["head_dim"]) == ({FULL, SLIDING}, 16, 64)
     assert 0 < deepseek["first_k_dense_replace"] < deepseek["num_hidden_layers"]
@@ -70,7 +70,7 @@ def test_every_kind_of_layer_is_there_with_sizes_that_engines_take(make):
         ("llama", {"dtype": "bfloat16", "for_the_engine": 7}, {}),
     ],
 )
-def test_the_given_config_wins_and_the_rest_follows(make, model_type, given, follows):
+def test_the_given_config_overrides_defaults_and_the_rest_is_derived(make, model_type, given, follows):
     saved = dict(leaves(read_config(make(model_type, **given))))
     wanted = follows if model_type == "gpt2" else dict(leaves(given)) | follows
     assert {key: saved[key] for key in wanted} == wanted
@@ -90,7 +90,7 @@ def test_a_wrong_request_says_what_is_wrong(tmp_path, model_type, given, says):
         build(model_type, given, tmp_path)
 
 
-def test_a_likeness_keeps_kinds_head_sizes_keys_and_files(make, tmp_path):
+def test_a_shrunk_checkpoint_keeps_kinds_head_sizes_keys_and_files(make, tmp_path):
     kinds = [FULL, FULL, FULL, SLIDING, FULL]
     source = make("qwen3", **WIDE, head_dim=48, layer_types=kinds, use_sliding_window=True, odd=1, dtype="bfloat16")
     (source / "own.py").write_text("raise SystemExit")
@@ -106,7 +106,7 @@ def test_a_likeness_keeps_kinds_head_sizes_keys_and_files(make, tmp_path):
     assert logits(out).isfinite().all()
 
 
-def test_a_likeness_keeps_faults_and_says_that_quantisation_is_lost(make, tmp_path):
+def test_a_shrunk_checkpoint_keeps_faults_and_says_that_quantisation_is_lost(make, tmp_path):
     source = w4a16(make("mistral", **WIDE, head_dim=64), tmp_path / "quantised")
     rename(source, "^model", "trunk")
     with edited(source) as config:

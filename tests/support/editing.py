@@ -1,4 +1,4 @@
-"""Ways to damage a checkpoint, and to read what check says about it."""
+"""Helpers that damage a checkpoint and inspect the findings of `check`."""
 
 import json
 import re
@@ -60,7 +60,7 @@ def assert_clean(folder, **options):
 
 
 def apply_fix(folder, message):
-    """Do what the message says, reading nothing else."""
+    """Apply the fix that a finding's message gives, using only the message's text."""
     if fix := re.search(r"Fix: (?:add|set) `(\w+): ([^`]+)`(?: under `([\w.]+)`)? in (\S+json)", message):
         with edited(folder, fix[4]) as section:
             for key in fix[3].split(".") if fix[3] else ():

@@ -1,4 +1,4 @@
-"""Valid compressed-tensors checkpoints from a float one, with plain torch."""
+"""Write valid compressed-tensors checkpoints from a float one, with plain torch."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
 def w4a16(src: Path, out: Path, group: int = 32) -> Path:
-    """Symmetric 4-bit weights in groups, eight to a word."""
+    """Quantise to symmetric 4-bit weights in groups, packed eight per int32."""
 
     def encode(weight):
         rows, columns = weight.shape
@@ -28,7 +28,7 @@ def w4a16(src: Path, out: Path, group: int = 32) -> Path:
 
 
 def fp8(src: Path, out: Path, *, activations: bool = False) -> Path:
-    """8-bit float weights with a scale a row. With ``activations``, the engine quantises each token's input too."""
+    """Quantise to FP8 weights with per-row scales. With ``activations``, the engine also quantises inputs per token."""
 
     def encode(weight):
         scale = (weight.float().abs().amax(1, keepdim=True) / _FP8_MAX).clamp(min=1e-4).to(weight.dtype)
@@ -41,7 +41,7 @@ def fp8(src: Path, out: Path, *, activations: bool = False) -> Path:
 
 
 def pack(codes: torch.Tensor, bits: int = 4) -> torch.Tensor:
-    """Unsigned [rows, values] to int32 [rows, words], the first value in the lowest bits."""
+    """Pack unsigned [rows, values] into int32 [rows, words], the first value in the lowest bits."""
     words = (codes.long().unflatten(1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(-1)
     return torch.where(words >= 2**31, words - 2**32, words).int()
 

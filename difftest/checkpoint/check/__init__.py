@@ -1,4 +1,4 @@
-"""The checkpoint stage: do the files agree with each other? Reads JSON and safetensors headers only."""
+"""The checkpoint stage: check that the files agree with each other. Reads no weights, only their headers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ def check(
     reference_model: str | None = None,
     trust_remote_code: bool = False,
 ) -> CheckResult:
-    """Raises only if a model cannot be found, or memory or disk runs out. A malformed checkpoint gives findings."""
+    """Check a folder or a hub checkpoint. A malformed checkpoint gives findings.
+
+    Raises only if a model cannot be found, or memory or disk runs out.
+    """
     from difftest.checkpoint.contents import read_contents
 
     contents = read_contents(model, revision)

@@ -1,4 +1,4 @@
-"""What differs from the original model's files. A change may be meant, so each is a warning."""
+"""List the differences from the original model's files. A change may be intended, so each is a warning."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import re
 from typing import Any
 
 from difftest.checkpoint.check import wording
-from difftest.checkpoint.check.processor import IMAGES, WHOLE
+from difftest.checkpoint.check.context import Context
+from difftest.checkpoint.check.processor import PREPROCESSOR, PROCESSOR
 from difftest.checkpoint.check.result import CheckResult
-from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.check.template import templates
 from difftest.checkpoint.check.tokenizer import GENERATION, SETTINGS, VOCABULARY, token_ids
 from difftest.checkpoint.contents import Contents
@@ -22,46 +22,47 @@ _BOOKKEEPING = re.compile(
     r"|name_or_path|is_local|local_files_only|backend)(\.|$)"
 )
 # The same setting, as transformers 4 and 5 spell it.
-_RESPELT = (
+_RENAMED_KEYS = (
     (r"torch_dtype$", "dtype"),
     (r"rope_(scaling|parameters)\.(rope_)?type$", "rope_type"),
     (r"rope_(scaling|parameters)\.", ""),
     (r"_token\.content$", "_token"),
 )
-_SAYS_NOTHING: tuple[Any, ...] = (None, "default", {}, [])
-_MOST_KEYS = 12
+_EMPTY_VALUES: tuple[Any, ...] = (None, "default", {}, [])
+_MAX_KEYS = 12
 
 
-def check_changes(subject: Subject, result: CheckResult) -> None:
-    ours, theirs = subject.contents, subject.original
-    if theirs is None:
+def check_changes(context: Context, result: CheckResult) -> None:
+    current, original = context.contents, context.original
+    if original is None:
         return
-    if not theirs.config:
+    if not original.config:
         result.gap(f"The original has no readable {CONFIG}, so changes from it were not listed.")
         return
     for file in (CONFIG, GENERATION, SETTINGS):
-        _settings(file, ours.json(file), theirs.json(file), result)
-    _settings(WHOLE if WHOLE in ours.files else IMAGES, _processor(ours), _processor(theirs), result)
-    _vocabulary(ours, theirs, result)
-    _template(ours, theirs, result)
+        _settings(file, current.json(file), original.json(file), result)
+    processor_file = PROCESSOR if PROCESSOR in current.files else PREPROCESSOR
+    _settings(processor_file, _processor(current), _processor(original), result)
+    _vocabulary(current, original, result)
+    _template(current, original, result)
 
 
 def _processor(contents: Contents) -> dict[str, Any]:
-    """transformers 5 nests in one file what transformers 4 spread over three."""
-    parts = {"image_processor": IMAGES, "video_processor": "video_preprocessor_config.json"}
-    return {key: contents.json(file) for key, file in parts.items() if contents.json(file)} | contents.json(WHOLE)
+    """Return the processor settings as transformers 5 nests them in one file. transformers 4 uses three files."""
+    parts = {"image_processor": PREPROCESSOR, "video_processor": "video_preprocessor_config.json"}
+    return {key: contents.json(file) for key, file in parts.items() if contents.json(file)} | contents.json(PROCESSOR)
 
 
-def _settings(file: str, ours: dict[str, Any], theirs: dict[str, Any], result: CheckResult) -> None:
-    if not theirs:
+def _settings(file: str, current: dict[str, Any], original: dict[str, Any], result: CheckResult) -> None:
+    if not original:
         return
     result.checked += 1
-    if not ours:
+    if not current:
         result.warning(
             Code.LOST_FILE, f"The original has the settings of {file}, and this checkpoint has none.", file=file
         )
         return
-    now, before = _comparable(ours), _comparable(theirs)
+    now, before = _comparable(current), _comparable(original)
     changes = []
     for name, (key, value) in before.items():
         old = wording.value(value)
@@ -70,43 +71,43 @@ def _settings(file: str, ours: dict[str, Any], theirs: dict[str, Any], result: C
         elif now[name][1] != value:
             message = f"`{key}` in {file} is {wording.value(now[name][1])}; the original has {old}."
             changes.append((Code.CHANGED_KEY, now[name][0], message))
-    for code, key, message in changes[:_MOST_KEYS]:
+    for code, key, message in changes[:_MAX_KEYS]:
         result.warning(code, message, file=file, key=key)
-    if rest := [key for _, key, _ in changes[_MOST_KEYS:]]:
+    if rest := [key for _, key, _ in changes[_MAX_KEYS:]]:
         result.warning(Code.CHANGED_KEY, f"Also lost or changed in {file}: {', '.join(rest)}.", file=file, key=rest[0])
     if new := {key: value for name, (key, value) in now.items() if name not in before}:
-        listed = wording.some([f"`{key}: {wording.value(value)}`" for key, value in new.items()], _MOST_KEYS)
+        listed = wording.some([f"`{key}: {wording.value(value)}`" for key, value in new.items()], _MAX_KEYS)
         result.warning(
             Code.ADDED_KEY, f"{file} has keys that the original lacks: {listed}.", file=file, key=next(iter(new))
         )
 
 
 def _comparable(content: dict[str, Any]) -> dict[str, tuple[str, Any]]:
-    """By a spelling that does not depend on the release of transformers: the key as written, and its value."""
+    """Map each setting's release-independent name to its key as written and its value."""
     settings = {}
     for key, value in leaves(content):
         name = key
-        for old, new in _RESPELT:
+        for old, new in _RENAMED_KEYS:
             name = re.sub(old, new, name)
-        empty = value in _SAYS_NOTHING and (value is not None or "rope" in key or "token" in key)
+        empty = value in _EMPTY_VALUES and (value is not None or "rope" in key or "token" in key)
         if not _BOOKKEEPING.search(key) and not empty and not re.search(r"_token\.\w+$", name):
             settings[name] = (key, value)
     return settings
 
 
-def _vocabulary(ours: Contents, theirs: Contents, result: CheckResult) -> None:
-    now, before = ({**ordinary, **added} for ordinary, added in (token_ids(ours), token_ids(theirs)))
+def _vocabulary(current: Contents, original: Contents, result: CheckResult) -> None:
+    now, before = ({**ordinary, **added} for ordinary, added in (token_ids(current), token_ids(original)))
     if not now or not before:
         return
     result.checked += 1
     if moved := [token for token in before | now if now.get(token) != before.get(token)]:
         listed = wording.some([wording.value(token) for token in moved])
-        message = f"Against the original, {wording.count(len(moved), 'token')} came, went or changed id: {listed}."
+        message = f"{wording.count(len(moved), 'token')} added, removed or renumbered since the original: {listed}."
         result.warning(Code.CHANGED_TOKENIZER, message, file=VOCABULARY)
-    if not ours.json(VOCABULARY) or not theirs.json(VOCABULARY):
+    if not current.json(VOCABULARY) or not original.json(VOCABULARY):
         return
-    steps = {step: (ours.json(VOCABULARY).get(step), theirs.json(VOCABULARY).get(step)) for step in _STEPS}
-    steps["model.merges"] = (_merges(ours), _merges(theirs))
+    steps = {step: (current.json(VOCABULARY).get(step), original.json(VOCABULARY).get(step)) for step in _STEPS}
+    steps["model.merges"] = (_merges(current), _merges(original))
     for step, (new, old) in steps.items():
         if new != old:
             message = f"`{step}` in {VOCABULARY} is {wording.value(new)}; the original has {wording.value(old)}."
@@ -121,15 +122,14 @@ def _merges(contents: Contents) -> list[str]:
     return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
 
 
-def _template(ours: Contents, theirs: Contents, result: CheckResult) -> None:
-    file, now = next(iter(templates(ours).items()), (None, ""))
-    their_file, before = next(iter(templates(theirs).items()), (None, ""))
-    if file and not their_file:
+def _template(current: Contents, original: Contents, result: CheckResult) -> None:
+    file, now = next(iter(templates(current).items()), (None, ""))
+    old_file, before = next(iter(templates(original).items()), (None, ""))
+    if file and not old_file:
         result.warning(Code.CHANGED_TEMPLATE, f"{file} has a chat template, and the original has none.", file=file)
-    elif their_file and not file:
-        result.warning(
-            Code.LOST_TEMPLATE, f"The original has a chat template in {their_file}. It is lost.", file=their_file
-        )
+    elif old_file and not file:
+        message = f"The original has a chat template in {old_file}, and this checkpoint has none."
+        result.warning(Code.LOST_TEMPLATE, message, file=old_file)
     elif now.strip() != before.strip():
         lines = difflib.unified_diff(before.splitlines(), now.splitlines(), n=0, lineterm="")
         shown = [line[:120] for line in list(lines)[3:] if not line.startswith("@@")][:4]

@@ -1,4 +1,4 @@
-"""Is there a config, and does transformers build a model from it?"""
+"""Check that the JSON files parse, and that transformers can build a model from the config."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import transformers
 
 from difftest.checkpoint.architecture import builtin_classes, first_line
 from difftest.checkpoint.check import wording
+from difftest.checkpoint.check.context import Context
 from difftest.checkpoint.check.result import CheckResult
-from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.contents import Contents
-from difftest.checkpoint.fit.blueprint import draw
 from difftest.checkpoint.folder import CONFIG, LfsPointer
 from difftest.checkpoint.keys import leaves
+from difftest.checkpoint.matching.meta_model import build_meta_model
 from difftest.errors import CouldNotTest, stop_if_exhausted
 from difftest.findings import Code
 
@@ -32,35 +32,35 @@ _READ_BY_LOADERS = (
     "video_preprocessor_config.json",
     "processor_config.json",
 )
-_UNCHECKED = "Tensor names and shapes were not held against the architecture"
+_UNCHECKED = "Tensor names and shapes were not compared with the architecture"
 
 
-def check_config(subject: Subject, result: CheckResult) -> None:
-    contents = subject.contents
+def check_config(context: Context, result: CheckResult) -> None:
+    contents = context.contents
     for file in (file for file in _READ_BY_LOADERS if file in contents.files):
         result.checked += 1
         if problem := contents.json_problem(file):
             code = Code.LFS_POINTER if isinstance(problem, LfsPointer) else Code.INVALID_JSON
             result.error(code, f"{file} {problem}.", file=file)
         elif file.endswith("config.json"):
-            _remote_files(subject, file, result)
+            _remote_files(context, file, result)
     config = contents.config
     if CONFIG not in contents.files:
         result.error(Code.MISSING_CONFIG, f"There is no {CONFIG}. Copy it from the original model.", file=CONFIG)
     elif contents.json_problem(CONFIG):
         result.gap(f"{_UNCHECKED}, since {CONFIG} cannot be read.")
     elif not isinstance(config.get("model_type"), str) and not config.get("auto_map"):
-        message = f"{CONFIG} has no `model_type`, by which every loader picks the config class."
+        message = f"{CONFIG} has no `model_type`, which every loader uses to pick the config class."
         result.error(Code.INVALID_CONFIG, message, file=CONFIG, key="model_type")
     else:
-        _build(subject, result)
+        _build(context, result)
         _architectures(config, result)
 
 
-def _build(subject: Subject, result: CheckResult) -> None:
-    config = subject.contents.config
+def _build(context: Context, result: CheckResult) -> None:
+    config = context.contents.config
     try:
-        subject.blueprint = draw(subject.contents, subject.trust_remote_code)
+        context.meta = build_meta_model(context.contents, context.trust_remote_code)
     except CouldNotTest as reason:
         stop_if_exhausted(reason)
         if not config.get("auto_map"):
@@ -73,7 +73,7 @@ def _build(subject: Subject, result: CheckResult) -> None:
         stop_if_exhausted(error)
         cause = first_line(error)
         if isinstance(error, ImportError) or config.get("auto_map"):
-            # The checkpoint's own code may want other packages, or take settings that transformers' class does not.
+            # Remote code may need other packages, or accept settings that transformers' class does not.
             result.not_installed(
                 Code.CANNOT_BUILD, f"The model cannot be built in this installation: {cause}", file=CONFIG
             )
@@ -84,6 +84,7 @@ def _build(subject: Subject, result: CheckResult) -> None:
 
 
 def _key_named(config: dict[str, Any], cause: str) -> str | None:
+    """Return the config key that an error message mentions, by name or else by value."""
     words = set(re.findall(r"\w+", cause))
     settings = dict(leaves(config))
     by_name = (key for key in settings if key.rpartition(".")[2] in words and "_" in key)
@@ -94,31 +95,30 @@ def _key_named(config: dict[str, Any], cause: str) -> str | None:
 def _architectures(config: dict[str, Any], result: CheckResult) -> None:
     names, place = config.get("architectures"), {"file": CONFIG, "key": "architectures"}
     if not isinstance(names, list) or not names:
-        result.warning(
-            Code.NO_ARCHITECTURES, f"{CONFIG} has no `architectures` list, by which the engines pick a class.", **place
-        )
+        message = f"{CONFIG} has no `architectures` list, which the engines use to pick a class."
+        result.warning(Code.NO_ARCHITECTURES, message, **place)
         return
     if config.get("auto_map") or config["model_type"] not in transformers.CONFIG_MAPPING:
         return
     if names[0] in builtin_classes(config["model_type"]).values():
         return
     named = getattr(transformers, str(names[0]), None)
-    theirs = getattr(getattr(named, "config_class", None), "model_type", None)
+    class_type = getattr(getattr(named, "config_class", None), "model_type", None)
     if named is None:
         message = f"transformers {transformers.__version__} has no class {names[0]}. An engine may have one."
         result.not_installed(Code.UNKNOWN_ARCHITECTURE, message, **place)
-    elif theirs and theirs not in (value for key, value in leaves(config) if key.endswith("model_type")):
+    elif class_type and class_type not in (value for key, value in leaves(config) if key.endswith("model_type")):
         result.warning(
             Code.ARCHITECTURE_MISMATCH,
-            f'`architectures` names {names[0]}, a "{theirs}" class, but `model_type` is "{config["model_type"]}".',
-            "transformers goes by the type and the engines by the class, so they may build different models.",
+            f'`architectures` names {names[0]}, a "{class_type}" class, but `model_type` is "{config["model_type"]}".',
+            "transformers uses the type and the engines use the class, so they may build different models.",
             **place,
         )
 
 
-def _remote_files(subject: Subject, file: str, result: CheckResult) -> None:
-    if absent := _absent_modules(subject.contents, subject.contents.json(file).get("auto_map")):
-        report = result.error if subject.trust_remote_code else result.warning
+def _remote_files(context: Context, file: str, result: CheckResult) -> None:
+    if absent := _absent_modules(context.contents, context.contents.json(file).get("auto_map")):
+        report = result.error if context.trust_remote_code else result.warning
         report(
             Code.MISSING_REMOTE_CODE,
             f"`auto_map` in {file} names code that the checkpoint lacks: {wording.some(absent)}.",

@@ -1,4 +1,4 @@
-"""One quantised weight's tensors against the scheme that the config gives it."""
+"""Compare one quantised weight's tensors with the scheme that the config gives it."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ _CODES = {"packed": "weight_packed", "plain": "weight", "gptq": "qweight", "awq"
 
 @dataclass(frozen=True)
 class Problem:
-    """Weights with equal problems are reported together."""
+    """A mismatch between a weight and its scheme. Weights with equal problems are reported together."""
 
     what: str
     key: str
-    """Below the quantisation config."""
+    """The dotted key at fault, relative to the quantisation config."""
     implied: object = None
     """The value of ``key`` that the tensors would fit."""
 
 
 def layout_problem(scheme: Scheme, roles: Roles, rows: int, columns: int) -> Problem | None:
+    """Return the first mismatch between ``scheme`` and the tensors of a [rows, columns] weight, or None."""
     codes = _CODES[scheme.layout]
     scale = "scales" if codes == "qweight" else "weight_scale_inv" if "weight_scale_inv" in roles else "weight_scale"
     if codes not in roles:
@@ -36,7 +37,7 @@ def layout_problem(scheme: Scheme, roles: Roles, rows: int, columns: int) -> Pro
     required = [scale, "qzeros"] if codes == "qweight" else [scale]
     required += [] if scheme.symmetric else ["weight_zero_point"]
     if scale not in roles and "scale" in roles:
-        return None  # a spelling of the model's own
+        return None  # a model-specific name for the scale
     if absent := [role for role in required if role not in roles]:
         key = f"{scheme.key}symmetric" if absent == ["weight_zero_point"] else "quant_method"
         return Problem(f"have no `.{absent[0]}`", key)
@@ -83,9 +84,9 @@ def _scales(scheme: Scheme, scales: TensorHeader, rows: int, columns: int) -> Pr
         return None
     if high == 1 and len(found) == 2 and found[0] == rows and found[1] and columns % found[1] == 0:
         group = columns // found[1]
-        theirs = f"groups of {wide}" if wide else "one scale a row"
+        configured = f"groups of {wide}" if wide else "one scale per row"
         return Problem(
-            f"have scales for groups of {group}, and the config gives {theirs}", f"{scheme.key}group_size", group
+            f"have scales for groups of {group}, and the config gives {configured}", f"{scheme.key}group_size", group
         )
     key = f"{scheme.key}strategy" if scheme.key else "group_size" if high == 1 else "weight_block_size"
     return Problem(f"have scales that do not cover blocks of {high or 'all rows'} by {wide or 'all columns'}", key)

@@ -1,4 +1,4 @@
-"""Does a multimodal architecture come with a processor that fits it?"""
+"""Check that a multimodal checkpoint has processor files that match the model."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ import transformers
 
 from difftest.checkpoint.architecture import builtin_classes
 from difftest.checkpoint.check import wording
+from difftest.checkpoint.check.context import Context
 from difftest.checkpoint.check.result import CheckResult
-from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.check.tokenizer import has_class, token_ids
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.keys import leaves
 from difftest.findings import Code
 
-IMAGES, WHOLE = "preprocessor_config.json", "processor_config.json"
+PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 _TOWER_SECTION = re.compile(r"^((vision|visual|vit|image|audio)\w*_config|visual)$")
 _TOWER_TENSOR = re.compile(r"(^|\.)(vision_(tower|model|encoder)|visual|audio_(tower|model|encoder))\.")
 _SAME_AS = {
@@ -27,36 +27,36 @@ _SAME_AS = {
 }
 
 
-def check_processor(subject: Subject, result: CheckResult) -> None:
-    contents = subject.contents
+def check_processor(context: Context, result: CheckResult) -> None:
+    contents = context.contents
     evidence = _multimodal(contents)
-    if evidence is None or subject.text_only:
+    if evidence is None or context.text_only:
         return
     result.checked += 1
-    whole = contents.json(WHOLE)
-    nested = any(key in whole for key in ("image_processor", "feature_extractor", "audio_processor", "auto_map"))
-    if IMAGES not in contents.files and not nested and (subject.blueprint or WHOLE not in contents.files):
+    settings = contents.json(PROCESSOR)
+    nested = any(key in settings for key in ("image_processor", "feature_extractor", "audio_processor", "auto_map"))
+    if PREPROCESSOR not in contents.files and not nested and (context.meta or PROCESSOR not in contents.files):
         names = contents.config.get("architectures")
         name = names[0] if isinstance(names, list) and names else contents.config.get("model_type")
-        lacks = f"{WHOLE} sets up no image processor" if WHOLE in contents.files else f"no {WHOLE}"
+        lacks = f"{PROCESSOR} sets up no image processor" if PROCESSOR in contents.files else f"no {PROCESSOR}"
         result.error(
             Code.MISSING_PROCESSOR,
             f"{name} is a multimodal architecture ({evidence}), but the checkpoint has no processor files: "
-            f"no {IMAGES}, and {lacks}.",
-            "AutoProcessor then fails, or returns the bare tokenizer, which an engine takes for the processor.",
+            f"no {PREPROCESSOR}, and {lacks}.",
+            "AutoProcessor then fails, or returns the bare tokenizer, which an engine mistakes for the processor.",
             "Fix: copy them from the original model, or use it for text alone, with `modalities: [text]`.",
-            file=IMAGES,
+            file=PREPROCESSOR,
         )
         return
-    for file in (IMAGES, WHOLE):
+    for file in (PREPROCESSOR, PROCESSOR):
         _classes(contents, file, result)
-        if subject.blueprint is not None:
-            _grid(contents, file, subject.blueprint.model.config, result)
+        if context.meta is not None:
+            _grid(contents, file, context.meta.model.config, result)
     _placeholder(contents, result)
 
 
 def _multimodal(contents: Contents) -> str | None:
-    """What shows that the model takes more than text."""
+    """Return a phrase that says why the model counts as multimodal, or None for a text model."""
     config = contents.config
     classes = builtin_classes(config.get("model_type"))
     text_class = classes.get("AutoModelForCausalLM")
@@ -80,17 +80,18 @@ def _classes(contents: Contents, file: str, result: CheckResult) -> None:
 
 
 def _grid(contents: Contents, file: str, config: Any, result: CheckResult) -> None:
+    """Compare the processor's patch and merge sizes with the vision tower's."""
     tower = getattr(config, "vision_config", None)
     for key, value in leaves(contents.json(file)):
         name = key.removeprefix("image_processor.").removesuffix(".height")
-        theirs = getattr(tower, _SAME_AS[name], None) if name in _SAME_AS else None
+        expected = getattr(tower, _SAME_AS[name], None) if name in _SAME_AS else None
         # Some releases fold the merging of patches into the processor's patch size.
-        merged = type(theirs) is int and name == "patch_size" and value == theirs * _merge(config)
-        if type(value) is int and type(theirs) is int and value != theirs and not merged:
+        merged = type(expected) is int and name == "patch_size" and value == expected * _merge(config)
+        if type(value) is int and type(expected) is int and value != expected and not merged:
             result.error(
                 Code.PROCESSOR_MISMATCH,
-                f"`{key}` in {file} is {value}, but the vision tower is built with {_SAME_AS[name]} {theirs}.",
-                f"Fix: {wording.edit(key, theirs, True)} in {file}.",
+                f"`{key}` in {file} is {value}, but the vision tower is built with {_SAME_AS[name]} {expected}.",
+                f"Fix: {wording.edit(key, expected, True)} in {file}.",
                 file=file,
                 key=key,
             )
@@ -102,12 +103,13 @@ def _merge(config: Any) -> int:
 
 
 def _placeholder(contents: Contents, result: CheckResult) -> None:
+    """Compare the config's image token id with the processor's and the tokenizer's."""
     ordinary, added = token_ids(contents)
     ids = ordinary | added
     key = next((key for key in ("image_token_id", "image_token_index") if type(contents.config.get(key)) is int), None)
     if not ordinary or key is None or (stated := contents.config[key]) < 0:
         return
-    token = contents.json(WHOLE).get("image_token")
+    token = contents.json(PROCESSOR).get("image_token")
     if isinstance(token, str) and token in ids and ids[token] != stated:
         result.error(
             Code.IMAGE_TOKEN_MISMATCH,

@@ -1,4 +1,4 @@
-"""What the checkpoint stage concludes."""
+"""The result of the checkpoint stage."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class CheckResult:
     findings: list[Finding] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     checked: int = 0
-    """How many files and tensors were held against something."""
+    """The number of files and tensors that were checked."""
 
     @property
     def exit_code(self) -> ExitCode:
@@ -23,14 +23,14 @@ class CheckResult:
         return ExitCode.OK if self.checked else ExitCode.COULD_NOT_TEST
 
     def error(self, code: Code, *lines: str, **place: Any) -> None:
-        """``place`` is any of ``file``, ``key``, ``location`` and ``layer``."""
+        """Record an error. ``place`` is any of ``file``, ``key``, ``location`` and ``layer``."""
         self._add(code, lines, severity="error", at_fault="checkpoint", **place)
 
     def warning(self, code: Code, *lines: str, **place: Any) -> None:
         self._add(code, lines, **{"severity": "warning", "at_fault": "checkpoint", **place})
 
     def not_installed(self, code: Code, *lines: str, **place: Any) -> None:
-        """Something that another installation may have, so that nobody is at fault yet."""
+        """Warn of something that this installation lacks. Another may have it, so the checkpoint is not blamed."""
         self.warning(code, *lines, at_fault="unknown", **place)
 
     def gap(self, reason: str, location: str | None = None) -> None:

@@ -1,18 +1,18 @@
-"""The checks, in the order in which a loader meets what they check."""
+"""Run the checks, in the order in which a loader reads the files."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from difftest.checkpoint.architecture import first_line, quietly
+from difftest.checkpoint.architecture import first_line, silenced
 from difftest.checkpoint.check.changes import check_changes
 from difftest.checkpoint.check.config import check_config
-from difftest.checkpoint.check.outline import check_outline
+from difftest.checkpoint.check.context import Context
+from difftest.checkpoint.check.fallback import check_fallback
 from difftest.checkpoint.check.processor import check_processor
 from difftest.checkpoint.check.quantisation import check_quantisation
 from difftest.checkpoint.check.result import CheckResult
 from difftest.checkpoint.check.shards import check_shards
-from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.check.template import check_template
 from difftest.checkpoint.check.tensors import check_tensors
 from difftest.checkpoint.check.tokenizer import check_tokenizer
@@ -24,7 +24,7 @@ _CHECKS = {
     "weight files": check_shards,
     "config": check_config,
     "tensors": check_tensors,
-    "layers and embeddings": check_outline,
+    "layers and embeddings": check_fallback,
     "quantisation": check_quantisation,
     "tokenizer": check_tokenizer,
     "chat template": check_template,
@@ -40,12 +40,12 @@ def run_checks(
     if CONFIG not in contents.files and not contents.shards:
         result.gap(f"There is no {CONFIG} and no safetensors file, so this is not a transformers checkpoint.")
         return result
-    subject = Subject(contents, original, modalities is not None and set(modalities) <= {"text"}, trust_remote_code)
-    with quietly():
+    context = Context(contents, original, modalities is not None and set(modalities) <= {"text"}, trust_remote_code)
+    with silenced():
         for topic, run in _CHECKS.items():
             try:
-                run(subject, result)
-            except Exception as error:  # a value of the wrong type may be anywhere, and must not cost the other checks
+                run(context, result)
+            except Exception as error:  # any value may have the wrong type, and the other checks must still run
                 stop_if_exhausted(error)
                 result.gap(f"The {topic} could not be checked: {first_line(error)}")
     result.findings.sort(key=lambda finding: finding.severity != "error")

@@ -1,19 +1,19 @@
-"""Are the weight files whole, and does the index describe them?"""
+"""Check that the weight files are complete, and that the index matches them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 
 from difftest.checkpoint.check import wording
+from difftest.checkpoint.check.context import Context
 from difftest.checkpoint.check.result import CheckResult
-from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import INDEX, SINGLE, pickle_names
 from difftest.findings import Code
 
 
-def check_shards(subject: Subject, result: CheckResult) -> None:
-    contents = subject.contents
+def check_shards(context: Context, result: CheckResult) -> None:
+    contents = context.contents
     result.checked += len(contents.shards)
     _damage(contents, result)
     if INDEX in contents.files:
@@ -63,13 +63,13 @@ def _index(contents: Contents, result: CheckResult) -> None:
             file=absent[0],
         )
     read = {file for file, tensors in contents.shards.items() if tensors or file not in contents.damage}
-    astray = [name for name, file in contents.index.items() if file in read and name not in contents.shards[file]]
-    if astray:
-        first = astray[0]
+    misplaced = [name for name, file in contents.index.items() if file in read and name not in contents.shards[file]]
+    if misplaced:
+        first = misplaced[0]
         found = f"it is in {contents.tensors[first].file}" if first in contents.tensors else "no shard holds it"
         result.error(
             Code.INDEX_MISMATCH,
-            f"{INDEX} lists {wording.count(len(astray), 'tensor')} in the wrong file: {wording.tensors(astray)}.",
+            f"{INDEX} lists {wording.count(len(misplaced), 'tensor')} in the wrong file: {wording.tensors(misplaced)}.",
             f"It puts {first} in {contents.index[first]}, but {found}. Write the index again from the shards.",
             file=INDEX,
             key="weight_map",
@@ -97,7 +97,7 @@ def _duplicates(contents: Contents, result: CheckResult) -> None:
         result.warning(
             Code.DUPLICATE_TENSOR,
             f"Stored in more than one shard: {wording.tensors(twice)}.",
-            f"{first} is in {twice[first]} and {contents.tensors[first].file}. Which copy wins depends on the loader.",
+            f"{first} is in {twice[first]} and {contents.tensors[first].file}. The loader decides which is used.",
             file=twice[first],
             location=first,
         )

@@ -1,4 +1,4 @@
-"""A check's result as lines of plain text."""
+"""Format the result of a check as lines of plain text."""
 
 from __future__ import annotations
 

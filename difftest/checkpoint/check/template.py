@@ -1,4 +1,4 @@
-"""Does the chat template compile and render, and is there only one?"""
+"""Check that the chat template compiles and renders, and that all copies of it agree."""
 
 from __future__ import annotations
 
@@ -7,26 +7,26 @@ from typing import Any
 from transformers.utils import chat_template_utils
 
 from difftest.checkpoint.architecture import first_line
+from difftest.checkpoint.check.context import Context
 from difftest.checkpoint.check.result import CheckResult
-from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.check.tokenizer import SETTINGS, special_token
 from difftest.checkpoint.contents import Contents
 from difftest.errors import stop_if_exhausted
 from difftest.findings import Code
 
-_OWN_FILE = "chat_template.jinja"
+_JINJA_FILE = "chat_template.jinja"
 _QUESTION = "Where is the harbour?"
 
 
-def check_template(subject: Subject, result: CheckResult) -> None:
-    found = templates(subject.contents)
+def check_template(context: Context, result: CheckResult) -> None:
+    found = templates(context.contents)
     if not found:
         return
     result.checked += 1
     file, template = next(iter(found.items()))
-    place = {"file": file, "key": None if file == _OWN_FILE else "chat_template"}
-    if rivals := [other for other, text in found.items() if text.strip() != template.strip()]:
-        message = f"{file} and {rivals[0]} hold different chat templates. Which is used depends on the loader."
+    place = {"file": file, "key": None if file == _JINJA_FILE else "chat_template"}
+    if conflicting := [other for other, text in found.items() if text.strip() != template.strip()]:
+        message = f"{file} and {conflicting[0]} hold different chat templates. Which is used depends on the loader."
         result.warning(Code.TEMPLATE_CONFLICT, message, **place)
     try:
         # transformers adds its own tags and filters to Jinja's sandbox, and offers no public way to only compile.
@@ -37,13 +37,13 @@ def check_template(subject: Subject, result: CheckResult) -> None:
         message = f"The chat template in {file} does not compile: line {error.lineno}: {error}"
         result.error(Code.INVALID_TEMPLATE, message, **place)
         return
-    if problem := _rendering_problem(compiled, subject.contents):
+    if problem := _rendering_problem(compiled, context.contents):
         result.warning(Code.INVALID_TEMPLATE, f"Given one user message, the chat template in {file} {problem}", **place)
 
 
 def templates(contents: Contents) -> dict[str, str]:
-    """The default chat template in each file that has one, the one that transformers prefers first."""
-    found = {_OWN_FILE: contents.text(_OWN_FILE)} if _OWN_FILE in contents.files else {}
+    """Return the default chat template of each file that has one, in transformers' order of preference."""
+    found = {_JINJA_FILE: contents.text(_JINJA_FILE)} if _JINJA_FILE in contents.files else {}
     for file in ("chat_template.json", SETTINGS, "processor_config.json"):
         template = contents.json(file).get("chat_template")
         if isinstance(template, list):

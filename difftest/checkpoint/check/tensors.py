@@ -1,4 +1,4 @@
-"""Does every parameter get a tensor of its shape, and every tensor a parameter?"""
+"""Check that every parameter has a tensor of its shape, and that every tensor has a parameter."""
 
 from __future__ import annotations
 
@@ -7,42 +7,42 @@ from collections.abc import Collection
 from typing import Any
 
 from difftest.checkpoint.check import wording
+from difftest.checkpoint.check.context import Context
 from difftest.checkpoint.check.result import CheckResult
-from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.contents import Contents
-from difftest.checkpoint.fit.blueprint import Blueprint
-from difftest.checkpoint.fit.compare import Fit, compare, is_harmless
-from difftest.checkpoint.fit.explain import Fix, explain
-from difftest.checkpoint.fit.renames import Rename, find_renames
-from difftest.checkpoint.fit.stored import Stored, stored_weights
 from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.layers import TOWER, text_layers
+from difftest.checkpoint.matching.compare import Diff, compare, is_harmless
+from difftest.checkpoint.matching.explain import Fix, explain
+from difftest.checkpoint.matching.meta_model import MetaModel
+from difftest.checkpoint.matching.renames import Rename, find_renames
+from difftest.checkpoint.matching.stored import Weight, stored_weights
 from difftest.checkpoint.patterns import in_order, pattern
-from difftest.checkpoint.schemes import has_own_layout, weight_of
+from difftest.checkpoint.schemes import has_unchecked_layout, weight_of
 from difftest.findings import Code
 
-_AT_RANDOM = "transformers fills a missing parameter at random and carries on; an engine may leave it unwritten."
+_AT_RANDOM = "transformers initialises a missing parameter randomly and continues; an engine may leave it unwritten."
 
 
-def check_tensors(subject: Subject, result: CheckResult) -> None:
-    contents, blueprint = subject.contents, subject.blueprint
-    if blueprint is None or not contents.tensors:
-        subject.weights = stored_weights(contents.tensors)
+def check_tensors(context: Context, result: CheckResult) -> None:
+    contents, meta = context.contents, context.meta
+    if meta is None or not contents.tensors:
+        context.weights = stored_weights(contents.tensors)
         return
-    subject.weights = weights = _weights(contents, blueprint)
-    fit = compare(blueprint, weights)
+    context.weights = weights = _weights(contents, meta)
+    diff = compare(meta, weights)
     result.checked += len(contents.tensors)
-    renames = find_renames(weights, fit)
+    renames = find_renames(weights, diff)
     moved = {old: new for rename in renames for old, new in rename.moved.items()}
     renamed = {moved.get(name, name): stored for name, stored in weights.items()}
-    before, fit = fit, compare(blueprint, renamed) if moved else fit
-    fixes, subject.blueprint, fit = explain(blueprint, renamed, fit)
+    before, diff = diff, compare(meta, renamed) if moved else diff
+    fixes, context.meta, diff = explain(meta, renamed, diff)
     places = {
-        name: fit.placed.get(moved.get(name, name)) for name in weights if moved.get(name, name) not in fit.misshapen
+        name: diff.placed.get(moved.get(name, name)) for name in weights if moved.get(name, name) not in diff.misshapen
     }
-    subject.placed = {name: place for name, place in places.items() if place}
+    context.placed = {name: place for name, place in places.items() if place}
 
-    report = _Report(subject, subject.blueprint, renamed, fit, result)
+    report = _Report(context, context.meta, renamed, diff, result)
     for rename in renames:
         report.rename(rename, before)
     for fix in fixes:
@@ -54,47 +54,47 @@ def check_tensors(subject: Subject, result: CheckResult) -> None:
     report.tied()
 
 
-def _weights(contents: Contents, blueprint: Blueprint) -> dict[str, Stored]:
+def _weights(contents: Contents, meta: MetaModel) -> dict[str, Weight]:
     needed = {
         name: header
         for name, header in contents.tensors.items()
-        if not is_harmless(name) or blueprint.router.route(name).targets
+        if not is_harmless(name) or meta.router.route(name).targets
     }
-    # What the index places in an absent or unreadable shard is reported once, as that shard.
+    # Assume that the tensors of an absent or unreadable shard are right, so that only the shard is reported.
     unread = [name for name, file in contents.index.items() if not contents.shards.get(file) and not is_harmless(name)]
-    assumed = {(name if name.rpartition(".")[2] in blueprint.leaves else weight_of(name)) or name for name in unread}
-    return dict.fromkeys(assumed, Stored(None)) | stored_weights(needed, blueprint.leaves)
+    assumed = {(name if name.rpartition(".")[2] in meta.leaves else weight_of(name)) or name for name in unread}
+    return dict.fromkeys(assumed, Weight(None)) | stored_weights(needed, meta.leaves)
 
 
 class _Report:
     def __init__(
-        self, subject: Subject, blueprint: Blueprint, weights: dict[str, Stored], fit: Fit, result: CheckResult
+        self, context: Context, meta: MetaModel, weights: dict[str, Weight], diff: Diff, result: CheckResult
     ) -> None:
-        self.subject, self.blueprint, self.weights, self.fit, self.result = subject, blueprint, weights, fit, result
-        self.layers = text_layers([*weights, *fit.missing])
+        self.context, self.meta, self.weights, self.diff, self.result = context, meta, weights, diff, result
+        self.layers = text_layers([*weights, *diff.missing])
 
-    def rename(self, rename: Rename, before: Fit) -> None:
+    def rename(self, rename: Rename, before: Diff) -> None:
         old, new = next(iter(rename.moved.items()))
-        parts = [part for name in rename.moved for part in self.subject.weights[name].parts]
+        parts = [part for name in rename.moved for part in self.context.weights[name].parts]
         if rename.old and rename.new:
             how = f"rename `{rename.old}` to `{rename.new}` at the start of their names"
         else:
             how = f"remove `{rename.old}` from" if rename.old else f"put `{rename.new}` at"
             how += " the start of their names"
-        spared = [name for name in before.placed if pattern(name).startswith(rename.old)]
+        loading = [name for name in before.placed if pattern(name).startswith(rename.old)]
         self.result.error(
             Code.RENAMED_TENSORS,
-            f"{type(self.blueprint.model).__name__} does not load {wording.count(len(parts), 'tensor')}, "
-            f"because it wants other names: {old} should be {new}.",
+            f"{type(self.meta.model).__name__} does not load {wording.count(len(parts), 'tensor')}, "
+            f"because it expects other names: {old} should be {new}.",
             f"Fix: {how}.",
-            f"Leave alone those that already load: {wording.tensors(spared)}." if spared else "",
-            f"By shape they could also be {wording.some(rename.rivals)}." if rename.rivals else "",
+            f"Do not rename those that already load: {wording.tensors(loading)}." if loading else "",
+            f"By shape they could also be {wording.some(rename.alternatives)}." if rename.alternatives else "",
             **self._place(new),
         )
 
     def fix(self, fix: Fix) -> None:
         by_kind = defaultdict(set)
-        for kind, name, _ in fix.interventions:
+        for kind, name, _ in fix.resolved:
             by_kind[kind].add(name)
         first = in_order(by_kind["misshapen"] or by_kind["missing"] or by_kind["unexpected"])[0]
         place = self._place(first, fix.before) | {"file": CONFIG, "key": fix.key}
@@ -108,47 +108,47 @@ class _Report:
             )
             return
         only_missing = not by_kind["misshapen"] and not by_kind["unexpected"]
-        theirs = f"{'gives' if fix.stated else 'implies'} {wording.value(fix.was)}"
+        configured = f"{'gives' if fix.stated else 'implies'} {wording.value(fix.was)}"
         self.result.error(
             Code.CONFIG_MISMATCH,
             f"The tensors imply {name} {wording.value(fix.value)} and the config "
-            f"{theirs if fix.stated or fix.was is not None else 'leaves it unset'}.",
+            f"{configured if fix.stated or fix.was is not None else 'leaves it unset'}.",
             self._shapes(by_kind["misshapen"], fix.before) if by_kind["misshapen"] else "",
             f"Missing under the config: {wording.tensors(by_kind['missing'])}." if by_kind["missing"] else "",
             f"Stored but not loaded: {wording.tensors(by_kind['unexpected'])}." if by_kind["unexpected"] else "",
             f"Fix: {change} in {CONFIG}.",
             "If the config is right, restore the missing tensors instead." if only_missing else "",
-            *(f"It would fit as well to {wording.edit(key, value, True)}." for key, value in fix.alternatives[:2]),
+            *(f"Another fix that fits: {wording.edit(key, value, True)}." for key, value in fix.alternatives[:2]),
             **place,
         )
 
     def misshapen(self) -> None:
-        if names := self.fit.misshapen:
+        if names := self.diff.misshapen:
             first = in_order(names)[0]
-            flipped = self.weights[first].shape == (self.fit.placed[first].shape or ())[::-1]
+            flipped = self.weights[first].shape == (self.diff.placed[first].shape or ())[::-1]
             cause = f"{first} looks transposed." if flipped else "No single config value accounts for it."
-            self.result.error(Code.MISSHAPEN_TENSOR, self._shapes(names, self.fit), cause, **self._place(first))
+            self.result.error(Code.MISSHAPEN_TENSOR, self._shapes(names, self.diff), cause, **self._place(first))
 
     def encoded(self) -> None:
-        """Weights stored as something else, under names that no loader here reads."""
+        """Report weights that are stored under suffixes that no known format uses."""
         groups = defaultdict(list)
-        for name in in_order(self.fit.placed):
-            if self.weights[name].foreign:
+        for name in in_order(self.diff.placed):
+            if self.weights[name].unrecognised:
                 groups[tuple(sorted({part.rpartition(".")[2] for part in self.weights[name].parts}))].append(name)
         for endings, names in groups.items():
             spelled = " and ".join(f"`.{ending}`" for ending in endings)
-            if has_own_layout(self.subject.contents.config):
+            if has_unchecked_layout(self.context.contents.config):
                 self.result.gap(
-                    f"The shapes of {spelled} tensors, which are their quantisation method's own.", names[0]
+                    f"The shapes of {spelled} tensors, which are specific to their quantisation method.", names[0]
                 )
                 continue
             parts = [header for name in names for header in self.weights[name].parts.values()]
-            plain = len(endings) == 1 and parts[0].shape == self.fit.placed[names[0]].shape and "F" in parts[0].dtype
+            plain = len(endings) == 1 and parts[0].shape == self.diff.placed[names[0]].shape and "F" in parts[0].dtype
             self.result.error(
                 Code.RENAMED_TENSORS if plain else Code.UNKNOWN_WEIGHT_FORMAT,
                 f"The files hold {wording.count(len(names), 'weight')} as {spelled} in place of `.weight`: "
                 f"{wording.tensors(name.removesuffix('.weight') for name in names)}.",
-                f"transformers skips {wording.count(len(parts), 'such tensor')} and fills the weights at random.",
+                f"transformers skips {wording.count(len(parts), 'such tensor')} and initialises the weights randomly.",
                 f"Fix: rename {spelled} to `.weight`."
                 if plain
                 else "Fix: convert them back to `.weight`, or load them with the plugin of the tool that wrote them.",
@@ -156,15 +156,15 @@ class _Report:
             )
 
     def missing(self) -> None:
-        if any(not tensors for tensors in self.subject.contents.shards.values()) and not self.subject.contents.index:
-            return  # they may be in the file that cannot be read
-        tower = [name for name, place in self.fit.missing.items() if self.blueprint.in_tower(place.parameter)]
-        if text := in_order(self.fit.missing.keys() - set(tower)):
+        if any(not tensors for tensors in self.context.contents.shards.values()) and not self.context.contents.index:
+            return  # the missing tensors may be in the unreadable shard
+        tower = [name for name, place in self.diff.missing.items() if self.meta.in_tower(place.parameter)]
+        if text := in_order(self.diff.missing.keys() - set(tower)):
             lacks = f"The checkpoint lacks {wording.count(len(text), 'tensor')}: {wording.tensors(text)}."
             self.result.error(
-                Code.MISSING_TENSOR, lacks, _AT_RANDOM, "Fix: save it again, whole.", **self._place(text[0])
+                Code.MISSING_TENSOR, lacks, _AT_RANDOM, "Fix: save the full model again.", **self._place(text[0])
             )
-        if tower and not self.subject.text_only:
+        if tower and not self.context.text_only:
             self.result.error(
                 Code.MISSING_TENSOR,
                 f"The checkpoint lacks {wording.count(len(tower), 'tensor')} outside the text model: "
@@ -174,13 +174,13 @@ class _Report:
             )
 
     def unexpected(self) -> None:
-        parts = {part: name for name in self.fit.unexpected for part in self.weights[name].parts or [name]}
+        parts = {part: name for name in self.diff.unexpected for part in self.weights[name].parts or [name]}
         # Releases often carry a tower's unused head, which every loader skips.
         for report, in_tower in ((self.result.error, False), (self.result.warning, True)):
             if names := in_order(part for part in parts if bool(TOWER.search(part)) == in_tower):
                 report(
                     Code.UNEXPECTED_TENSOR,
-                    f"{type(self.blueprint.model).__name__} has no parameter for "
+                    f"{type(self.meta.model).__name__} has no parameter for "
                     f"{wording.count(len(names), 'stored tensor')}: {wording.tensors(names)}.",
                     "transformers skips them; an engine may skip them or refuse to start.",
                     "Fix: remove them, or correct the config if they belong to the model.",
@@ -188,35 +188,36 @@ class _Report:
                 )
 
     def tied(self) -> None:
-        model = self.blueprint.model
+        model = self.meta.model
         try:
             embeddings = model.get_input_embeddings()
         except NotImplementedError:
             return
-        own = next((f"{name}.weight" for name, module in model.named_modules() if module is embeddings), None)
-        stored = {place.parameter for place in self.fit.placed.values()} & self.blueprint.ties.get(own or "", set())
+        embedding = next((f"{name}.weight" for name, module in model.named_modules() if module is embeddings), None)
+        stored = {place.parameter for place in self.diff.placed.values()} & self.meta.ties.get(embedding or "", set())
         if len(stored) > 1:
-            self.result.gap("The head is tied and also stored. Headers cannot show whether the two are equal.", own)
-        elif stored and own not in stored:
+            self.result.gap("The head is tied and also stored. Headers cannot show whether they are equal.", embedding)
+        elif stored and embedding not in stored:
             self.result.warning(
                 Code.TIED_HEAD,
                 f"The head is tied, and only {stored.pop()} is stored.",
                 "An engine that skips a tied head gets no embeddings.",
-                f"Fix: store it as {own}.",
-                location=own,
+                f"Fix: store it as {embedding}.",
+                location=embedding,
                 file=CONFIG,
                 key="tie_word_embeddings",
             )
 
-    def _shapes(self, names: Collection[str], fit: Fit) -> str:
+    def _shapes(self, names: Collection[str], diff: Diff) -> str:
         first = in_order(names)[0]
-        found, wanted = wording.shape(self.weights[first].shape or ()), wording.shape(fit.placed[first].shape or ())
+        found, wanted = wording.shape(self.weights[first].shape or ()), wording.shape(diff.placed[first].shape or ())
         others = f" In all, {len(names):,} are misshapen: {wording.tensors(names)}." if len(names) > 1 else ""
         return f"{first} is {found} where the config gives {wanted}.{others}"
 
-    def _place(self, name: str, fit: Fit | None = None) -> dict[str, Any]:
-        fit = fit or self.fit
-        place = fit.placed.get(name) or fit.missing.get(name)
+    def _place(self, name: str, diff: Diff | None = None) -> dict[str, Any]:
+        """Return the ``location``, ``layer`` and ``file`` for a finding about the weight ``name``."""
+        diff = diff or self.diff
+        place = diff.placed.get(name) or diff.missing.get(name)
         parts = self.weights[name].parts.values() if name in self.weights else ()
-        file = next((header.file for header in parts), next(iter(self.subject.contents.shards)))
+        file = next((header.file for header in parts), next(iter(self.context.contents.shards)))
         return {"location": place.parameter if place else name, "layer": self.layers.get(name), "file": file}

@@ -1,4 +1,4 @@
-"""Is there a tokenizer, and do its ids fit the embeddings and the config?"""
+"""Check that there is a tokenizer, and that its ids fit the embeddings and the config."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 import transformers
 
 from difftest.checkpoint.check import wording
-from difftest.checkpoint.check.outline import embeddings
+from difftest.checkpoint.check.context import Context
+from difftest.checkpoint.check.fallback import embeddings
 from difftest.checkpoint.check.result import CheckResult
-from difftest.checkpoint.check.subject import Subject
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.layers import text_key, text_section
@@ -20,13 +20,14 @@ SETTINGS, VOCABULARY, GENERATION = "tokenizer_config.json", "tokenizer.json", "g
 _HOLDS_TOKENS = re.compile(r"^(tokenizer|tekken|vocab)\.json$|^vocab\.txt$|\.(model|tiktoken|spm)$|^tokenizer\.model")
 
 
-def check_tokenizer(subject: Subject, result: CheckResult) -> None:
-    contents = subject.contents
+def check_tokenizer(context: Context, result: CheckResult) -> None:
+    contents = context.contents
     _class(contents, result)
     if not any(_HOLDS_TOKENS.search(file) for file in contents.files):
-        # A tokenizer that is code, or works on bare bytes, needs no vocabulary file.
-        own = contents.json(SETTINGS).get("auto_map") or "Byt" in str(contents.json(SETTINGS).get("tokenizer_class"))
-        (result.warning if own else result.error)(
+        # A tokenizer that is remote code, or works on raw bytes, needs no vocabulary file.
+        settings = contents.json(SETTINGS)
+        optional = settings.get("auto_map") or "Byt" in str(settings.get("tokenizer_class"))
+        (result.warning if optional else result.error)(
             Code.MISSING_TOKENIZER,
             f"There is no {VOCABULARY}, and no other vocabulary file. Copy the tokenizer from the original model.",
             file=VOCABULARY,
@@ -41,13 +42,13 @@ def check_tokenizer(subject: Subject, result: CheckResult) -> None:
     if not ordinary:
         result.gap(f"The vocabulary is not in a readable {VOCABULARY} or vocab.json, so its size was not checked.")
         return
-    if rows := _embedding_rows(subject):
+    if rows := _embedding_rows(context):
         _range(contents, ordinary, added, rows, result)
     _end_of_text(contents, ordinary | added, result)
 
 
 def token_ids(contents: Contents) -> tuple[dict[str, int], dict[str, int]]:
-    """The ordinary tokens and the added ones."""
+    """Return two maps from token to id: the ordinary tokens and the added ones."""
     described = contents.json(VOCABULARY)
     model = described.get("model")
     ordinary = (model.get("vocab") if isinstance(model, dict) else None) or contents.json("vocab.json")
@@ -65,7 +66,10 @@ def special_token(contents: Contents, role: str) -> str | None:
 
 
 def has_class(name: str) -> bool:
-    """Under its own name or without the ``Fast`` that transformers 5 dropped. Imports nothing."""
+    """Return whether transformers has the class, with or without the ``Fast`` that version 5 dropped.
+
+    Imports nothing.
+    """
     return not {name, name.removesuffix("Fast"), f"{name}Fast"}.isdisjoint(transformers.__all__)
 
 
@@ -85,17 +89,17 @@ def _class(contents: Contents, result: CheckResult) -> None:
             return
 
 
-def _embedding_rows(subject: Subject) -> int | None:
-    if name := embeddings(subject.contents.tensors):
-        return subject.contents.tensors[name].shape[0]
-    stated = text_section(subject.contents.config).get("vocab_size")
+def _embedding_rows(context: Context) -> int | None:
+    if name := embeddings(context.contents.tensors):
+        return context.contents.tensors[name].shape[0]
+    stated = text_section(context.contents.config).get("vocab_size")
     return stated if type(stated) is int else None
 
 
 def _range(contents: Contents, ordinary: dict[str, int], added: dict[str, int], rows: int, result: CheckResult) -> None:
     beyond = {token: index for token, index in (ordinary | added).items() if index >= rows}
     if beyond:
-        # Releases do list added tokens that they never use, such as an image token in a text model.
+        # Published checkpoints often list added tokens that they never use, such as an image token in a text model.
         essential = {special_token(contents, "bos_token"), special_token(contents, "eos_token")}
         template = str(contents.json(SETTINGS).get("chat_template", "")) + contents.text("chat_template.jinja")
         used = any(token not in added or token in essential or token in template for token in beyond)
@@ -118,19 +122,20 @@ def _end_of_text(contents: Contents, ids: dict[str, int], result: CheckResult) -
     if token is not None and token not in ids:
         message = f"`eos_token` is {wording.value(token)}, which is not in the vocabulary."
         result.warning(Code.EOS_MISMATCH, message, file=SETTINGS, key="eos_token")
-    elif token is not None and stated and all(ids[token] not in theirs for _, _, theirs in stated):
-        file, key, theirs = stated[0]
+    elif token is not None and stated and all(ids[token] not in configured for _, _, configured in stated):
+        file, key, configured = stated[0]
         result.warning(
             Code.EOS_MISMATCH,
             f"The tokenizer ends text with {wording.value(token)}, id {ids[token]}, but `{key}` in {file} is "
-            f"{wording.some(list(map(str, theirs)))}.",
-            "Generation may stop in one runtime and run on in another.",
+            f"{wording.some(list(map(str, configured)))}.",
+            "Generation may stop in one runtime and continue in another.",
             file=file,
             key=key,
         )
 
 
 def _stated_ids(contents: Contents, keys: tuple[str, ...]) -> list[tuple[str, str, list[int]]]:
+    """Return the file, dotted key and ids for each of ``keys`` that the generation config or the config sets."""
     config = contents.config
     stated = [(GENERATION, key, contents.json(GENERATION).get(key)) for key in keys]
     stated += [(CONFIG, text_key(config, key), text_section(config).get(key)) for key in keys]

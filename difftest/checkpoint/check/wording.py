@@ -9,20 +9,21 @@ from typing import Any
 from difftest.checkpoint.patterns import by_pattern, filled, numbers
 from difftest.trace.ranges import ranges
 
-_MOST_SHOWN = 6
+_MAX_SHOWN = 6
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def some(items: Collection[str], most: int = _MOST_SHOWN) -> str:
+def some(items: Collection[str], most: int = _MAX_SHOWN) -> str:
+    """Join the first ``most`` items, and say how many more there are."""
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(list(items)[:most]) + rest
 
 
 def tensors(names: Iterable[str]) -> str:
-    """Names by pattern: ``model.layers.{0-3}.mlp.up_proj.weight``."""
+    """List names compactly, grouped by pattern: ``model.layers.{0-3}.mlp.up_proj.weight``."""
     return some([_braced(starred, group) for starred, group in by_pattern(names).items()])
 
 
@@ -36,7 +37,7 @@ def value(content: Any) -> str:
 
 
 def edit(key: str, content: Any, stated: bool) -> str:
-    """An instruction such as: add `head_dim: 128` under `text_config`."""
+    """Return an instruction such as "add `head_dim: 128` under `text_config`", with "set" if the key is ``stated``."""
     section, _, name = key.rpartition(".")
     where = f" under `{section}`" if section else ""
     return f"{'set' if stated else 'add'} `{name}: {value(content)}`{where}"

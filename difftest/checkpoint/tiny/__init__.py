@@ -9,19 +9,22 @@ from difftest.errors import BadUsage
 
 
 def build(model_type: str, config: dict[str, Any], out: Path) -> None:
-    """Write a small checkpoint of a transformers architecture, offline. ``config`` wins over every default."""
+    """Write a small checkpoint of a transformers architecture, offline. ``config`` overrides every default."""
     from difftest.checkpoint.tiny.fresh import write
 
     write(model_type, config, out)
 
 
 def shrink(model: str, out: Path) -> list[str]:
-    """Write a small likeness of a folder or hub checkpoint, from its config and headers. Returns what it lost."""
+    """Write a small checkpoint with the layout of a folder or hub checkpoint, from its config and headers.
+
+    Returns notes on what was not kept.
+    """
     from difftest.checkpoint.contents import read_contents
 
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise BadUsage(f"{out} already exists and is not an empty folder. Name a new one.")
     contents = read_contents(model)
-    from difftest.checkpoint.tiny.likeness import write
+    from difftest.checkpoint.tiny.from_checkpoint import write
 
     return write(contents, out)

@@ -1,4 +1,4 @@
-"""Which layers a small checkpoint keeps."""
+"""Choose the layers that a small checkpoint keeps."""
 
 from __future__ import annotations
 
@@ -10,32 +10,35 @@ from typing import Any
 from difftest.checkpoint.layers import LAYER_COUNTS, per_layer_values, text_layers
 
 TOWER_DEPTH = 2
-_MOST_VARIANTS = 4
+_MAX_VARIANTS = 4
 
 
 def kinds(section: dict[str, Any], count: int, facts: Mapping[str, Hashable]) -> list[Hashable]:
-    """A signature per text layer, from its settings and from ``facts`` about its tensors or modules, by name."""
-    own: list[set[Hashable]] = [set() for _ in range(count)]
+    """Return a signature for each text layer, which is equal for layers of the same kind.
+
+    A signature covers the layer's settings and its entries in ``facts``, which are keyed by tensor or module name.
+    """
+    traits: list[set[Hashable]] = [set() for _ in range(count)]
     for name, layer in text_layers(facts).items():
         if layer < count:
-            own[layer].add((re.sub(r"\.\d+\.", ".N.", name), facts[name]))
+            traits[layer].add((re.sub(r"\.\d+\.", ".N.", name), facts[name]))
     for key, values in per_layer_values(section, count).items():
-        # A list with a different figure for most layers is a schedule, not a kind.
-        if len(set(map(repr, values))) <= _MOST_VARIANTS:
+        # A list with a different value for most layers is a schedule, not a kind.
+        if len(set(map(repr, values))) <= _MAX_VARIANTS:
             for layer, value in enumerate(values):
-                own[layer].add((key, repr(value)))
-    return [frozenset(each) for each in own]
+                traits[layer].add((key, repr(value)))
+    return [frozenset(each) for each in traits]
 
 
 def one_of_each(signatures: Sequence[Hashable], at_least: int = 2) -> list[int]:
-    """The first layer of each kind, made up to ``at_least`` with the earliest others."""
+    """Return the first layer of each kind, adding the earliest other layers until there are ``at_least``."""
     firsts = sorted({signatures.index(signature) for signature in signatures})
     others = [layer for layer in range(len(signatures)) if layer not in firsts]
     return sorted(firsts + others[: max(0, at_least - len(firsts))])
 
 
 def recurs_regularly(signatures: Sequence[Hashable]) -> bool:
-    """Some kind comes every nth layer, which an engine may count on without reading the config."""
+    """Return whether some kind occurs every nth layer, which an engine may assume without reading the config."""
     for kind in set(signatures):
         places = [layer for layer, signature in enumerate(signatures) if signature == kind]
         gaps = {later - earlier for earlier, later in pairwise(places)}
@@ -45,7 +48,7 @@ def recurs_regularly(signatures: Sequence[Hashable]) -> bool:
 
 
 def shallow_tower(section: dict[str, Any], depth: int = TOWER_DEPTH) -> dict[str, Any]:
-    """New values for a vision or audio tower with no more than ``depth`` blocks."""
+    """Return new values that limit a vision or audio tower to ``depth`` blocks."""
     key = depth_key(section)
     if key is None or section[key] <= depth:
         return {}
@@ -65,7 +68,7 @@ def depth_key(section: dict[str, Any]) -> str | None:
 
 
 def feature_layers(config: dict[str, Any], depth: int = TOWER_DEPTH) -> dict[str, Any]:
-    """New values for the keys that pick a tower's blocks from outside it."""
+    """Return new values for keys such as ``vision_feature_layer``, which select a tower's blocks by index."""
 
     def within(layer: int) -> int:
         return max(-depth, min(layer, depth - 1))

@@ -1,4 +1,4 @@
-"""The last resort: what published checkpoints have and no config class says. Keyed by model type."""
+"""Per-family special cases, as a last resort: what published checkpoints have but config classes do not describe."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention
 ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "pixtral": ("llava", {"vision_config": {"model_type": "pixtral"}}),
 }
-"""Names that people use for an architecture that transformers files under another."""
+"""Common names of architectures that have another model type in transformers."""
 
 TOWERS: dict[tuple[str, str], dict[str, Any]] = {
     ("llava", "pixtral"): {
@@ -42,7 +42,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "gemma3": {"vision_config": {"vision_use_head": False}},
     "siglip_vision_model": {"vision_use_head": False},
 }
-"""Where the class's defaults leave out a kind of layer, do not build, or differ from every release."""
+"""Overrides for class defaults that omit a kind of layer, do not build, or differ from every published model."""
 
 
 def _interval(config: dict[str, Any]) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def _kimi_linear(config: dict[str, Any]) -> dict[str, Any]:
     return {"linear_attn_config": linear, "mla_use_nope": True, "first_k_dense_replace": dense}
 
 
-RESTATED: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
+ENGINE_ONLY_KEYS: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "gemma2": lambda config: {"hidden_act": config["hidden_activation"]},
     "kimi_linear": _kimi_linear,
     "lfm2": _lfm2,
@@ -81,7 +81,7 @@ RESTATED: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
 
 
 def renames(config: dict[str, Any]) -> list[tuple[str, str]]:
-    """Patterns that give back the published tensor names where saving does not."""
+    """Return regex substitutions that restore the published tensor names where saving writes other names."""
     tower = (config.get("vision_config") or {}).get("model_type", "")
     if tower.startswith(("clip", "siglip")):
         return [(r"(^|\.)vision_tower\.(?!vision_model\.)", r"\1vision_tower.vision_model.")]
@@ -112,7 +112,7 @@ TOKENS: dict[str, dict[str, str]] = {
         "video_token": "<video>",
     },
 }
-"""By processor class: tokens that it asks the tokenizer for, and that the engines spell out."""
+"""Tokens that a processor reads from the tokenizer and that the engines hard-code, by processor class."""
 
 UNNAMED_TOKENS = {"Gemma3Processor": ["\n" * length for length in range(1, 5)]}
-"""By processor class: tokens that only the engines look up."""
+"""Tokens that only the engines look up, by processor class."""

@@ -1,4 +1,4 @@
-"""A small checkpoint of a transformers architecture, from nothing but its name."""
+"""Build a small checkpoint of a transformers architecture from its model type alone."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from difftest.checkpoint.architecture import builtin_classes, first_line, meta_model, model_class, quietly
+from difftest.checkpoint.architecture import builtin_classes, first_line, model_class, on_meta, silenced
 from difftest.checkpoint.folder import CONFIG, SINGLE, read_json, write_json
 from difftest.checkpoint.keys import Config, merged, with_value
 from difftest.checkpoint.layers import LAYER_COUNTS, keep_layers, layer_count, text_path, text_section
 from difftest.checkpoint.tiny import families
-from difftest.checkpoint.tiny.defaults import VOCABULARY, is_derived, own_names, small_settings
+from difftest.checkpoint.tiny.defaults import VOCABULARY, as_arguments, is_derived, small_settings
 from difftest.checkpoint.tiny.depth import kinds, one_of_each
 from difftest.checkpoint.tiny.processor import image_tokens, vision_processor
 from difftest.checkpoint.tiny.rotary import fitted_rotary
@@ -27,7 +27,7 @@ from difftest.checkpoint.tiny.tokenizer import byte_tokenizer
 from difftest.checkpoint.tiny.weights import reseed
 from difftest.errors import BadUsage, CouldNotTest, DifftestError, stop_if_exhausted
 
-_MOST_PARAMETERS = 500_000_000
+_MAX_PARAMETERS = 500_000_000
 _LONGEST_PREFIX = 6
 
 
@@ -37,9 +37,9 @@ def write(model_type: str, given: Config, out: Path) -> None:
         raise BadUsage(_unknown_type(model_type))
     config_class = transformers.CONFIG_MAPPING[model_type]
     try:
-        with quietly(), torch.random.fork_rng(devices=[]):
+        with silenced(), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            _write(config_class, own_names(config_class, merged(implied, given)), out)
+            _write(config_class, as_arguments(config_class, merged(implied, given)), out)
     except DifftestError:
         raise
     except (OSError, SafetensorError) as error:
@@ -62,7 +62,7 @@ def _write(config_class: Any, given: Config, out: Path) -> None:
     settings = small_settings(config_class, given)
     settings = _with_few_layers(config_class, settings, given)
     draft = _configured(config_class, settings, given)
-    model = meta_model(draft)
+    model = on_meta(draft)
     _refuse_large(model)
     saved = draft.to_dict()
     settings = merged(settings, _replaced({}, text_path(saved), fitted_rotary(text_section(saved), model)))
@@ -84,47 +84,48 @@ def _write(config_class: Any, given: Config, out: Path) -> None:
 
 
 def _configured(config_class: Any, settings: Config, given: Config) -> Any:
+    """Build the config from ``settings``, overridden by the user's ``given``."""
     arguments = merged(settings, given)
     text = text_section(arguments)
     if "rope_scaling" in text_section(given) or "rope_theta" in text_section(given):
-        # The older spelling is read only in the absence of the newer.
-        ours = text_section(settings).get("rope_parameters", {})
-        if ours and text.get("rope_parameters") == ours:
+        # transformers ignores these older keys if rope_parameters is set.
+        base = text_section(settings).get("rope_parameters", {})
+        if base and text.get("rope_parameters") == base:
             theta = {"rope_theta": text["rope_theta"]} if "rope_theta" in text else {}
-            text["rope_parameters"] = ours | (text.pop("rope_scaling", None) or {}) | theta
+            text["rope_parameters"] = base | (text.pop("rope_scaling", None) or {}) | theta
     return config_class(**copy.deepcopy(arguments))
 
 
 def _with_few_layers(config_class: Any, settings: Config, given: Config) -> Config:
-    """Settings for one layer of each kind, or for as many layers as ``given`` asks for."""
+    """Return settings for one layer of each kind, or for as many layers as ``given`` asks for."""
     default = config_class(**copy.deepcopy(settings))
     path, count = text_path(default.to_dict()), layer_count(default.to_dict())
     if count is None:
         return settings
     text_class = type(_at(default, path))
-    theirs = own_names(text_class, _at(given, path))
-    listed = [len(value) for key, value in theirs.items() if _lists_layers(key, value)]
-    wanted = layer_count(theirs) or next(iter(listed), None)
+    given_text = as_arguments(text_class, _at(given, path))
+    listed = [len(value) for key, value in given_text.items() if _lists_layers(key, value)]
+    wanted = layer_count(given_text) or next(iter(listed), None)
     if wanted and (listed or wanted >= count):
         deep, kept = default, [layer % count for layer in range(wanted)]
     else:
-        probed = {key: value for key, value in theirs.items() if key not in LAYER_COUNTS}
+        probed = {key: value for key, value in given_text.items() if key not in LAYER_COUNTS}
         deep = _configured(config_class, settings, _replaced(given, path, probed))
         kept = _layers_to_keep(deep, count, wanted)
     before = text_section(deep.to_dict())
     after = keep_layers(before, kept, count)
-    if any(after.get(key) != before.get(key) for key in theirs if key not in LAYER_COUNTS) and not listed:
-        kept = list(range(wanted or kept[-1] + 1))  # the given settings number the layers, so none may move
+    if any(after.get(key) != before.get(key) for key in given_text if key not in LAYER_COUNTS) and not listed:
+        kept = list(range(wanted or kept[-1] + 1))  # given settings use layer indices, so do not renumber
         after = keep_layers(before, kept, count)
-    # While the layers are a prefix, the class derives its own lists, and so follows the given settings.
+    # If the kept layers are a prefix, the class can derive its per-layer lists, which then follow the given settings.
     moved = kept != list(range(len(kept))) and not listed
-    ours = _at(settings, path)
+    base = _at(settings, path)
     changes = {
         key: value
         for key, value in after.items()
-        if value != before.get(key) and (moved or key in ours or key in LAYER_COUNTS or not is_derived(text_class, key))
+        if value != before.get(key) and (moved or key in base or key in LAYER_COUNTS or not is_derived(text_class, key))
     }
-    return _replaced(settings, path, ours | changes)
+    return _replaced(settings, path, base | changes)
 
 
 def _lists_layers(key: str, value: Any) -> bool:
@@ -132,7 +133,7 @@ def _lists_layers(key: str, value: Any) -> bool:
 
 
 def _layers_to_keep(config: Any, count: int, wanted: int | None) -> list[int]:
-    model = meta_model(config)
+    model = on_meta(config)
     facts: dict[str, Hashable] = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     for name, module in model.named_modules():
         flags = [(key, value) for key, value in vars(module).items() if isinstance(value, bool) or "window" in key]
@@ -160,20 +161,21 @@ def _replaced(config: Config, path: tuple[str, ...], section: Config) -> Config:
 
 def _refuse_large(model: Any) -> None:
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-    if sum(sizes.values()) > _MOST_PARAMETERS:
+    if sum(sizes.values()) > _MAX_PARAMETERS:
         largest = max(sizes, key=lambda name: sizes[name])
         raise ValueError(f"it would have {sum(sizes.values()):,} parameters, {sizes[largest]:,} of them in {largest}.")
 
 
 def _as_published(out: Path, given: Config) -> None:
+    """Rewrite the saved files to look like a published checkpoint, with the keys and names that engines expect."""
     config = read_json(out / CONFIG)
     text = text_section(config)
-    if restate := families.RESTATED.get(text.get("model_type", "")):
+    if restate := families.ENGINE_ONLY_KEYS.get(text.get("model_type", "")):
         text.update({key: value for key, value in restate(text).items() if key not in text})
     # Saving leaves out a key that only the engines read if transformers consumed it.
     text.update({key: value for key, value in text_section(given).items() if key == "full_attention_interval"})
     if text is not config and (classes := builtin_classes(text.get("model_type")).get("AutoModelForCausalLM")):
-        text["architectures"] = text.get("architectures") or [classes]  # SGLang finds the text model by this
+        text["architectures"] = text.get("architectures") or [classes]  # SGLang picks the text model by this key
     if architectures := given.get("architectures") or families.ARCHITECTURES.get(config["model_type"]):
         config["architectures"] = [architectures] if isinstance(architectures, str) else architectures
     write_json(out / CONFIG, config)

@@ -1,4 +1,4 @@
-"""A vision model's own processor class, set up to fit a small tower."""
+"""Build a vision model's processor, configured for a small vision tower."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from transformers.models.auto import image_processing_auto, processing_auto, vid
 
 from difftest.checkpoint.keys import Config
 from difftest.checkpoint.tiny import families
-from difftest.checkpoint.tiny.defaults import PATCHES_A_SIDE, TOKEN_KEY
+from difftest.checkpoint.tiny.defaults import PATCHES_PER_SIDE, TOKEN_KEY
 from difftest.checkpoint.tiny.tokenizer import byte_tokenizer, chat_template
 
 _LITERAL = re.compile(r"""["'](<[\w|/:\-]+>|\[[A-Z_]+\])["']""")
-_OWN_ROLES = {"pad", "bos", "eos", "unk", "sep", "cls", "mask", "add_bos", "add_eos"}
-_TILES, _MOST_TILES = 6, 4
+_TEXT_ROLES = {"pad", "bos", "eos", "unk", "sep", "cls", "mask", "add_bos", "add_eos"}
+_TILES, _MAX_TILES = 6, 4
 
 
 def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tuple[Any, Config]:
-    """The processor for ``config``, and the ids of its placeholder tokens by config key."""
+    """Return the processor for ``config``, and the ids of its placeholder tokens by config key."""
     tower = config.get("vision_config") or {}
-    # A general wrapper, such as LLaVA, borrows the processor of a tower that has its own.
+    # A generic wrapper, such as LLaVA, uses its tower's processor if the tower has one.
     family = tower["model_type"] if (config["model_type"], tower.get("model_type")) in families.TOWERS else None
     family = family or config["model_type"]
     processor_class = getattr(transformers, _entry(processing_auto.PROCESSOR_MAPPING_NAMES, family, tower))
-    roles = {key: match[1] for key in config if (match := TOKEN_KEY.match(key)) and match[1] not in _OWN_ROLES}
+    roles = {key: match[1] for key in config if (match := TOKEN_KEY.match(key)) and match[1] not in _TEXT_ROLES}
     tokenizer = _tokenizer(processor_class, vocabulary, [f"<|{role}|>" for role in roles.values()])
     facts = _facts(config, tower, class_token)
     taken = inspect.signature(processor_class.__init__).parameters
@@ -53,7 +53,7 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
 
 
 def image_tokens(config: Config) -> Config:
-    """New values for the keys that state how many tokens an image becomes."""
+    """Return new values for the keys that state how many tokens an image becomes."""
     facts = _facts(config, config.get("vision_config") or {}, False)
     side, count = facts["side"], facts["image_seq_length"]
     values = {
@@ -65,7 +65,7 @@ def image_tokens(config: Config) -> Config:
 
 
 def _entry(table: Any, family: str, tower: Config) -> Any:
-    """A variant, such as qwen3_vl_moe, uses what its tower's family or the family that it is named after does."""
+    """Look up ``family``, then its tower's family, then its prefixes, such as qwen3_vl for qwen3_vl_moe."""
     words = family.split("_")
     names = [family, tower.get("model_type", "").removesuffix("_vision")]
     names += ["_".join(words[:length]) for length in range(len(words) - 1, 0, -1)]
@@ -75,9 +75,9 @@ def _entry(table: Any, family: str, tower: Config) -> Any:
 
 
 def _tokenizer(processor_class: Any, vocabulary: int, fallbacks: list[str]) -> Any:
-    """With every token that the processor spells out, and every one that it expects the tokenizer to name."""
+    """Build a tokenizer with every token that the processor's source hard-codes or reads from the tokenizer."""
     source = inspect.getsource(inspect.getmodule(processor_class) or processor_class)
-    asked = set(re.findall(r"tokenizer\.(\w+)_token\b", source)) - _OWN_ROLES
+    asked = set(re.findall(r"tokenizer\.(\w+)_token\b", source)) - _TEXT_ROLES
     optional = set(re.findall(r"""(?:has|get)attr\(\s*tokenizer,\s*["'](\w+)_token["']""", source))
     named = {f"{role}_token": f"<{role}_token>" for role in sorted(asked - optional)}
     tiles = [f"<row_{row + 1}_col_{column + 1}>" for row in range(_TILES) for column in range(_TILES)]
@@ -93,19 +93,19 @@ def _token(processor: Any, role: str) -> str:
 
 
 def _facts(config: Config, tower: Config, class_token: bool) -> Config:
-    """What processors need to know of the model, under the names that they use."""
+    """Return the model's settings that processors need, under the processors' argument names."""
     both = {key: value for key, value in (tower | config).items() if value is not None}
     patch = _side(both.get("patch_size", 16))
-    side = _side(both.get("image_size", PATCHES_A_SIDE * patch))
+    side = _side(both.get("image_size", PATCHES_PER_SIDE * patch))
     merge = _side(both.get("spatial_merge_size", both.get("merge_kernel_size", 1)))
     pooling = both.get("scale_factor", 1) / both.get("downsample_ratio", 1)
     tokens = int(side // patch / pooling) ** 2
     if "mm_tokens_per_image" in config:
         tokens = min(config["mm_tokens_per_image"], max(1, tokens // 4))
     shared = ("temporal_patch_size", "vision_feature_select_strategy", "image_grid_pinpoints", "downsample_factor")
-    own = {key: both[key] for key in shared if key in both}
-    return {"vision_feature_select_strategy": "default" if class_token else "full", **own} | {
-        "max_patches": _MOST_TILES,
+    copied = {key: both[key] for key in shared if key in both}
+    return {"vision_feature_select_strategy": "default" if class_token else "full", **copied} | {
+        "max_patches": _MAX_TILES,
         "side": side,
         "patch_size": patch,
         "merge_size": merge,

@@ -38,7 +38,10 @@ def chat_template(image: str = "") -> str:
 
 
 def byte_tokenizer(size: int, special: Iterable[str] = (), named: dict[str, str] | None = None) -> Any:
-    """Ids 0, 1 and 2 pad, begin and end. ``named`` tokens become attributes, such as ``tokenizer.image_token``."""
+    """Build a tokenizer in which ids 0, 1 and 2 are PAD, BOS and EOS.
+
+    ``named`` tokens become attributes, such as ``tokenizer.image_token``.
+    """
     reserved = list(dict.fromkeys([_PAD, _BOS, _EOS, _ROLE, *(named or {}).values(), *special]))
     tokens = [*reserved, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     if size < len(tokens):

@@ -1,4 +1,4 @@
-"""Seeded values that let a fault show: no norm is all ones, no bias all zeros and no attention flat."""
+"""Seeded weights that expose faults: no norm is all ones, no bias is all zeros and no attention is uniform."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ import re
 import torch
 
 
-def seeded(name: str, shape: tuple[int, ...], stock: torch.Tensor | None = None) -> torch.Tensor:
-    """float32 values that depend on nothing but the arguments. ``stock`` is the model's own initialisation."""
+def seeded(name: str, shape: tuple[int, ...], initial: torch.Tensor | None = None) -> torch.Tensor:
+    """Return float32 values that depend only on the arguments. ``stock`` is the model's default initialisation."""
     seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "big")
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
     leaf = name.rpartition(".")[2]
     if leaf == "A_log":
-        return 0.5 + 0.3 * noise  # these two keep a recurrent state alive for tens of tokens
+        return 0.5 + 0.3 * noise  # with dt_bias, this makes a recurrent state last tens of tokens
     if leaf == "dt_bias" or name.endswith("dt_proj.bias"):
         return -3 + 0.3 * noise
     if re.search(r"bias(es)?$", leaf):
         return 0.1 * noise
     if sum(size > 1 for size in shape) <= 1 or "norm" in ".".join(name.split(".")[-2:]):
-        # Some norms scale by their weight and some by one plus it, which the stock value tells apart.
-        return (1 if stock is None else stock.float()) + 0.1 * noise
+        # Some norms scale by their weight and some by one plus it, so start from the default value.
+        return (1 if initial is None else initial.float()) + 0.1 * noise
     inputs = math.prod(shape[1:]) if len(shape) > 3 else shape[-1]
     return noise / math.sqrt(max(inputs, 1))
 

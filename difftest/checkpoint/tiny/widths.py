@@ -1,4 +1,4 @@
-"""Narrower widths and fewer heads and experts for one section of a config, found by the usual key names."""
+"""Shrink the widths and the head and expert counts in one config section, recognising them by their usual keys."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _FEED_FORWARD = re.compile(
 )
 _A_WIDTH = re.compile(r"dim|size|width|channels|d_ssm|d_model|embd")
 _NO_WIDTH = re.compile(r"head|vocab|window|chunk|patch|image|position|rank|kernel|block_size|state|group|merge|pool")
-_SCANS = (
+_MAMBA_HEAD_KEYS = (
     ("mamba_n_heads", "mamba_d_head"),
     ("mamba_num_heads", "mamba_head_dim"),
     ("n_mamba_heads", "mamba_headdim"),
@@ -36,7 +36,7 @@ def heads_key(section: Section) -> str | None:
 
 
 def narrowed(section: Section, hidden: int, heads: int, tower: bool = False) -> Section:
-    """New values for the keys that set widths and counts, given the section's new hidden size and head count."""
+    """Return new values for the keys that set widths and counts, given the new hidden size and head count."""
     sizes = {key: value for key, value in section.items() if type(value) is int and value > 0}
     old_hidden, old_heads = sizes.get(hidden_key(section, tower) or ""), sizes.get(heads_key(section) or "")
     changes: Section = {}
@@ -45,17 +45,18 @@ def narrowed(section: Section, hidden: int, heads: int, tower: bool = False) -> 
             changes[key] = _count(key, value, old_heads, heads) or width(key, value, old_hidden, hidden)
         elif isinstance(value, list) and _FEED_FORWARD.search(key) and all(type(each) is int for each in value):
             changes[key] = [width(key, each, old_hidden, hidden) for each in value]
-    if own := hidden_key(section, tower):
-        changes[own] = hidden
-    changes |= _scan_heads(sizes, old_hidden, hidden)
+    if hidden_name := hidden_key(section, tower):
+        changes[hidden_name] = hidden
+    changes |= _mamba_heads(sizes, old_hidden, hidden)
     return {key: value for key, value in changes.items() if value != section[key]}
 
 
 def width(key: str, value: int, old_hidden: int | None, hidden: int) -> int:
+    """Return the new value of ``key`` if it is a width, and else ``value``."""
     if _FEED_FORWARD.search(key):
         if value == old_hidden:
-            return hidden  # nothing in a header tells two equal sizes apart
-        # Each half of these is a whole number of quantisation groups or of kernel tiles.
+            return hidden  # a header cannot distinguish two equal sizes, so keep them equal
+        # Half of either limit is still a multiple of the quantisation group size and the kernel tile size.
         return min(value, 256 if re.search("moe|expert|shared", key) else 512)
     if old_hidden and _A_WIDTH.search(key) and not _NO_WIDTH.search(key) and value % old_hidden == 0:
         return value // old_hidden * hidden
@@ -78,10 +79,10 @@ def _count(key: str, value: int, old_heads: int | None, heads: int) -> int | Non
     return 1 if key == "topk_group" else None
 
 
-def _scan_heads(sizes: Section, old_hidden: int | None, hidden: int) -> Section:
-    """A Mamba layer's heads must add up to its expanded width."""
+def _mamba_heads(sizes: Section, old_hidden: int | None, hidden: int) -> Section:
+    """Return a Mamba layer's new head count. Its heads must add up to its expanded width."""
     expand = sizes.get("mamba_expand") or sizes.get("expand")
-    for count, size in _SCANS:
+    for count, size in _MAMBA_HEAD_KEYS:
         if expand and old_hidden and count in sizes and size in sizes:
             inner = min(sizes.get("mamba_d_ssm") or expand * hidden, expand * hidden)
             changes = {count: max(1, inner // sizes[size])}
@@ -90,7 +91,7 @@ def _scan_heads(sizes: Section, old_hidden: int | None, hidden: int) -> Section:
 
 
 def _find(section: Section, names: tuple[str, ...]) -> str | None:
-    """A plain name, or else one with a prefix, as in ``vt_hidden_size`` and ``decoder_attention_heads``."""
+    """Return the first of ``names`` that is set, or else a prefixed form such as ``vt_hidden_size``."""
     keys = [key for key, value in section.items() if type(value) is int and value > 0]
     plain = (name for name in names if name in keys)
     prefixed = (key for name in names if "_" in name for key in keys if key.partition("_")[2] == name)

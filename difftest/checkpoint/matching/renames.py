@@ -1,4 +1,4 @@
-"""The renames that would turn left-over tensors into missing ones."""
+"""Find prefix renames that turn unexpected tensors into the missing ones."""
 
 from __future__ import annotations
 
@@ -6,46 +6,46 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from difftest.checkpoint.fit.compare import Fit, differing_axes
-from difftest.checkpoint.fit.stored import Stored
+from difftest.checkpoint.matching.compare import Diff, differing_axes
+from difftest.checkpoint.matching.stored import Weight
 from difftest.checkpoint.patterns import by_pattern, filled, numbers
 
-_MOST_PATTERNS = 150
+_MAX_PATTERNS = 150
 
 
 @dataclass(frozen=True)
 class Rename:
     old: str
     new: str
-    """The starts of names, with ``*`` for each number."""
+    """Name prefixes, with ``*`` for each number."""
     moved: dict[str, str]
-    rivals: tuple[str, ...]
-    """Other starts that fit the same tensors just as well."""
+    alternatives: tuple[str, ...]
+    """Other new prefixes that fit the same tensors equally well."""
 
 
-def find_renames(weights: Mapping[str, Stored], fit: Fit) -> list[Rename]:
-    """Greedily, the rule that mends the most first."""
-    left = dict(list(by_pattern(fit.unexpected).items())[:_MOST_PATTERNS])
-    wanted = dict(list(by_pattern(fit.missing).items())[:_MOST_PATTERNS])
+def find_renames(weights: Mapping[str, Weight], diff: Diff) -> list[Rename]:
+    """Choose renames greedily, starting with the rule that resolves the most name patterns."""
+    left = dict(list(by_pattern(diff.unexpected).items())[:_MAX_PATTERNS])
+    wanted = dict(list(by_pattern(diff.missing).items())[:_MAX_PATTERNS])
     rules = {_rule(old, new) for old in left for new in wanted if old.count("*") == new.count("*")}
     renames: list[Rename] = []
     while True:
-        reach = {rule: found for rule in sorted(rules) if (found := _reach(rule, left, wanted, weights, fit))}
+        reach = {rule: found for rule in sorted(rules) if (found := _reach(rule, left, wanted, weights, diff))}
         if not reach:
             return renames
         rules = set(reach)
         old, new = best = max(reach, key=lambda rule: (len(reach[rule]), SequenceMatcher(None, *rule).ratio()))
-        rivals = tuple(rule[1] for rule in reach if rule != best and reach[rule] == reach[best] and rule[0] == old)
+        others = tuple(rule[1] for rule in reach if rule != best and reach[rule] == reach[best] and rule[0] == old)
         moved: dict[str, str] = {}
         for starred in reach[best]:
             target = new + starred.removeprefix(old)
             moved |= {name: filled(target, numbers(name)) for name in left.pop(starred)}
             del wanted[target]
-        renames.append(Rename(old, new, moved, rivals))
+        renames.append(Rename(old, new, moved, others))
 
 
 def _rule(old: str, new: str) -> tuple[str, str]:
-    """What is left of two names without the words that they end with in common."""
+    """Return the prefixes that remain of two names once their common trailing components are removed."""
     old_words, new_words = old.split("."), new.split(".")
     end = ""
     while old_words and new_words and old_words[-1] == new_words[-1]:
@@ -59,16 +59,19 @@ def _reach(
     rule: tuple[str, str],
     left: dict[str, list[str]],
     wanted: dict[str, list[str]],
-    weights: Mapping[str, Stored],
-    fit: Fit,
+    weights: Mapping[str, Weight],
+    diff: Diff,
 ) -> list[str]:
-    """The left-over patterns that ``rule`` mends. Some shape must agree: the others may be a second fault."""
+    """Return the unexpected patterns that ``rule`` turns into missing ones.
+
+    At least one known shape must agree. The others need not, since they may be a second fault.
+    """
     old, new = rule
     reached, verdicts = [], []
     for starred, names in left.items():
         target = new + starred.removeprefix(old)
         if starred.startswith(old) and target in wanted:
-            place = fit.missing.get(filled(target, numbers(names[0])))
+            place = diff.missing.get(filled(target, numbers(names[0])))
             if place is not None:
                 reached.append(starred)
                 if (shape := weights[names[0]].shape) is not None:

@@ -1,4 +1,4 @@
-"""The tensors that an architecture wants, as a checkpoint stores them."""
+"""Build a checkpoint's model on the meta device, and list the tensors that it expects in the files."""
 
 from __future__ import annotations
 
@@ -11,37 +11,41 @@ from typing import Any
 import torch
 import transformers
 
-from difftest.checkpoint.architecture import Route, Router, meta_model, model_class, suppress_errors
+from difftest.checkpoint.architecture import Route, Router, model_class, on_meta, suppress_errors
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.layers import TOWER, layer_count
 from difftest.checkpoint.patterns import numbers
 from difftest.errors import CouldNotTest
 
 Slot = tuple[str, str | None, int | None]
-"""A parameter, which of a converter's sources, and which expert: the place of one stored tensor."""
+"""The destination of one stored tensor: the parameter, the converter's source pattern and the expert index."""
 
-_MOST_LAYERS = 2000
+_MAX_LAYERS = 2000
 
 
-class Blueprint:
-    """An architecture on the meta device."""
+class MetaModel:
+    """A model on the meta device, with ``raw``, the content of the config.json that it was built from.
+
+    ``auto_config_class`` is set if the model must be rebuilt through its Auto class, which may pass the model only the
+    text section of the config.
+    """
 
     def __init__(self, raw: dict[str, Any], model: Any, auto_config_class: Any = None) -> None:
         self.raw, self.model, self._auto_config_class = raw, model, auto_config_class
         self.router = Router(model)
         self.state = self.router.state
 
-    def rebuilt(self, raw: dict[str, Any]) -> Blueprint:
-        """The same class under other settings. Raises whatever transformers raises."""
+    def rebuilt(self, raw: dict[str, Any]) -> MetaModel:
+        """Build the same class from another config. Raises whatever transformers raises."""
         config = (self._auto_config_class or type(self.model.config)).from_dict(_buildable(raw))
         if self._auto_config_class:
-            return Blueprint(raw, meta_model(config), self._auto_config_class)
+            return MetaModel(raw, on_meta(config), self._auto_config_class)
         with torch.device("meta"):
-            return Blueprint(raw, type(self.model)._from_config(config, attn_implementation="eager"))
+            return MetaModel(raw, type(self.model)._from_config(config, attn_implementation="eager"))
 
     @cached_property
     def wanted(self) -> dict[str, dict[Slot, tuple[str, tuple[int, ...]]]]:
-        """For each parameter, the name and shape of each tensor that saving would write for it."""
+        """The name and shape of each tensor that saving would write, by parameter and slot."""
         wanted: dict[str, dict[Slot, tuple[str, tuple[int, ...]]]] = defaultdict(dict)
         for name, tensor in _as_saved(self.model, self.state).items():
             route = self.router.route(name)
@@ -53,6 +57,7 @@ class Blueprint:
 
     @cached_property
     def leaves(self) -> set[str]:
+        """The last components of the model's tensor names, such as ``weight`` and ``A_log``."""
         saved = (name for slots in self.wanted.values() for name, _ in slots.values())
         return {name.rpartition(".")[2] for name in (*self.state, *saved, *self.buffers)} | {"bias"}
 
@@ -62,7 +67,7 @@ class Blueprint:
 
     @cached_property
     def ties(self) -> dict[str, set[str]]:
-        """For each parameter, all the names that it goes by."""
+        """All the names of each parameter, of which a tied parameter has several."""
         same = defaultdict(set)
         for name, tensor in self.state.items():
             same[id(tensor)].add(name)
@@ -74,15 +79,16 @@ class Blueprint:
         return ties
 
     def in_tower(self, parameter: str) -> bool:
-        """Only an image or a sound goes through it."""
+        """Return whether a parameter is outside the text model, so that only images or audio use it."""
         return bool(self._text_prefixes) and not parameter.startswith(self._text_prefixes)
 
-    def excuses(self, name: str, attribute: str) -> bool:
+    def ignores(self, name: str, attribute: str) -> bool:
+        """Return whether ``name`` matches a pattern in ``attribute``, one of the model's ``_keys_to_ignore_*``."""
         return any(re.search(each, name) for each in getattr(self.model, attribute, None) or ())
 
     @cached_property
     def _text_prefixes(self) -> tuple[str, ...]:
-        """Empty for a model that is all text."""
+        """The name prefixes of the text model's modules, or () for a text-only model."""
         if not any(TOWER.search(key) and key.endswith("config") for key in vars(self.model.config)):
             return ()
         text = (self.model.get_decoder(), self.model.get_output_embeddings(), self.model.get_input_embeddings())
@@ -94,28 +100,31 @@ def slot(name: str, route: Route) -> Slot:
     return route.targets[0], route.pattern, numbers(name)[-1] if numbered else None
 
 
-def draw(contents: Contents, trust_remote_code: bool) -> Blueprint:
-    """Raises ``CouldNotTest`` if there is no class to build, and whatever transformers raises if it refuses."""
+def build_meta_model(contents: Contents, trust_remote_code: bool) -> MetaModel:
+    """Build a checkpoint's model on the meta device.
+
+    Raises ``CouldNotTest`` if there is no class to build, and whatever transformers raises if it rejects the config.
+    """
     raw = contents.config
-    if (layer_count(raw) or 0) > _MOST_LAYERS:
+    if (layer_count(raw) or 0) > _MAX_LAYERS:
         raise ValueError(f"it asks for {layer_count(raw):,} layers")
     named = _other_head(raw)
     if named is None:
         model_class(raw, trust_remote_code)
     if trust_remote_code and raw.get("auto_map"):
         config = transformers.AutoConfig.from_pretrained(contents.folder, trust_remote_code=True)
-        return Blueprint(raw, meta_model(config, True))
+        return MetaModel(raw, on_meta(config, True))
     if raw["model_type"] not in transformers.CONFIG_MAPPING:
         raise CouldNotTest(f'transformers {transformers.__version__} has no config class for "{raw["model_type"]}".')
     config = transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(_buildable(raw))
     if named is not None:
         with torch.device("meta"):
-            return Blueprint(raw, named._from_config(config, attn_implementation="eager"))
-    return Blueprint(raw, meta_model(config), type(config))
+            return MetaModel(raw, named._from_config(config, attn_implementation="eager"))
+    return MetaModel(raw, on_meta(config), type(config))
 
 
 def _other_head(raw: dict[str, Any]) -> Any:
-    """The class that ``architectures`` names, if it is one of transformers' own that generates no text."""
+    """Return the class that ``architectures`` names, if it is a transformers class that does not generate text."""
     names = raw.get("architectures")
     if not isinstance(names, list) or not names or re.search("CausalLM|LMHead", str(names[0])):
         return None
