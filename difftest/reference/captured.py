@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from difftest.reference.disk import Extent, joined, runs
+from difftest.reference.conventions import SLOTS
+from difftest.reference.disk import Extent, joined
 from difftest.reference.step_files import CapturedSteps, StepFiles
 from difftest.reference.tables import Lazy, Table, picked
 from difftest.trace import keys
 from difftest.trace.plan import PlannedInput
+from difftest.trace.ranges import runs
 from difftest.trace.replay import StepTaken
 
 FROM_PREFIX_CACHE = -1
@@ -41,6 +43,9 @@ class Rows(Generic[Values]):
             return self
         values: Any = picked(self.values, keep.nonzero()[:, 0]) if isinstance(self.values, Lazy) else self.values[keep]
         return Rows(values, self.positions[keep], self.steps[keep])
+
+    def computed(self, length: int) -> Rows[Values]:
+        return self.where((self.positions < length) & (self.steps != FROM_PREFIX_CACHE))
 
     def read(self) -> Rows[torch.Tensor]:
         return Rows(self.values[:], self.positions, self.steps)
@@ -105,6 +110,9 @@ class CapturedInput:
 
         return self._joined(find)
 
+    def slots(self, point: str, side: str, call: int, within: range = _EVERY_POSITION) -> dict[str, list[Rows[Lazy]]]:
+        return {slot: ranks for slot in SLOTS[side] if (ranks := self.stored(keys.join(point, slot, call), within))}
+
     def cache(self, layer: int, kind: str) -> list[Rows[torch.Tensor]]:
         def find(piece: _Piece) -> tuple[Extent, list[_Stretch]] | None:
             key = keys.join(keys.CACHE, piece.index, layer, kind)
@@ -148,6 +156,12 @@ class CapturedInput:
             steps = [step for _, count, step in layout for _ in range(count)]
             self._layouts[layout] = torch.tensor(positions), torch.tensor(steps)
         return self._layouts[layout]
+
+
+def slot_values(slots: Mapping[str, list[Rows]]) -> tuple[Rows, dict[str, list[Table]]]:
+    layout = next(iter(slots.values()))[0]
+    count = len(layout.values)
+    return layout, {slot: [rows.values for rows in ranks if len(rows.values) == count] for slot, ranks in slots.items()}
 
 
 def _stretches(positions: list[int], wanted: range) -> list[_Stretch]:

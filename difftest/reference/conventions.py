@@ -6,7 +6,7 @@ the input of a later point.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -86,14 +86,13 @@ class Reading:
     """More than one where the ranks should each hold the whole value, and they differ."""
 
     def divided_by(self, scale: float) -> Reading:
-        return Reading(
-            f"scaled {self.name}", [derived(lambda rows: rows.float() / scale, copy) for copy in self.copies]
-        )
+        return self._mapped("scaled", lambda rows: rows.float() / scale)
 
     def as_probabilities(self) -> Reading:
-        return Reading(
-            f"softmax of {self.name}", [derived(lambda rows: rows.float().softmax(1), c) for c in self.copies]
-        )
+        return self._mapped("softmax of", lambda rows: rows.float().softmax(1))
+
+    def _mapped(self, prefix: str, compute: Callable[[torch.Tensor], torch.Tensor]) -> Reading:
+        return Reading(f"{prefix} {self.name}", [derived(compute, copy) for copy in self.copies])
 
     def worst(self, reference: torch.Tensor) -> tuple[torch.Tensor, int | None]:
         if len(self.copies) == 1:

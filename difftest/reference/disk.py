@@ -12,7 +12,7 @@ import tempfile
 import weakref
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -22,21 +22,21 @@ import torch
 
 from difftest.errors import CouldNotTest
 from difftest.reference.tables import Index, Lazy, Table, picked, slices
+from difftest.trace.ranges import runs
 
 
 class Extent(NamedTuple):
     """A tensor's bytes in a file."""
 
-    file: str | Spill
+    file: str | File
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
 
     def cut(self, start: int, stop: int) -> Extent:
         row = self.shape[1:]
-        return Extent(
-            self.file, self.offset + start * math.prod(row) * self.dtype.itemsize, self.dtype, (stop - start, *row)
-        )
+        offset = self.offset + start * math.prod(row) * self.dtype.itemsize
+        return Extent(self.file, offset, self.dtype, (stop - start, *row))
 
 
 def joined(extents: Sequence[Extent]) -> Lazy:
@@ -64,40 +64,43 @@ def joined(extents: Sequence[Extent]) -> Lazy:
                 places[extents[at].file].append((offset, unfilled[: count * size]))
                 start, unfilled = start + count, unfilled[count * size :]
         for file, pieces in places.items():
-            _read(file, pieces)
+            opened = File(os.open(file, os.O_RDONLY), file) if isinstance(file, str) else file
+            for offset, buffer in pieces:
+                opened.fill(buffer, offset)
         return torch.frombuffer(raw, dtype=dtype).view(len(rows), *row)
 
     return Lazy((starts[-1], *row), dtype, fetch)
 
 
-def runs(numbers: Iterable[int]) -> list[list[int]]:
-    """The start and stop of each stretch of consecutive numbers."""
-    if isinstance(numbers, range) and numbers.step == 1:
-        return [[numbers.start, numbers.stop]] if numbers else []
-    found: list[list[int]] = []
-    for number in numbers:
-        if found and found[-1][1] == number:
-            found[-1][1] += 1
-        else:
-            found.append([number, number + 1])
-    return found
+class File:
+    def __init__(self, descriptor: int, name: str) -> None:
+        self.descriptor, self.name = descriptor, name
+        weakref.finalize(self, os.close, descriptor)
+
+    def fill(self, buffer: memoryview, offset: int) -> None:
+        while buffer:
+            if not (count := os.preadv(self.descriptor, [buffer], offset)):
+                raise CouldNotTest(f"{self.name} ends early. If it was changed during the run, run the case again.")
+            buffer, offset = buffer[count:], offset + count
 
 
-class Spill:
-    """A file with no name, so that nothing is left of it however the process ends. It lasts as long as its tables."""
-
+class Spill(File):
     def __init__(self, folder: Path | None) -> None:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            super().__init__(os.dup(file.fileno()), "The reference's spill file")
         self.size = 0
-        self.file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
+
+    def append(self, data: memoryview) -> int:
+        offset = self.size
+        while data:
+            written = os.pwrite(self.descriptor, data, self.size)
+            self.size, data = self.size + written, data[written:]
+        return offset
 
     def keep(self, table: Table) -> Lazy:
         extent = Extent(self, self.size, table.dtype, tuple(table.shape))
         for rows in slices(table):
-            unwritten = table[rows].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-            while unwritten:
-                written = os.pwrite(self.file.fileno(), unwritten, self.size)
-                self.size, unwritten = self.size + written, unwritten[written:]
+            self.append(bytes_of(table[rows].detach().cpu().contiguous().view(-1)))
         return joined([extent])
 
     def keep_only(self, table: Table, rows: torch.Tensor) -> Lazy:
@@ -106,15 +109,5 @@ class Spill:
         return picked(self.keep(picked(table, rows)), places)
 
 
-def _read(file: str | Spill, pieces: list[tuple[int, memoryview]]) -> None:
-    descriptor = os.open(file, os.O_RDONLY) if isinstance(file, str) else file.file.fileno()
-    try:
-        for offset, into in pieces:
-            while into:
-                count = os.preadv(descriptor, [into], offset)
-                if not count:
-                    raise CouldNotTest(f"{file} is damaged (it is cut short). Run the case again.")
-                offset, into = offset + count, into[count:]
-    finally:
-        if isinstance(file, str):
-            os.close(descriptor)
+def bytes_of(values: torch.Tensor) -> memoryview:
+    return values.view(torch.uint8).numpy().data

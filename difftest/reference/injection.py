@@ -14,7 +14,7 @@ import torch
 
 from difftest.observe.calls import activations_in, is_activation, returned_values
 from difftest.reference import conventions
-from difftest.reference.captured import CapturedInput, Rows
+from difftest.reference.captured import CapturedInput, Rows, slot_values
 from difftest.reference.tables import Lazy, picked
 from difftest.trace import keys
 from difftest.trace.plan import Point
@@ -57,13 +57,9 @@ class Injection:
         `blocks`: the outputs of the reference running alone. No single fault scales the last one and nothing else.
         """
         for name, ours in [*blocks.items()][-1:]:
-            slots = {
-                slot: self._captured.stored(keys.join(name, slot, 0), range(len(ours)))
-                for slot in conventions.SLOTS["out"]
-            }
-            for positions in [ranks[0].positions for ranks in slots.values() if ranks][:1]:
-                values = {s: [r.values for r in ranks if len(r.values) == len(positions)] for s, ranks in slots.items()}
-                self._scale = conventions.stream_scale(conventions.readings(values), picked(ours, positions))
+            if slots := self._captured.slots(name, "out", 0, range(len(ours))):
+                layout, values = slot_values(slots)
+                self._scale = conventions.stream_scale(conventions.readings(values), picked(ours, layout.positions))
         return self._scale
 
     @contextmanager
@@ -106,12 +102,11 @@ class Injection:
             if (point.name, side) not in self.misshapen:
                 self.silent.setdefault(point.name, f"its {side}put")
             return
-        layout = next(iter(slots.values()))[0]
+        layout, values = slot_values(slots)
         if len(layout.positions) < count:
             self.silent.setdefault(point.name, "some steps")
         rows = layout.positions - (layout.positions[0] if point.tower else self._positions.start)
         reference = whole if len(rows) == count else whole[rows]
-        values = {slot: [r.values for r in ranks if len(r.values) == len(rows)] for slot, ranks in slots.items()}
 
         candidates = list(conventions.readings(values))
         # The embeddings are not yet scaled, and the final norm's output no longer is.
@@ -138,21 +133,19 @@ class Injection:
             tensor.copy_(engine.reshape(tensor.shape))
 
     def _text_slots(self, point: Point, side: PointSide, call: int) -> dict[str, list[Rows]]:
-        slot_keys = {slot: keys.join(point.name, slot, call) for slot in conventions.SLOTS[side]}
-        return {slot: ranks for slot, key in slot_keys.items() if (ranks := self._captured.rows(key, self._positions))}
+        slots = self._captured.slots(point.name, side, call, self._positions)
+        return {slot: [rows.read() for rows in ranks] for slot, ranks in slots.items()}
 
     def _tower_slots(self, point: Point, side: PointSide, reference: torch.Tensor) -> dict[str, list[Rows]]:
         """One side may take the images together and the other one by one, so rows are dealt out in order."""
         start = self._tower_used[point.name, side]
-        self._tower_used[point.name, side] += reference.numel()
+        self._tower_used[point.name, side] = stop = start + reference.numel()
         positions = start // reference.shape[1] + torch.arange(len(reference))
         slots = {}
         for slot in conventions.SLOTS[side]:
             ranks = self._captured.tower(keys.join(point.name, slot))
-            if ranks and all(
-                len(flat) >= start + reference.numel() and not len(flat) % reference.shape[1] for flat in ranks
-            ):
-                pieces = [flat[start : start + reference.numel()].view(reference.shape) for flat in ranks]
+            if ranks and all(len(flat) >= stop and not len(flat) % reference.shape[1] for flat in ranks):
+                pieces = [flat[start:stop].view(reference.shape) for flat in ranks]
                 slots[slot] = [Rows(piece, positions, torch.zeros_like(positions)) for piece in pieces]
             elif ranks:
                 self.misshapen[point.name, side] = f"{len(ranks[0])} values", str([*reference.shape])

@@ -55,23 +55,16 @@ class Limits:
 class InputPlanner:
     def __init__(self, request: PlanRequest, frontend: Frontend, limits: Limits, images: bool, folder: Path) -> None:
         self.gaps: list[Gap] = []
-        self._request, self._frontend, self._limits, self._images, self._folder = (
-            request,
-            frontend,
-            limits,
-            images,
-            folder,
-        )
+        self._request, self._frontend, self._limits = request, frontend, limits
+        self._images, self._folder = images, folder
 
     def inputs(self) -> list[PlannedInput]:
         given = self._request.inputs
         planned = [self._settle(item) for item in (self._defaults() if given is None else given)]
         room, spare = self._limits.positions, _RESERVED - 1 if given is None else 0
         for item in planned:
-            if room and len(item.all_ids) >= room - spare:
-                problem = (
-                    f'Input "{item.name}" has {len(item.all_ids)} tokens with decode, and the model takes {room - 1}.'
-                )
+            if room and (length := len(item.all_ids)) >= room - spare:
+                problem = f'Input "{item.name}" has {length} tokens with decode, and the model takes {room - 1}.'
                 if given is not None:
                     raise BadUsage(f"{problem} Shorten it, or lower decode_steps.")
                 self.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f"{problem} It was left out."))
@@ -91,11 +84,8 @@ class InputPlanner:
             inputs += [PlannedInput(name="prompt", prompt="The capital of France is")]
             if encoding.chat_renderer(self._frontend, self._images) is not None:
                 inputs += [PlannedInput(name="chat", messages=[{"role": "user", "content": "Name a fruit."}])]
-            inputs += [
-                PlannedInput(
-                    name="awkward", prompt=_AWKWARD + (self._frontend.tokenizer.eos_token or "") + " end", decode_ids=[]
-                )
-            ]
+            awkward = _AWKWARD + (self._frontend.tokenizer.eos_token or "") + " end"
+            inputs += [PlannedInput(name="awkward", prompt=awkward, decode_ids=[])]
         room = min(TOKEN_BUDGET, self._limits.positions or TOKEN_BUDGET) - self._request.decode_steps - _RESERVED
         crossable = sorted({limit for limit in self._limits.windows.values() if limit < room})
         longest = min(room, max([CROSSES_A_CHUNK, *(limit + 16 for limit in crossable)]))
@@ -105,9 +95,8 @@ class InputPlanner:
             before = max(1, limit - self._request.decode_steps // 2)
             inputs += [PlannedInput(name=f"decode-across-{limit}", ids=self.filler(before, skip=5))]
         if self._images:
-            inputs += [
-                PlannedInput(name="image", prompt="Describe it.", images=[str(_draw(self._folder / "image.png"))])
-            ]
+            image = _draw(self._folder / "image.png")
+            inputs += [PlannedInput(name="image", prompt="Describe it.", images=[str(image)])]
         return inputs
 
     def _settle(self, item: PlannedInput) -> PlannedInput:

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from difftest.engines.hf import encoding
 from difftest.engines.hf.loading import Frontend, load_model
 from difftest.observe.probe import apply_patch
 from difftest.reference.offload import choice
 from difftest.reference.offload.loader import paging
 from difftest.reference.offload.store import Store
-from difftest.trace.plan import PlanRequest
+from difftest.trace.plan import PlannedInput, PlanRequest
 
 _PLACED_BY_TRANSFORMERS = {"device_map", "quantization_config", "gguf_file"}
 """With one of these `args`, the weights are not plain parameters that could be paged."""
@@ -37,6 +38,9 @@ class ReferenceModel:
         self.store = Store(scratch) if paged else None
         """None: the weights are in memory."""
         self._models: dict[str, Any] = {}
+
+    def encode_images(self, planned: PlannedInput) -> dict[str, Any]:
+        return encoding.with_images(planned, self.frontend) if planned.images else {}
 
     def model(self, dtype: str) -> Any:
         if dtype not in self._models:

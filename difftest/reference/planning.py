@@ -61,8 +61,8 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
     planner = _plan_inputs(plan, reference, limits, folder)
     if not any(planned.media for planned in plan.inputs):
         plan.points = [point for point in plan.points if not point.tower]
-    elif plan.reference and (blank := _grouped(reference.missing)):
-        plan.reference, plan.no_reference, plan.points = None, f"transformers filled {blank} at random.", []
+    elif plan.reference and reference.missing:
+        plan.reference, plan.no_reference, plan.points = None, _filled_at_random(reference.missing), []
     if plan.reference is not None:
         plan.settings = settings.read(model, {point.name: point.name for point in plan.points}, plan)
     names, sizes = [planned.name for planned in plan.inputs], sizes_of(reference, plan, config)
@@ -89,8 +89,7 @@ def _is_multimodal(config: dict[str, Any]) -> bool:
 def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: Path) -> InputPlanner:
     request, frontend = reference.request, reference.frontend
     plan.has_tokenizer = frontend.has_tokenizer
-    images = plan.multimodal and not request.text_only
-    plan.images = images
+    plan.images = plan.multimodal and not request.text_only
 
     def usable(part: str) -> bool:
         try:
@@ -103,7 +102,7 @@ def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: 
         return getattr(frontend, part) is not None
 
     usable("tokenizer")
-    images = images and usable("processor") and hasattr(frontend.processor, "image_processor")
+    images = plan.images and usable("processor") and hasattr(frontend.processor, "image_processor")
     planner = InputPlanner(request, frontend, limits, images, folder)
     plan.inputs = planner.inputs()
     plan.gaps += planner.gaps
@@ -135,8 +134,8 @@ def _survey(model: Any, plan: Plan, reference: ReferenceModel) -> None:
         point = plan.point_of(name)
         return point.tower if point else not any(within(name, module) for module in (*embeddings, plan.head))
 
-    if blank := _grouped([name for name in reference.missing if not in_tower(name)]):
-        raise NoReference(f"transformers filled {blank} at random.")
+    if missing := [name for name in reference.missing if not in_tower(name)]:
+        raise NoReference(_filled_at_random(missing))
     tensors = headers(Path(reference.request.checkpoint)) or model.state_dict()
     plan.parameters = {tensor: found for tensor, found in parameter_names(model, tensors).items() if found}
     stored = sorted(
@@ -151,9 +150,8 @@ def _survey(model: Any, plan: Plan, reference: ReferenceModel) -> None:
     by_name = {point.name: point for point in plan.points}
     for tensor, found in plan.parameters.items():
         if sharers[id(state[found[0]])] > 1:
-            plan.tied.setdefault(next(name for name, value in state.items() if value is state[found[0]]), []).append(
-                tensor
-            )
+            first_name = next(name for name, value in state.items() if value is state[found[0]])
+            plan.tied.setdefault(first_name, []).append(tensor)
         if in_tower(found[0]):
             plan.tower_tensors.append(tensor)
         owner = found[0]
@@ -192,5 +190,6 @@ def _run_text(model: Any, points: list[Point], plan: Plan) -> dict[str, bool]:
     return called
 
 
-def _grouped(names: list[str]) -> str:
-    return "" if not names else names[0] + (f" and {len(names) - 1} more parameters" if len(names) > 1 else "")
+def _filled_at_random(names: list[str]) -> str:
+    others = f" and {len(names) - 1} more parameters" if len(names) > 1 else ""
+    return f"transformers filled {names[0]}{others} at random."

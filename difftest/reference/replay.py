@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from difftest.engines.hf import encoding
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import dtype_name
 from difftest.reference import agreement, cache_layouts, tables
@@ -27,7 +26,6 @@ from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Agreement, Mismatch, Replay, Series, Side
 
-_ORACLE = "float32"
 _LAST = 1 << 30
 _CACHE_KINDS: tuple[Side, ...] = ("key", "value", "latent", "conv", "state")
 _LOGITS: dict[Side, str] = {"logits": keys.ALL_LOGITS, "sampled": keys.SAMPLED_LOGITS}
@@ -71,7 +69,7 @@ class _Measurement:
     ) -> None:
         self._reference, self._plan, self._planned, self._captured = reference, plan, planned, captured
         self._replay = replay
-        self._encoded = encoding.with_images(planned, reference.frontend) if planned.images else {}
+        self._encoded = reference.encode_images(planned)
 
     def media(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, engine in tensors.items():
@@ -96,7 +94,7 @@ class _Measurement:
         passes = Passes(plan, ids, prompt, self._encoded, self._captured, injection, spill, wanted)
         alone = [
             agreement.run_alone(self._reference, plan, planned, length, dtype, self._encoded, wanted, folder)
-            for dtype in dict.fromkeys((_ORACLE, plan.dtype))
+            for dtype in dict.fromkeys(("float32", plan.dtype))
         ]
         if scale := injection.find_stream_scale(alone[0].blocks):
             replay.notes.append(f"The engine keeps its residual stream scaled by {scale:.2g}, which its norms undo.")
@@ -115,8 +113,8 @@ class _Measurement:
                 drift[point.name] = overall_error(engine.values, picked(alone[0].blocks[point.name], engine.positions))
 
         start = len(replay.series)
-        yardstick = None if plan.dtype == _ORACLE else passes.run(self._reference.model(plan.dtype), keep)
-        oracle = passes.run(self._reference.model(_ORACLE), compare)
+        yardstick = None if plan.dtype == "float32" else passes.run(self._reference.model(plan.dtype), keep)
+        oracle = passes.run(self._reference.model("float32"), compare)
         # The rows dealt to these were not their counterparts, and have spoilt the reference: go again without them.
         spoilt = {keys.join(point, side) for point, side in oracle.leftovers}
         if not spoilt <= released:
@@ -137,7 +135,7 @@ class _Measurement:
 
     def _engine_logits(self, length: int) -> list[tuple[Side, Rows[Lazy]]]:
         found = [(side, rows) for side, key in _LOGITS.items() for rows in self._captured.stored(key, range(length))]
-        return [(side, own) for side, rows in found if len((own := rows.where(rows.steps != FROM_PREFIX_CACHE)).values)]
+        return [(side, own) for side, rows in found if len((own := rows.computed(length)).values)]
 
     def _logits(self, logits: list[tuple[Side, Rows[Lazy]]], oracle: Pass, yardstick: Pass | None) -> Rows | None:
         """Returns the engine's logits, as far as they were compared."""
@@ -163,9 +161,8 @@ class _Measurement:
 
     def _caches(self, oracle: Pass, yardstick: Pass | None, order: dict[str, int]) -> None:
         if oracle.cannot_decode:
-            self._replay.gaps.append(
-                Gap(stage=Stage.CACHE, reason=f"The reference cannot decode: {oracle.cannot_decode}")
-            )
+            reason = f"The reference cannot decode: {oracle.cannot_decode}"
+            self._replay.gaps.append(Gap(stage=Stage.CACHE, reason=reason))
         for layer, kind in ((int(layer), kind) for layer in self._plan.cache_shapes for kind in _CACHE_KINDS):
             if not (ranks := self._captured.cache(layer, kind)):
                 continue
@@ -182,26 +179,19 @@ class _Measurement:
                     self._mismatch(point, kind, layer, str([*rows.values.shape[1:]]), str([*reference.shape[1:]]))
                     continue
                 noise = None if yardstick is None else arrange(yardstick.cached(layer, kind, rows.positions))
-                series = self._add(
-                    point, kind, order.get(keys.join(point, "out"), _LAST), layer, rows, arrange(reference), noise
-                )
+                reached = order.get(keys.join(point, "out"), _LAST)
+                series = self._add(point, kind, reached, layer, rows, arrange(reference), noise)
                 series.rank = rank if len(ranks) > 1 else None
 
     def _routings(
         self, length: int, oracle: Pass, yardstick: Pass | None, overall: Agreement | None, alone: list[agreement.Alone]
     ) -> None:
-        def own(ranks: list[Rows]) -> list[Rows]:
-            return [rows.where((rows.positions < length) & (rows.steps != FROM_PREFIX_CACHE)) for rows in ranks]
-
         for point, choice in oracle.choices.items():
-            ranks = [
-                as_mask(rows, choice.chosen.shape[1])
-                for rows in own(self._captured.rows(keys.join(point, keys.EXPERTS, 0)))
-            ]
-            rows = next(iter(ranks or own(self._captured.stored(keys.join(point, "in", 0)))), None)
-            if rows is not None:
+            expert_ids = self._captured.rows(keys.join(point, keys.EXPERTS, 0))
+            ranks = [as_mask(rows.computed(length), choice.chosen.shape[1]) for rows in expert_ids]
+            if ran := ranks or [rows.computed(length) for rows in self._captured.stored(keys.join(point, "in", 0))]:
                 rounded = (yardstick or oracle).choices.get(point, choice)
-                self._replay.routings.append(compare_choices(self._planned.name, point, rows, ranks, choice, rounded))
+                self._replay.routings.append(compare_choices(self._planned.name, point, ran[0], ranks, choice, rounded))
             if ranks and overall is not None:
                 agreement.count_flips(overall, point, ranks[0], alone[0], alone[-1])
 

@@ -8,7 +8,6 @@ import torch
 
 from difftest.checkpoint.keys import leaves
 from difftest.checkpoint.layers import text_section
-from difftest.engines.hf import encoding
 from difftest.reference.model import ReferenceModel
 from difftest.reference.routing import choosers
 from difftest.trace.budget import Sizes
@@ -36,7 +35,7 @@ def sizes_of(reference: ReferenceModel, plan: Plan, config: dict[str, Any]) -> S
 
 def _in_tower(planned: PlannedInput, reference: ReferenceModel, config: dict[str, Any]) -> int:
     tower = next((dict(leaves(value)) for key, value in config.items() if "vis" in key and isinstance(value, dict)), {})
-    encoded = encoding.with_images(planned, reference.frontend).values()
+    encoded = reference.encode_images(planned).values()
     pixels = max((value.numel() for value in encoded if torch.is_tensor(value)), default=0)
     patch = _first(tower, ("patch_size",)) or _USUAL_PATCH
     frames = _first(tower, ("temporal_patch_size",)) or 1

@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 
 from difftest.checkpoint.safetensors_file import LENGTH
-from difftest.errors import CouldNotTest
 from difftest.findings import Gap
 from difftest.reference.disk import Extent
 from difftest.trace import records
@@ -40,10 +39,8 @@ class CapturedSteps:
         for path in capture.step_files():
             rank, number, _ = (int(piece) for piece in path.stem.split("-"))
             step = self.ranks[rank][number]
-            try:
+            with records.reading(path):
                 part = records.loads(self._index(path, step.tensors), StepPart, path)
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
-                raise CouldNotTest(f"{path} is damaged ({error}). Run the case again.") from error
             step.spans = step.spans or part.spans
             step.tensors |= {
                 sys.intern(key): step.tensors[to] for key, to in part.aliases.items() if to in step.tensors

@@ -10,7 +10,7 @@ from itertools import count, product
 import torch
 
 from difftest.reference import conventions
-from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
+from difftest.reference.captured import CapturedInput, Rows, slot_values
 from difftest.reference.replay import usable_length
 from difftest.reference.step_files import CapturedSteps
 from difftest.reference.tables import narrowed, packed
@@ -33,20 +33,15 @@ class _Side:
 
     def outputs(self, name: str, layer: int | None) -> list[Rows]:
         """Each reading of a block's output, or of the logits."""
-        slots = (
-            {"out": keys.ALL_LOGITS}
-            if layer is None
-            else {s: keys.join(self.blocks[layer], s, 0) for s in conventions.SLOTS["out"]}
-        )
-        found = {slot: self._inputs[name].stored(key) for slot, key in slots.items()}
-        layout = next((ranks[0] for ranks in found.values() if ranks), None)
-        if layout is None:
+        captured = self._inputs[name]
+        if layer is not None:
+            slots = captured.slots(self.blocks[layer], "out", 0)
+        else:
+            slots = {"out": captured.stored(keys.ALL_LOGITS)}
+        if not any(slots.values()):
             return []
-        values = {
-            slot: [r.values for r in ranks if len(r.values) == len(layout.values)] for slot, ranks in found.items()
-        }
-        usable = (layout.positions < self._lengths[name]) & (layout.steps != FROM_PREFIX_CACHE)
-        return [Rows(r.copies[0], layout.positions, layout.steps).where(usable) for r in conventions.readings(values)]
+        layout, values = slot_values(slots)
+        return [replace(layout, values=c.copies[0]).computed(self._lengths[name]) for c in conventions.readings(values)]
 
 
 def against_itself(plan: Plan, capture: Capture) -> Replay:

@@ -34,9 +34,8 @@ def arrange(plan: Plan, paths: list[str], filler: Filler) -> None:
     def text() -> list[PlannedInput]:
         return [planned for planned in inputs if not planned.media]
 
-    if {ServingPath.CHUNKS, ServingPath.PREFIX} & set(paths) and all(
-        len(planned.ids) < CROSSES_A_CHUNK for planned in text()
-    ):
+    needs_long_input = ServingPath.CHUNKS in paths or ServingPath.PREFIX in paths
+    if needs_long_input and all(len(planned.ids) < CROSSES_A_CHUNK for planned in text()):
         inputs.append(derived("chunked", filler(CROSSES_A_CHUNK, 0)))
     for length in (5, 13, 7):
         if ServingPath.BATCH in paths and len({len(planned.ids) for planned in text()[1:]}) < 2:

@@ -1,11 +1,21 @@
 """Write sets of layers, positions or heads briefly, as in ``0-3, 7``."""
 
 from collections.abc import Iterable
-from itertools import groupby
 
 
 def ranges(numbers: Iterable[int]) -> list[str]:
     """Return each run of consecutive numbers as text, in ascending order."""
-    groups = groupby(enumerate(sorted(set(numbers))), key=lambda pair: pair[1] - pair[0])
-    runs = ([number for _, number in group] for _, group in groups)
-    return [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return [f"{start}-{stop - 1}" if stop - start > 1 else str(start) for start, stop in runs(sorted(set(numbers)))]
+
+
+def runs(numbers: Iterable[int]) -> list[list[int]]:
+    """The start and stop of each stretch of consecutive numbers."""
+    if isinstance(numbers, range) and numbers.step == 1:
+        return [[numbers.start, numbers.stop]] if numbers else []
+    found: list[list[int]] = []
+    for number in numbers:
+        if found and found[-1][1] == number:
+            found[-1][1] += 1
+        else:
+            found.append([number, number + 1])
+    return found

@@ -61,7 +61,7 @@ def dumps(record: Any) -> str:
 
 
 def loads(text: str, kind: type[T], source: object) -> T:
-    with _reading(source):
+    with reading(source):
         content = json.loads(text)
         _check_format(content["format"], source)
         return build(kind, content)
@@ -75,7 +75,7 @@ def write(path: Path, record: Any) -> None:
 def read(path: Path, kind: type[T]) -> T:
     """A record's lists are built an item at a time, since a replay's text is several times its size in memory."""
     hints, fields, version = _hints(kind), {}, None
-    with _reading(path), path.open(encoding="utf-8") as file:
+    with reading(path), path.open(encoding="utf-8") as file:
         for name, value in json_stream.members(file):
             if name == "format":
                 _check_format(version := value, path)
@@ -132,7 +132,7 @@ def _check_format(version: int, source: object) -> None:
 
 
 @contextmanager
-def _reading(source: object) -> Iterator[None]:
+def reading(source: object) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, KeyError, AttributeError) as error:

@@ -73,7 +73,7 @@ def assert_same(resident, paged, planned=None, dtypes=DTYPES):
 def test_paged_and_resident_agree_exactly_with_nothing_copied(both, made, family):
     resident, paged = both(made(family))
     assert_same(resident, paged)
-    assert paged.store.spilled == 0
+    assert paged.store.spill_file is None
 
 
 def test_a_vision_tower(both, made, tmp_path):
@@ -90,7 +90,7 @@ def test_converted_weights_are_spilled_once_for_both_dtypes(both, made):
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     resident, paged = both(folder)
     assert_same(resident, paged)
-    assert paged.store.spilled == sum(t.nbytes for name, t in tensors.items() if ".c_" in name and t.ndim == 2)
+    assert paged.store.spill_file.size == sum(t.nbytes for name, t in tensors.items() if ".c_" in name and t.ndim == 2)
 
 
 def test_mixed_dtypes_a_stored_tied_head_and_a_missing_tensor(both, made):

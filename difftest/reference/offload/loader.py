@@ -14,7 +14,8 @@ from transformers import modeling_utils
 
 from difftest.checkpoint.safetensors_file import offsets
 from difftest.observe.wrapping import wrapped
-from difftest.reference.offload.store import File, Page, Run, Store
+from difftest.reference.disk import File
+from difftest.reference.offload.store import Page, Run, Store
 from difftest.reference.offload.tensor import Paged
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}

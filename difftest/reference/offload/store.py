@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import errno
 import hashlib
-import os
 import tempfile
 import threading
-import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,26 +15,11 @@ from pathlib import Path
 
 import torch
 
-from difftest.errors import CouldNotTest
+from difftest.reference.disk import File, Spill, bytes_of
 
 _READ = 1 << 19
 """Elements converted at a time: few enough to stay in the processor's cache."""
 _WRITE = 1 << 23
-
-
-class File:
-    """Read with `pread`, since the pages of a mapped file count as the process's memory."""
-
-    def __init__(self, descriptor: int, name: str) -> None:
-        self.descriptor, self.name = descriptor, name
-        weakref.finalize(self, os.close, descriptor)
-
-    def fill(self, target: torch.Tensor, offset: int) -> None:
-        rest = _bytes_of(target)
-        while rest:
-            if not (count := os.preadv(self.descriptor, [rest], offset)):
-                raise CouldNotTest(f"{self.name} ends early. If it was changed during the run, run the case again.")
-            rest, offset = rest[count:], offset + count
 
 
 @dataclass(frozen=True)
@@ -55,12 +38,12 @@ class Run:
 
     def read_into(self, target: torch.Tensor) -> None:
         if target.is_cpu and {self.stored, *self.through} == {target.dtype}:
-            self.file.fill(target, self.offset)
+            self.file.fill(bytes_of(target), self.offset)
             return
         staging = torch.empty(min(self.count, _READ), dtype=self.stored, device="cpu")
         for index, piece in enumerate(target.split(_READ)):
             values = staging[: len(piece)]
-            self.file.fill(values, self.offset + index * staging.nbytes)
+            self.file.fill(bytes_of(values), self.offset + index * staging.nbytes)
             values = values.to(target.device)
             for dtype in self.through[:-1] if self.through[-1:] == (target.dtype,) else self.through:
                 values = values.to(dtype)
@@ -101,12 +84,10 @@ class Store:
     """Shared by the reference's models in both dtypes."""
 
     def __init__(self, folder: Path | None) -> None:
-        self.spilled = 0
-        """Bytes."""
+        self.spill_file: Spill | None = None
         self.loading = False
         """Casts and joins then stay in the files. Later their results are activations, which belong in memory."""
         self._folder = folder or Path(tempfile.gettempdir())
-        self._spill: File | None = None
         self._offsets: dict[bytes, int] = {}
         self._room = torch.empty(0, dtype=torch.uint8)
         self._room_in_use = threading.Lock()
@@ -126,24 +107,18 @@ class Store:
             yield self._room[:size].view(dtype)
 
     def _keep(self, values: torch.Tensor) -> Run:
-        rest = _bytes_of(values)
-        digest = hashlib.sha256(rest).digest()
-        if self._spill is None:
-            with tempfile.TemporaryFile(dir=self._folder) as file:  # it has no name, so it goes with the process
-                self._spill = File(os.dup(file.fileno()), "The reference's spill file")
+        data = bytes_of(values)
+        digest = hashlib.sha256(data).digest()
+        self.spill_file = self.spill_file or Spill(self._folder)
         if digest not in self._offsets:
-            offset = self.spilled
             try:
-                while rest:
-                    count = os.pwrite(self._spill.descriptor, rest, self.spilled)
-                    rest, self.spilled = rest[count:], self.spilled + count
+                self._offsets[digest] = self.spill_file.append(data)
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
                 fix = f"Set TMPDIR to a larger disk than that of {self._folder}, or set `layers`"
                 raise OSError(error.errno, f"{error.strerror} for the reference's weights. {fix}") from None
-            self._offsets[digest] = offset
-        return Run(self._spill, self._offsets[digest], len(values), values.dtype)
+        return Run(self.spill_file, self._offsets[digest], len(values), values.dtype)
 
 
 def _narrowest(values: torch.Tensor) -> torch.Tensor:
@@ -152,7 +127,3 @@ def _narrowest(values: torch.Tensor) -> torch.Tensor:
         if torch.equal((narrow := values.to(dtype)).float().view(torch.int32), values.view(torch.int32)):
             return narrow
     return values
-
-
-def _bytes_of(values: torch.Tensor) -> memoryview:
-    return values.view(torch.uint8).numpy().data

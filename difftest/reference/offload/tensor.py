@@ -174,11 +174,8 @@ def _rows(table: Any, indices: Any) -> torch.Tensor | None:
     rows = torch.empty(len(wanted), width, dtype=table.dtype, device=table.device)
     for row, index in zip(rows, wanted.tolist(), strict=True):
         table.page.read_into(row, int(table.storage_offset()) + index * width)
-    return (
-        rows.view(-1, *table.shape[1:])
-        .index_select(0, places.flatten().to(table.device))
-        .view((*indices.shape, *table.shape[1:]))
-    )
+    gathered = rows.view(-1, *table.shape[1:]).index_select(0, places.flatten().to(table.device))
+    return gathered.view((*indices.shape, *table.shape[1:]))
 
 
 def _product(func: Any, *args: torch.Tensor, **kwargs: Any) -> torch.Tensor | None:

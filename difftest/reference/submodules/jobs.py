@@ -13,13 +13,13 @@ import torch
 from safetensors.torch import save_file
 
 from difftest.engines.hf import encoding
-from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput
+from difftest.reference.captured import CapturedInput
 from difftest.reference.conventions import relative_error
 from difftest.reference.jobs import reference_in
 from difftest.reference.model import ReferenceModel
 from difftest.reference.replay import usable_length
 from difftest.reference.step_files import CapturedSteps
-from difftest.reference.submodules.measuring import ORACLE, PartReplay
+from difftest.reference.submodules.measuring import PartReplay
 from difftest.reference.submodules.walk import Walk
 from difftest.trace import keys, records
 from difftest.trace.capture import Capture
@@ -42,7 +42,7 @@ def inside(folder: str, plan: str, root: str, job: str, part: str, inputs: list[
 def values(folder: str, plan: str, sites: list[dict[str, Any]], inputs: list[str], out: str) -> None:
     """Write what the reference, running alone, has at these sites."""
     reference, planned = reference_in(folder), records.read(Path(plan), Plan)
-    wanted, model = set(records.build(list[Site], sites)), reference.model(ORACLE)
+    wanted, model = set(records.build(list[Site], sites)), reference.model("float32")
     points = [point for point in planned.points if any(site.point == point.name for site in wanted)]
     found: dict[str, torch.Tensor] = {}
 
@@ -55,7 +55,7 @@ def values(folder: str, plan: str, sites: list[dict[str, Any]], inputs: list[str
         with ExitStack() as stack:
             for point in points:
                 stack.enter_context(Walk(model, point, len(item.all_ids), partial(keep, item.name)).watching())
-            _logits(reference, ORACLE, item)
+            _logits(reference, "float32", item)
     save_file(found, out)
 
 
@@ -63,7 +63,7 @@ def logits(folder: str, plan: str, jobs: list[list[str]], inputs: list[str]) -> 
     """For each job's root and name: its logits against those of the reference running alone."""
     reference, planned = reference_in(folder), records.read(Path(plan), Plan)
     alone = {
-        item.name: [_logits(reference, dtype, item) for dtype in dict.fromkeys((ORACLE, planned.dtype))]
+        item.name: [_logits(reference, dtype, item) for dtype in dict.fromkeys(("float32", planned.dtype))]
         for item in planned.inputs
         if item.name in inputs
     }
@@ -72,7 +72,7 @@ def logits(folder: str, plan: str, jobs: list[list[str]], inputs: list[str]) -> 
         found.append([])
         for item, captured, length in _captured(planned, Capture(Path(root), job), inputs):
             for rows in captured.rows(keys.ALL_LOGITS)[:1]:
-                rows = rows.where((rows.positions < length) & (rows.steps != FROM_PREFIX_CACHE))
+                rows = rows.computed(length)
                 width = min(rows.values.shape[1], alone[item.name][0].shape[1], planned.tokens or rows.values.shape[1])
                 exact, rounded = (alone[item.name][index][rows.positions, :width] for index in (0, -1))
                 series = Series(
@@ -100,6 +100,6 @@ def _captured(plan: Plan, capture: Capture, inputs: list[str]) -> Iterator[tuple
 
 def _logits(reference: ReferenceModel, dtype: str, planned: PlannedInput) -> torch.Tensor:
     model = reference.model(dtype)
-    encoded = encoding.with_images(planned, reference.frontend) if planned.images else {}
+    encoded = reference.encode_images(planned)
     with torch.no_grad():
         return model(**encoding.model_inputs(planned.all_ids, encoded, model))["logits"][0].cpu()

@@ -20,7 +20,6 @@ from difftest.trace.plan import Plan, PlannedInput, Point
 from difftest.trace.replay import Series
 from difftest.trace.submodules import CORE_INPUTS, Site, SiteMeasurement, SubmoduleTrace
 
-ORACLE = "float32"
 _GROSS = 0.02
 """A difference of meaning is large on most tokens."""
 _FLOAT32_NOISE = 1e-5
@@ -57,7 +56,7 @@ class PartReplay:
         self._reference, self._plan, self._point, self._planned = reference, plan, point, planned
         self._captured, self._ids = captured, planned.all_ids[:length]
         self._injection = Injection(plan.points, captured, released)
-        self._encoded = encoding.with_images(planned, reference.frontend) if planned.images else {}
+        self._encoded = reference.encode_images(planned)
         self._routes: list[list[int]] = []
 
     def foreign(self) -> set[Site]:
@@ -66,21 +65,21 @@ class PartReplay:
         What follows from a wrong value agrees better once that value is put into the reference. Not so with these.
         """
         found: set[Site] = set()
-        seen = self._run(ORACLE, found)
+        seen = self._run("float32", found)
         floor = 2 * torch.finfo(getattr(torch, self._plan.dtype)).eps + _FLOAT32_NOISE
         for site in [*seen][:-1]:
             if site not in seen or not float(seen[site].error.median()) > _GROSS:
                 continue
             pair = CORE_INPUTS[:2]
             together = {other for other in seen if site.side in pair and other.side in pair} | {site}
-            without = self._run(ORACLE, found | together)
+            without = self._run("float32", found | together)
             if all(not _rms(without[s].error) > 1.1 * _rms(seen[s].error) + floor for s in without.keys() & seen):
                 found, seen = found | together, without
         return found
 
     def add_to(self, inside: SubmoduleTrace, foreign: Collection[Site]) -> None:
-        rounded = {} if self._plan.dtype == ORACLE else self._run(self._plan.dtype, foreign)
-        seen, walk, name = self._run(ORACLE, foreign), self._walk, self._planned.name
+        rounded = {} if self._plan.dtype == "float32" else self._run(self._plan.dtype, foreign)
+        seen, walk, name = self._run("float32", foreign), self._walk, self._planned.name
         inside.rotary, inside.router, inside.experts = walk.rotary, walk.router, walk.experts
         if self._routes:
             inside.routes[name] = self._routes
