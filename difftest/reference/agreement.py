@@ -1,4 +1,4 @@
-"""The engine against the reference running alone, with nothing put in: what a user of the two would see."""
+"""Measure end-to-end agreement: the engine's output against the reference's, with no values injected."""
 
 from __future__ import annotations
 
@@ -15,24 +15,29 @@ from difftest.observe.calls import returned_values
 from difftest.reference.captured import Rows
 from difftest.reference.disk import Spill
 from difftest.reference.model import ReferenceModel
-from difftest.reference.routing import watching_routers
+from difftest.reference.routing import watch_routers
 from difftest.reference.tables import Lazy, by_row, narrowed, picked
-from difftest.reference.upcast import widened
-from difftest.trace.budget import kept_for_other_engines
+from difftest.reference.upcast import upcasting
+from difftest.trace.budget import pass_cache_limit
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Agreement, Closeness
 
-_KEPT_PASSES = 200
-"""So many are kept on disk for the case's other engines. Each holds a file open."""
+_MAX_CACHED_PASSES = 200
+"""The most passes that are cached on disk for the case's other engines. Each holds a file open."""
 
 
 @dataclass(frozen=True)
-class Alone:
+class StandalonePass:
+    """The results of one forward pass of the reference without injection."""
+
     logits: Lazy
+    """[tokens, vocabulary]"""
     blocks: dict[str, Lazy]
+    """Block -> its output, [tokens, width]. Recorded only in float32, and not for the vision tower."""
     experts: dict[str, Lazy]
-    """Point -> [tokens, experts], true where the token goes."""
+    """Point -> [tokens, experts], true for the experts that each token is routed to."""
     size: int
+    """Bytes on disk, if every row of the logits is kept."""
 
 
 def run_alone(
@@ -44,8 +49,12 @@ def run_alone(
     encoded: dict[str, Any],
     logit_rows: torch.Tensor | None = None,
     folder: Path | None = None,
-) -> Alone:
-    """With `logit_rows`, the other rows of the logits may be missing. `folder` is on the disk to use."""
+) -> StandalonePass:
+    """Run the reference without injection on an input's first `length` tokens, or return the cached pass.
+
+    The results are spilled to a file in `folder`. If the pass cache is full and `logit_rows` is given, only those rows
+    of the logits can be read.
+    """
     ids = planned.all_ids[:length]
     key = (dtype, tuple(ids), tuple(planned.media), len(plan.points))
     if key in reference.passes:
@@ -55,23 +64,27 @@ def run_alone(
     def keep(name: str, module: Any, args: Any, output: Any) -> None:
         blocks[name] = spill.keep(returned_values(output)[0].reshape(length, -1))
 
-    with ExitStack() as hooks, torch.no_grad(), widened(model), watching_routers(model, plan.points, length) as routers:
+    with ExitStack() as hooks, torch.no_grad(), upcasting(model), watch_routers(model, plan.points, length) as routers:
         for point in plan.points:
             if point.kind == "block" and not point.tower and dtype == "float32":
                 hooks.enter_context(model.get_submodule(point.name).register_forward_hook(partial(keep, point.name)))
         logits = model(**encoding.model_inputs(ids, encoded, model))["logits"][0]
     experts = {name: spill.keep(c.chosen) for name, router in routers.items() if (c := router.choice(None))}
     size = spill.size + logits.nbytes
-    room = kept_for_other_engines(reference.request.disk_budget) - sum(kept.size for kept in reference.passes.values())
-    if size > room or len(reference.passes) >= _KEPT_PASSES:
+    room = pass_cache_limit(reference.request.disk_budget) - sum(kept.size for kept in reference.passes.values())
+    if size > room or len(reference.passes) >= _MAX_CACHED_PASSES:
         rows = torch.arange(len(logits)) if logit_rows is None else logit_rows
-        return Alone(spill.keep_only(logits, rows), blocks, experts, size)
-    reference.passes[key] = Alone(spill.keep(logits), blocks, experts, size)
+        return StandalonePass(spill.keep_only(logits, rows), blocks, experts, size)
+    reference.passes[key] = StandalonePass(spill.keep(logits), blocks, experts, size)
     return reference.passes[key]
 
 
-def measure(planned: PlannedInput, engine: Rows, exact: Alone, rounded: Alone) -> Agreement:
-    """`engine`: its logits. `exact`, `rounded`: the reference in float32, and in the engine's dtype."""
+def measure(planned: PlannedInput, engine: Rows, exact: StandalonePass, rounded: StandalonePass) -> Agreement:
+    """Compare the engine's next-token distributions with the reference's.
+
+    `engine` holds logits, [rows, vocabulary]. `exact` is the pass in float32, and `rounded` the one in the engine's
+    dtype.
+    """
     ids, width = planned.all_ids, engine.values.shape[1]
     following = torch.tensor([*ids[1:], ids[-1]])[engine.positions].clamp(max=width - 1)[:, None]
     passes = (exact,) if rounded is exact else (exact, rounded)
@@ -97,7 +110,10 @@ def measure(planned: PlannedInput, engine: Rows, exact: Alone, rounded: Alone) -
 
 
 def _figures(exact: torch.Tensor, following: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-    """[rows, sides, the four figures of a `Closeness`]. The first side is `exact` against itself."""
+    """Return [rows, sides, 4]: the four per-row fields of a `Closeness`, for `exact` itself and each of `others`.
+
+    The logits are [rows, vocabulary]. `following` is [rows, 1], the id of each row's next token.
+    """
     sides = [logits.log_softmax(1, dtype=torch.float64) for logits in (exact, *others)]
     tops = [side.topk(min(5, side.shape[1])).indices for side in sides]
     ours, our_top, probabilities = sides[0], tops[0], sides[0].exp()
@@ -113,8 +129,11 @@ def _figures(exact: torch.Tensor, following: torch.Tensor, *others: torch.Tensor
     return torch.stack([torch.stack(side, 1) for side in figures], 1)
 
 
-def count_flips(agreement: Agreement, point: str, chosen: Rows, exact: Alone, rounded: Alone) -> None:
-    """`chosen`: the engine's [tokens, experts], true where the token goes."""
+def count_flips(agreement: Agreement, point: str, chosen: Rows, exact: StandalonePass, rounded: StandalonePass) -> None:
+    """Add to `agreement` the tokens that the engine, and the rounded pass, route differently from the float32 pass.
+
+    `chosen` is the engine's mask, [tokens, experts].
+    """
     if point in exact.experts and point in rounded.experts:
         ours = exact.experts[point][chosen.positions]
         agreement.choices += len(ours)

@@ -1,10 +1,15 @@
-"""Put an engine's step files back together, as one input's rows in the order of their positions."""
+"""Reassemble one input's tensors from an engine's step files.
+
+An engine runs an input over several steps (prefill chunks, then decode), and a step may batch it with other requests.
+The replay runs it as a single prefill. So each tensor's rows are cut out of the steps and concatenated in step order.
+This assumes that the engine computes each position only once.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -19,20 +24,20 @@ from difftest.trace.ranges import runs
 from difftest.trace.replay import StepTaken
 
 FROM_PREFIX_CACHE = -1
-"""The step of a row that another request computed, and that this one found in the prefix cache."""
+"""The step number of a row that another request computed, and that this request took from the prefix cache."""
 
 
 _EVERY_POSITION = range(1 << 62)
 
-_Stretch = tuple[int, int, int]
-"""Consecutive rows of a step's tensor: the first of them, its position, and how many."""
+_RowRun = tuple[int, int, int]
+"""Consecutive rows of a step's tensor: (first row, its position, number of rows)."""
 
 Values = TypeVar("Values", bound=Table, covariant=True)
 
 
 @dataclass(frozen=True)
 class Rows(Generic[Values]):
-    """Parallel along the first axis."""
+    """The rows of a tensor, with the token position and the engine step of each. All three share their first axis."""
 
     values: Values
     positions: torch.Tensor
@@ -45,6 +50,7 @@ class Rows(Generic[Values]):
         return Rows(values, self.positions[keep], self.steps[keep])
 
     def computed(self, length: int) -> Rows[Values]:
+        """Return the rows before position `length`, without those that came from the prefix cache."""
         return self.where((self.positions < length) & (self.steps != FROM_PREFIX_CACHE))
 
     def read(self) -> Rows[torch.Tensor]:
@@ -52,16 +58,24 @@ class Rows(Generic[Values]):
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _RequestStep:
+    """One request's share of one engine step."""
+
     step: StepFiles
     index: int
+    """The request's index in `step.spans`."""
     number: int
+    """The step's number among this request's steps, or `FROM_PREFIX_CACHE`."""
     end: int
     """Rows from this position on are not used."""
 
 
 class CapturedInput:
-    """Every method gives one entry for each rank that has the tensor."""
+    """One input's captured tensors. A list that a method returns has one entry for each rank that has the tensor.
+
+    If the engine took the input's first tokens from its prefix cache, it computed no rows for them. They are then read
+    from another input that has the same prefix and computed it from position 0.
+    """
 
     def __init__(self, steps: CapturedSteps, planned: PlannedInput, others: list[PlannedInput]) -> None:
         self._keys = steps.keys
@@ -74,57 +88,66 @@ class CapturedInput:
             for piece, span in zip(pieces, spans, strict=True)
         ]
         self.skipped = spans[0].start if spans else 0
-        """How many positions the engine took from its prefix cache."""
+        """The number of positions that the engine took from its prefix cache."""
         self.fed = planned.all_ids[: self.skipped]
+        """The ids that the model was fed. Skipped positions have the planned ids."""
         for span in spans:
             self.fed[span.start :] = span.ids
         self.prefix_source: str | None = None
+        """The input that supplies the rows of the skipped positions."""
         for other in sorted(others, key=lambda other: other.name != planned.repeats) if self.skipped else ():
             if other.all_ids[: self.skipped] == self.fed[: self.skipped] and other.media == planned.media:
-                lent = [_pieces(rank, other.name, self.skipped) for _, rank in sorted(steps.ranks.items())]
-                if lent[0] and lent[0][0].step.spans[lent[0][0].index].start == 0:
-                    borrowed = [[_Piece(p.step, p.index, FROM_PREFIX_CACHE, p.end) for p in rank] for rank in lent]
+                cached = [_pieces(rank, other.name, self.skipped) for _, rank in sorted(steps.ranks.items())]
+                if cached[0] and cached[0][0].step.spans[cached[0][0].index].start == 0:
+                    borrowed = [[replace(p, number=FROM_PREFIX_CACHE) for p in rank] for rank in cached]
                     self._pieces = [early + own for early, own in zip(borrowed, self._pieces, strict=True)]
                     self.prefix_source = other.name
                     break
 
     def rows(self, key: str, within: range = _EVERY_POSITION) -> list[Rows[torch.Tensor]]:
+        """Return the result of `stored`, read into memory."""
         return [rows.read() for rows in self.stored(key, within)]
 
     def stored(self, key: str, within: range = _EVERY_POSITION) -> list[Rows[Lazy]]:
-        """A tensor with a row for each of a step's tokens, or for those that its ``|rows`` lists."""
+        """Return a tensor's rows for the positions in `within`, without reading their values.
+
+        In each step the tensor has one row per token, or only the rows that its ``KEY|rows`` tensor lists.
+        """
         if key not in self._keys:
             return []
         listing = keys.rows(key)
 
-        def find(piece: _Piece) -> tuple[Extent, list[_Stretch]] | None:
+        def find(piece: _RequestStep) -> tuple[Extent, list[_RowRun]] | None:
             values, span = piece.step.tensors.get(key), piece.step.spans[piece.index]
             if values is None:
                 return None
             shift = span.row - span.start
             wanted = range(max(span.start, within.start), min(span.start + len(span.ids), piece.end, within.stop))
             if (rows := piece.step.tensors.get(listing)) is not None:
-                return values, _stretches([row - shift for row in joined([rows])[:].tolist()], wanted)
+                return values, _row_runs([row - shift for row in joined([rows])[:].tolist()], wanted)
             count = min(wanted.stop, values.shape[0] - shift) - wanted.start
             return values, [(wanted.start + shift, wanted.start, count)] if count > 0 else []
 
         return self._joined(find)
 
     def slots(self, point: str, side: str, call: int, within: range = _EVERY_POSITION) -> dict[str, list[Rows[Lazy]]]:
+        """Return the stored rows of each slot that the engine recorded for one side of one call of a point."""
         return {slot: ranks for slot in SLOTS[side] if (ranks := self.stored(keys.join(point, slot, call), within))}
 
     def cache(self, layer: int, kind: str) -> list[Rows[torch.Tensor]]:
-        def find(piece: _Piece) -> tuple[Extent, list[_Stretch]] | None:
+        """Return the cache rows or states that were read during this request's steps."""
+
+        def find(piece: _RequestStep) -> tuple[Extent, list[_RowRun]] | None:
             key = keys.join(keys.CACHE, piece.index, layer, kind)
             values, positions = piece.step.tensors.get(key), piece.step.tensors.get(keys.join(key, "positions"))
             if values is None or positions is None or piece.number == FROM_PREFIX_CACHE:
                 return None
-            return values, _stretches(joined([positions])[:].tolist(), range(-_EVERY_POSITION.stop, piece.end))
+            return values, _row_runs(joined([positions])[:].tolist(), range(-_EVERY_POSITION.stop, piece.end))
 
         return [rows.read() for rows in self._joined(find)]
 
     def tower(self, key: str) -> list[Lazy]:
-        """All calls of a tower's module, flattened and joined."""
+        """Return a vision tower tensor from all calls of its module, flattened and concatenated."""
         found = []
         for pieces in self._pieces:
             calls = []
@@ -136,13 +159,14 @@ class CapturedInput:
             found += [joined(calls)] if calls else []
         return found
 
-    def _joined(self, find: Callable[[_Piece], tuple[Extent, list[_Stretch]] | None]) -> list[Rows[Lazy]]:
+    def _joined(self, find: Callable[[_RequestStep], tuple[Extent, list[_RowRun]] | None]) -> list[Rows[Lazy]]:
+        """Concatenate the rows that `find` selects in each step, skipping steps whose row shape is not the first's."""
         found = []
         for pieces in self._pieces:
             parts = [(*part, piece.number) for piece in pieces if (part := find(piece)) is not None]
             extents, layout = [], []
-            for values, stretches, step in parts:
-                for row, position, count in stretches if values.shape[1:] == parts[0][0].shape[1:] else ():
+            for values, row_runs, step in parts:
+                for row, position, count in row_runs if values.shape[1:] == parts[0][0].shape[1:] else ():
                     extents.append(values.cut(row, row + count))
                     layout.append((position, count, step))
             if extents:
@@ -150,7 +174,7 @@ class CapturedInput:
         return found
 
     def _positions_and_steps(self, layout: tuple[tuple[int, int, int], ...]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Nearly all of an input's tensors have the same."""
+        """Expand (first position, count, step) runs to one entry per row. Cached, since most tensors share a layout."""
         if layout not in self._layouts:
             positions = [position for first, count, _ in layout for position in range(first, first + count)]
             steps = [step for _, count, step in layout for _ in range(count)]
@@ -159,13 +183,14 @@ class CapturedInput:
 
 
 def slot_values(slots: Mapping[str, list[Rows]]) -> tuple[Rows, dict[str, list[Table]]]:
+    """Return the first slot's rows on its first rank, and each slot's values on the ranks with that many rows."""
     layout = next(iter(slots.values()))[0]
     count = len(layout.values)
     return layout, {slot: [rows.values for rows in ranks if len(rows.values) == count] for slot, ranks in slots.items()}
 
 
-def _stretches(positions: list[int], wanted: range) -> list[_Stretch]:
-    """`positions`: that of each row."""
+def _row_runs(positions: list[int], wanted: range) -> list[_RowRun]:
+    """Return the runs of rows at consecutive positions in `wanted`, given the position of each row."""
     found, row = [], 0
     for start, stop in runs(positions):
         first, last = max(start, wanted.start), min(stop, wanted.stop)
@@ -174,11 +199,12 @@ def _stretches(positions: list[int], wanted: range) -> list[_Stretch]:
     return found
 
 
-def _pieces(steps: dict[int, StepFiles], name: str, end: int) -> list[_Piece]:
+def _pieces(steps: dict[int, StepFiles], name: str, end: int) -> list[_RequestStep]:
+    """Return one rank's steps in which input `name` starts before position `end`, in order."""
     found = [
         (step, index)
         for _, step in sorted(steps.items())
         for index, span in enumerate(step.spans)
         if span.input == name and span.start < end
     ]
-    return [_Piece(step, index, number, end) for number, (step, index) in enumerate(found)]
+    return [_RequestStep(step, index, number, end) for number, (step, index) in enumerate(found)]

@@ -1,7 +1,7 @@
-"""Rows on disk: those of an engine's step files, and those that a replay sets aside.
+"""Read tensors lazily from an engine's step files, and spill the reference's tensors to temporary files.
 
-They are read, not mapped. A mapping counts as the process's memory for as long as it lasts, and a long capture has
-more files than a process may map.
+Files are read with `pread` instead of being mapped. Mapped pages count as the process's memory for as long as the
+mapping lasts, and a long capture has more files than a process may map.
 """
 
 from __future__ import annotations
@@ -26,21 +26,26 @@ from difftest.trace.ranges import runs
 
 
 class Extent(NamedTuple):
-    """A tensor's bytes in a file."""
+    """The location of a contiguous tensor in a file."""
 
     file: str | File
+    """An open file, or a path that is opened for each read."""
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
 
     def cut(self, start: int, stop: int) -> Extent:
+        """Return the extent of rows `start` to `stop`."""
         row = self.shape[1:]
         offset = self.offset + start * math.prod(row) * self.dtype.itemsize
         return Extent(self.file, offset, self.dtype, (stop - start, *row))
 
 
 def joined(extents: Sequence[Extent]) -> Lazy:
-    """One after the other. Their rows have one shape."""
+    """Concatenate extents along the first axis, lazily. Their rows must have the same shape.
+
+    Extents of different dtypes are read at once, and promoted to a common dtype.
+    """
     dtype, row = extents[0].dtype, extents[0].shape[1:]
     if any(extent.dtype != dtype for extent in extents):
         promoted = torch.cat([joined([extent])[:] for extent in extents])
@@ -73,11 +78,14 @@ def joined(extents: Sequence[Extent]) -> Lazy:
 
 
 class File:
+    """An open file, which is closed when the object is garbage collected."""
+
     def __init__(self, descriptor: int, name: str) -> None:
         self.descriptor, self.name = descriptor, name
         weakref.finalize(self, os.close, descriptor)
 
     def fill(self, buffer: memoryview, offset: int) -> None:
+        """Fill all of `buffer` with the bytes at `offset`."""
         while buffer:
             if not (count := os.preadv(self.descriptor, [buffer], offset)):
                 raise CouldNotTest(f"{self.name} ends early. If it was changed during the run, run the case again.")
@@ -85,12 +93,18 @@ class File:
 
 
 class Spill(File):
+    """An append-only temporary file, which stays open as long as any table refers to it.
+
+    It has no name, so nothing is left behind however the process ends.
+    """
+
     def __init__(self, folder: Path | None) -> None:
         with tempfile.TemporaryFile(dir=folder) as file:
             super().__init__(os.dup(file.fileno()), "The reference's spill file")
         self.size = 0
 
     def append(self, data: memoryview) -> int:
+        """Write `data` at the end of the file, and return its offset."""
         offset = self.size
         while data:
             written = os.pwrite(self.descriptor, data, self.size)
@@ -98,13 +112,14 @@ class Spill(File):
         return offset
 
     def keep(self, table: Table) -> Lazy:
+        """Write `table` to the file, and return a lazy table that reads it back."""
         extent = Extent(self, self.size, table.dtype, tuple(table.shape))
         for rows in slices(table):
             self.append(bytes_of(table[rows].detach().cpu().contiguous().view(-1)))
         return joined([extent])
 
     def keep_only(self, table: Table, rows: torch.Tensor) -> Lazy:
-        """The rows keep their numbers. Asking for another raises."""
+        """Write only `rows`. In the returned table they keep their indices, and reading any other row raises."""
         places = torch.full((len(table),), -1).index_put((rows,), torch.arange(len(rows)))
         return picked(self.keep(picked(table, rows)), places)
 

@@ -1,4 +1,9 @@
-"""Run the reference with the engine's value put in at every point, so that each module is judged on its own."""
+"""Inject the engine's values into a forward pass of the reference, so that each module is judged in isolation.
+
+Hooks run before and after every point. Each hook finds the engine's tensor for that place, reports it together with the
+reference's tensor, and then overwrites the reference's tensor with it. The next module therefore runs on the input that
+it had in the engine. Any error in its output arose in that module, and errors do not accumulate.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -24,42 +29,48 @@ PointSide = Literal["in", "out"]
 
 @dataclass(frozen=True)
 class Visit:
-    """One side of one call of a point, with the rows that the engine has for it."""
+    """The input or output of one call of a point, in the reference and in the engine."""
 
     point: Point
     side: PointSide
     call: int
     order: int
+    """The index of this point and side in the order in which the reference first reached them."""
     reference: torch.Tensor
-    """Overwritten once the visit is over."""
+    """[rows, width], for the rows that the engine has. It may be overwritten once the callback returns."""
     engine: Rows[torch.Tensor]
     dtype: torch.dtype
+    """The dtype in which the engine held the value."""
     rank: int | None
+    """The rank that is furthest off, if the ranks should agree and do not."""
 
 
 class Injection:
-    """One input. The readings chosen in its first pass hold for the later ones."""
+    """The injection of one input's captured values. The first pass chooses conventions, and later passes reuse them."""
 
     def __init__(self, points: list[Point], captured: CapturedInput, released: Collection[str]) -> None:
-        """A ``point|side`` in `released` is compared, but the reference keeps its own value there."""
+        """Set up the injection. A ``point|side`` in `released` is still compared, but is not overwritten."""
         self.silent: dict[str, str] = {}
-        """Point -> what the engine did not show of it."""
-        self.misshapen: dict[tuple[str, PointSide], tuple[str, str]] = {}
-        """-> the engine's shape and the reference's."""
+        """Point -> what the capture lacks for it: its input, its output or some steps."""
+        self.shape_mismatches: dict[tuple[str, PointSide], tuple[str, str]] = {}
+        """(point, side) -> the engine's shape and the reference's."""
         self.order: dict[str, int] = {}
+        """``point|side`` -> its `Visit.order`."""
         self._points, self._captured, self._released = points, captured, released
         self._scale: float | None = None
         self._chosen: dict[tuple[str, str, int], str] = {}
 
     def find_stream_scale(self, blocks: dict[str, Lazy]) -> float | None:
-        """An engine may keep its whole residual stream scaled, against overflow, since every norm undoes that.
+        """Detect and return a constant factor on the engine's residual stream. Later passes try dividing by it.
 
-        `blocks`: the outputs of the reference running alone. No single fault scales the last one and nothing else.
+        An engine may scale the entire stream to avoid overflow, since every norm undoes the scale. `blocks` holds the
+        block outputs of the reference without injection. Only the last block is tested, because no single fault scales
+        its output and changes nothing else.
         """
         for name, ours in [*blocks.items()][-1:]:
             if slots := self._captured.slots(name, "out", 0, range(len(ours))):
                 layout, values = slot_values(slots)
-                self._scale = conventions.stream_scale(conventions.readings(values), picked(ours, layout.positions))
+                self._scale = conventions.stream_scale(conventions.candidates(values), picked(ours, layout.positions))
         return self._scale
 
     @contextmanager
@@ -69,7 +80,7 @@ class Injection:
         positions: range,
         visited: Callable[[Visit], None] = lambda visit: None,
     ) -> Iterator[None]:
-        """For one forward pass of `model` over `positions`."""
+        """Install the hooks for one forward pass of `model` over `positions`. They call `visited` at each point."""
         self._positions, self._visited = positions, visited
         self._calls: Counter[tuple[str, str]] = Counter()
         self._tower_used: Counter[tuple[str, str]] = Counter()
@@ -90,25 +101,26 @@ class Injection:
             yield
 
     def _visit(self, point: Point, side: PointSide, tensor: torch.Tensor) -> None:
+        """Report the reference's `tensor` beside the engine's value, then overwrite it with that value."""
         call = self._calls[point.name, side]
         self._calls[point.name, side] += 1
         order = self.order.setdefault(keys.join(point.name, side), len(self.order))
         count = tensor.numel() // tensor.shape[-1] if point.tower else len(self._positions)
         if not count or tensor.numel() % count:
             return
-        whole = tensor.reshape(count, -1).cpu()
-        slots = self._tower_slots(point, side, whole) if point.tower else self._text_slots(point, side, call)
+        full = tensor.reshape(count, -1).cpu()
+        slots = self._tower_slots(point, side, full) if point.tower else self._text_slots(point, side, call)
         if not slots:
-            if (point.name, side) not in self.misshapen:
+            if (point.name, side) not in self.shape_mismatches:
                 self.silent.setdefault(point.name, f"its {side}put")
             return
         layout, values = slot_values(slots)
         if len(layout.positions) < count:
             self.silent.setdefault(point.name, "some steps")
         rows = layout.positions - (layout.positions[0] if point.tower else self._positions.start)
-        reference = whole if len(rows) == count else whole[rows]
+        reference = full if len(rows) == count else full[rows]
 
-        candidates = list(conventions.readings(values))
+        candidates = list(conventions.candidates(values))
         # The embeddings are not yet scaled, and the final norm's output no longer is.
         unscaled = (point.kind, side) == ("block", "in") or (point.kind, point.block, side) == ("part", None, "out")
         if self._scale and not point.tower and not unscaled:
@@ -116,20 +128,21 @@ class Injection:
         if side == "out" and conventions.are_probabilities(reference):
             candidates += [candidate.as_probabilities() for candidate in candidates]
         chosen = self._chosen.get((point.name, side, call))
-        reading = conventions.best([c for c in candidates if c.name == chosen] or candidates, reference)
-        if reading is None:
-            self.misshapen[point.name, side] = str([*layout.values.shape]), str([*reference.shape])
+        convention = conventions.best([c for c in candidates if c.name == chosen] or candidates, reference)
+        if convention is None:
+            self.shape_mismatches[point.name, side] = str([*layout.values.shape]), str([*reference.shape])
             return
-        self._chosen.setdefault((point.name, side, call), reading.name)
-        engine, rank = reading.worst(reference)
+        self._chosen.setdefault((point.name, side, call), convention.name)
+        engine, rank = convention.worst(reference)
         found = Rows(engine, layout.positions, layout.steps)
         self._visited(Visit(point, side, call, order, reference, found, layout.values.dtype, rank))
         if keys.join(point.name, side) not in self._released and 0 not in tensor.stride()[-1:]:
-            # A NaN is named where it starts, and kept out of the reference. One sum rules it out, as a rule.
+            # Rows that the engine lacks keep the reference's values. So do rows with NaN or infinity, so that a NaN is
+            # reported only where it starts. In the usual case, one sum shows that every row is finite.
             if not torch.equal(rows, torch.arange(count)) or not math.isfinite(engine.sum()):
                 finite = engine.isfinite().all(1)
-                engine = whole.index_put((rows[finite],), engine[finite].to(whole.dtype))
-            # In place, since a block keeps the same tensor as its residual.
+                engine = full.index_put((rows[finite],), engine[finite].to(full.dtype))
+            # The write must be in place, because a block holds the same tensor as its residual.
             tensor.copy_(engine.reshape(tensor.shape))
 
     def _text_slots(self, point: Point, side: PointSide, call: int) -> dict[str, list[Rows]]:
@@ -137,7 +150,11 @@ class Injection:
         return {slot: [rows.read() for rows in ranks] for slot, ranks in slots.items()}
 
     def _tower_slots(self, point: Point, side: PointSide, reference: torch.Tensor) -> dict[str, list[Rows]]:
-        """One side may take the images together and the other one by one, so rows are dealt out in order."""
+        """Return the engine's values for the next ``reference.numel()`` elements of a vision tower tensor.
+
+        One implementation may batch the images while the other runs them one by one, so calls cannot be paired. Instead
+        the engine's calls are concatenated, and each call of the reference consumes the next rows.
+        """
         start = self._tower_used[point.name, side]
         self._tower_used[point.name, side] = stop = start + reference.numel()
         positions = start // reference.shape[1] + torch.arange(len(reference))
@@ -148,15 +165,17 @@ class Injection:
                 pieces = [flat[start:stop].view(reference.shape) for flat in ranks]
                 slots[slot] = [Rows(piece, positions, torch.zeros_like(positions)) for piece in pieces]
             elif ranks:
-                self.misshapen[point.name, side] = f"{len(ranks[0])} values", str([*reference.shape])
+                self.shape_mismatches[point.name, side] = f"{len(ranks[0])} values", str([*reference.shape])
         return slots
 
     def leftovers(self) -> dict[tuple[str, PointSide], tuple[str, str]]:
-        """After a pass: the tower's tensors of which the engine has more than the reference used, such as padding."""
+        """Return the vision tower tensors of which the last pass did not consume all values, with both sizes.
+
+        This happens when the engine pads a tensor, for example.
+        """
         found = {}
-        sides: tuple[PointSide, ...] = ("in", "out")
         for point in self._points:
-            for side in sides:
+            for side in get_args(PointSide):
                 used = self._tower_used[point.name, side]
                 if used and (ranks := self._captured.tower(keys.join(point.name, side))) and len(ranks[0]) > used:
                     found[point.name, side] = f"{len(ranks[0])} values", f"{used} values"

@@ -21,7 +21,7 @@ TOKEN_BUDGET = 1100
 """The longest default input. It crosses windows of up to 1,024."""
 
 _RESERVED = 8
-"""Engines refuse a request that comes within a few tokens of the model's length."""
+"""A margin in tokens. Engines refuse a request that comes within a few tokens of the model's maximum length."""
 _LIMIT_KEYS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _AWKWARD = "In 2031,  4096 crates cost $17.25\n\n\t- naïve café, 東京, Привет 🙂  "
@@ -34,12 +34,14 @@ _PASSAGE = (
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes in a config that constrain the inputs."""
+
     vocabulary: int | None
     positions: int | None
     windows: dict[str, int]
-    """Config key -> a position past which attention or the rotary embedding behaves otherwise."""
+    """Config key -> a position past which attention or the rotary embedding behaves differently."""
     rescales: bool
-    """The rotary embedding of every position depends on the length of the sequence."""
+    """Whether the rotary embedding of every position depends on the length of the sequence."""
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Limits:
@@ -59,8 +61,9 @@ class InputPlanner:
         self._images, self._folder = images, folder
 
     def inputs(self) -> list[PlannedInput]:
+        """Return the case's inputs, or the defaults, with all ids set. Untested limits are recorded in `gaps`."""
         given = self._request.inputs
-        planned = [self._settle(item) for item in (self._defaults() if given is None else given)]
+        planned = [self._finalise(item) for item in (self._defaults() if given is None else given)]
         room, spare = self._limits.positions, _RESERVED - 1 if given is None else 0
         for item in planned:
             if room and (length := len(item.all_ids)) >= room - spare:
@@ -95,11 +98,12 @@ class InputPlanner:
             before = max(1, limit - self._request.decode_steps // 2)
             inputs += [PlannedInput(name=f"decode-across-{limit}", ids=self.filler(before, skip=5))]
         if self._images:
-            image = _draw(self._folder / "image.png")
+            image = _draw_test_image(self._folder / "image.png")
             inputs += [PlannedInput(name="image", prompt="Describe it.", images=[str(image)])]
         return inputs
 
-    def _settle(self, item: PlannedInput) -> PlannedInput:
+    def _finalise(self, item: PlannedInput) -> PlannedInput:
+        """Fill in an input's prompt ids and decode ids, and check them against the vocabulary."""
         if item.images:
             item = self._place_images(item)
         if not item.ids:
@@ -115,9 +119,9 @@ class InputPlanner:
         return item
 
     def _place_images(self, item: PlannedInput) -> PlannedInput:
-        """A prompt with images becomes a chat, unless it has its own placeholders or there is no template."""
+        """Add image placeholders. A prompt becomes a chat, unless it has placeholders or there is no chat template."""
         if not self._images or item.ids:
-            raise BadUsage(f'Input "{item.name}" has images, which need a prompt or messages and a model that sees.')
+            raise BadUsage(f'Input "{item.name}" has images, which need a prompt or messages and a vision model.')
         slots = [{"type": "image"} for _ in item.images]
         if item.prompt is not None:
             token = str(getattr(self._frontend.processor, "image_token", None) or "")
@@ -131,7 +135,7 @@ class InputPlanner:
         placed = sum(part.get("type") == "image" for content in contents for part in content)
         if placed not in (0, len(slots)):
             raise BadUsage(
-                f'Input "{item.name}" has {len(slots)} images, and its messages have {placed} places for one.'
+                f'Input "{item.name}" has {len(slots)} images, and its messages have {placed} image placeholders.'
             )
         if not placed:
             first = next((message for message in messages if message["role"] == "user"), messages[0])
@@ -140,7 +144,7 @@ class InputPlanner:
         return replace(item, messages=messages)
 
     def filler(self, count: int, skip: int = 0) -> list[int]:
-        """Ordinary tokens that are the same on every machine, as the model's own greedy choices would not be."""
+        """Return `count` ordinary tokens. Unlike the model's greedy choices, they are the same on every machine."""
         tokenizer, size = self._frontend.tokenizer, self._limits.vocabulary
         ids = [] if tokenizer is None else tokenizer(_PASSAGE, add_special_tokens=False)["input_ids"]
         ids = [token for token in ids if not size or token < size]
@@ -149,8 +153,11 @@ class InputPlanner:
         return list(itertools.islice(itertools.cycle(ids), skip, skip + count))
 
 
-def _draw(path: Path) -> Path:
-    """Odd-sized, so that it has to be resized, stored on its side, and unlike itself in every direction and channel."""
+def _draw_test_image(path: Path) -> Path:
+    """Write an image that exposes preprocessing faults, and return its path.
+
+    Its odd size forces a resize, it has an EXIF rotation, and it changes under any flip or swap of channels.
+    """
     from PIL import ExifTags, Image
 
     width, height, noise = 157, 71, random.Random(0)

@@ -1,9 +1,9 @@
-"""What the driver asks of a session on the reference's interpreter."""
+"""The jobs that the driver calls, by name, in a session on the reference's interpreter."""
 
 from __future__ import annotations
 
 import dataclasses
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,29 +37,29 @@ def dequantise(folder: str, out: str) -> str | None:
 
 
 def plan(folder: str) -> None:
+    """Write plan.json for the plan request in `folder`."""
     records.write(Path(folder, "plan.json"), planning.make_plan(reference_in(folder), Path(folder)))
 
 
 def measure(folder: str, plan: str, root: str, job: str, released: list[str]) -> None:
+    """Compare a capture with the plan's reference (transformers, another engine or itself), and write replay.json."""
     planned, capture = records.read(Path(plan), Plan), Capture(Path(root), job)
     if planned.peer is not None:
-        measured = without_replay.against_peer(planned, capture, Capture(Path(folder, "peer")))
+        measured = without_replay.compare_with_peer(planned, capture, Capture(Path(folder, "peer")))
     elif planned.reference is None:
-        measured = without_replay.against_itself(planned, capture)
+        measured = without_replay.compare_with_itself(planned, capture)
     else:
         measured = replay.measure(reference_in(folder), planned, capture, set(released))
     records.write(capture.folder / "replay.json", measured)
 
 
 def run_alone(folder: str, plan: str) -> list[dict[str, Any]]:
-    """The reference's own log-probabilities, as an `Agreement` with itself for each input."""
+    """Return the reference's log-probabilities for each input, as an `Agreement` of the reference with itself."""
     planned, found = records.read(Path(plan), Plan), []
     for item in planned.inputs:
         length = len(item.all_ids)
-        exact, rounded = (
-            agreement.run_alone(reference_in(folder), planned, item, length, dtype, {})
-            for dtype in ("float32", planned.dtype)
-        )
+        run = partial(agreement.run_alone, reference_in(folder), planned, item, length, encoded={})
+        exact, rounded = run("float32"), run(planned.dtype)
         rows = torch.arange(length)
         found.append(dataclasses.asdict(agreement.measure(item, Rows(exact.logits, rows, rows), exact, rounded)))
     return found
@@ -67,4 +67,5 @@ def run_alone(folder: str, plan: str) -> list[dict[str, Any]]:
 
 @lru_cache(maxsize=1)
 def reference_in(folder: str) -> ReferenceModel:
+    """Return the reference for the plan request in `folder`. The latest one stays loaded between jobs."""
     return ReferenceModel(records.read(Path(folder, "plan-request.json"), PlanRequest), Path(folder))

@@ -11,41 +11,46 @@ import torch
 from difftest.engines.hf import encoding
 from difftest.engines.hf.loading import Frontend, load_model
 from difftest.observe.probe import apply_patch
-from difftest.reference.offload import choice
-from difftest.reference.offload.loader import paging
-from difftest.reference.offload.store import Store
+from difftest.reference.offload import limit
+from difftest.reference.offload.loader import offloading
+from difftest.reference.offload.store import WeightStore
 from difftest.trace.plan import PlannedInput, PlanRequest
 
-_PLACED_BY_TRANSFORMERS = {"device_map", "quantization_config", "gguf_file"}
-"""With one of these `args`, the weights are not plain parameters that could be paged."""
+_ARGS_THAT_PREVENT_OFFLOAD = {"device_map", "quantization_config", "gguf_file"}
+"""With any of these `args`, the weights are not plain parameters, and cannot be offloaded."""
 _SMALL_PARAMETER = 1 / 2000
-"""Of the resident limit. Norms, biases and convolutions stay in memory, where any custom kernel can take them."""
+"""The share of the resident limit up to which a parameter stays in memory.
+
+This covers norms, biases and convolutions, which may be passed to custom kernels that need an ordinary tensor.
+"""
 
 
 class ReferenceModel:
-    """Loads each dtype once, for all the replays of a case."""
+    """A case's transformers model. Each dtype is loaded once, and shared by all the replays of the case."""
 
     def __init__(self, request: PlanRequest, scratch: Path | None = None) -> None:
         torch.set_num_threads(request.threads)
         self.request = request
         self.frontend = Frontend(request.reference, request.trust_remote_code)
         self.missing: list[str] = []
+        """The parameters that the checkpoint lacks, which transformers initialised at random."""
         self.passes: dict[Any, Any] = {}
-        """Its runs with nothing put in, which are the same for every engine."""
-        size = choice.float32_bytes(Path(request.reference))
-        self._resident_limit = choice.resident_limit()
-        paged = size > self._resident_limit and not _PLACED_BY_TRANSFORMERS & request.args.keys()
-        self.store = Store(scratch) if paged else None
-        """None: the weights are in memory."""
+        """The cache of passes without injection, which are the same for every engine. See `agreement.run_alone`."""
+        size = limit.float32_bytes(Path(request.reference))
+        self._resident_limit = limit.resident_limit()
+        offloaded = size > self._resident_limit and not _ARGS_THAT_PREVENT_OFFLOAD & request.args.keys()
+        self.store = WeightStore(scratch) if offloaded else None
+        """The store of offloaded weights, or None if the weights are in memory."""
         self._models: dict[str, Any] = {}
 
     def encode_images(self, planned: PlannedInput) -> dict[str, Any]:
+        """Return the processor's outputs for an input with images, or an empty dict for a text input."""
         return encoding.with_images(planned, self.frontend) if planned.images else {}
 
     def model(self, dtype: str) -> Any:
         if dtype not in self._models:
             request, small = self.request, int(self._resident_limit * _SMALL_PARAMETER)
-            with nullcontext() if self.store is None else paging(self.store, small):
+            with nullcontext() if self.store is None else offloading(self.store, small):
                 model, self.missing = load_model(request.reference, dtype, request.trust_remote_code, request.args)
             apply_patch(request.patch, model)
             self._models[dtype] = model

@@ -1,4 +1,4 @@
-"""One pass of the reference over an input, with the engine's values put in."""
+"""Run one pass of the reference over an input, with the engine's values injected."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from difftest.errors import stop_if_exhausted
 from difftest.reference.captured import CapturedInput
 from difftest.reference.disk import Spill
 from difftest.reference.injection import Injection, PointSide, Visit
-from difftest.reference.routing import Choice, watching_routers
+from difftest.reference.routing import Choice, watch_routers
 from difftest.reference.tables import Lazy
-from difftest.reference.upcast import widened
+from difftest.reference.upcast import upcasting
 from difftest.trace import keys
 from difftest.trace.capture import ROW_KINDS
 from difftest.trace.plan import Plan
@@ -26,23 +26,27 @@ from difftest.trace.plan import Plan
 
 @dataclass
 class Pass:
-    """What it gave, beyond the points."""
+    """The logits, caches and expert choices of one pass. The points' values go to a callback instead."""
 
     logits: Lazy
-    """Only the rows that the engine has too."""
+    """[tokens, vocabulary]. Only the rows that the engine captured can be read."""
     leftovers: dict[tuple[str, PointSide], tuple[str, str]]
     rows: dict[tuple[int, str], Lazy]
+    """(layer, "key" or "value") -> the KV cache, with one row per token."""
     states: dict[tuple[int, str], dict[int, Lazy]] = field(default_factory=lambda: defaultdict(dict))
+    """(layer, kind) -> position -> the conv or recurrent state after that position, [1, ...]."""
     choices: dict[str, Choice] = field(default_factory=dict)
     cannot_decode: str | None = None
+    """The error that the reference raised in the decode steps that produce `states`."""
 
     def positions(self, layer: int, kind: str) -> set[int]:
-        """Those for which it has this kind of cache."""
+        """Return the positions for which the pass has this kind of cache."""
         if kind in ROW_KINDS:
             return set(range(len(self.rows.get((layer, "key"), ()))))
         return set(self.states[layer, kind])
 
     def cached(self, layer: int, kind: str, positions: torch.Tensor) -> torch.Tensor:
+        """Return the cache at `positions`, as [positions, ...]. A latent row is the key followed by the value."""
         if kind not in ROW_KINDS:
             return torch.cat([self.states[layer, kind][position][:] for position in positions.tolist()])
         if kind == "latent":
@@ -52,11 +56,13 @@ class Pass:
 
 
 @dataclass
-class Passes:
+class PassRunner:
+    """The arguments that one input's float32 pass and noise pass share."""
+
     plan: Plan
     ids: list[int]
     prompt: int
-    """How many of `ids` the engine took in prefill."""
+    """The number of `ids` that the engine ran in prefill."""
     encoded: dict[str, Any]
     captured: CapturedInput
     injection: Injection
@@ -64,6 +70,7 @@ class Passes:
     logit_rows: torch.Tensor
 
     def run(self, model: Any, visited: Callable[[Visit], None]) -> Pass:
+        """Run `model` over all the ids as one prefill, and call `visited` at each point."""
         rows: dict[tuple[int, str], Lazy] = {}
 
         def seen(layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -71,9 +78,9 @@ class Passes:
 
         with (
             self.injection.into(model, range(len(self.ids)), visited),
-            widened(model),
+            upcasting(model),
             cache.RowWatch(seen).over(model),
-            watching_routers(model, self.plan.points, len(self.ids)) as routers,
+            watch_routers(model, self.plan.points, len(self.ids)) as routers,
         ):
             logits = model(**encoding.model_inputs(self.ids, self.encoded, model))["logits"]
         result = Pass(self.spill.keep_only(logits[0], self.logit_rows), self.injection.leftovers(), rows)
@@ -92,7 +99,10 @@ class Passes:
         return result
 
     def _step_through(self, model: Any, result: Pass) -> None:
-        """One prefill leaves only the last state, so states come from a prefill and real decode steps."""
+        """Record the conv and recurrent states after the prompt and after each decode step.
+
+        A single prefill leaves only the final state, so this runs a prefill of the prompt and then real decode steps.
+        """
         prompt = min(self.prompt, len(self.ids))
         output: dict[str, Any] = {}
         for end in range(prompt, len(self.ids) + 1):
@@ -100,7 +110,7 @@ class Passes:
                 start, inputs = 0, encoding.model_inputs(self.ids[:end], self.encoded, model)
             else:
                 start, inputs = end - 1, cache.decode_inputs(model, output, self.ids[end - 1], end - 1)
-            with self.injection.into(model, range(start, end)), widened(model):
+            with self.injection.into(model, range(start, end)), upcasting(model):
                 output = model(**inputs)
             for layer, kind, state in cache.states(cache.cache_of(output), self.plan.layers or 0):
                 result.states[layer, kind][end - 1] = self.spill.keep(state[None])

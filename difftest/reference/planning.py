@@ -1,4 +1,4 @@
-"""The reference pass: the inputs, the points to compare, and what the reference holds in its cache."""
+"""The reference pass: choose the inputs, find the points to compare, and record the shapes of the reference's cache."""
 
 from __future__ import annotations
 
@@ -32,10 +32,11 @@ from difftest.trace.plan import Plan, PlannedInput, PlanRequest, Point, within
 
 
 class NoReference(Exception):
-    """transformers cannot say what this checkpoint should compute."""
+    """transformers cannot serve as the reference for this checkpoint."""
 
 
 def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
+    """Build the plan. If transformers cannot be the reference, the plan has no points, and `no_reference` says why."""
     request = reference.request
     config = read_config(Path(request.reference))
     plan = Plan(dtype=request.dtype, inputs=[], layers=layer_count(config), multimodal=_is_multimodal(config))
@@ -43,8 +44,8 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
         if request.unsound or request.peer:
             raise NoReference(request.unsound or "Another engine is the reference.")
         model = reference.model(request.dtype)
-        config = model.config.to_dict()  # with the defaults of its class
-        _survey(model, plan, reference)
+        config = model.config.to_dict()  # this includes the config class's defaults
+        _inspect_model(model, plan, reference)
         plan.reference = f"transformers {transformers.__version__}"
     except Exception as error:
         stop_if_exhausted(error)
@@ -66,15 +67,19 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
     if plan.reference is not None:
         plan.settings = settings.read(model, {point.name: point.name for point in plan.points}, plan)
     names, sizes = [planned.name for planned in plan.inputs], sizes_of(reference, plan, config)
-    plan = budget.fit(partial(_arranged, plan, request, planner), names, sizes, request.disk_budget)
+    plan = budget.fit(partial(_with_serving_paths, plan, request, planner), names, sizes, request.disk_budget)
     if (tokenizer := reference.frontend.tokenizer) is not None:
         ids = {token for item in plan.inputs for token in (*item.all_ids, *(item.file_ids or ()))}
         plan.token_text = {str(token): tokenizer.decode([token]) for token in sorted(ids) if token < len(tokenizer)}
     return plan
 
 
-def _arranged(whole: Plan, request: PlanRequest, planner: InputPlanner, count: int) -> Plan:
-    plan = replace(whole, inputs=whole.inputs[:count], gaps=[*whole.gaps])
+def _with_serving_paths(full: Plan, request: PlanRequest, planner: InputPlanner, count: int) -> Plan:
+    """Return the plan for the first `count` inputs, with the inputs that are derived from them.
+
+    Those exercise the serving paths. With no reference, they instead repeat each text input as a single prefill.
+    """
+    plan = replace(full, inputs=full.inputs[:count], gaps=[*full.gaps])
     if plan.reference is not None:
         workload.arrange(plan, request.paths, planner.filler)
     elif not request.peer:
@@ -87,6 +92,7 @@ def _is_multimodal(config: dict[str, Any]) -> bool:
 
 
 def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: Path) -> InputPlanner:
+    """Set the plan's inputs and its tokenizer and processor fields, and return the planner that chose the inputs."""
     request, frontend = reference.request, reference.frontend
     plan.has_tokenizer = frontend.has_tokenizer
     plan.images = plan.multimodal and not request.text_only
@@ -118,8 +124,11 @@ def _as_one_prefill(planned: PlannedInput) -> PlannedInput:
     return PlannedInput(name=name, ids=planned.all_ids, decode_ids=[], prefill_of=planned.name)
 
 
-def _survey(model: Any, plan: Plan, reference: ReferenceModel) -> None:
-    """Run a few text tokens through the model. Whatever they do not reach belongs to a tower."""
+def _inspect_model(model: Any, plan: Plan, reference: ReferenceModel) -> None:
+    """Fill in the plan's points, cache shapes and mapping from checkpoint tensors to parameters.
+
+    A few text tokens are run through the model. Any point that they do not reach belongs to a vision tower.
+    """
     names = {id(module): name for name, module in model.named_modules()}
     plan.embedding = names.get(id(model.get_input_embeddings()))
     plan.head = names.get(id(model.get_output_embeddings()), plan.head)
@@ -138,13 +147,10 @@ def _survey(model: Any, plan: Plan, reference: ReferenceModel) -> None:
         raise NoReference(_filled_at_random(missing))
     tensors = headers(Path(reference.request.checkpoint)) or model.state_dict()
     plan.parameters = {tensor: found for tensor, found in parameter_names(model, tensors).items() if found}
-    stored = sorted(
-        (tensor for tensor in plan.parameters if weight_of(tensor)), key=lambda t: math.prod(tensors[t].shape)
-    )
-    largest = {weight_of(tensor): tensor for tensor in stored}  # the packed values themselves, if there is no `.weight`
-    plan.side_tensors = [
-        tensor for tensor in stored if weight_of(tensor) in tensors or largest[weight_of(tensor)] != tensor
-    ]
+    quantised = sorted(filter(weight_of, plan.parameters), key=lambda tensor: math.prod(tensors[tensor].shape))
+    # If there is no `.weight` tensor, the largest tensor of a quantised weight holds its packed values.
+    largest = {weight_of(tensor): tensor for tensor in quantised}
+    plan.side_tensors = [name for name in quantised if weight_of(name) in tensors or largest[weight_of(name)] != name]
     state = model.state_dict(keep_vars=True)
     sharers = Counter(id(value) for value in state.values())
     by_name = {point.name: point for point in plan.points}
@@ -161,7 +167,10 @@ def _survey(model: Any, plan: Plan, reference: ReferenceModel) -> None:
 
 
 def _run_text(model: Any, points: list[Point], plan: Plan) -> dict[str, bool]:
-    """Point that was called -> whether it was given an activation. Also notes the cache's shapes and writers."""
+    """Run three tokens, and return for each point that was called whether it received a floating-point tensor.
+
+    Also record in `plan` the shapes of each layer's cache and the points that write it.
+    """
     called: dict[str, bool] = {}
     writers: dict[int | None, list[str]] = {}
     current = [""]

@@ -1,4 +1,12 @@
-"""Measure an engine's capture against the reference, one input at a time."""
+"""Measure an engine's capture against the reference, one input at a time.
+
+An input is replayed with the engine's values injected at every point (see `injection`). The noise pass runs first, in
+the engine's dtype, and spills each point's value to disk. The float32 pass then computes two errors for each row: the
+engine's distance from float32, and the noise pass's distance, which is what rounding alone causes. A float32 engine
+needs no noise pass. Passes without injection give the end-to-end figures (see `agreement`).
+
+Nothing is judged here: the judge applies the thresholds to the resulting `Replay`.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +20,13 @@ from safetensors.torch import load_file
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import dtype_name
 from difftest.reference import agreement, cache_layouts, tables
+from difftest.reference.agreement import StandalonePass
 from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
 from difftest.reference.conventions import constant_factor, norms, overall_error, peak_error, ratio
 from difftest.reference.disk import Spill
 from difftest.reference.injection import Injection, Visit
 from difftest.reference.model import ReferenceModel
-from difftest.reference.passes import Pass, Passes
+from difftest.reference.passes import Pass, PassRunner
 from difftest.reference.routing import as_mask, compare_choices
 from difftest.reference.step_files import CapturedSteps
 from difftest.reference.tables import Lazy, Table, narrowed, packed, picked
@@ -27,11 +36,13 @@ from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Agreement, Mismatch, Replay, Series, Side
 
 _LAST = 1 << 30
+"""A `Series.order` that sorts after every point."""
 _CACHE_KINDS: tuple[Side, ...] = ("key", "value", "latent", "conv", "state")
 _LOGITS: dict[Side, str] = {"logits": keys.ALL_LOGITS, "sampled": keys.SAMPLED_LOGITS}
 
 
 def measure(reference: ReferenceModel, plan: Plan, capture: Capture, released: Collection[str]) -> Replay:
+    """Replay every input. A ``point|side`` in `released` is compared, but its value is not injected."""
     steps = CapturedSteps(capture)
     replay = Replay(gaps=list(steps.gaps))
     for index, planned in enumerate(plan.inputs):
@@ -42,12 +53,16 @@ def measure(reference: ReferenceModel, plan: Plan, capture: Capture, released: C
         if length := usable_length(planned, captured, replay):
             measurement.model(length, set(released), capture.folder)
     if capture.crash() is not None:
-        replay.silent.clear()  # the engine never got that far
+        replay.silent.clear()  # the crash explains the missing tensors
     return replay
 
 
 def usable_length(planned: PlannedInput, captured: CapturedInput, replay: Replay) -> int:
-    """How many positions the engine ran on the planned ids. Notes why, if that is not all of them."""
+    """Return the number of positions that the engine ran on the planned ids.
+
+    Also record the input's ids and steps in `replay`, and the reason if some positions are unusable. An input with
+    media is usable only if its entire prompt is.
+    """
     wanted, fed = planned.all_ids, captured.fed
     replay.fed[planned.name], replay.steps[planned.name] = fed, captured.steps
     agreeing = (token in (expected, -1) for token, expected in zip(fed, wanted, strict=False))
@@ -64,6 +79,8 @@ def usable_length(planned: PlannedInput, captured: CapturedInput, replay: Replay
 
 
 class _Measurement:
+    """The measurement of one input, which adds its results to a `Replay`."""
+
     def __init__(
         self, reference: ReferenceModel, plan: Plan, planned: PlannedInput, captured: CapturedInput, replay: Replay
     ) -> None:
@@ -72,6 +89,7 @@ class _Measurement:
         self._encoded = reference.encode_images(planned)
 
     def media(self, tensors: dict[str, torch.Tensor]) -> None:
+        """Compare the tensors from the engine's processor, such as pixel values, with the reference's."""
         for name, engine in tensors.items():
             ours = self._encoded.get(name)
             if not torch.is_tensor(ours) or ours.shape == self._encoded["input_ids"].shape:
@@ -85,13 +103,16 @@ class _Measurement:
                 self._add(name, "media", -1, None, Rows(engine[None], zero, zero), ours.reshape(1, -1), None)
 
     def model(self, length: int, released: set[str], folder: Path) -> None:
-        """What one pass leaves for a later one waits on disk, in `folder`."""
+        """Replay the first `length` positions, and compare the activations, caches, logits and routing.
+
+        Tensors that a later pass needs are spilled to a file in `folder`.
+        """
         plan, planned, replay = self._plan, self._planned, self._replay
         injection = Injection(plan.points, self._captured, released)
         spill, logits = Spill(folder), self._engine_logits(length)
         wanted = torch.cat([torch.arange(0), *(rows.positions for _, rows in logits)]).unique()
         ids, prompt = planned.all_ids[:length], len(planned.ids)
-        passes = Passes(plan, ids, prompt, self._encoded, self._captured, injection, spill, wanted)
+        passes = PassRunner(plan, ids, prompt, self._encoded, self._captured, injection, spill, wanted)
         alone = [
             agreement.run_alone(self._reference, plan, planned, length, dtype, self._encoded, wanted, folder)
             for dtype in dict.fromkeys(("float32", plan.dtype))
@@ -113,84 +134,89 @@ class _Measurement:
                 drift[point.name] = overall_error(engine.values, picked(alone[0].blocks[point.name], engine.positions))
 
         start = len(replay.series)
-        yardstick = None if plan.dtype == "float32" else passes.run(self._reference.model(plan.dtype), keep)
-        oracle = passes.run(self._reference.model("float32"), compare)
-        # The rows dealt to these were not their counterparts, and have spoilt the reference: go again without them.
-        spoilt = {keys.join(point, side) for point, side in oracle.leftovers}
-        if not spoilt <= released:
+        noise_pass = None if plan.dtype == "float32" else passes.run(self._reference.model(plan.dtype), keep)
+        exact = passes.run(self._reference.model("float32"), compare)
+        # Where a vision tower tensor has leftover values, its rows were paired wrongly, and injecting them corrupted
+        # the reference. The replay is repeated without injecting those tensors.
+        corrupted = {keys.join(point, side) for point, side in exact.leftovers}
+        if not corrupted <= released:
             del replay.series[start:]
-            self.model(length, released | spoilt, folder)
+            self.model(length, released | corrupted, folder)
             return
-        replay.series[start:] = [series for series in replay.series[start:] if series.key not in spoilt]
-        for (point, side), shapes in (injection.misshapen | oracle.leftovers).items():
+        replay.series[start:] = [series for series in replay.series[start:] if series.key not in corrupted]
+        for (point, side), shapes in (injection.shape_mismatches | exact.leftovers).items():
             self._mismatch(point, side, None, *shapes)
         replay.silent |= injection.silent
-        self._caches(oracle, yardstick, injection.order)
-        compared = self._logits(logits, oracle, yardstick)
+        self._caches(exact, noise_pass, injection.order)
+        compared = self._logits(logits, exact, noise_pass)
         overall = None if compared is None else agreement.measure(planned, compared, alone[0], alone[-1])
-        self._routings(length, oracle, yardstick, overall, alone)
+        self._routings(length, exact, noise_pass, overall, alone)
         if overall is not None:
             overall.drift = drift
             replay.agreements.append(overall)
 
     def _engine_logits(self, length: int) -> list[tuple[Side, Rows[Lazy]]]:
+        """Return the logits that this request computed, [rows, vocabulary], for each side and rank that has any."""
         found = [(side, rows) for side, key in _LOGITS.items() for rows in self._captured.stored(key, range(length))]
         return [(side, own) for side, rows in found if len((own := rows.computed(length)).values)]
 
-    def _logits(self, logits: list[tuple[Side, Rows[Lazy]]], oracle: Pass, yardstick: Pass | None) -> Rows | None:
-        """Returns the engine's logits, as far as they were compared."""
+    def _logits(self, logits: list[tuple[Side, Rows[Lazy]]], exact: Pass, noise_pass: Pass | None) -> Rows | None:
+        """Compare the logits, and return the engine's compared rows and columns for the end-to-end figures."""
         compared: Rows[Table] | None = None
-        tokens, ours = self._plan.tokens, oracle.logits.shape[1]
-        for side, whole in logits:
+        tokens, ours = self._plan.tokens, exact.logits.shape[1]
+        for side, full in logits:
             # Past the tokenizer's last id an engine may pad the vocabulary, cut it or mask it.
-            width = min(whole.values.shape[1], ours)
+            width = min(full.values.shape[1], ours)
             if width < min(ours, tokens or ours):
                 self._mismatch(self._plan.head, side, None, str(width), str(ours))
-            if tokens and tokens < width and _masks(whole.values, slice(tokens, width)):
+            if tokens and tokens < width and _masks(full.values, slice(tokens, width)):
                 width = tokens
-            rows = Rows(narrowed(whole.values, width), whole.positions, whole.steps)
-            exact = narrowed(picked(oracle.logits, rows.positions), width)
-            noise = None if yardstick is None else narrowed(picked(yardstick.logits, rows.positions), width)
-            self._add(self._plan.head, side, _LAST, None, rows, exact, noise)
+            rows = Rows(narrowed(full.values, width), full.positions, full.steps)
+            reference = narrowed(picked(exact.logits, rows.positions), width)
+            noise = None if noise_pass is None else narrowed(picked(noise_pass.logits, rows.positions), width)
+            self._add(self._plan.head, side, _LAST, None, rows, reference, noise)
             compared = compared or rows
             sampled = torch.isin(compared.positions, rows.positions)
             if side == "sampled" and (int(sampled.sum()), compared.values.shape[1]) == rows.values.shape:
-                values = tables.replaced(compared.values, sampled, rows.values)  # these are what a user gets
+                # The sampler's logits take precedence, because they determine what a user gets.
+                values = tables.replaced(compared.values, sampled, rows.values)
                 compared = Rows(values, compared.positions, compared.steps)
         return compared
 
-    def _caches(self, oracle: Pass, yardstick: Pass | None, order: dict[str, int]) -> None:
-        if oracle.cannot_decode:
-            reason = f"The reference cannot decode: {oracle.cannot_decode}"
+    def _caches(self, exact: Pass, noise_pass: Pass | None, order: dict[str, int]) -> None:
+        """Compare each rank's cache with the reference's, converted to that rank's layout."""
+        if exact.cannot_decode:
+            reason = f"The reference cannot decode: {exact.cannot_decode}"
             self._replay.gaps.append(Gap(stage=Stage.CACHE, reason=reason))
         for layer, kind in ((int(layer), kind) for layer in self._plan.cache_shapes for kind in _CACHE_KINDS):
             if not (ranks := self._captured.cache(layer, kind)):
                 continue
             point = self._plan.cache_point(layer, kind) or ""
-            known = oracle.positions(layer, kind) & (yardstick or oracle).positions(layer, kind)
+            known = exact.positions(layer, kind) & (noise_pass or exact).positions(layer, kind)
             for rank, rows in enumerate(ranks):
                 rows = rows.where(torch.tensor([position in known for position in rows.positions.tolist()]))
                 if not len(rows.values):
                     continue
-                reference = oracle.cached(layer, kind, rows.positions)
-                rotary = oracle.rows[layer, "value"].shape[-1] if kind == "latent" else reference.shape[-1]
-                arrange = cache_layouts.arrangement(kind, rows.values, reference, rank, len(ranks), rotary)
+                reference = exact.cached(layer, kind, rows.positions)
+                rotary = exact.rows[layer, "value"].shape[-1] if kind == "latent" else reference.shape[-1]
+                arrange = cache_layouts.find_layout(kind, rows.values, reference, rank, len(ranks), rotary)
                 if arrange is None:
                     self._mismatch(point, kind, layer, str([*rows.values.shape[1:]]), str([*reference.shape[1:]]))
                     continue
-                noise = None if yardstick is None else arrange(yardstick.cached(layer, kind, rows.positions))
+                noise = None if noise_pass is None else arrange(noise_pass.cached(layer, kind, rows.positions))
                 reached = order.get(keys.join(point, "out"), _LAST)
                 series = self._add(point, kind, reached, layer, rows, arrange(reference), noise)
                 series.rank = rank if len(ranks) > 1 else None
 
     def _routings(
-        self, length: int, oracle: Pass, yardstick: Pass | None, overall: Agreement | None, alone: list[agreement.Alone]
+        self, length: int, exact: Pass, noise_pass: Pass | None, overall: Agreement | None, alone: list[StandalonePass]
     ) -> None:
-        for point, choice in oracle.choices.items():
+        """Compare each router's choice of experts, and add the end-to-end counts of flips to `overall`."""
+        for point, choice in exact.choices.items():
             expert_ids = self._captured.rows(keys.join(point, keys.EXPERTS, 0))
             ranks = [as_mask(rows.computed(length), choice.chosen.shape[1]) for rows in expert_ids]
             if ran := ranks or [rows.computed(length) for rows in self._captured.stored(keys.join(point, "in", 0))]:
-                rounded = (yardstick or oracle).choices.get(point, choice)
+                rounded = (noise_pass or exact).choices.get(point, choice)
                 self._replay.routings.append(compare_choices(self._planned.name, point, ran[0], ranks, choice, rounded))
             if ranks and overall is not None:
                 agreement.count_flips(overall, point, ranks[0], alone[0], alone[-1])
@@ -205,7 +231,12 @@ class _Measurement:
         reference: Table,
         rounded: Table | None,
     ) -> Series:
-        # Where the reference itself is not finite there is nothing to hold the engine to.
+        """Build the series for one tensor, add it to the replay unless it is empty, and return it.
+
+        `reference` comes from the float32 pass and `rounded` from the noise pass. Both have the rows of `engine`. Rows
+        from the prefix cache are left out.
+        """
+        # A row in which the reference is not finite cannot be compared.
         measured = norms(engine.values, reference)
         finite = measured[:, 1] < np.inf
         if not finite.all():
@@ -214,7 +245,7 @@ class _Measurement:
         error = ratio(measured)[keep]
         noise = np.zeros_like(error)
         if rounded is not None and rounded.shape == reference.shape:
-            noise = np.fmax(ratio(norms(rounded, reference))[keep], 0)  # NaN counts as none
+            noise = np.fmax(ratio(norms(rounded, reference))[keep], 0)  # fmax turns NaN into 0
         suspect = len(error) and _median(error) > max(2 * _median(noise), 1e-5)
         series = Series(
             input=self._planned.name,
@@ -247,4 +278,5 @@ def _median(values: np.ndarray) -> float:
 
 
 def _masks(logits: Table, ids: slice) -> bool:
+    """Return whether any row has -inf among `ids`."""
     return bool(tables.by_row(lambda rows: rows[:, ids].isneginf().any(1), logits).any())

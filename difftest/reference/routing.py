@@ -1,4 +1,4 @@
-"""Watch a mixture of experts choose, and work out how narrowly each token's choice was made."""
+"""Record which experts the reference routes each token to, and how close each choice was to a tie."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from difftest.reference.tables import packed
 from difftest.trace.plan import Point
 from difftest.trace.replay import Routing
 
-_PRODUCTS = ("linear", "matmul", "mm", "__matmul__")
-_WIDEST_ROUTER = 4096
+_MATMULS = ("linear", "matmul", "mm", "__matmul__")
+_MAX_EXPERTS = 4096
 
 
 @dataclass(frozen=True)
 class Choice:
     chosen: torch.Tensor
-    """[tokens, experts], true where the token goes."""
+    """[tokens, experts], true for the experts that each token is routed to."""
     margin: torch.Tensor
-    """[tokens]: how far the logits must move to change that, over the largest of them."""
+    """[tokens]: how far the router logits must move to change the choice, relative to the largest logit."""
 
 
 class RouterWatch(TorchFunctionMode):
-    """Finds the router by what it does: a product that gives one score an expert, then `topk`."""
+    """A torch function mode that finds a router by its operations: a matmul to one score per expert, then `topk`."""
 
     def __init__(self, tokens: int) -> None:
         super().__init__()
@@ -41,21 +41,24 @@ class RouterWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if name in _PRODUCTS and not self._selections and self._per_token(result):
+        if name in _MATMULS and not self._selections and self._per_token(result):
             self._products[result.shape[-1]] = _table(result)
         elif name == "topk" and args and self._per_token(args[0]):
             self._selections.append((_table(args[0]), result[1].reshape(self._tokens, -1).cpu()))
         return result
 
     def settle(self) -> None:
-        """Once its module has run: let go of all that `choice` will not need, since every layer has a watch."""
+        """Free the tensors that `choice` will not need. Called after the module has run, as every layer has a watch."""
         narrowest = sorted(self._products.items())[:1]
         if self._selections:
             self._settled, narrowest = self.choice(None), []
         self._products, self._selections = dict(narrowest), []
 
     def choice(self, engine_k: int | None) -> Choice | None:
-        """`engine_k` stands in for a router that selects without `topk`."""
+        """Return the router's choice, or None if no router was recognised.
+
+        If the router selects without `topk`, the top `engine_k` entries of the narrowest matmul output are used.
+        """
         if self._settled is not None:
             return self._settled
         selections = self._selections
@@ -72,16 +75,20 @@ class RouterWatch(TorchFunctionMode):
 
     def _per_token(self, tensor: torch.Tensor) -> bool:
         return (
-            tensor.ndim > 1 and tensor.shape[-1] <= _WIDEST_ROUTER and tensor.numel() == self._tokens * tensor.shape[-1]
+            tensor.ndim > 1 and tensor.shape[-1] <= _MAX_EXPERTS and tensor.numel() == self._tokens * tensor.shape[-1]
         )
 
 
 def _table(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a float32 copy on the CPU, as [tokens, width]."""
     return tensor.detach().reshape(-1, tensor.shape[-1]).to("cpu", torch.float32, copy=True)
 
 
 def _gap_in_logits(scores: torch.Tensor, k: int, logits: torch.Tensor) -> torch.Tensor:
-    """Between the last one taken and the first one left."""
+    """Return the gap between each token's last chosen and first rejected score, converted to logits: [tokens].
+
+    `scores` is the input of `topk`. It may hold the logits, their softmax, their sigmoid, or scores of expert groups.
+    """
     if k >= scores.shape[1]:
         return torch.full((len(scores),), torch.inf)
     last, first_left = scores.topk(k + 1).values[:, -2:].unbind(1)
@@ -96,7 +103,8 @@ def _gap_in_logits(scores: torch.Tensor, k: int, logits: torch.Tensor) -> torch.
 
 
 @contextmanager
-def watching_routers(model: Any, points: list[Point], tokens: int) -> Iterator[dict[str, RouterWatch]]:
+def watch_routers(model: Any, points: list[Point], tokens: int) -> Iterator[dict[str, RouterWatch]]:
+    """Watch every router during one forward pass. Yields point -> its watch, filled in as the modules run."""
     watches: dict[str, RouterWatch] = {}
 
     def enter(name: str, module: Any, args: Any) -> None:
@@ -107,15 +115,15 @@ def watching_routers(model: Any, points: list[Point], tokens: int) -> Iterator[d
         watches[name].settle()
 
     with ExitStack() as stack:
-        for name, chooser in choosers(model, points).items():
-            module = model.get_submodule(chooser)
+        for name, router_name in find_routers(model, points).items():
+            module = model.get_submodule(router_name)
             stack.enter_context(module.register_forward_pre_hook(partial(enter, name)))
             stack.enter_context(module.register_forward_hook(partial(leave, name), prepend=True, always_call=True))
         yield watches
 
 
-def choosers(model: Any, points: list[Point]) -> dict[str, str]:
-    """Each part with experts -> the part that chooses them: itself, or a router that stands beside it in its block."""
+def find_routers(model: Any, points: list[Point]) -> dict[str, str]:
+    """Map each part with experts to the part that routes for it: itself, or a sibling router in the same block."""
     parts = [(point, model.get_submodule(point.name)) for point in points if point.kind == "part" and not point.tower]
     beside = {point.block: point.name for point, module in parts if _is_router(point.name, module)}
     return {point.name: beside.get(point.block, point.name) for point, module in parts if _has_experts(module)}
@@ -130,7 +138,10 @@ def _has_experts(module: torch.nn.Module) -> bool:
 
 
 def as_mask(ids: Rows, experts: int) -> Rows:
-    """[tokens, k] ids -> [tokens, experts]. An id past the last expert is a shared one, fused in as one more."""
+    """Convert [tokens, k] expert ids to a [tokens, experts] mask.
+
+    Ids out of range are dropped. An id past the last expert is a shared expert that the engine fused with the others.
+    """
     values = ids.values.long()
     values = values.where((values >= 0) & (values < experts), experts)
     mask = torch.zeros(len(values), experts + 1, dtype=torch.bool).scatter(1, values, True)
@@ -138,7 +149,11 @@ def as_mask(ids: Rows, experts: int) -> Rows:
 
 
 def compare_choices(name: str, point: str, rows: Rows, ranks: list[Rows], exact: Choice, rounded: Choice) -> Routing:
-    """`rows` says which positions the engine ran. `ranks` holds its choices as masks, if they can be read."""
+    """Compare the engine's routing at one point with the float32 pass (`exact`) and the noise pass (`rounded`).
+
+    `rows` gives the positions that the engine ran. `ranks` holds each rank's [tokens, experts] mask, and is empty if
+    the engine's choices cannot be read.
+    """
     ours, positions = exact.chosen[rows.positions], rows.positions.tolist()
     choices = {
         str(positions[row]): [mask[row].nonzero()[:, 0].tolist() for mask in (theirs.values, ours)]

@@ -9,18 +9,19 @@ import torch
 from difftest.checkpoint.keys import leaves
 from difftest.checkpoint.layers import text_section
 from difftest.reference.model import ReferenceModel
-from difftest.reference.routing import choosers
+from difftest.reference.routing import find_routers
 from difftest.trace.budget import Sizes
 from difftest.trace.plan import Plan, PlannedInput
 
 _WIDTHS = ("hidden_size", "n_embd", "d_model", "embed_dim", "dim")
-_CHANNELS, _USUAL_PATCH = 3, 14
+_CHANNELS, _DEFAULT_PATCH = 3, 14
 
 
 def sizes_of(reference: ReferenceModel, plan: Plan, config: dict[str, Any]) -> Sizes:
     text = text_section(config)
-    mixtures = choosers(reference.model(plan.dtype), plan.points) if plan.reference else {}
-    # A router beside its experts reads the residual stream, which takes all the block's parts to put right.
+    mixtures = find_routers(reference.model(plan.dtype), plan.points) if plan.reference else {}
+    # A router that is a sibling of its experts reads the residual stream. The replay reproduces that stream only if all
+    # the block's parts are captured.
     whole = {point.block for point in plan.points if mixtures.get(point.name, point.name) != point.name}
     types = text.get("layer_types")
     return Sizes(
@@ -34,13 +35,15 @@ def sizes_of(reference: ReferenceModel, plan: Plan, config: dict[str, Any]) -> S
 
 
 def _in_tower(planned: PlannedInput, reference: ReferenceModel, config: dict[str, Any]) -> int:
+    """Estimate the number of elements in one vision tower activation for an input: patches times width."""
     tower = next((dict(leaves(value)) for key, value in config.items() if "vis" in key and isinstance(value, dict)), {})
     encoded = reference.encode_images(planned).values()
     pixels = max((value.numel() for value in encoded if torch.is_tensor(value)), default=0)
-    patch = _first(tower, ("patch_size",)) or _USUAL_PATCH
+    patch = _first(tower, ("patch_size",)) or _DEFAULT_PATCH
     frames = _first(tower, ("temporal_patch_size",)) or 1
     return pixels // (_CHANNELS * frames * patch**2) * _first(tower, _WIDTHS)
 
 
 def _first(section: dict[str, Any], keys: tuple[str, ...]) -> int:
+    """Return the first positive integer under one of `keys`, or 0."""
     return next((section[key] for key in keys if type(section.get(key)) is int and section[key] > 0), 0)

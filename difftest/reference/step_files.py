@@ -1,4 +1,4 @@
-"""Where each tensor of each of an engine's steps lies in its files."""
+"""Index an engine's step files: the file and offset of every tensor, by rank and step."""
 
 from __future__ import annotations
 
@@ -27,11 +27,15 @@ _DTYPES = {
 
 @dataclass
 class StepFiles:
+    """The requests and tensors of one step on one rank, merged from all its files."""
+
     spans: list[Span] = field(default_factory=list)
     tensors: dict[str, Extent] = field(default_factory=dict)
 
 
 class CapturedSteps:
+    """The index of a capture's step files. Only their headers are read."""
+
     def __init__(self, capture: Capture) -> None:
         self.ranks: dict[int, dict[int, StepFiles]] = defaultdict(lambda: defaultdict(StepFiles))
         gaps: dict[Gap, None] = {}
@@ -50,7 +54,10 @@ class CapturedSteps:
         self.keys = {key for steps in self.ranks.values() for step in steps.values() for key in step.tensors}
 
     def _index(self, path: Path, tensors: dict[str, Extent]) -> str:
-        """Adds the file's tensors, whose places the safetensors library does not tell. Returns its metadata."""
+        """Add the file's tensors to `tensors`, and return its step metadata as JSON text.
+
+        The header is parsed here because the safetensors library does not expose offsets.
+        """
         name, size = str(path), path.stat().st_size
         with path.open("rb") as file:
             start = LENGTH.size + int.from_bytes(file.read(LENGTH.size), "little")
@@ -63,7 +70,7 @@ class CapturedSteps:
             first, last = entry["data_offsets"]
             if first < 0 or last - first != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"the size of {key} does not fit its shape")
-            # Every step repeats the same few names and shapes.
+            # Every step repeats the same few names and shapes, so sharing them saves memory.
             tensors[sys.intern(key)] = Extent(name, start + first, dtype, self._shapes.setdefault(shape, shape))
             end = max(end, start + last)
         if end != size:

@@ -1,4 +1,4 @@
-"""Tensors whose rows are read or computed only when asked for, so that a large one is never whole in memory."""
+"""Tensors whose rows are read or computed on demand, so that a large tensor is never entirely in memory."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ import numpy as np
 import torch
 
 Index = slice | torch.Tensor
-"""A slice of rows, or their numbers."""
+"""A slice of rows, or a tensor of row indices."""
 
 _SLICE = 1 << 19
-"""Elements. With fewer, Python's share of the time grows. With more, temporaries leave the processor's cache."""
+"""Elements per slice. With fewer, Python's overhead grows. With more, temporaries no longer fit in the CPU cache."""
 
 
 @dataclass(frozen=True)
 class Lazy:
+    """A tensor that can be indexed only by row, and that calls `fetch` on every access."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     fetch: Callable[[Index], torch.Tensor]
@@ -32,17 +34,17 @@ class Lazy:
 
 
 Table = torch.Tensor | Lazy
-"""``table[:]`` is the whole of either."""
+"""An ordinary or a lazy tensor. For both, ``table[:]`` gives an ordinary tensor of all rows."""
 
 
 def slices(table: Table) -> list[slice]:
-    """At least one, even of no rows."""
+    """Split a table's rows into slices of about `_SLICE` elements. An empty table gives one slice."""
     rows = max(1, _SLICE // max(1, math.prod(table.shape[1:])))
     return [slice(start, start + rows) for start in range(0, max(1, len(table)), rows)]
 
 
 def by_row(measure: Callable[..., torch.Tensor], *tables: Table) -> torch.Tensor:
-    """``measure(*tables)``, for a measure that treats each row alone and gives little for it."""
+    """Compute ``measure(*tables)`` slice by slice. `measure` must treat rows independently and give a small result."""
     if any(len(table) != len(tables[0]) for table in tables):
         raise ValueError(f"tables of {[len(table) for table in tables]} rows")
     parts = [measure(*(table[rows] for table in tables)) for rows in slices(tables[0])]
@@ -50,21 +52,23 @@ def by_row(measure: Callable[..., torch.Tensor], *tables: Table) -> torch.Tensor
 
 
 def derived(compute: Callable[..., torch.Tensor], *tables: Table) -> Lazy:
-    """``compute(*tables)``, for a computation that treats each row alone."""
+    """Return ``compute(*tables)`` as a lazy table. `compute` must treat rows independently."""
     empty = compute(*(torch.empty((0, *table.shape[1:]), dtype=table.dtype) for table in tables))
     return Lazy((len(tables[0]), *empty.shape[1:]), empty.dtype, lambda rows: compute(*(t[rows] for t in tables)))
 
 
 def picked(table: Table, rows: torch.Tensor) -> Lazy:
+    """Return ``table[rows]`` as a lazy table."""
     return Lazy((len(rows), *table.shape[1:]), table.dtype, lambda index: table[rows[index]])
 
 
 def narrowed(table: Table, width: int) -> Table:
+    """Return at most the first `width` columns."""
     return table if table.shape[1] <= width else derived(lambda rows: rows[:, :width], table)
 
 
 def replaced(table: Table, where: torch.Tensor, others: Table) -> Lazy:
-    """In float32, with `others` in place of the rows at which `where` is true."""
+    """Return a lazy float32 copy of `table` in which the rows of `others` replace those where `where` is true."""
     numbers = where.cumsum(0) - 1
 
     def fetch(index: Index) -> torch.Tensor:
@@ -77,7 +81,7 @@ def replaced(table: Table, where: torch.Tensor, others: Table) -> Lazy:
 
 
 def packed(numbers: torch.Tensor | np.ndarray) -> array[Any]:
-    """For a record: four bytes each, where a list takes over thirty."""
+    """Convert numbers to an array for a record. Each takes four bytes there, and over thirty in a list."""
     given = np.asarray(numbers)
     code = "f" if given.dtype.kind == "f" else "i"
     return array(code, given.astype(code).tobytes())

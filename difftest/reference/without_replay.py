@@ -1,4 +1,7 @@
-"""Without transformers as the reference: hold an engine against another engine's capture, or against its own."""
+"""Compare an engine's capture with another engine's, or with itself, when transformers is not the reference.
+
+No values can be injected, so only block outputs and logits are compared, and errors accumulate over the layers.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,13 @@ from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Series
 
-_MOST_THREADS = 4
-"""More would only wait for the interpreter's lock."""
+_MAX_THREADS = 4
+"""More threads would only wait for the GIL."""
 
 
-class _Side:
+class _Outputs:
+    """The block outputs and logits in one capture."""
+
     def __init__(self, plan: Plan, capture: Capture, replay: Replay) -> None:
         steps = CapturedSteps(capture)
         replay.gaps += steps.gaps
@@ -32,22 +37,19 @@ class _Side:
         self._lengths = {p.name: usable_length(p, self._inputs[p.name], replay) for p in plan.inputs}
 
     def outputs(self, name: str, layer: int | None) -> list[Rows]:
-        """Each reading of a block's output, or of the logits."""
-        captured = self._inputs[name]
-        if layer is not None:
-            slots = captured.slots(self.blocks[layer], "out", 0)
-        else:
-            slots = {"out": captured.stored(keys.ALL_LOGITS)}
+        """Return a block's output for input `name` under each convention. With `layer` None, return the logits."""
+        source, length = self._inputs[name], self._lengths[name]
+        slots = {"out": source.stored(keys.ALL_LOGITS)} if layer is None else source.slots(self.blocks[layer], "out", 0)
         if not any(slots.values()):
             return []
         layout, values = slot_values(slots)
-        return [replace(layout, values=c.copies[0]).computed(self._lengths[name]) for c in conventions.readings(values)]
+        return [replace(layout, values=option.copies[0]).computed(length) for option in conventions.candidates(values)]
 
 
-def against_itself(plan: Plan, capture: Capture) -> Replay:
-    """Its decode steps against its prefill of the same tokens."""
+def compare_with_itself(plan: Plan, capture: Capture) -> Replay:
+    """Compare the engine's decode steps with its prefill of the same tokens."""
     replay = Replay()
-    side = _Side(plan, capture, replay)
+    side = _Outputs(plan, capture, replay)
     inputs = {planned.name: planned for planned in plan.inputs}
     for twin in plan.inputs:
         if planned := inputs.get(twin.prefill_of or ""):
@@ -55,16 +57,21 @@ def against_itself(plan: Plan, capture: Capture) -> Replay:
     return replay
 
 
-def against_peer(plan: Plan, capture: Capture, peer: Capture) -> Replay:
+def compare_with_peer(plan: Plan, capture: Capture, peer: Capture) -> Replay:
+    """Compare the engine's capture with that of another engine, `peer`, on the same inputs."""
     replay, of_peer = Replay(), Replay()
-    side, other = _Side(plan, capture, replay), _Side(plan, peer, of_peer)
+    side, other = _Outputs(plan, capture, replay), _Outputs(plan, peer, of_peer)
     replay.incomplete |= {name: f"as the reference, {reason}" for name, reason in of_peer.incomplete.items()}
     for planned in plan.inputs:
         replay.series += _series(plan, planned, side, planned.name, other, 0)
     return replay
 
 
-def _series(plan: Plan, planned: PlannedInput, side: _Side, twin: str, other: _Side, start: int) -> list[Series]:
+def _series(plan: Plan, planned: PlannedInput, side: _Outputs, twin: str, other: _Outputs, start: int) -> list[Series]:
+    """Compare `planned` in `side` with the input named `twin` in `other`, from position `start` on.
+
+    Blocks are compared only if both captures have the same number of them. The logits are always compared.
+    """
     layers = [*range(len(side.blocks) if len(side.blocks) == len(other.blocks) else 0), None]
 
     def measure(order: int, layer: int | None) -> Series | None:
@@ -86,24 +93,25 @@ def _series(plan: Plan, planned: PlannedInput, side: _Side, twin: str, other: _S
             noise=packed(torch.zeros(len(ours.values))),
         )
 
-    # No layer waits for another here, so each core reads and compares whole tensors of its own.
+    # The layers are independent here, so each thread reads and compares entire tensors, using one torch thread.
     threads = torch.get_num_threads()
     try:
-        with ThreadPoolExecutor(min(threads, _MOST_THREADS), initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        with ThreadPoolExecutor(min(threads, _MAX_THREADS), initializer=torch.set_num_threads, initargs=(1,)) as pool:
             return [series for series in pool.map(measure, count(), layers) if series is not None]
     finally:
         torch.set_num_threads(threads)
 
 
 def _best(pairs: list[tuple[Rows, Rows]]) -> tuple[Rows, Rows]:
-    """Where both sides have a residual to add, the sums are the first to be tried, and a stale one fits no worse."""
+    """Return the pair of conventions whose values are closest. On a tie, the first pair wins."""
     if len(pairs) == 1:
         return pairs[0]
-    sample = cache(lambda values: conventions.sample(values)[:])  # each reading is in several pairs
-    return min(pairs, key=lambda pair: conventions.misfit(sample(pair[0].values), sample(pair[1].values)))
+    sample = cache(lambda values: conventions.sample(values)[:])  # each convention is in several pairs
+    return min(pairs, key=lambda pair: conventions.median_error(sample(pair[0].values), sample(pair[1].values)))
 
 
 def _shared(ours: Rows, theirs: Rows, start: int) -> tuple[Rows, Rows]:
+    """Restrict both sides to their common positions from `start` on, and to their common width."""
     if start or not torch.equal(ours.positions, theirs.positions):
         ours = ours.where(torch.isin(ours.positions, theirs.positions) & (ours.positions >= start))
         theirs = theirs.where(torch.isin(theirs.positions, ours.positions))

@@ -1,4 +1,4 @@
-"""Arrange a case's inputs so that they take the paths of a busy server, adding what is needed for that."""
+"""Schedule a case's inputs so that they take the serving paths of a busy server, and add inputs where needed."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ from difftest.trace.paths import ServingPath
 from difftest.trace.plan import Plan, PlannedInput
 
 CHUNK = 64
-"""A whole number of pages for every backend, and one block of a prefix cache."""
+"""Tokens per prefill chunk: a multiple of every backend's page size, and one block of a prefix cache."""
 CROSSES_A_CHUNK = CHUNK + 24
 _SHARED = CHUNK + 8
 _DECODE_STEPS = 2
 
 Filler = Callable[[int, int], list[int]]
-"""(count, how far into the text to start) -> ordinary tokens."""
+"""A function from (count, offset into the filler text) to ordinary token ids."""
 
 
 def arrange(plan: Plan, paths: list[str], filler: Filler) -> None:
+    """Assign the plan's inputs to rounds, add the inputs that `paths` need, and set the prefill chunk size."""
     paths = _possible(plan, paths)
     inputs = plan.inputs
     names = {planned.name for planned in inputs}
@@ -40,7 +41,7 @@ def arrange(plan: Plan, paths: list[str], filler: Filler) -> None:
     for length in (5, 13, 7):
         if ServingPath.BATCH in paths and len({len(planned.ids) for planned in text()[1:]}) < 2:
             inputs.append(derived(f"batched-{length}", filler(length, length)))
-    # The first input goes alone, which shows whether a fault needs any of the paths.
+    # The first text input runs alone, which shows whether a fault depends on a serving path.
     first = next(iter(text()), None)
     plan.inputs = [
         replace(planned, round=int(planned is not first) if ServingPath.BATCH in paths else index)
@@ -52,17 +53,17 @@ def arrange(plan: Plan, paths: list[str], filler: Filler) -> None:
         last.append(derived("repeated-prefix", prefix_source.ids[:_SHARED] + filler(7, 41), prefix_source.name))
     if ServingPath.REUSE in paths:
         last.append(derived("one-token", filler(1, 3)))
-    plan.inputs += [
-        replace(planned, round=len(inputs) + 1 + (ServingPath.BATCH not in paths) * n) for n, planned in enumerate(last)
-    ]
+    for index, planned in enumerate(last):
+        plan.inputs.append(replace(planned, round=len(inputs) + 1 + (0 if ServingPath.BATCH in paths else index)))
     plan.paths = paths
     if ServingPath.CHUNKS in paths:
-        # A long prompt takes about four steps. Some models cannot have an image cut in two.
+        # A long prompt takes about four steps. A chunk covers any prompt with images, as some models cannot split one.
         images = [len(planned.ids) for planned in inputs if planned.media]
         plan.chunk = CHUNK * math.ceil(max([1, max(len(planned.ids) for planned in text()) // 4, *images]) / CHUNK)
 
 
 def _possible(plan: Plan, paths: list[str]) -> list[str]:
+    """Return the paths that this model can take, and add a gap to the plan for each of the others."""
     reasons: dict[str, str] = {}
     if plan.max_positions and plan.max_positions < CROSSES_A_CHUNK + 16:
         reasons = dict.fromkeys((ServingPath.CHUNKS, ServingPath.PREFIX), "the model takes too few tokens")

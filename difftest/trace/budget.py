@@ -1,7 +1,8 @@
-"""How much disk one engine's capture and its replay take, and what to leave out when that is above the budget.
+"""Estimate the disk space for one engine's capture and replay, and reduce the plan if that exceeds the budget.
 
-A module is replayed from its input at every position, so positions are never left out. What goes, in this order and
-only as far as needed: rows of logits, inputs past the first few, the insides of layers, and all inputs but the first.
+Positions are never dropped, because a module is replayed from its input at every position. These are dropped, in order
+and only as far as needed: rows of logits, inputs past the first few, the parts and caches of layers, and all inputs but
+the first.
 """
 
 from __future__ import annotations
@@ -16,27 +17,27 @@ from difftest.findings import Gap, Stage
 from difftest.trace.capture import ROW_KINDS
 from difftest.trace.plan import LEFT_OUT, Plan, PlannedInput, Point
 
-_FEWEST_LOGIT_ROWS = 8
+_MIN_LOGIT_ROWS = 8
 _FEW_INPUTS = 8
-"""Every layer on so many inputs shows more than a few layers on all."""
+"""Inputs are cut to this many before any layer is thinned: all layers on a few inputs show more than the reverse."""
 _BLOCK_TENSORS = 3
-"""Its output, its residual and the stream. A part adds one, as its input is the output of the part before."""
+"""Tensors stored per block: output, residual and stream. A part adds one, as its input is the previous output."""
 _FILE = 8192
-"""What one more file costs, with its header and the rest of its last block."""
-_MOST_KEPT = 512 << 20
+"""The overhead of one file in bytes: its header and the unused end of its last disk block."""
+_MAX_PASS_CACHE = 512 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    """What the estimate needs to know beyond the plan."""
+    """The model sizes that the estimate needs in addition to the plan."""
 
     width: int
     vocabulary: int
     ranks: int = 1
     tower_elements: Mapping[str, int] = field(default_factory=dict)
-    """Input -> the elements of one of the tower's tensors for its images."""
+    """Input -> the number of elements in one vision tower activation for its images."""
     mixtures: Collection[str] = ()
-    """The parts that choose experts. They stay, since a near tie can only be told from their own input."""
+    """The parts that route to experts. They are always captured, because detecting a near tie needs their input."""
     layer_types: Sequence[str] = ()
 
 
@@ -44,59 +45,66 @@ def in_gigabytes(count: float) -> str:
     return f"{count / 1e9:.0f} GB" if count >= 1e11 else f"{count / 1e9:.3g} GB"
 
 
-def kept_for_other_engines(budget: int | None) -> int:
-    """How much of its passes with nothing put in the reference keeps on disk."""
-    return _MOST_KEPT if budget is None else min(_MOST_KEPT, budget // 10)
+def pass_cache_limit(budget: int | None) -> int:
+    """Return the bytes of disk in which the reference may cache its passes without injection, for other engines."""
+    return _MAX_PASS_CACHE if budget is None else min(_MAX_PASS_CACHE, budget // 10)
 
 
 def estimate(plan: Plan, sizes: Sizes, budget: int | None = None) -> int:
-    """In bytes, and meant to be on the high side. Inputs are replayed one at a time."""
+    """Return a high estimate in bytes. Inputs are replayed one at a time, so only the largest spill counts."""
     cost = _Cost(plan, sizes)
-    kept = min(kept_for_other_engines(budget), sum(map(cost.alone, plan.inputs)))
-    return sizes.ranks * sum(map(cost.captured, plan.inputs)) + max(map(cost.set_aside, plan.inputs)) + kept
+    kept = min(pass_cache_limit(budget), sum(map(cost.alone, plan.inputs)))
+    return sizes.ranks * sum(map(cost.captured, plan.inputs)) + max(map(cost.spilled, plan.inputs)) + kept
 
 
 def fit(with_inputs: Callable[[int], Plan], inputs: Sequence[str], sizes: Sizes, budget: int | None) -> Plan:
-    """`with_inputs(n)`: the plan for the first n of the case's `inputs`, and those that it adds to them."""
-    whole = with_inputs(len(inputs))
-    whole = replace(whole, disk_bytes=estimate(whole, sizes, budget))
-    if budget is None or whole.disk_bytes <= budget:
-        return whole
-    closable = _closable(whole, sizes)
+    """Return the plan, reduced as far as `budget` requires. Raise `CouldNotTest` if no plan fits.
+
+    ``with_inputs(n)`` builds the plan for the first n of the case's `inputs`, including the inputs derived from them.
+    """
+    full = with_inputs(len(inputs))
+    full = replace(full, disk_bytes=estimate(full, sizes, budget))
+    if budget is None or full.disk_bytes <= budget:
+        return full
+    thinnable = _blocks_to_thin(full, sizes)
 
     def thinned(rows: int, count: int, closed: int) -> Plan:
-        blocks = set(closable[:closed])
-        parts = [p.name for p in whole.points if p.block in blocks and p.name not in sizes.mixtures]
-        plan = replace(whole if count == len(inputs) else with_inputs(count), logit_rows=rows, left_out=parts)
+        blocks = set(thinnable[:closed])
+        parts = [p.name for p in full.points if p.block in blocks and p.name not in sizes.mixtures]
+        plan = replace(full if count == len(inputs) else with_inputs(count), logit_rows=rows, left_out=parts)
         return replace(plan, disk_bytes=estimate(plan, sizes, budget), gaps=[*plan.gaps])
 
-    few, rows = min(len(inputs), _FEW_INPUTS), _FEWEST_LOGIT_ROWS
+    few, rows = min(len(inputs), _FEW_INPUTS), _MIN_LOGIT_ROWS
+    # Each step is (logit rows, inputs, thinned blocks). The plans shrink along the list, so it can be bisected.
     steps = [
         *((rows, count, 0) for count in range(len(inputs), few - 1, -1)),
-        *((rows, few, closed) for closed in range(1, len(closable) + 1)),
-        *((rows, count, len(closable)) for count in range(few - 1, 0, -1)),
+        *((rows, few, closed) for closed in range(1, len(thinnable) + 1)),
+        *((rows, count, len(thinnable)) for count in range(few - 1, 0, -1)),
     ]
     found = bisect_left(steps, True, key=lambda step: thinned(*step).disk_bytes <= budget)
     if found == len(steps):
         least, limit = in_gigabytes(_budget_for(thinned(*steps[-1]), sizes)), in_gigabytes(budget)
         raise CouldNotTest(
-            f"With all left out that can be, the capture would take about {least} of disk, and disk_budget is {limit}. "
+            f"Even the smallest capture would take about {least} of disk, and disk_budget is {limit}. "
             f'Raise it, shorten the input "{inputs[0]}", or set "layers".'
         )
     plan, count = thinned(*steps[found]), steps[found][1]
-    if plan.logit_rows < min(whole.logit_rows, max(len(planned.ids) for planned in plan.inputs)):
+    if plan.logit_rows < min(full.logit_rows, max(len(planned.ids) for planned in plan.inputs)):
         reason = f"Of each step of a prefill, all but {plan.logit_rows} positions were {LEFT_OUT}."
         plan.gaps.append(Gap(stage=Stage.LOGITS, reason=reason))
     if count < len(inputs):
         reason = f'{len(inputs) - count} of the {len(inputs)} inputs, from "{inputs[count]}" on, were {LEFT_OUT}.'
-        if any(item.images for item in whole.inputs) and not any(item.images for item in plan.inputs):
-            reason += " No input with an image stayed, so the vision tower did not run."
+        if any(item.images for item in full.inputs) and not any(item.images for item in plan.inputs):
+            reason += " No input with an image was kept, so the vision tower did not run."
         plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=reason))
     return plan
 
 
 def _budget_for(plan: Plan, sizes: Sizes) -> int:
-    """What the reference keeps grows with the budget. Rounded up, so that the figure is enough as it is printed."""
+    """Return a budget that `plan` fits in, rounded up to three digits so that the printed figure is enough.
+
+    This iterates because the reference's pass cache grows with the budget.
+    """
     budget = 0
     while (needed := estimate(plan, sizes, budget)) > budget:
         unit = 10 ** max(0, len(str(needed)) - 3)
@@ -104,8 +112,11 @@ def _budget_for(plan: Plan, sizes: Sizes) -> int:
     return budget
 
 
-def _closable(plan: Plan, sizes: Sizes) -> list[str]:
-    """The blocks, in the order in which to give up their insides. The first of each kind keeps its own."""
+def _blocks_to_thin(plan: Plan, sizes: Sizes) -> list[str]:
+    """Return the blocks in the order in which their parts are dropped.
+
+    The first block of each kind is never thinned. At any point in the order, the rest are spread over the depth.
+    """
     blocks = [point for point in plan.points if point.kind == "block" and not point.tower]
     parts: dict[str | None, list[str]] = {}
     for point in plan.points:
@@ -124,6 +135,8 @@ def _closable(plan: Plan, sizes: Sizes) -> list[str]:
 
 
 class _Cost:
+    """The estimated bytes on disk for each input of a plan."""
+
     def __init__(self, plan: Plan, sizes: Sizes) -> None:
         self._plan, self._sizes = plan, sizes
         self._item = 4 if plan.dtype == "float32" else 2
@@ -140,17 +153,19 @@ class _Cost:
                     self._row, self._all_rows = self._row + kept * math.prod(shape), self._all_rows + math.prod(shape)
                 else:
                     self._state += kept * math.prod(shape)
-        if plan.reference is None:  # no model has said what its cache holds
+        if plan.reference is None:  # without a reference, the cache shapes are unknown
             self._row = 2 * self._blocks * sizes.width
 
     def captured(self, planned: PlannedInput) -> int:
+        """Return the size of one rank's step files."""
         row = (_BLOCK_TENSORS * self._blocks + self._parts) * self._sizes.width + self._row
         steps = self._steps(planned)
         logits = (sum(min(step, self._plan.logit_rows) for step in steps) + len(steps)) * self._sizes.vocabulary
         tensors = (len(planned.all_ids) * row + 2 * self._in_tower(planned)) * self._item
         return tensors + 4 * logits + len(steps) * (4 * self._state + (self._blocks + 3) * _FILE)
 
-    def set_aside(self, planned: PlannedInput) -> int:
+    def spilled(self, planned: PlannedInput) -> int:
+        """Return the size of what the replay spills between its passes."""
         if self._plan.reference is None:
             return 0
         tokens, steps, width = len(planned.all_ids), self._steps(planned), self._sizes.width
@@ -161,13 +176,14 @@ class _Cost:
         return exact if self._item == 4 else exact + self._item * (each_pass + visits)
 
     def alone(self, planned: PlannedInput) -> int:
+        """Return the size of the reference's cached passes without injection."""
         return len(planned.all_ids) * (4 * self._blocks * self._sizes.width + 6 * self._sizes.vocabulary)
 
     def _in_tower(self, planned: PlannedInput) -> int:
         return self._tower * self._sizes.tower_elements.get(planned.name, 0)
 
     def _steps(self, planned: PlannedInput) -> list[int]:
-        """How many tokens each has."""
+        """Return the number of tokens in each of the input's steps."""
         prompt = len(planned.ids)
         chunk = self._plan.chunk or prompt or 1
         return [min(chunk, prompt - start) for start in range(0, prompt, chunk)] + [1] * len(planned.decode_ids or ())

@@ -1,14 +1,14 @@
-"""What an engine leaves behind.
+"""The files that an engine writes during a run, and their records.
 
-launch.json              how it was started
+launch.json              the engine's launch options
 loaded-RANK.json         its model and weights, written before they are repacked
 ready-RANK.json          its device and caches, written before the first request
-inventory-RANK.json      all that its model holds, where two loaders are compared
+inventory-RANK.json      all its tensors and attributes, when two loaders are compared
 crash-PID.json
 job.json                 the requests of the current job; a started engine takes any number of jobs
-JOB/processed.json       its own token ids for each input
+JOB/processed.json       its tokenizer's ids for each input
 JOB/media-N.safetensors  its processor's tensors for input N
-JOB/aligned-RANK.json    which of its modules stands for each point
+JOB/aligned-RANK.json    its module for each point
 JOB/steps/RANK-STEP-PART.safetensors
 """
 
@@ -26,11 +26,13 @@ from difftest.trace.plan import ProcessorSetup
 T = TypeVar("T")
 
 ROW_KINDS = ("key", "value", "latent")
-"""Cache kinds with one row a token. The others, ``conv`` and ``state``, are one tensor a request."""
+"""The cache kinds with one row per token. The others, ``conv`` and ``state``, have one tensor per request."""
 
 
 @dataclass(kw_only=True)
 class Launch:
+    """The options with which an engine is started."""
+
     model: str
     dtype: str
     args: dict[str, Any] = field(default_factory=dict)
@@ -44,43 +46,45 @@ class Launch:
     max_images: int = 0
     max_batch: int = 2
     served: bool = False
-    """With the engine's own defaults, and no hook but the one that applies `patch`."""
+    """Whether this is the served run: the engine's defaults, and no hook except the one that applies `patch`."""
     inventory: bool = False
     chunk: int | None = None
     prefix_cache: bool = False
     cache_bytes: int = 0
     threads: int = 1
     default_loader_root: str | None = None
-    """With another `load_format`: the root of a capture of the same set-up under the default loader."""
+    """With a non-default `load_format`, the root of a capture of the same setup under the default loader."""
 
 
 @dataclass(kw_only=True)
 class Arrival:
-    """What became of one checkpoint tensor."""
+    """The record of how the engine loaded one checkpoint tensor."""
 
     numel: int
     dtype: str
     parameters: list[str] = field(default_factory=list)
-    """The engine's names for where it went. Empty if it was skipped."""
+    """The engine's parameters that it was loaded into. Empty if it was skipped."""
     slices: list[str] = field(default_factory=list)
-    """The same places with their indices, such as ``qkv_proj.weight[128:192]``."""
+    """The same parameters with their indices, such as ``qkv_proj.weight[128:192]``."""
     read: dict[str, int] = field(default_factory=dict)
     """Each region of the tensor that the loader read -> its number of elements."""
     zero: bool = False
     changed: str | None = None
     """How the engine's copy differs from the values that the loader put there."""
     cast: str | None = None
-    """The dtype that holds it, where that loses more than the run's dtype would."""
+    """The dtype in which the engine stores it, if that loses more precision than the run's dtype would."""
 
 
 @dataclass(kw_only=True)
 class Loaded:
+    """One rank's model after its weights were loaded."""
+
     rank: int
     model_class: str
     model_file: str | None = None
     implementation: str = "native"
     arrivals: dict[str, Arrival] | None = None
-    """None where the loader does not read tensors by their checkpoint names."""
+    """Checkpoint tensor -> how it was loaded. None if the loader does not read tensors by their checkpoint names."""
     unwritten: dict[str, float] = field(default_factory=dict)
     """Parameter -> the share of it that the loader never wrote."""
 
@@ -95,6 +99,8 @@ class TensorSummary:
 
 @dataclass(kw_only=True)
 class Inventory:
+    """The tensors and attributes of one rank's model, for comparing two loaders."""
+
     tensors: dict[str, TensorSummary] = field(default_factory=dict)
     attributes: dict[str, list[str]] = field(default_factory=dict)
 
@@ -105,11 +111,13 @@ class CacheShape:
     kind: str
     allocated: list[int]
     expected: list[int] | None = None
-    """What the built layer will read and write."""
+    """The shape that the built layer will read and write."""
 
 
 @dataclass(kw_only=True)
 class Ready:
+    """One rank's device, attention backend and caches, before the first request."""
+
     rank: int
     device: str
     attention_backend: str | None = None
@@ -120,31 +128,40 @@ class Ready:
 
 @dataclass(kw_only=True)
 class Aligned:
+    """One rank's alignment: the engine's module for each point."""
+
     modules: dict[str, str] = field(default_factory=dict)
     """Point -> the engine's module."""
     classes: dict[str, str] = field(default_factory=dict)
     """Point -> that module's class, file and line."""
     unaligned: dict[str, str] = field(default_factory=dict)
-    """Point -> why no module stands for it."""
+    """Point -> why none of the engine's modules corresponds to it."""
     blind: dict[str, str] = field(default_factory=dict)
     """Point -> why its output cannot be judged on this route."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """What the built modules use. See `trace.settings`."""
+    """The settings that the built modules use. See `trace.settings`."""
 
 
 @dataclass(kw_only=True)
 class Job:
+    """A set of requests for a started engine to record."""
+
     folder: str
     plan: str
     requests: dict[str, str]
     """Request id -> input name. Steps that serve none of these, such as a warm-up, are not recorded."""
     extension: dict[str, Any] | None = None
-    """``{"function": "module:name", **arguments}``. Each rank calls ``function(probe, plan, aligned, **arguments)``
-    once the job's taps are in place, and calls what that returns when the next job begins."""
+    """Extra instrumentation, as ``{"function": "module:name", **arguments}``.
+
+    Each rank calls ``function(probe, plan, aligned, **arguments)`` once the job's hooks are installed. It calls the
+    returned function when the next job begins.
+    """
 
 
 @dataclass(kw_only=True)
 class Processed:
+    """The output of the engine's tokenizer and processor."""
+
     setup: ProcessorSetup = field(default_factory=ProcessorSetup)
     ids: dict[str, list[int]] = field(default_factory=dict)
     gaps: list[Gap] = field(default_factory=list)
@@ -159,9 +176,9 @@ class Span:
     start: int
     """The position of its first row."""
     ids: list[int]
-    """The ids that the model was fed. -1 stands for an engine's private id for a piece of an image."""
+    """The ids that the model was fed. An engine's private id for an image token is stored as -1."""
     used_slot: bool = False
-    """Whether an earlier request had its slot in the engine."""
+    """Whether an earlier request used the same slot in the engine."""
 
 
 @dataclass(kw_only=True)
@@ -170,21 +187,23 @@ class StepPart:
 
     spans: list[Span]
     aliases: dict[str, str] = field(default_factory=dict)
-    """Tensors that equal an earlier one of this step are stored once."""
+    """Key -> the key of an earlier, equal tensor of this step. Equal tensors are stored once."""
     gaps: list[Gap] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
 class Crash:
+    """The failure of one engine process, and what it was doing at the time."""
+
     kind: Literal["raised", "hung", "killed", "could-not-test"] = "raised"
     during: Literal["load", "processor", "run"] = "load"
     time: float = 0.0
     exception: str
     exception_type: str | None = None
     cause: Literal["unreadable", "out-of-memory", "substitute"] | None = None
-    """Where it is known: a private API that this release lacks, the OOM killer, or one of difftest's CPU kernels."""
+    """The cause, if known: a private API that this release lacks, the OOM killer, or one of difftest's CPU kernels."""
     raised_as: str | None = None
-    """The exception that reached the caller, where that wraps `exception`."""
+    """The exception that reached the caller, if it wraps `exception`."""
     frame: str | None = None
     engine_frame: str | None = None
     source: str | None = None
@@ -194,10 +213,10 @@ class Crash:
     module_tensors: list[str] = field(default_factory=list)
     """The checkpoint tensors that were loaded into `module`."""
     tensor: str | None = None
-    """The checkpoint tensor that the loader had in hand."""
+    """The checkpoint tensor that was being loaded."""
     shapes: dict[str, str] = field(default_factory=dict)
     attribute: str | None = None
-    """The attribute whose absence raised."""
+    """The missing attribute that caused the exception."""
     phase: Phase | None = None
     input: str | None = None
     position: int | None = None
@@ -205,7 +224,7 @@ class Crash:
 
 @dataclass(frozen=True)
 class Capture:
-    """One job of one started engine."""
+    """The files of one job of one started engine."""
 
     root: Path
     job: str = "run"
@@ -230,7 +249,7 @@ class Capture:
         return next(iter(_read_all(self.folder, "processed.json", Processed)), Processed())
 
     def crash(self) -> Crash | None:
-        """The earliest, since one process's crash takes the others down."""
+        """Return the earliest crash, since one process's crash brings down the others."""
         return min(_read_all(self.root, "crash-*.json", Crash), key=lambda crash: crash.time, default=None)
 
     def media_file(self, index: int) -> Path:

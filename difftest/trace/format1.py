@@ -1,4 +1,4 @@
-"""Facts that the first files of format 1 hold only inside English sentences.
+"""Recover fields that early format 1 files hold only inside English sentences.
 
 This is the one module that reads difftest's own messages, and its phrases are frozen: they are those of the old files,
 whatever the messages say today. Each function takes one stored record and returns the fields that its text implies.

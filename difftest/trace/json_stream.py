@@ -1,4 +1,4 @@
-"""A JSON object, written and read a member at a time, and a member that is a list an item at a time."""
+"""Stream a JSON object one member at a time, and its list members one item at a time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _AFTER_A_VALUE = re.compile(r"\s*[,:\]}]")
 
 
 def pieces(content: Mapping[str, Any], default: Callable[[Any], Any]) -> Iterator[str]:
-    """Joined, they are what `json.dumps` gives."""
+    """Yield strings whose concatenation equals the output of `json.dumps`."""
     encode = json.JSONEncoder(default=default).encode
     yield "{"
     for index, (name, value) in enumerate(content.items()):
@@ -29,7 +29,10 @@ def pieces(content: Mapping[str, Any], default: Callable[[Any], Any]) -> Iterato
 
 
 def members(file: TextIO) -> Iterator[tuple[str, Any]]:
-    """A list comes as an iterator, which lasts until the next member. Raises ValueError unless the file is whole."""
+    """Yield each member's name and value. Raise ValueError unless the file is one complete object.
+
+    A list is yielded as an iterator, which is valid until the next member is requested.
+    """
     text = _Text(file)
     for _ in text.entries("{", "}"):
         name = text.value()
@@ -42,15 +45,17 @@ def members(file: TextIO) -> Iterator[tuple[str, Any]]:
         else:
             yield name, text.value()
     if text.peek():
-        raise ValueError("it goes on after its end")
+        raise ValueError("there is text after the JSON object")
 
 
 class _Text:
+    """A buffered reader of JSON tokens and values."""
+
     def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._at = file, "", 0
 
     def peek(self) -> str:
-        """Empty at the end of the file."""
+        """Return the next character that is not whitespace, or "" at the end of the file."""
         while not (token := _TOKEN.search(self._text, self._at)):
             if not self._read_on():
                 return ""
@@ -58,14 +63,15 @@ class _Text:
         return token[0]
 
     def take(self, allowed: str) -> str:
+        """Consume and return the next character, which must be one of `allowed`."""
         token = self.peek()
         if not token or token not in allowed:
-            raise ValueError(f"{token or 'its end'} stands in place of {' or '.join(allowed)}")
+            raise ValueError(f"expected {' or '.join(allowed)}, found {token or 'the end of the file'}")
         self._at += 1
         return token
 
     def entries(self, opening: str, closing: str) -> Iterator[None]:
-        """Stops before each, for the caller to read it."""
+        """Yield before each entry of an object or list. The caller must then read the entry."""
         self.take(opening)
         more = self.peek() != closing or self.take(closing) != closing
         while more:
@@ -77,7 +83,7 @@ class _Text:
             self.peek()
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
-                # The start of a number is a number too.
+                # A number cut off by the end of the buffer still parses, so a delimiter must follow the value.
                 if _AFTER_A_VALUE.match(self._text, end):
                     self._at = end
                     return value
@@ -88,6 +94,7 @@ class _Text:
                 raise ValueError(problem)
 
     def _read_on(self) -> bool:
+        """Extend the buffer, and return False at the end of the file."""
         rest = self._text[self._at :]
         block = self._file.read(max(_BLOCK, 4 * len(rest)))
         self._text, self._at = rest + block, 0

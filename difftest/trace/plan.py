@@ -1,4 +1,4 @@
-"""What every engine is asked to run and to show. The reference pass writes it, once for a case and dtype."""
+"""The plan: what every engine must run and record. The reference pass writes it once for each case and dtype."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ class PlannedInput:
     name: str
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
-    """An image stands in a message as ``{"type": "image"}``, in the order of `images`."""
+    """The chat messages. Each image appears as ``{"type": "image"}``, in the order of `images`."""
     images: list[str] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     """The reference's ids for the prompt. Every engine is fed these, whatever its own tokenizer gives."""
     decode_ids: list[int] | None = None
-    """Fed one per decode step."""
+    """The ids that are forced in decode, one per step."""
     file_ids: list[int] | None = None
-    """What tokenizer.json alone makes of the same text."""
+    """The ids that tokenizer.json alone gives for the same text."""
     round: int = 0
-    """The inputs of one round are sent together, and finish before the next round starts."""
+    """The input's round. A round's inputs are sent together, and finish before the next round starts."""
     repeats: str | None = None
-    """The input whose start this one shares, and may find in the prefix cache. No other two share a cache."""
+    """The input whose prefix this one repeats, and may find in the prefix cache. No other inputs share a cache."""
     derived: bool = False
-    """Added to the case's own inputs, to take a serving path."""
+    """Whether difftest added this input to exercise a serving path."""
     prefill_of: str | None = None
-    """With no reference: this input is the named one's prompt and decode tokens, in a single prefill."""
+    """The input whose prompt and decode tokens this one runs as a single prefill. Used if there is no reference."""
 
     @property
     def media(self) -> list[str]:
@@ -44,7 +44,7 @@ class PlannedInput:
 
 @dataclass(kw_only=True)
 class PlanRequest:
-    """What the reference is told about a case."""
+    """The parts of a case that the reference needs to build a plan."""
 
     checkpoint: str
     """The folder that the engines load."""
@@ -56,19 +56,19 @@ class PlanRequest:
     trust_remote_code: bool = False
     text_only: bool = False
     inputs: list[PlannedInput] | None = None
-    """None: build them from the config."""
+    """The case's inputs, or None to build the defaults from the config."""
     decode_steps: int = 0
     paths: list[str] = field(default_factory=list)
     max_positions: int | None = None
-    """The shortest context that one of the case's set-ups is held to."""
+    """The shortest context length that any of the case's setups is limited to."""
     peer: bool = False
-    """Another engine is the reference, and transformers only plans and measures."""
+    """Whether another engine is the reference. transformers then only plans and measures."""
     unsound: str | None = None
     """Why the checkpoint's files rule out a reference."""
     threads: int = 1
     ranks: int = 1
     disk_budget: int | None = None
-    """In bytes."""
+    """The disk budget in bytes."""
 
 
 @dataclass(kw_only=True)
@@ -81,7 +81,7 @@ class Point:
     """The block that a part belongs to. The final norm and a projector belong to none."""
     layer: int | None = None
     tower: bool = False
-    """Its rows are an image's patches, not the tokens."""
+    """Whether it is in the vision tower, where rows are image patches instead of tokens."""
     tensors: list[str] = field(default_factory=list)
     """The checkpoint tensors that load into it."""
 
@@ -98,19 +98,19 @@ class Plan:
     dtype: str
     inputs: list[PlannedInput]
     reference: str | None = None
-    """Such as ``transformers 5.25.1``. None where nothing can serve, and `no_reference` then says why."""
+    """The reference, such as ``transformers 5.25.1``. None if there is none, and `no_reference` then says why."""
     no_reference: str | None = None
     peer: str | None = None
-    """The engine that serves instead, such as ``vllm 0.34.0``."""
+    """The engine that is the reference instead of transformers, such as ``vllm 0.34.0``."""
     other_weights: bool = False
-    """The reference holds the original that the checkpoint was made from."""
+    """Whether the reference loads the original model that the checkpoint was made from."""
     token_text: dict[str, str] = field(default_factory=dict)
     has_tokenizer: bool = True
     tokens: int | None = None
-    """How many the tokenizer has."""
+    """The size of the tokenizer's vocabulary."""
     multimodal: bool = False
     images: bool = False
-    """Multimodal, and not held to text by the case."""
+    """Whether the model is multimodal and the case does not limit it to text."""
     layers: int | None = None
     max_positions: int | None = None
     points: list[Point] = field(default_factory=list)
@@ -119,9 +119,9 @@ class Plan:
     parameters: dict[str, list[str]] = field(default_factory=dict)
     """Checkpoint tensor -> the reference's parameters that it loads into."""
     tower_tensors: list[str] = field(default_factory=list)
-    """Those of `parameters` that a text input does not use."""
+    """The tensors in `parameters` that a text input does not use."""
     side_tensors: list[str] = field(default_factory=list)
-    """Those of `parameters` that describe a quantised weight, such as its scales."""
+    """The tensors in `parameters` that describe a quantised weight, such as its scales."""
     tied: dict[str, list[str]] = field(default_factory=dict)
     """A parameter with several names -> the tensors stored for it, of which an engine needs only one."""
     processor: ProcessorSetup = field(default_factory=ProcessorSetup)
@@ -130,21 +130,24 @@ class Plan:
     cache_points: dict[str, dict[str, str]] = field(default_factory=dict)
     """Layer number -> kind -> the point that writes it."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """What the reference's built modules use. See `trace.settings`."""
+    """The settings that the reference's built modules use. See `trace.settings`."""
     chunk: int | None = None
-    """Prefill goes in steps of at most this many tokens a request."""
+    """The most tokens of one request in one prefill step."""
     paths: list[str] = field(default_factory=list)
     """The serving paths that the inputs are arranged to take."""
     logit_rows: int = 128
-    """For one request in one step. The head treats each row alone, so a sample of a long prefill tests it as well."""
+    """The most rows of logits captured per request and step.
+
+    The head treats rows independently, so a sample of a long prefill tests it equally well.
+    """
     left_out: list[str] = field(default_factory=list)
-    """The parts that are not captured, and neither are the caches that they write. See `trace.budget`."""
+    """The parts that are not captured. The caches that they write are not captured either. See `trace.budget`."""
     disk_bytes: int = 0
-    """An estimate, for one engine's capture and its replay."""
+    """The estimated size of one engine's capture and its replay."""
     gaps: list[Gap] = field(default_factory=list)
 
     def point_of(self, name: str) -> Point | None:
-        """The innermost point that is, or holds, the reference's module or parameter `name`."""
+        """Return the innermost point that is, or contains, the reference's module or parameter `name`."""
         known = vars(self).get("_index")
         if known is None or known[0] is not self.points or known[1] != len(self.points):
             known = vars(self)["_index"] = self.points, len(self.points), {p.name: p for p in reversed(self.points)}
@@ -153,7 +156,7 @@ class Plan:
         return known[2].get(name)
 
     def closed_blocks(self) -> dict[str, list[str]]:
-        """Block -> its parts that are left out, down the model."""
+        """Return each block that has parts in `left_out`, with those parts, in model order."""
         closed: dict[str, list[str]] = {}
         for name in self.left_out:
             if (point := self.point_of(name)) and point.block:
@@ -161,10 +164,12 @@ class Plan:
         return closed
 
     def cache_point(self, layer: int, kind: str) -> str | None:
+        """Return the point that writes this cache. Fall back to the layer's first cache writer, then to its block."""
         writers = self.cache_points.get(str(layer), {})
         blocks = (p.name for p in self.points if p.kind == "block" and not p.tower and p.layer == layer)
         return writers.get(kind) or next(iter(writers.values()), None) or next(blocks, None)
 
 
 def within(name: str, module: str) -> bool:
+    """Return whether `name` is `module` or something inside it."""
     return name == module or name.startswith(module + ".")

@@ -9,7 +9,7 @@ def ranges(numbers: Iterable[int]) -> list[str]:
 
 
 def runs(numbers: Iterable[int]) -> list[list[int]]:
-    """The start and stop of each stretch of consecutive numbers."""
+    """Return the [start, stop) of each run of consecutive numbers, in the given order."""
     if isinstance(numbers, range) and numbers.step == 1:
         return [[numbers.start, numbers.stop]] if numbers else []
     found: list[list[int]] = []

@@ -1,4 +1,4 @@
-"""Dataclasses as versioned JSON files."""
+"""Write and read dataclasses as versioned JSON files."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yields the path to write to. Readers see `path` whole or not at all."""
+    """Yield a temporary path to write to, then rename it to `path`. Readers never see a partial file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -36,10 +36,11 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def plain(value: Any) -> Any:
-    """For the `default` of `json.dumps`: one level of a record."""
+    """Convert one level of a record to JSON types. This is the `default` function for `json.dumps`."""
     if isinstance(value, array):
         return value.tolist()
-    if hasattr(value, "model_dump"):  # a part of a case. An engine's interpreter may not have pydantic.
+    # A pydantic model from a case. It is duck-typed because an engine's interpreter may not have pydantic.
+    if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
@@ -73,7 +74,7 @@ def write(path: Path, record: Any) -> None:
 
 
 def read(path: Path, kind: type[T]) -> T:
-    """A record's lists are built an item at a time, since a replay's text is several times its size in memory."""
+    """Read a record. Lists are built an item at a time, since a replay's text is several times its size in memory."""
     hints, fields, version = _hints(kind), {}, None
     with reading(path), path.open(encoding="utf-8") as file:
         for name, value in json_stream.members(file):
@@ -88,7 +89,7 @@ def read(path: Path, kind: type[T]) -> T:
 
 
 def build(kind: Any, value: Any) -> Any:
-    """`value`, parsed from JSON, as an instance of the annotation `kind`."""
+    """Convert `value`, parsed from JSON, to the type annotation `kind`. Unknown keys of a dataclass are ignored."""
     return None if value is None else _builder(kind)(value)
 
 
@@ -122,6 +123,7 @@ def _packed(code: str, numbers: list[Any]) -> array[Any]:
 
 
 def _packed_floats(numbers: list[float]) -> array[float]:
+    """Return a float32 array if that is lossless, and a float64 array otherwise."""
     narrow = _packed("f", numbers)
     return narrow if narrow.tolist() == numbers else _packed("d", numbers)
 
@@ -133,6 +135,7 @@ def _check_format(version: int, source: object) -> None:
 
 @contextmanager
 def reading(source: object) -> Iterator[None]:
+    """Turn an error from parsing `source` into a `CouldNotTest` that says the file is damaged."""
     try:
         yield
     except (ValueError, TypeError, KeyError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""An engine's capture, measured against the reference: all that the judge needs, at a few numbers a token."""
+"""The measurements of a capture against the reference. These few numbers per token are all that the judge needs."""
 
 from __future__ import annotations
 
@@ -15,30 +15,30 @@ Side = Literal["in", "out", "logits", "sampled", "key", "value", "latent", "conv
 
 @dataclass(kw_only=True)
 class Series:
-    """One tensor of one input, row by row. The sequences are parallel, and may be lists or arrays."""
+    """The per-row errors of one tensor of one input. The sequences are parallel, and may be lists or arrays."""
 
     input: str
     point: str
     side: Side
     order: int
-    """When the reference reached it."""
+    """The tensor's place in the order in which the reference reached the points."""
     layer: int | None = None
     dtype: str
-    """As the engine holds it."""
+    """The dtype in which the engine holds the tensor."""
     positions: Sequence[int]
     steps: Sequence[int]
-    """The engine's steps for this input, counted from 0."""
+    """The engine step of each row, counted from 0 for this input."""
     error: Sequence[float]
     """Relative L2 distance of the engine from the float32 replay."""
     noise: Sequence[float]
-    """The same for the replay in the engine's dtype: what rounding alone gives."""
+    """The same distance for the replay in the engine's dtype: the error from rounding alone."""
     peak: Sequence[float] = field(default_factory=list)
-    """For logits: the largest error of any one of them, over the largest logit."""
+    """For logits, the largest error of any one logit, relative to the largest logit."""
     peak_noise: Sequence[float] = field(default_factory=list)
     factor: float | None = None
-    """Set where the engine's value is the reference's times this constant."""
+    """The constant factor between the engine's value and the reference's, if one explains the error."""
     rank: int | None = None
-    """Set where the ranks should agree and do not: the one that is furthest off."""
+    """The rank that is furthest off, if the ranks should agree and do not. For a cache, the rank that holds it."""
 
     @property
     def key(self) -> str:
@@ -47,62 +47,66 @@ class Series:
 
 @dataclass(kw_only=True)
 class Routing:
-    """A mixture of experts' choices for one input."""
+    """The routing of one mixture of experts for one input."""
 
     input: str
     point: str
     experts: int
     reached: list[int]
+    """The experts that the reference routed at least one token to."""
     positions: Sequence[int]
     steps: Sequence[int]
     margin: Sequence[float]
-    """How far the router's logits must move to change the choice, over the largest logit."""
+    """How far the router's logits must move to change the choice, relative to the largest logit."""
     flipped: list[bool] | None
-    """Whether the engine chose otherwise. None where its choice cannot be read."""
+    """Whether the engine chose different experts. None if its choice cannot be read."""
     noise_flipped: list[bool]
-    """Whether the replay in the engine's dtype chose otherwise."""
+    """Whether the replay in the engine's dtype chose different experts."""
     choices: dict[str, list[list[int]]] = field(default_factory=dict)
     """Position of a flip -> the engine's experts, and the reference's."""
 
 
 @dataclass(kw_only=True)
 class Closeness:
-    """Next-token distributions against those of the reference running alone in float32, row by row."""
+    """A per-row comparison of next-token distributions with those of the float32 reference, without injection."""
 
     log_probability: list[float]
-    """Of the token that follows in the input."""
+    """The log-probability of the input's next token."""
     kl: list[float]
     same_top: list[bool]
     in_top_five: list[bool]
     """Whether each side's greedy token is among the other's five likeliest."""
     flips: int = 0
+    """The number of routing choices that differ from the float32 reference's."""
 
 
 @dataclass(kw_only=True)
 class Agreement:
+    """The end-to-end figures for one input."""
+
     input: str
     positions: list[int]
     log_probability: list[float]
-    """The reference's."""
+    """The float32 reference's log-probability of the input's next token."""
     engine: Closeness
     rounding: Closeness
-    """The reference's own, in the engine's dtype."""
+    """The figures for the reference itself, run in the engine's dtype."""
     choices: int = 0
-    """How many choices of experts the flips are counted among."""
+    """The number of routing choices among which the flips are counted."""
     drift: dict[str, float] = field(default_factory=dict)
-    """Block -> the relative error of its whole output, with all that has built up before it."""
+    """Block -> the relative error of its entire output, including the error accumulated in earlier blocks."""
 
 
 @dataclass(kw_only=True)
 class Served:
-    """A run with the engine's own defaults and no hooks."""
+    """The served run, with the engine's defaults and no hooks."""
 
     differs: bool = False
     """Whether it used CUDA graphs or compilation, and so differs from the observed run at all."""
     observed: bool = True
-    """False where difftest cannot see into the engine, and this is all that there is."""
+    """Whether there was an observed run too. False if difftest cannot read this release's internals."""
     log_probabilities: dict[str, list[float | None]] = field(default_factory=dict)
-    """Input -> for each position, that of the token which follows."""
+    """Input -> the log-probability of the next token at each position."""
     agreements: list[Agreement] = field(default_factory=list)
     failure: str | None = None
     crash: Crash | None = None
@@ -110,6 +114,8 @@ class Served:
 
 @dataclass(kw_only=True)
 class StepTaken:
+    """How the engine scheduled one step of an input."""
+
     start: int
     batched: bool
     used_slot: bool
@@ -117,7 +123,7 @@ class StepTaken:
 
 @dataclass(kw_only=True)
 class Mismatch:
-    """Tensors that could not be laid side by side."""
+    """Two tensors whose shapes could not be matched."""
 
     input: str
     point: str
@@ -139,6 +145,6 @@ class Replay:
     incomplete: dict[str, str] = field(default_factory=dict)
     """Input -> why some of its positions were not compared."""
     silent: dict[str, str] = field(default_factory=dict)
-    """Point -> what the engine did not show of it."""
+    """Point -> what the capture lacks for it: its input, its output or some steps."""
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

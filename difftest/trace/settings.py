@@ -1,4 +1,4 @@
-"""What a model's built modules use. `Plan.settings` and `Aligned.settings` each hold a `Settings`, as JSON."""
+"""The settings that a model's built modules use. `Plan.settings` and `Aligned.settings` hold a `Settings` as JSON."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class Setting(StrEnum):
     """``[query heads, key heads]`` on this rank. The second is None for latent attention."""
     HEAD_SIZE = "head-size"
     WINDOW = "sliding-window"
-    """How many keys a token sees, itself included. None: all before it."""
+    """The number of keys that a token attends to, itself included. None means all earlier keys."""
     SCALE = "attention-scale"
     SOFT_CAP = "soft-cap"
     ROTARY = "rotary-table"
@@ -21,7 +21,7 @@ class Setting(StrEnum):
     """``halves`` or ``neighbours``."""
     EPSILON = "norm-epsilon"
     ACTIVATION = "activation"
-    """Its values at `ACTIVATION_INPUTS`."""
+    """The activation function's values at `ACTIVATION_INPUTS`."""
     TOP_K = "routing-top-k"
     SCORING = "routing-scoring"
     RENORMALISED = "routing-renormalisation"
@@ -33,13 +33,17 @@ class Setting(StrEnum):
 
 
 ACTIVATION_INPUTS = (-4.0, -2.75, -2.0, -1.0, -0.25, 0.25, 1.0, 2.0, 2.75, 4.0)
-"""Below the limits at which some models clamp, inside the function on one side and outside it on the other."""
+"""The inputs at which an activation function is sampled.
+
+They are below the limits at which some models clamp, since one implementation may clamp inside the function and the
+other outside it.
+"""
 
 
 @dataclass(kw_only=True)
 class RotaryTable:
     positions: list[int]
-    """Ascending, from 1."""
+    """The sampled positions, ascending from 1."""
     cos: list[list[float]]
     sin: list[list[float]]
     """[positions, pairs]"""
@@ -48,12 +52,12 @@ class RotaryTable:
 
 @dataclass(kw_only=True)
 class RotaryCall:
-    """How transformers asks for a layer's table, so that an engine that runs the same module can be asked alike."""
+    """The call by which transformers gets a layer's rotary table, to repeat in an engine that runs the same module."""
 
     attribute: str
     kind: str
     position_axes: list[int]
-    """The shape of the position ids, less the tokens."""
+    """The shape of the position ids, without the token axis."""
     args: list[str] = field(default_factory=list)
     kwargs: dict[str, str] = field(default_factory=dict)
 
@@ -61,11 +65,11 @@ class RotaryCall:
 @dataclass(kw_only=True)
 class Settings:
     values: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
-    """Point or head -> setting -> what holds it inside that module ("" for the module itself) -> its value."""
+    """Point or head -> setting -> the submodule that holds it ("" for the module itself) -> its value."""
     tables: list[RotaryTable] = field(default_factory=list)
     rotary_calls: dict[str, RotaryCall] = field(default_factory=dict)
     magnitudes: dict[str, dict[str, float]] = field(default_factory=dict)
-    """Point -> setting -> the RMS of what it acted on in a short pass, which says how much a difference would do."""
+    """Point -> setting -> the RMS of the values that it acted on in a short pass, to gauge a difference's effect."""
     unread: dict[str, list[str]] = field(default_factory=dict)
     """Point ("" for the whole model) -> what could not be read, in sentences."""
 
@@ -82,11 +86,11 @@ class Settings:
 
 
 def rotary_positions(max_positions: int | None) -> list[int]:
-    """Four times further each, and the model's last."""
+    """Return the positions at which rotary tables are sampled: each about four times the previous, then the last."""
     last = max((max_positions or 4096) - 1, 1)
     return [*(position for power in range(1, 24, 2) if (position := 2**power - 1) < last), last]
 
 
 def groups(kept: int | None, count: int | None) -> list[int] | None:
-    """Keeping every group is the same as having none."""
+    """Return the value of `Setting.GROUPS`. Keeping every group is the same as having no groups."""
     return [kept, count] if kept and count and kept < count else None

@@ -1,4 +1,4 @@
-"""What `difftest bisect` asks of an engine beyond a plan, and what the reference measures inside one part."""
+"""The records of `difftest bisect`: extra instructions for an engine, and the measurements inside one part."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Site:
 
     point: str
     module: str
-    """The point itself, or a module with weights inside it. The attention core and the routes are the point's."""
+    """The point, or a module with weights inside it. Attention core and routing sites use the point's name."""
     side: SiteSide
 
     @property
@@ -33,18 +33,18 @@ class Intervention:
 
     site: Site
     partial: bool = False
-    """Each rank holds a term of a sum there."""
+    """Whether each rank holds a partial sum at the site."""
     positions: dict[str, list[int]] | None = None
     """Input -> the only positions to overwrite."""
 
 
 @dataclass(kw_only=True)
 class RecordSpec:
-    """The little that one job records."""
+    """The subset of tensors that one bisect job records, and its interventions."""
 
     points: list[str] = field(default_factory=list)
     compact: bool = False
-    """Where the engine shows a block's residual stream, keep only that."""
+    """Whether to keep only a block's residual stream, if the engine exposes it."""
     caches: list[int] = field(default_factory=list)
     inside: list[str] = field(default_factory=list)
     """Parts whose sites are recorded."""
@@ -58,15 +58,15 @@ class RecordSpec:
 
 @dataclass(kw_only=True)
 class SiteMeasurement:
-    """One site, measured with the engine's values put in at the sites before it."""
+    """The errors at one site, measured with the engine's values injected at the sites before it."""
 
     site: Site
     after: list[str] = field(default_factory=list)
     """The reference's modules without weights that ran since the previous site, such as an activation."""
     series: list[Series] = field(default_factory=list)
-    """One for each input. Empty where the engine has no tensor that means the same."""
+    """One series for each input. Empty if the engine has no tensor with the same meaning."""
     patterns: dict[str, list[str]] = field(default_factory=dict)
-    """Input -> which rows, heads or channels are off, and the error's shape."""
+    """Input -> sentences on the affected rows, heads or channels, and on the error's pattern."""
     partial: bool = False
 
 
@@ -83,6 +83,6 @@ class SubmoduleTrace:
 
 
 def spans(numbers: list[int], most: int = 6) -> str:
-    """Such as ``0-3, 7``."""
+    """Format numbers as ranges, such as ``0-3, 7``. After `most` ranges, give only the total count."""
     words = ranges(numbers)
     return ", ".join(words[:most]) + (f", ... ({len(set(numbers))} in all)" if len(words) > most else "")

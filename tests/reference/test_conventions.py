@@ -21,13 +21,13 @@ SUM = BRANCH + RESIDUAL
         ({"out": [BRANCH / 4, BRANCH * 0.75], "out.residual": [RESIDUAL] * 2}, "partial out + residual"),
     ],
 )
-def test_the_reading_that_fits_is_taken(slots, name):
-    assert conventions.best(list(conventions.readings(slots)), SUM).name == name
+def test_the_best_fitting_convention_is_chosen(slots, name):
+    assert conventions.best(list(conventions.candidates(slots)), SUM).name == name
 
 
 @pytest.mark.parametrize("wrong", [SUM * 1.1, SUM * 0])
 def test_one_bad_rank_is_not_read_as_a_partial_sum(wrong):
-    _, rank = conventions.best(list(conventions.readings({"out": [SUM, wrong]})), SUM).worst(SUM)
+    _, rank = conventions.best(list(conventions.candidates({"out": [SUM, wrong]})), SUM).worst(SUM)
     assert rank == 1
 
 
@@ -47,14 +47,14 @@ CONV = torch.randn(3, 8, 4, generator=torch.Generator().manual_seed(3))
         ("conv", CONV[:, [2, 3, 6, 7], 1:], CONV, 1, 2),
     ],
 )
-def test_the_reference_is_laid_out_as_the_engine_holds_it(kind, engine, reference, rank, ranks):
-    assert torch.equal(cache_layouts.arrangement(kind, engine, reference, rank, ranks, 8)(reference), engine)
+def test_the_reference_cache_is_converted_to_the_engine_layout(kind, engine, reference, rank, ranks):
+    assert torch.equal(cache_layouts.find_layout(kind, engine, reference, rank, ranks, 8)(reference), engine)
 
 
-@pytest.mark.parametrize(("turned_rows", "is_layout"), [(slice(None), True), (slice(1, None), False)])
-def test_keys_all_turned_alike_are_a_layout_and_keys_turned_in_decode_are_not(turned_rows, is_layout):
+@pytest.mark.parametrize(("rotated_rows", "is_layout"), [(slice(None), True), (slice(1, None), False)])
+def test_a_rotation_of_all_keys_is_a_layout_but_one_of_decode_keys_is_not(rotated_rows, is_layout):
     engine = CACHE.clone()
-    first, second = CACHE[turned_rows].chunk(2, -1)
-    engine[turned_rows] = torch.cat([0.8 * first - 0.6 * second, 0.6 * first + 0.8 * second], -1)
-    laid_out = cache_layouts.arrangement("key", engine, CACHE, 0, 1, 8)(CACHE)
+    first, second = CACHE[rotated_rows].chunk(2, -1)
+    engine[rotated_rows] = torch.cat([0.8 * first - 0.6 * second, 0.6 * first + 0.8 * second], -1)
+    laid_out = cache_layouts.find_layout("key", engine, CACHE, 0, 1, 8)(CACHE)
     assert torch.allclose(laid_out, engine if is_layout else CACHE, atol=1e-5)

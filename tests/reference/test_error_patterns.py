@@ -1,4 +1,4 @@
-"""The words for an error's shape, and the reading of an activation as rows."""
+"""The descriptions of error patterns, and the conversion of an activation to one row per token."""
 
 import pytest
 import torch
@@ -11,9 +11,9 @@ NOISE = torch.randn(40, 64, generator=torch.Generator().manual_seed(1))
 
 
 def with_block(rows, columns, value):
-    spoilt = REFERENCE.clone()
-    spoilt[rows, columns] = value
-    return spoilt
+    corrupted = REFERENCE.clone()
+    corrupted[rows, columns] = value
+    return corrupted
 
 
 @pytest.mark.parametrize(
@@ -28,11 +28,11 @@ def with_block(rows, columns, value):
         (REFERENCE + NOISE * torch.arange(40)[:, None] / 100, "grows with position"),
     ],
 )
-def test_a_shape_is_named(engine, words):
+def test_an_error_pattern_is_described(engine, words):
     assert words in " ".join(describe(engine, REFERENCE, torch.arange(40), 1e-5, 16))
 
 
-def test_a_shapeless_error_is_given_no_shape():
+def test_a_random_error_has_no_pattern():
     assert describe(REFERENCE + 0.3 * NOISE, REFERENCE, torch.arange(40), 1e-5, 16) == ["Affected: positions 0-39."]
     assert describe(NOISE, REFERENCE, torch.arange(40), 1e-5, 16) == ["Affected: positions 0-39."]
 

@@ -1,4 +1,4 @@
-"""What gives way to a disk budget, in which order, and that the plan says so."""
+"""What a plan drops to fit a disk budget, in which order, and the gaps that report it."""
 
 import random
 import re
@@ -39,8 +39,8 @@ def open_layers(plan):
     return [layer for layer in range(LAYERS) if f"layers.{layer}.attention" not in plan.left_out]
 
 
-def descent(**keys):
-    """Each plan has a budget just under the size of the one before."""
+def shrinking_plans(**keys):
+    """Return ever smaller plans, each fitted to a budget just under the size of the previous one."""
     plans = [fitted(None, **keys)]
     while True:
         try:
@@ -55,8 +55,8 @@ def test_within_the_budget_nothing_is_left_out():
     assert plan.disk_bytes > 12 * 304 * LAYERS * 1024 * 2 * (1 + len(PARTS))
 
 
-def test_logits_go_first_then_many_inputs_then_layers_then_the_last_few_inputs():
-    seen = list(dict.fromkeys((p.logit_rows, len(p.inputs), len(open_layers(p))) for p in descent()))
+def test_logits_are_dropped_first_then_many_inputs_then_layers_then_the_last_few_inputs():
+    seen = list(dict.fromkeys((p.logit_rows, len(p.inputs), len(open_layers(p))) for p in shrinking_plans()))
     assert seen == [
         (128, 12, 9),
         *((8, count, 9) for count in (12, 11, 10, 9, 8)),
@@ -66,19 +66,19 @@ def test_logits_go_first_then_many_inputs_then_layers_then_the_last_few_inputs()
 
 
 def test_the_layers_that_stay_are_spread_from_first_to_last():
-    assert next(layers for plan in descent() if len(layers := open_layers(plan)) == 3) == [0, 4, 8]
+    assert next(layers for plan in shrinking_plans() if len(layers := open_layers(plan)) == 3) == [0, 4, 8]
 
 
 def test_one_layer_of_each_kind_stays_and_so_does_every_mixture():
     mixtures = {f"layers.{layer}.mlp" for layer in range(5, LAYERS)}
     sizes = replace(SIZES, mixtures=mixtures, layer_types=["full", "full", "window"] + ["full"] * 6)
-    least = descent(sizes=sizes)[-1]
+    least = shrinking_plans(sizes=sizes)[-1]
     assert open_layers(least) == [0, 2, 5]
     assert not mixtures & set(least.left_out)
 
 
-def test_any_budget_is_kept_with_whole_inputs_and_every_loss_named():
-    plans, rng = descent(), random.Random(0)
+def test_any_budget_is_met_without_shortening_inputs_and_every_loss_is_reported():
+    plans, rng = shrinking_plans(), random.Random(0)
     for limit in (rng.randrange(plans[-1].disk_bytes * 11 // 10, plans[0].disk_bytes) for _ in range(30)):
         plan = fitted(limit)
         assert plan.disk_bytes <= limit
@@ -94,12 +94,12 @@ def test_each_rank_counts():
     assert three - two == two - one > one / 2
 
 
-def test_a_budget_that_nothing_fits_names_the_need_and_the_fix():
+def test_too_small_a_budget_reports_the_size_needed_and_the_fix():
     with pytest.raises(CouldNotTest, match=r'about 0\.0\d+ GB of disk, and disk_budget is 0\.001 GB.*"input 0"'):
         fitted(10**6)
 
 
-def test_the_budget_that_is_named_is_enough():
+def test_the_suggested_budget_is_enough():
     with pytest.raises(CouldNotTest) as refusal:
         fitted(10**6)
     named = round(float(re.search(r"about (\S+) GB", str(refusal.value))[1]) * 1e9)
@@ -107,13 +107,13 @@ def test_the_budget_that_is_named_is_enough():
 
 
 @pytest.mark.parametrize(("image", "said"), [(0, False), (2, True)])
-def test_losing_every_image_is_named(image, said):
+def test_dropping_every_image_is_reported(image, said):
     def with_image(count):
         plan = plan_of(count)
         for planned in plan.inputs[image : image + 1]:
             planned.images = ["a.png"]
         return plan
 
-    plan = budget.fit(with_image, ["a", "b", "c"], SIZES, descent(count=3)[-1].disk_bytes)
+    plan = budget.fit(with_image, ["a", "b", "c"], SIZES, shrinking_plans(count=3)[-1].disk_bytes)
     assert len(plan.inputs) == 1
     assert ("the vision tower did not run" in plan.gaps[-1].reason) == said

@@ -1,4 +1,4 @@
-"""Let transformers' own loader build a model of paged weights."""
+"""Make transformers' loader build a model with offloaded weights."""
 
 from __future__ import annotations
 
@@ -15,58 +15,60 @@ from transformers import modeling_utils
 from difftest.checkpoint.safetensors_file import offsets
 from difftest.observe.wrapping import wrapped
 from difftest.reference.disk import File
-from difftest.reference.offload.store import Page, Run, Store
-from difftest.reference.offload.tensor import Paged
+from difftest.reference.offload.store import DiskStorage, Run, WeightStore
+from difftest.reference.offload.tensor import OffloadedTensor
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
+_NO_ASYNC_LOAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 @contextmanager
-def paging(store: Store, small: int) -> Iterator[None]:
-    """Around `from_pretrained`. Parameters of up to `small` bytes, and buffers, stay in memory.
+def offloading(store: WeightStore, small: int) -> Iterator[None]:
+    """Offload the parameters that `from_pretrained` loads. Buffers and parameters up to `small` bytes stay in memory.
 
-    The loader is handed paged tensors, which pass through most conversions unread. What comes out of the others, or
-    out of a pickle, is spilled as it is registered.
+    `safe_open` is wrapped so that the loader receives offloaded tensors, which pass through most weight conversions
+    without being read. An ordinary tensor, from another conversion or from a pickle, is written to the spill file when
+    it is registered as a parameter.
     """
 
     def place_parameter(module: torch.nn.Module, name: str, given: Any) -> Any:
         values: torch.Tensor
-        if isinstance(given, Paged) and given.nbytes <= small:
+        if isinstance(given, OffloadedTensor) and given.nbytes <= small:
             values = given.read()
-        # A first registration is the module's own placeholder.
+        # The first registration of a name is the placeholder from the module's constructor, and is not spilled.
         elif type(given) is torch.nn.Parameter and given.nbytes > small and not given.is_meta and hasattr(module, name):
-            values = Paged.spilled(store, given)
+            values = OffloadedTensor.spilled(store, given)
         else:
             return None
-        return _marked_like(given, torch.nn.Parameter(values, given.requires_grad))
+        return _with_attributes_of(given, torch.nn.Parameter(values, given.requires_grad))
 
     def place_buffer(module: torch.nn.Module, name: str, given: Any) -> Any:
-        return _marked_like(given, given.read()) if isinstance(given, Paged) else None
+        return _with_attributes_of(given, given.read()) if isinstance(given, OffloadedTensor) else None
 
     with ExitStack() as stack:
         stack.enter_context(torch.nn.modules.module.register_module_parameter_registration_hook(place_parameter))
         stack.enter_context(torch.nn.modules.module.register_module_buffer_registration_hook(place_buffer))
-        if hasattr(modeling_utils, "safe_open"):  # `state_dict=` is public, but rules out a folder
+        if hasattr(modeling_utils, "safe_open"):  # the public `state_dict=` cannot be used with a folder
             stack.enter_context(wrapped(modeling_utils, "safe_open", partial(_Shard, store)))
-        if _ONE_AT_A_TIME not in os.environ:  # threads would convert far ahead of what is registered
-            os.environ[_ONE_AT_A_TIME] = "1"
-            stack.callback(os.environ.pop, _ONE_AT_A_TIME)
+        # Loader threads would convert many weights in memory before any is registered and spilled.
+        if _NO_ASYNC_LOAD not in os.environ:
+            os.environ[_NO_ASYNC_LOAD] = "1"
+            stack.callback(os.environ.pop, _NO_ASYNC_LOAD)
         store.loading = True
         stack.callback(setattr, store, "loading", False)
         yield
 
 
-def _marked_like(given: torch.Tensor, new: Any) -> Any:
-    """Without its mark, transformers would initialise a loaded weight afresh."""
-    vars(new).update({key: value for key, value in vars(given).items() if key not in ("page", "_is_param")})
+def _with_attributes_of(given: torch.Tensor, new: Any) -> Any:
+    """Copy `given`'s attributes to `new`. Without its "loaded" flag, transformers would initialise the weight again."""
+    vars(new).update({key: value for key, value in vars(given).items() if key not in ("backing", "_is_param")})
     return new
 
 
 class _Shard:
-    """An open safetensors file whose floats come out paged."""
+    """A wrapper of an open safetensors file that returns floating-point tensors offloaded."""
 
-    def __init__(self, store: Store, safe_open: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, store: WeightStore, safe_open: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         self._store, self._opened = store, safe_open(path, *args, **kwargs)
         self._file, self._offsets = File(os.open(path, os.O_RDONLY), str(path)), offsets(Path(path))
 
@@ -84,8 +86,8 @@ class _Shard:
         if (dtype := _DTYPES.get(stored.get_dtype())) is None:
             return stored
         like = torch.empty(stored.get_shape(), dtype=dtype, device="meta")
-        page = Page(self._store, [Run(self._file, self._offsets[name], like.numel(), dtype)])
-        return _Slice(stored, Paged(page, like, torch.device("cpu")))
+        backing = DiskStorage(self._store, [Run(self._file, self._offsets[name], like.numel(), dtype)])
+        return _Slice(stored, OffloadedTensor(backing, like, torch.device("cpu")))
 
     def get_tensor(self, name: str) -> torch.Tensor:
         found = self.get_slice(name)
@@ -93,11 +95,14 @@ class _Shard:
 
 
 class _Slice:
-    def __init__(self, stored: Any, tensor: Paged) -> None:
+    """A wrapper of a safetensors slice whose indexing returns an offloaded tensor."""
+
+    def __init__(self, stored: Any, tensor: OffloadedTensor) -> None:
         self._stored, self._tensor = stored, tensor
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stored, name)
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        return self._tensor[index].clone()  # a page of its own, in case it loads into two parameters
+        # The clone has separate storage, in case the tensor loads into two parameters.
+        return self._tensor[index].clone()

@@ -1,4 +1,4 @@
-"""Where a paged weight's values lie: in the checkpoint's own files, or else in a spill file."""
+"""Track where an offloaded weight's values are: in the checkpoint's files, or in a spill file."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ import torch
 from difftest.reference.disk import File, Spill, bytes_of
 
 _READ = 1 << 19
-"""Elements converted at a time: few enough to stay in the processor's cache."""
+"""Elements converted at a time: few enough to stay in the CPU cache."""
 _WRITE = 1 << 23
 
 
@@ -31,12 +31,13 @@ class Run:
     count: int
     stored: torch.dtype
     through: tuple[torch.dtype, ...] = ()
-    """The dtypes that the values have been cast to since, each of which rounds them."""
+    """The dtypes that the values have been cast to, in order. Each cast rounds, so a read repeats them all."""
 
     def cut(self, start: int, stop: int) -> Run:
         return replace(self, offset=self.offset + start * self.stored.itemsize, count=stop - start)
 
     def read_into(self, target: torch.Tensor) -> None:
+        """Read the run into the flat tensor `target`, converting to its dtype and device."""
         if target.is_cpu and {self.stored, *self.through} == {target.dtype}:
             self.file.fill(bytes_of(target), self.offset)
             return
@@ -50,14 +51,15 @@ class Run:
             piece.copy_(values)
 
 
-class Page:
-    """What storage is to an ordinary tensor: the flat values that a weight and all its views share."""
+class DiskStorage:
+    """The counterpart of a tensor's storage: the flat values that a weight and its views share, as a list of runs."""
 
-    def __init__(self, store: Store, runs: Iterable[Run]) -> None:
+    def __init__(self, store: WeightStore, runs: Iterable[Run]) -> None:
         self.store = store
         self._hold(runs)
 
     def runs(self, start: int, stop: int) -> Iterator[Run]:
+        """Yield the runs that cover elements `start` to `stop`, cut to that range."""
         for index in range(bisect_right(self._starts, start) - 1, len(self._runs)):
             first, run = self._starts[index], self._runs[index]
             if first >= stop:
@@ -65,13 +67,14 @@ class Page:
             yield run.cut(max(0, start - first), min(run.count, stop - first))
 
     def read_into(self, target: torch.Tensor, start: int) -> None:
+        """Fill the flat tensor `target` with the elements from `start` on."""
         done = 0
         for run in self.runs(start, start + len(target)):
             run.read_into(target[done : done + run.count])
             done += run.count
 
     def write(self, values: torch.Tensor, start: int) -> None:
-        """The checkpoint's files are never written to."""
+        """Replace the elements from `start` on. The new values are spilled: checkpoint files are never written to."""
         self._hold([*self.runs(0, start), *self.store.spill(values), *self.runs(start + len(values), self.count)])
 
     def _hold(self, runs: Iterable[Run]) -> None:
@@ -80,31 +83,36 @@ class Page:
         self.count = self._starts[-1]
 
 
-class Store:
-    """Shared by the reference's models in both dtypes."""
+class WeightStore:
+    """The spill file and scratch buffer that the reference's models share, in both dtypes."""
 
     def __init__(self, folder: Path | None) -> None:
         self.spill_file: Spill | None = None
         self.loading = False
-        """Casts and joins then stay in the files. Later their results are activations, which belong in memory."""
+        """Whether a model is being loaded.
+
+        During loading, casts and concatenations give offloaded tensors. Afterwards their results are activations, which
+        belong in memory.
+        """
         self._folder = folder or Path(tempfile.gettempdir())
         self._offsets: dict[bytes, int] = {}
-        self._room = torch.empty(0, dtype=torch.uint8)
-        self._room_in_use = threading.Lock()
+        self._buffer = torch.empty(0, dtype=torch.uint8)
+        self._buffer_lock = threading.Lock()
 
     def spill(self, values: torch.Tensor) -> list[Run]:
+        """Write flat `values` to the spill file, and return their runs. Identical pieces are stored once."""
         return [self._keep(_narrowest(piece.cpu())) for piece in values.split(_WRITE)]
 
     @contextmanager
-    def room(self, count: int, dtype: torch.dtype, device: torch.device) -> Iterator[torch.Tensor]:
-        """Memory that is used again. Fresh pages for each weight cost more than reading it does."""
+    def scratch_buffer(self, count: int, dtype: torch.dtype, device: torch.device) -> Iterator[torch.Tensor]:
+        """Lend a reusable buffer of `count` elements. Allocating memory for a weight costs more than reading it."""
         size = count * dtype.itemsize
-        with self._room_in_use:
-            if len(self._room) < size or self._room.device != device:
-                self._room = torch.empty(0, dtype=torch.uint8)
+        with self._buffer_lock:
+            if len(self._buffer) < size or self._buffer.device != device:
+                self._buffer = torch.empty(0, dtype=torch.uint8)
                 with torch.inference_mode(False):
-                    self._room = torch.empty(size, dtype=torch.uint8, device=device)
-            yield self._room[:size].view(dtype)
+                    self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
+            yield self._buffer[:size].view(dtype)
 
     def _keep(self, values: torch.Tensor) -> Run:
         data = bytes_of(values)
@@ -122,7 +130,11 @@ class Store:
 
 
 def _narrowest(values: torch.Tensor) -> torch.Tensor:
-    """A float32 model's weights mostly came from 16 bits, and are then the same bytes as the other model's."""
+    """Return float32 `values` in 16 bits, if that is lossless.
+
+    A float32 model's weights mostly came from 16 bits. Narrowed, they have the same bytes as the 16-bit model's, and
+    are spilled only once.
+    """
     for dtype in (torch.bfloat16, torch.float16) if values.dtype == torch.float32 else ():
         if torch.equal((narrow := values.to(dtype)).float().view(torch.int32), values.view(torch.int32)):
             return narrow

@@ -1,1 +1,1 @@
-"""The reference's side of `difftest bisect`: measure inside a part, and supply the values that mend it."""
+"""The reference's side of `difftest bisect`: measure the sites inside a part, and supply values for interventions."""

@@ -1,4 +1,4 @@
-"""What bisect asks of a session on the reference's interpreter."""
+"""The jobs that bisect calls, by name, in a session on the reference's interpreter."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from difftest.reference.model import ReferenceModel
 from difftest.reference.replay import usable_length
 from difftest.reference.step_files import CapturedSteps
 from difftest.reference.submodules.measuring import PartReplay
-from difftest.reference.submodules.walk import Walk
+from difftest.reference.submodules.walk import SiteWalk
 from difftest.trace import keys, records
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
@@ -29,18 +29,20 @@ from difftest.trace.submodules import Site, SubmoduleTrace
 
 
 def inside(folder: str, plan: str, root: str, job: str, part: str, inputs: list[str], released: list[str]) -> Any:
+    """Measure every site of `part` on the named inputs, and return a `SubmoduleTrace` as a dict."""
     reference, planned, found = reference_in(folder), records.read(Path(plan), Plan), SubmoduleTrace()
     point = next(point for point in planned.points if point.name == part)
     runs = sorted(_captured(planned, Capture(Path(root), job), inputs), key=lambda run: -run[2])
     replays = [PartReplay(reference, planned, point, *run, released) for run in runs]
-    foreign = replays[0].foreign() if replays else set()  # the longest input tells it best
+    # The longest input gives the most reliable answer.
+    incomparable = replays[0].incomparable() if replays else set()
     for replay in replays:
-        replay.add_to(found, foreign)
+        replay.add_to(found, incomparable)
     return dataclasses.asdict(found)
 
 
 def values(folder: str, plan: str, sites: list[dict[str, Any]], inputs: list[str], out: str) -> None:
-    """Write what the reference, running alone, has at these sites."""
+    """Write the reference's values at `sites`, from a float32 pass without injection, to the safetensors file `out`."""
     reference, planned = reference_in(folder), records.read(Path(plan), Plan)
     wanted, model = set(records.build(list[Site], sites)), reference.model("float32")
     points = [point for point in planned.points if any(site.point == point.name for site in wanted)]
@@ -54,13 +56,16 @@ def values(folder: str, plan: str, sites: list[dict[str, Any]], inputs: list[str
     for item in (item for item in planned.inputs if item.name in inputs):
         with ExitStack() as stack:
             for point in points:
-                stack.enter_context(Walk(model, point, len(item.all_ids), partial(keep, item.name)).watching())
+                stack.enter_context(SiteWalk(model, point, len(item.all_ids), partial(keep, item.name)).watching())
             _logits(reference, "float32", item)
     save_file(found, out)
 
 
 def logits(folder: str, plan: str, jobs: list[list[str]], inputs: list[str]) -> Any:
-    """For each job's root and name: its logits against those of the reference running alone."""
+    """Compare each job's logits with the reference's, without injection.
+
+    Each of `jobs` is a capture's root and a job name. The result has a list of `Series` dicts for each job.
+    """
     reference, planned = reference_in(folder), records.read(Path(plan), Plan)
     alone = {
         item.name: [_logits(reference, dtype, item) for dtype in dict.fromkeys(("float32", planned.dtype))]
@@ -91,6 +96,7 @@ def logits(folder: str, plan: str, jobs: list[list[str]], inputs: list[str]) -> 
 
 
 def _captured(plan: Plan, capture: Capture, inputs: list[str]) -> Iterator[tuple[PlannedInput, CapturedInput, int]]:
+    """Yield each named input that has usable positions, with its captured tensors and its usable length."""
     steps = CapturedSteps(capture)
     for planned in (planned for planned in plan.inputs if planned.name in inputs):
         captured = CapturedInput(steps, planned, plan.inputs)
@@ -99,6 +105,7 @@ def _captured(plan: Plan, capture: Capture, inputs: list[str]) -> Iterator[tuple
 
 
 def _logits(reference: ReferenceModel, dtype: str, planned: PlannedInput) -> torch.Tensor:
+    """Return the reference's logits without injection, [tokens, vocabulary]."""
     model = reference.model(dtype)
     encoded = reference.encode_images(planned)
     with torch.no_grad():

@@ -1,10 +1,10 @@
-"""Measure each site of one part, with the engine's values put in at the sites before it."""
+"""Measure each site of one part, with the engine's values injected at the sites before it."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,25 +15,28 @@ from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
 from difftest.reference.injection import Injection
 from difftest.reference.model import ReferenceModel
 from difftest.reference.submodules import patterns
-from difftest.reference.submodules.walk import Walk
+from difftest.reference.submodules.walk import SiteWalk
 from difftest.trace.plan import Plan, PlannedInput, Point
 from difftest.trace.replay import Series
 from difftest.trace.submodules import CORE_INPUTS, Site, SiteMeasurement, SubmoduleTrace
 
 _GROSS = 0.02
-"""A difference of meaning is large on most tokens."""
+"""The median error above which a site may have another meaning in the engine. Such an error is large on most tokens."""
 _FLOAT32_NOISE = 1e-5
 
 
 class _PartDone(Exception):
-    """Nothing after the part is needed."""
+    """Raised to stop the forward pass, since nothing after the part is needed."""
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Pair:
+    """The engine's and the reference's values at one site, both [rows, width]."""
+
     engine: Rows
     reference: torch.Tensor
     partial: bool
+    """Whether each rank holds a partial sum."""
 
     @property
     def error(self) -> torch.Tensor:
@@ -41,7 +44,7 @@ class _Seen:
 
 
 class PartReplay:
-    """One part on one input."""
+    """The replay of one part on one input."""
 
     def __init__(
         self,
@@ -59,10 +62,13 @@ class PartReplay:
         self._encoded = reference.encode_images(planned)
         self._routes: list[list[int]] = []
 
-    def foreign(self) -> set[Site]:
-        """Sites that mean something else in the engine, such as a query before its scale or with its pairs reordered.
+    def incomparable(self) -> set[Site]:
+        """Return the sites that mean something else in the engine, such as a query before its scale.
 
-        What follows from a wrong value agrees better once that value is put into the reference. Not so with these.
+        Reordered rotary pairs are another example. Both a wrong value and a value with another meaning differ grossly
+        from the reference. But injecting a wrong value makes the later sites agree better, because the engine computed
+        them from it. So each grossly different site is left out in turn, and is incomparable if no other site gets
+        worse. The query and key are left out together. The last site has no later site to test it with.
         """
         found: set[Site] = set()
         seen = self._run("float32", found)
@@ -77,24 +83,26 @@ class PartReplay:
                 found, seen = found | together, without
         return found
 
-    def add_to(self, inside: SubmoduleTrace, foreign: Collection[Site]) -> None:
-        rounded = {} if self._plan.dtype == "float32" else self._run(self._plan.dtype, foreign)
-        seen, walk, name = self._run("float32", foreign), self._walk, self._planned.name
+    def add_to(self, inside: SubmoduleTrace, incomparable: Collection[Site]) -> None:
+        """Measure every site except the `incomparable` ones, and add the results to `inside`."""
+        rounded = {} if self._plan.dtype == "float32" else self._run(self._plan.dtype, incomparable)
+        seen, walk, name = self._run("float32", incomparable), self._walk, self._planned.name
         inside.rotary, inside.router, inside.experts = walk.rotary, walk.router, walk.experts
         if self._routes:
             inside.routes[name] = self._routes
-        passages = {passage.site: passage for passage in inside.passages}
+        passages = {measurement.site: measurement for measurement in inside.passages}
         head_size = _head_size(walk)
         for order, (site, after) in enumerate(walk.sites.items()):
-            if (passage := passages.get(site)) is None:
-                inside.passages.append(passage := SiteMeasurement(site=site, after=after))
+            if (measurement := passages.get(site)) is None:
+                inside.passages.append(measurement := SiteMeasurement(site=site, after=after))
             if site in seen:
                 by_head = any(later.side == "attended" for later in [*walk.sites][max(0, order - 1) :])
-                self._note(passage, order, seen[site], rounded.get(site), head_size if by_head else None)
+                self._note(measurement, order, seen[site], rounded.get(site), head_size if by_head else None)
 
     def _note(
-        self, passage: SiteMeasurement, order: int, seen: _Seen, rounded: _Seen | None, head_size: int | None
+        self, measurement: SiteMeasurement, order: int, seen: _Pair, rounded: _Pair | None, head_size: int | None
     ) -> None:
+        """Add this input's series and error patterns to a site's measurement."""
         keep = (seen.engine.steps != FROM_PREFIX_CACHE) & seen.reference.isfinite().all(1)
         if not keep.any():
             return
@@ -102,11 +110,11 @@ class PartReplay:
         noise = torch.zeros(len(reference))
         if rounded is not None and rounded.reference.shape == seen.reference.shape:
             noise = conventions.relative_error(rounded.reference[keep], reference).nan_to_num(0.0)
-        passage.partial |= seen.partial
-        passage.series.append(
+        measurement.partial |= seen.partial
+        measurement.series.append(
             Series(
                 input=self._planned.name,
-                point=passage.site.module,
+                point=measurement.site.module,
                 side="out",
                 order=order,
                 layer=self._point.layer,
@@ -119,15 +127,19 @@ class PartReplay:
         )
         usual = max(float(noise.median()), torch.finfo(getattr(torch, self._plan.dtype)).eps / 2, _FLOAT32_NOISE)
         described = patterns.describe(engine.values, reference, engine.positions, usual, head_size)
-        if passage.site.side == "routes":  # its columns are experts
+        if measurement.site.side == "routes":  # its columns are experts
             described = [line.replace("channels", "experts") for line in described]
-        passage.patterns[self._planned.name] = described
+        measurement.patterns[self._planned.name] = described
 
-    def _run(self, dtype: str, foreign: Collection[Site]) -> dict[Site, _Seen]:
-        model, seen = self._reference.model(dtype), dict[Site, _Seen]()
+    def _run(self, dtype: str, incomparable: Collection[Site]) -> dict[Site, _Pair]:
+        """Run the reference to the end of the part, and return both values of each site that was injected.
+
+        The `incomparable` sites are not injected.
+        """
+        model, seen = self._reference.model(dtype), dict[Site, _Pair]()
 
         def on_site(site: Site, rows: torch.Tensor) -> torch.Tensor | None:
-            new = None if site in foreign else self._exchange(site, rows, seen)
+            new = None if site in incomparable else self._exchange(site, rows, seen)
             if site.side == "routes":
                 self._routes = (rows if new is None else new)[:, : rows.shape[1] // 2].long().tolist()
             return new
@@ -135,7 +147,7 @@ class PartReplay:
         def stop(*unused: Any) -> None:
             raise _PartDone
 
-        self._walk = walk = Walk(model, self._point, len(self._ids), on_site)
+        self._walk = walk = SiteWalk(model, self._point, len(self._ids), on_site)
         with (
             self._injection.into(model, range(len(self._ids))),
             walk.watching(),
@@ -145,35 +157,36 @@ class PartReplay:
             model(**encoding.model_inputs(self._ids, self._encoded, model))
         return seen
 
-    def _exchange(self, site: Site, rows: torch.Tensor, seen: dict[Site, _Seen]) -> torch.Tensor | None:
+    def _exchange(self, site: Site, rows: torch.Tensor, seen: dict[Site, _Pair]) -> torch.Tensor | None:
+        """Record both values of a site in `seen`, and return the rows to inject, or None if the engine's do not fit."""
         ranks = [rank.where(rank.positions < len(rows)) for rank in self._captured.rows(site.key)]
         if not ranks or not len(ranks[0].values):
             return None
-        whole, layout = rows.to("cpu", copy=True), ranks[0]
-        reference = whole[layout.positions]
+        full, layout = rows.to("cpu", copy=True), ranks[0]
+        reference = full[layout.positions]
         values = [rank.values for rank in ranks if len(rank.values) == len(reference)]
-        reading = conventions.best([*conventions.readings({"out": values})], reference)
-        if reading is None:
+        convention = conventions.best([*conventions.candidates({"out": values})], reference)
+        if convention is None:
             return None
-        shown = engine = reading.worst(reference)[0]
+        shown = engine = convention.worst(reference)[0]
         if site.side == "routes":
             count, chosen = self._walk.expert_count or 0, engine[:, : engine.shape[1] // 2]
             if chosen.min() < 0 or chosen.max() >= count:
                 return None
             shown, reference = _by_expert(engine, count), _by_expert(reference, count)
-        seen[site] = _Seen(Rows(shown, layout.positions, layout.steps), reference, reading.name.startswith("partial"))
-        finite = engine.isfinite().all(1)  # a NaN is named where it starts, and kept out of the reference
-        whole[layout.positions[finite]] = engine[finite].to(whole.dtype)
-        return whole
+        seen[site] = _Pair(replace(layout, values=shown), reference, convention.name.startswith("partial"))
+        finite = engine.isfinite().all(1)  # a NaN is not injected, so it is reported only where it starts
+        full[layout.positions[finite]] = engine[finite].to(full.dtype)
+        return full
 
 
 def _by_expert(routes: torch.Tensor, experts: int) -> torch.Tensor:
-    """[tokens, 2k] -> [tokens, experts], so that the order of the choices does not matter."""
+    """Convert [tokens, 2k] ids and weights to [tokens, experts] weights, so that their order does not matter."""
     chosen, weights = routes.chunk(2, 1)
     return torch.zeros(len(routes), experts).scatter_add(1, chosen.long(), weights)
 
 
-def _head_size(walk: Walk) -> int | None:
+def _head_size(walk: SiteWalk) -> int | None:
     size = getattr(walk.module, "head_dim", None) or getattr(walk.module, "head_size", None)
     return size if isinstance(size, int) else None
 

@@ -1,4 +1,4 @@
-"""Put into words where an error lies, and its shape if it has one."""
+"""Describe an error in words: the positions, heads and channels that it affects, and its pattern if it has one."""
 
 from __future__ import annotations
 
@@ -8,16 +8,19 @@ from difftest.reference.conventions import relative_error
 from difftest.trace.submodules import spans
 
 _EXPLAINED = 0.2
-"""A shape is named if it leaves at most this share of the error."""
+"""A pattern is reported if it leaves less than this share of the error unexplained."""
 _STANDS_OUT = 0.03
-"""Of the worst channel's error."""
+"""The share of the median channel's error that a channel must exceed to count as affected."""
 _GROWTH_ROWS, _GROWTH_CORRELATION, _GROWTH_FACTOR = 12, 0.75, 2.0
 
 
 def describe(
     engine: torch.Tensor, reference: torch.Tensor, positions: torch.Tensor, noise: float, head_size: int | None
 ) -> list[str]:
-    """Both tensors are [rows, width]. `noise` is the relative error that rounding gives a row."""
+    """Return sentences that describe the error, or none if it is within rounding.
+
+    Both tensors are [rows, width], and `positions` is [rows]. `noise` is a row's relative error from rounding alone.
+    """
     engine, reference = engine.float(), reference.float()
     error = relative_error(engine, reference)
     bad = ~(error <= 3 * noise)
@@ -38,7 +41,7 @@ def describe(
 
 
 def _most(marked: torch.Tensor) -> bool:
-    """A few channels are always small, and their error with them."""
+    """Return whether over 80% are marked. A few channels always have small values, and so small errors."""
     return float(marked.float().mean()) > 0.8
 
 
@@ -47,17 +50,19 @@ def _listed(marked: torch.Tensor) -> str:
 
 
 def _bad_columns(engine: torch.Tensor, reference: torch.Tensor, noise: float) -> torch.Tensor:
+    """Return a [width] mask of the affected channels."""
     if not engine.isfinite().all():
         return ~engine.isfinite().all(0)
     distance, size = (engine - reference).norm(dim=0), reference.norm(dim=0)
     relative = distance / size.clamp_min(float(size.median()) + 1e-30)
     bad = relative > max(2 * noise, _STANDS_OUT * float(relative.median()))
-    # Naming some channels says that the others are right, so together they must be.
+    # Naming some channels implies that the others are correct, so their combined error must be within rounding.
     rest = float(distance[~bad].norm() / size[~bad].norm().clamp_min(1e-30))
     return bad if bad.any() and rest <= 1.5 * noise else torch.ones_like(bad)
 
 
 def _shape(engine: torch.Tensor, reference: torch.Tensor) -> str | None:
+    """Describe the error if it is NaN, zeros, a factor, an offset, a bias or a permutation."""
     if not engine.isfinite().all():
         return "The values there are NaN or infinite."
     if not engine.any():
@@ -74,13 +79,14 @@ def _shape(engine: torch.Tensor, reference: torch.Tensor) -> str | None:
         return f"The error is a constant offset of {offset:.4g}."
     if len(engine) > 3 and explains(reference + (engine - reference).mean(0)):
         return "The error is an offset that differs by channel and is the same for every token, as a bias is."
-    # Any two wide rows look much alike once sorted, so here far less may be left.
+    # Any two wide rows look similar once sorted, so this threshold is much stricter than `_EXPLAINED`.
     if float((engine.sort(1).values - reference.sort(1).values).norm()) < 0.02 * error:
         return "The values are the reference's in another order: a permutation of the channels."
     return None
 
 
 def _growth(error: torch.Tensor, positions: torch.Tensor) -> str | None:
+    """Describe the error if it grows steadily with position."""
     if len(error) < _GROWTH_ROWS:
         return None
     ranks = error.argsort().argsort().float()

@@ -1,4 +1,4 @@
-"""Stop at each site of one point while the reference runs."""
+"""Hook the reference so that a callback can read and replace the tensor at each site of one point."""
 
 from __future__ import annotations
 
@@ -17,16 +17,17 @@ from difftest.trace.plan import Point
 from difftest.trace.submodules import CORE_INPUTS, Site, SiteSide
 
 OnSite = Callable[[Site, torch.Tensor], torch.Tensor | None]
+"""A callback that takes a site and its [tokens, width] value, and returns a replacement or None."""
 
-_DO_NOTHING = (torch.nn.Dropout, torch.nn.Identity)
+_NO_OPS = (torch.nn.Dropout, torch.nn.Identity)
 
 
-class Walk:
-    """For one forward pass. Afterwards its attributes say what the point turned out to be made of."""
+class SiteWalk:
+    """The hooks on one point for one forward pass. After the pass, the attributes describe the point's structure."""
 
     def __init__(self, model: Any, point: Point, tokens: int, on_site: OnSite) -> None:
         self.sites: dict[Site, list[str]] = {}
-        """In order -> the modules without weights that ran since the site before."""
+        """Each site, in execution order -> the modules without weights that ran since the previous site."""
         self.rotary = False
         self.router: str | None = None
         self.experts: str | None = None
@@ -36,7 +37,8 @@ class Walk:
         self._since: list[str] = []
         self._inputs: list[torch.Tensor] = []
         self._branching = False
-        """Whether the current module is given what an earlier one was."""
+        """Whether the current module has the same input tensor as an earlier one, as `up_proj` has after `gate_proj`.
+        """
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -50,10 +52,10 @@ class Walk:
                 if next(child.parameters(recurse=False), None) is not None:
                     stack.enter_context(child.register_forward_pre_hook(partial(self._before, name), with_kwargs=True))
                     stack.enter_context(child.register_forward_hook(partial(self._after, name)))
-                elif next(child.children(), None) is None and not isinstance(child, _DO_NOTHING):
+                elif next(child.children(), None) is None and not isinstance(child, _NO_OPS):
                     stack.enter_context(child.register_forward_hook(partial(self._passed, name)))
             functions = getattr(modeling_utils, "ALL_ATTENTION_FUNCTIONS", None)
-            if hasattr(functions, "get_interface"):  # the attention core is a function, and no module
+            if hasattr(functions, "get_interface"):  # the attention core is a function, not a module
                 stack.enter_context(wrapped(functions, "get_interface", self._interface))
             yield
 
@@ -61,7 +63,8 @@ class Walk:
         site = Site(point=self._point.name, module=module, side=side)
         if site in self.sites:  # a module that runs twice is measured on its first call
             return None
-        # An activation runs before the next projection, but its result goes to a later one.
+        # An activation function may run before a parallel projection (`up_proj`), although its result goes to a later
+        # one (`down_proj`). It is attributed to the site that receives its result.
         follows = module == self._point.name if side == "out" else not self._branching
         self.sites[site], self._since = (self._since, []) if follows else ([], self._since)
         return self._on_site(site, rows)
@@ -89,7 +92,7 @@ class Walk:
             self._branching = False
 
     def _after(self, name: str, module: Any, args: Any, output: Any) -> None:
-        # An engine's module for the experts also routes, scales or adds, so only the point's output is comparable.
+        # An engine's experts module also routes, scales or adds, so only the point's output is comparable.
         for first in filter(is_activation, returned_values(output)[:1] if name != self.experts else ()):
             self._visit(name, "out", first)
 

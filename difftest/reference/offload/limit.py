@@ -1,4 +1,4 @@
-"""Whether a reference is small enough to keep in memory, which is quicker."""
+"""Decide whether a reference is small enough to keep in memory, which is faster than offloading it."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from difftest.errors import BadUsage
 VARIABLE = "DIFFTEST_RESIDENT_GB"
 _RESIDENT_GB = 2.0
 _SHARE_OF_FREE = 1 / 3
-"""The model in the engine's dtype takes half as much again, and activations and the engine need the rest."""
+"""The float32 model's share of free memory. The rest is for the 16-bit model, activations and the engine.
+"""
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def float32_bytes(folder: Path) -> int:
+    """Return the size of a checkpoint's weights in float32. For pickles, it is estimated from the file sizes."""
     if stored := headers(folder):
         return 4 * sum(header.size for header in stored.values())
     pickled = sum((folder / name).stat().st_size for name in pickle_names(listing(folder)))
@@ -29,17 +31,17 @@ def float32_bytes(folder: Path) -> int:
 
 
 def resident_limit() -> int:
-    """The largest float32 size that is kept in memory."""
+    """Return the largest float32 size, in bytes, of a model that is kept in memory."""
     if not (asked := os.environ.get(VARIABLE)):
         return int(min([_RESIDENT_GB * 1e9, *(free * _SHARE_OF_FREE for free in _free_memory())]))
     with suppress(ValueError):
         if 0 <= (limit := float(asked) * 1e9) < math.inf:
             return int(limit)
-    raise BadUsage(f'{VARIABLE} is "{asked}". Give a number of GB, or 0 to page every model.')
+    raise BadUsage(f'{VARIABLE} is "{asked}". Give a number of GB, or 0 to offload every model.')
 
 
 def _free_memory() -> Iterator[int]:
-    """The machine's, the container's and the GPU's, as far as there are such."""
+    """Yield the free bytes of the machine, the container and the GPU, for each that is available."""
     with suppress(OSError, KeyError):
         yield _figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024
     with suppress(OSError, KeyError, ValueError):
