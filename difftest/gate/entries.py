@@ -18,9 +18,8 @@ def _entry(case: CaseResult, engine: EngineResult) -> Entry:
         for finding in engine.findings
         if finding.severity == "error" and (not finding.consequence or finding.code in CRASH_CODES)
     ]
-    counts = {str(stage): count for stage, count in engine.coverage.items()} | _measure(
-        engine, "profile", "extent", dict
-    )
+    counts = {str(stage): count for stage, count in engine.coverage.items()}
+    counts |= _measure(engine, "profile", "extent", dict)
     counts["served"] = int(_measure(engine, Stage.LOGITS, "served", str) in ("match", "diverged"))
     # Which experts stay idle depends on near ties in the router, so that gap comes and goes.
     gaps = (gap for gap in engine.gaps if gap.location and gap.code != IDLE_EXPERTS)
@@ -44,18 +43,15 @@ def _cause(finding: Finding) -> Cause:
     # One exception in place of another is a new crash. Its message may hold addresses and paths.
     raised = finding.code == Code.EXCEPTION and finding.exception_type
     in_files = ": ".join(filter(None, (finding.file, finding.key)))
+    on_input = None if finding.code in CRASH_CODES else finding.input and f"input {finding.input}"
     return Cause(
         stage=finding.stage,
-        location=finding.location or in_files or (None if finding.code in CRASH_CODES else _input(finding)),
+        location=finding.location or in_files or on_input,
         code=f"{finding.code} {raised}" if raised else finding.code,
         layer=finding.layer,
         phase=finding.phase,
         position=finding.position,
     )
-
-
-def _input(finding: Finding) -> str | None:
-    return finding.input and f"input {finding.input}"
 
 
 def _margin(engine: EngineResult, stage: Stage) -> float | None:

@@ -42,7 +42,7 @@ def _score_all(evidence: Evidence) -> list[Scored]:
     ties = {(r.input, r.point): routing.ties(r, dtype) for r in evidence.replay.routings}
     shown = {(s.input, s.point) for s in evidence.replay.series if s.side == "out" and s.key not in evidence.misaligned}
     silent_mixtures = {
-        (name, _block(evidence, point)): found for (name, point), found in ties.items() if (name, point) not in shown
+        (name, evidence.block_of(point)): found for (name, point), found in ties.items() if (name, point) not in shown
     }
     pixels = pixel_inputs(evidence)
     results = []
@@ -50,15 +50,11 @@ def _score_all(evidence: Evidence) -> list[Scored]:
         if series.side in ("in", "out"):
             found = ties.get((series.input, series.point)) if series.side == "out" else None
             # A mixture whose output the engine does not show passes its near ties on to the rest of its block.
-            found = found or silent_mixtures.get((series.input, _block(evidence, series.point)))
+            found = found or silent_mixtures.get((series.input, evidence.block_of(series.point)))
             # A processor may hand over its pixels in float16, whatever the model's dtype.
             held = rule.coarser(dtype, "float16") if any(series is first for first in pixels) else dtype
-            score = (
-                rule.score(series, held, excused=found.excused, quiet=found.quiet)
-                if found
-                else rule.score(series, held)
-            )
-            results.append(Scored(series, score))
+            excused, quiet = (found.excused, found.quiet) if found else ((), ())
+            results.append(Scored(series, rule.score(series, held, excused=excused, quiet=quiet)))
     return results
 
 
@@ -92,18 +88,14 @@ def judge(evidence: Evidence) -> Outcome:
     pixels = pixel_inputs(evidence)
     items = [item for item in scored(evidence) if item.series.key not in evidence.misaligned]
     items = [Scored(item.series, rule.gross(item.series)) if item.series.key in blind else item for item in items]
-    previous = {id(item): before.series for before, item in pairwise(items)}
+    previous = {id(b): a.series for a, b in pairwise(items) if a.series.input == b.series.input}
     judged = [item for item in items if not any(item.series is series for series in pixels)]
 
     def describe(item: Scored, extent: str) -> dict[str, Any]:
-        before = previous.get(id(item))
-        return _describe(
-            evidence, item.series, before if before and before.input == item.series.input else None, extent
-        )
+        return _describe(evidence, item.series, previous.get(id(item)), extent)
 
     outcome = outcome_of(evidence, Stage.ACTIVATIONS, judged, describe)
-    for key, reason in blind.items():
-        outcome.gaps.append(Gap(stage=Stage.ACTIVATIONS, location=keys.split(key)[0], reason=reason))
+    outcome.gaps += [Gap(stage=Stage.ACTIVATIONS, location=keys.split(k)[0], reason=why) for k, why in blind.items()]
     outcome.gaps += [*_gaps(evidence), *paths.gaps(evidence)]
     outcome.measures["paths"] = paths.taken(evidence)
     return outcome
@@ -129,14 +121,9 @@ def _describe(evidence: Evidence, series: Series, before: Series | None, extent:
     return {"code": Code.BETWEEN_MODULES, "location": holder.name, "layer": holder.layer, "message": message}
 
 
-def _block(evidence: Evidence, name: str) -> str:
-    point = evidence.plan.point_of(name)
-    return (point and point.block) or name
-
-
 def _gaps(evidence: Evidence) -> Iterator[Gap]:
     def gap(point: str, reason: str) -> Gap:
-        inside = " It is judged with its block." if _block(evidence, point) != point else ""
+        inside = " It is judged with its block." if evidence.block_of(point) != point else ""
         return Gap(stage=Stage.ACTIVATIONS, location=point, reason=reason + inside)
 
     found = {point for aligned in evidence.aligned for point in aligned.modules}

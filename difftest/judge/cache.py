@@ -11,12 +11,11 @@ from difftest.checkpoint.keys import keys_with_value
 from difftest.findings import Code, Finding, Gap, Stage
 from difftest.judge import activations, rule
 from difftest.judge.evidence import Evidence, Moment, Outcome
-from difftest.judge.series import Scored, is_cache, outcome_of
+from difftest.judge.series import CACHES, Scored, outcome_of
 from difftest.trace import keys
 from difftest.trace.capture import CacheShape
 from difftest.trace.plan import LEFT_OUT
 
-_NAMES = {"key": "keys", "value": "values", "latent": "latent rows", "conv": "conv state", "state": "recurrent state"}
 _UNRELATED = 0.5
 _AT_LOAD = -1
 
@@ -24,7 +23,7 @@ _AT_LOAD = -1
 def judge(evidence: Evidence) -> Outcome:
     dtype = evidence.plan.dtype
     # An engine may keep a cache in a narrower dtype than the model's.
-    items = [Scored(s, rule.score(s, rule.coarser(dtype, s.dtype))) for s in evidence.replay.series if is_cache(s)]
+    items = [Scored(s, rule.score(s, rule.coarser(dtype, s.dtype))) for s in evidence.replay.series if s.side in CACHES]
     sound = _right_in_decode(evidence)
     foreign = _in_unknown_layouts(items, sound)
     judged = [
@@ -33,9 +32,9 @@ def judge(evidence: Evidence) -> Outcome:
         if item.series.key not in foreign and keys.join(item.series.point, "in") not in evidence.misaligned
     ]
     outcome = outcome_of(evidence, Stage.CACHE, judged, _describe)
-    shapes = {(shape.layer, shape.kind, str(shape)): shape for ready in evidence.ready for shape in ready.caches}
-    harmless = _harmless(evidence, [*shapes.values()], sound)
-    for shape in shapes.values():
+    shapes = [*{str(shape): shape for ready in evidence.ready for shape in ready.caches}.values()]
+    harmless = _harmless(evidence, shapes, sound)
+    for shape in shapes:
         outcome.compared += shape.expected is not None
         if shape.expected is not None and _sizes(shape.expected) != _sizes(shape.allocated):
             finding = _misshapen(evidence, shape)
@@ -44,14 +43,14 @@ def judge(evidence: Evidence) -> Outcome:
                     finding, severity="warning", message=f"{finding.message}\nDecode agrees all the same."
                 )
             outcome.timed.append((Moment(_AT_LOAD, shape.layer, False, 0, False, 0), finding))
-    outcome.measures["shapes"] = _side_by_side(evidence, [*shapes.values()])
-    outcome.gaps += _gaps(evidence, items, foreign)
+    outcome.measures["shapes"] = _side_by_side(evidence, shapes)
+    outcome.gaps += _gaps(evidence, items, shapes, foreign)
     return outcome
 
 
 def _describe(item: Scored, extent: str) -> dict[str, Any]:
     series = item.series
-    message = f"The cached {_NAMES[series.side]} of layer {series.layer} and the reference's differ.\n{extent}"
+    message = f"The cached {CACHES[series.side]} of layer {series.layer} and the reference's differ.\n{extent}"
     return {"code": Code(f"cache-{series.side}"), "location": series.point, "message": message}
 
 
@@ -91,7 +90,7 @@ def _sizes(shape: list[int]) -> list[int]:
 def _misshapen(evidence: Evidence, shape: CacheShape) -> Finding:
     assert shape.expected is not None
     lines = [
-        f"Layer {shape.layer} expects its {_NAMES[shape.kind]} as {shape.expected}, "
+        f"Layer {shape.layer} expects its {CACHES[shape.kind]} as {shape.expected}, "
         f"and the engine allocated {shape.allocated}."
     ]
     if held := evidence.plan.cache_shapes.get(str(shape.layer), {}).get(shape.kind):
@@ -132,18 +131,18 @@ def _side_by_side(evidence: Evidence, shapes: list[CacheShape]) -> list[dict[str
     return [*rows.values()]
 
 
-def _gaps(evidence: Evidence, items: list[Scored], foreign: set[str]) -> Iterator[Gap]:
+def _gaps(evidence: Evidence, items: list[Scored], shapes: list[CacheShape], foreign: set[str]) -> Iterator[Gap]:
     def gap(point: str | None, reason: str) -> Gap:
         return Gap(stage=Stage.CACHE, location=point, reason=reason)
 
     for key in sorted(foreign):
         point, kind = keys.split(key)
-        yield gap(point, f"The engine keeps its {_NAMES[kind]} in a form that difftest does not know. Decode agrees.")
-    mismatches = [mismatch for mismatch in evidence.replay.mismatches if mismatch.side in _NAMES]
+        yield gap(point, f"The engine keeps its {CACHES[kind]} in a form that difftest does not know. Decode agrees.")
+    mismatches = [mismatch for mismatch in evidence.replay.mismatches if mismatch.side in CACHES]
     for found in mismatches:
         yield gap(
             found.point,
-            f"The engine holds its {_NAMES[found.side]} as {found.engine}, the reference as {found.reference}.",
+            f"The engine holds its {CACHES[found.side]} as {found.engine}, the reference as {found.reference}.",
         )
     if not evidence.replay.series or evidence.crash:
         return
@@ -151,14 +150,14 @@ def _gaps(evidence: Evidence, items: list[Scored], foreign: set[str]) -> Iterato
     seen |= {(mismatch.layer, mismatch.side) for mismatch in mismatches}
     left_out = set(evidence.plan.left_out)
     planned = [(int(layer), kind) for layer, kinds in evidence.plan.cache_shapes.items() for kind in kinds]
-    for layer, kind in [*planned, *((shape.layer, shape.kind) for ready in evidence.ready for shape in ready.caches)]:
+    for layer, kind in [*planned, *((shape.layer, shape.kind) for shape in shapes)]:
         if (writer := evidence.plan.cache_point(layer, kind)) in left_out:
             seen.add((layer, kind))
             yield gap(writer, f"It was {LEFT_OUT}.")
     for layer, kind in planned:
         if not {(layer, kind), (layer, "latent")} & seen:
-            yield gap(evidence.plan.cache_point(layer, kind), f"The engine did not show its {_NAMES[kind]}.")
-    for shape in (shape for ready in evidence.ready for shape in ready.caches):
+            yield gap(evidence.plan.cache_point(layer, kind), f"The engine did not show its {CACHES[kind]}.")
+    for shape in shapes:
         if (shape.layer, shape.kind) not in seen:
             holder = evidence.plan.cache_point(shape.layer, shape.kind)
-            yield gap(holder, f"The reference has no counterpart to the engine's {_NAMES[shape.kind]}.")
+            yield gap(holder, f"The reference has no counterpart to the engine's {CACHES[shape.kind]}.")

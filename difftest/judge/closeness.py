@@ -34,16 +34,10 @@ def in_decode(evidence: Evidence) -> tuple[float, float] | None:
 
 def in_words(measured: dict[str, Any]) -> str:
     def words(side: dict[str, Any]) -> str:
-        gap = side["log_probability_gap"]
-        parts = (
-            [f"log-probability gap mean {gap['mean']:.2g}, p99 {gap['p99']:.2g}, largest {gap['largest']:.2g}"]
-            if gap
-            else []
-        )
-        parts += [f"KL {side['kl']:.2g}", f"top-1 {side['top1']:.1%}"]
-        return "; ".join(
-            parts + ([] if side["flipped_experts"] is None else [f"flipped experts {side['flipped_experts']:.1%}"])
-        )
+        text = f"KL {side['kl']:.2g}; top-1 {side['top1']:.1%}"
+        if gap := side["log_probability_gap"]:
+            text = "log-probability gap mean {mean:.2g}, p99 {p99:.2g}, largest {largest:.2g}; ".format(**gap) + text
+        return text if side["flipped_experts"] is None else f"{text}; flipped experts {side['flipped_experts']:.1%}"
 
     alone = f" Rounding alone: {words(measured['rounding'])}." if measured["rounding"]["kl"] else ""
     return f"Against the reference in float32: {words(measured['engine'])}.{alone}"

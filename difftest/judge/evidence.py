@@ -45,6 +45,11 @@ class Evidence:
         """Return the class, file and line of the engine's module for `point`."""
         return next((aligned.classes[point] for aligned in self.aligned if point in aligned.classes), None)
 
+    def block_of(self, name: str) -> str:
+        """Return the block that holds `name`, or `name` itself if it is not inside a block."""
+        point = self.plan.point_of(name)
+        return (point and point.block) or name
+
     def phase(self, name: str, position: int) -> Phase:
         return "prefill" if position < len(self.input(name).ids) else "decode"
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from difftest.findings import Code, Finding, Party, Stage
 from difftest.judge.evidence import Evidence
 from difftest.trace.capture import Crash
+from difftest.trace.plan import within
 
 _STAGES = {"load": Stage.LOAD, "processor": Stage.PROCESSOR, "run": Stage.ACTIVATIONS}
 _VERBS = {"hung": "Stuck", "killed": "Died"}
@@ -80,12 +81,7 @@ def _location(evidence: Evidence, crash: Crash) -> str | None:
             or None
         )
     module = crash.module or ""
-    holders = [
-        (name, point)
-        for a in evidence.aligned
-        for point, name in a.modules.items()
-        if f"{module}.".startswith(f"{name}.")
-    ]
+    holders = [(name, point) for a in evidence.aligned for point, name in a.modules.items() if within(module, name)]
     if holders:
         return max(holders, key=lambda holder: len(holder[0]))[1]
     point = plan.point_of(module)

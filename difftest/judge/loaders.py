@@ -21,23 +21,16 @@ def faults(evidence: Evidence) -> Iterator[Fault]:
             before = usual.tensors.get(name)
             if before is None or (before.shape, before.checksum) == (held.shape, held.checksum):
                 continue
-            where, subject = (
-                reference_name(evidence, name),
-                f"The engine's {'parameter' if before.parameter else 'buffer'} {name}",
-            )
+            where = reference_name(evidence, name)
+            subject = f"The engine's {'parameter' if before.parameter else 'buffer'} {name}"
             if _loses(before.dtype, held.dtype):
                 kinds = ": complex before, and real after" if "complex" in before.dtype else ""
                 problem = f"{{it}} is {before.dtype} under the default loader and {held.dtype} under this one{kinds}."
-                # A real buffer may be rounded to the model's dtype before use anyway.
                 point = evidence.plan.point_of(where or "")
                 where = _under(evidence, point.name, name) if point and point.name == where else where
-                yield Fault(
-                    Code.COMPLEX_MADE_REAL if kinds else Code.LOSSY_CAST,
-                    where or name,
-                    subject,
-                    problem,
-                    bool(kinds) or before.parameter,
-                )
+                code = Code.COMPLEX_MADE_REAL if kinds else Code.LOSSY_CAST
+                # A real buffer may be rounded to the model's dtype before use anyway, so its cast is not certain.
+                yield Fault(code, where or name, subject, problem, bool(kinds) or before.parameter)
             elif before.dtype == held.dtype:
                 problem = "{it} holds other values than under the default loader."
                 # A buffer may be scratch space that nothing has written yet.

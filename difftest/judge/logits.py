@@ -14,17 +14,16 @@ from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.series import Scored, outcome_of
 
 _AT_THE_END = Moment(1 << 30, 0, False, 0, True, 0)
+_SUBJECTS = {"logits": "The logits", "sampled": "The logits that the sampler is given"}
 _RANKED = 5
 _DECODE_KL, _DECODE_TOP1 = 3.0, 0.5
 
 
 def judge(evidence: Evidence) -> Outcome:
-    series = [series for series in evidence.replay.series if series.side in ("logits", "sampled")]
-    outcome = outcome_of(
-        evidence, Stage.LOGITS, (Scored(s, rule.score(s, evidence.plan.dtype)) for s in series), _describe
-    )
-    if len(outcome.timed) > 1:  # the sampler's rows are some of the same logits
-        outcome.timed = [min(outcome.timed, key=lambda item: item[0])]
+    scored = [Scored(s, rule.score(s, evidence.plan.dtype)) for s in evidence.replay.series if s.side in _SUBJECTS]
+    outcome = outcome_of(evidence, Stage.LOGITS, scored, _describe)
+    # The sampled rows are a subset of the same logits, so only the earlier finding is kept.
+    outcome.timed = sorted(outcome.timed, key=lambda item: item[0])[:1]
     for mismatch in [mismatch for mismatch in evidence.replay.mismatches if mismatch.side == "logits"][:1]:
         message = f"The engine gives {mismatch.engine} logits a token, and the reference {mismatch.reference}."
         outcome.timed.append((_AT_THE_END, _finding(evidence, Code.VOCABULARY, message)))
@@ -34,8 +33,7 @@ def judge(evidence: Evidence) -> Outcome:
 
 
 def _describe(item: Scored, extent: str) -> dict[str, Any]:
-    which = "The logits" if item.series.side == "logits" else "The logits that the sampler is given"
-    message = f"{which} differ, though the head was given the same input.\n{extent}"
+    message = f"{_SUBJECTS[item.series.side]} differ, though the head was given the same input.\n{extent}"
     return {"code": Code.LOGITS, "location": item.series.point, "message": message}
 
 

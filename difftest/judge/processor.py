@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from difftest.findings import Code, Finding, Stage
 from difftest.judge import activations, rule
@@ -11,6 +12,7 @@ from difftest.trace.plan import PlannedInput
 from difftest.trace.replay import Series
 
 _CONTEXT = 6
+_finding = partial(Finding, at_fault="engine", stage=Stage.PROCESSOR, quotes_input=True)
 
 
 def judge(evidence: Evidence) -> Outcome:
@@ -32,12 +34,23 @@ def judge(evidence: Evidence) -> Outcome:
     return outcome
 
 
+def fed_ids(evidence: Evidence, planned: PlannedInput) -> list[int]:
+    """Return the ids that the engine's model was fed, with the reference's id in place of each private id (-1)."""
+    fed = evidence.replay.fed.get(planned.name, [])
+    return [planned.ids[at] if token == -1 and at < len(planned.ids) else token for at, token in enumerate(fed)]
+
+
+def first_difference(left: list[int], right: list[int]) -> int:
+    """Return the first index at which the lists differ, or the shorter length if one is a prefix of the other."""
+    shared = min(len(left), len(right))
+    return next((at for at in range(shared) if left[at] != right[at]), shared)
+
+
 def _prompt_as_fed(evidence: Evidence, planned: PlannedInput) -> list[int] | None:
     """An image's placeholders are final only at the model, where they may carry an engine's private ids."""
-    fed = evidence.replay.fed.get(planned.name)
+    fed = fed_ids(evidence, planned)
     if not fed:
         return None
-    fed = [planned.ids[at] if token == -1 and at < len(planned.ids) else token for at, token in enumerate(fed)]
     if fed == planned.all_ids[: len(fed)] or fed[: len(planned.all_ids)] == planned.all_ids:
         return planned.ids if len(fed) >= len(planned.ids) else None
     decode = planned.decode_ids or []
@@ -48,8 +61,7 @@ def _prompt_as_fed(evidence: Evidence, planned: PlannedInput) -> list[int] | Non
 
 
 def _other_ids(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Finding:
-    pairs = zip(ids, planned.ids, strict=False)
-    at = next((at for at, (theirs, ours) in enumerate(pairs) if theirs != ours), min(len(ids), len(planned.ids)))
+    at = first_difference(ids, planned.ids)
     what = "image's placeholders or the text around them" if planned.media else "chat" if planned.messages else "prompt"
     lines = [
         f"The engine makes other ids of the {what}: {len(ids)} against the reference's {len(planned.ids)}.",
@@ -57,7 +69,7 @@ def _other_ids(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Fin
         f"and the reference {planned.ids[at : at + _CONTEXT]}.",
     ]
     code = Code.PLACEHOLDERS if planned.media else Code.CHAT_IDS if planned.messages else Code.TOKEN_IDS
-    finding = Finding(code=code, at_fault="engine", stage=Stage.PROCESSOR, input=planned.name, position=at, message="")
+    finding = _finding(code=code, input=planned.name, position=at, message="")
     ours, theirs = evidence.plan.processor.tokenizer, evidence.processed.setup.tokenizer
     if ids == planned.file_ids:
         lines.append(f"tokenizer.json sides with the engine: transformers' {ours} departs from that file.")
@@ -66,7 +78,7 @@ def _other_ids(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Fin
         lines += _differences(evidence)
     elif theirs and theirs != ours:
         lines.append(f"The engine uses {theirs}, and the reference {ours}.")
-    return replace(finding, message="\n".join(lines), quotes_input=True)
+    return replace(finding, message="\n".join(lines))
 
 
 def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
@@ -80,30 +92,17 @@ def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
         outcome.compared += 1
         if problem := _media_problem(series, evidence.plan.dtype):
             problems.setdefault(series.input, []).append(problem)
-    entries = (
-        [item for item in activations.scored(evidence) if activations.in_tower(evidence, item.series)]
-        if problems
-        else []
-    )
+    tower = [i for i in activations.scored(evidence) if activations.in_tower(evidence, i.series)] if problems else []
     for name, lines in problems.items():
         # An engine may cut, order or normalise its pixels elsewhere. What counts is what its tower goes on with.
-        entry = next((i for i in entries if i.series.input == name and i.series.key not in evidence.misaligned), None)
+        entry = next((i for i in tower if i.series.input == name and i.series.key not in evidence.misaligned), None)
         if entry is not None and entry.score.first is None:
             outcome.notes.append(f"The engine lays its images out in its own way. They agree at {entry.series.point}.")
             continue
         message = "\n".join(
             [f'The engine\'s processor makes something else of input "{name}".', *lines, *_differences(evidence)]
         )
-        outcome.findings.append(
-            Finding(
-                code=Code.PIXELS,
-                at_fault="engine",
-                stage=Stage.PROCESSOR,
-                input=name,
-                message=message,
-                quotes_input=True,
-            )
-        )
+        outcome.findings.append(_finding(code=Code.PIXELS, input=name, message=message))
 
 
 def _media_problem(series: Series, dtype: str) -> str:

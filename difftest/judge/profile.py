@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, TypeVar
 
-from difftest.judge import activations, paths, routing, rule
+from difftest.judge import activations, paths, processor, routing, rule
 from difftest.judge.evidence import Evidence
 from difftest.judge.series import Scored
 from difftest.trace.plan import PlannedInput
@@ -53,8 +53,7 @@ def _judged(evidence: Evidence) -> list[_Tensor]:
     blind = activations.blind_sides(evidence)
     ties: dict[tuple[str, str], set[int]] = {}
     for routed in evidence.replay.routings:
-        point = evidence.plan.point_of(routed.point)
-        for name in {routed.point, (point and point.block) or routed.point}:
+        for name in {routed.point, evidence.block_of(routed.point)}:
             ties.setdefault((routed.input, name), set()).update(routing.ties(routed, dtype).excused)
     items = activations.scored(evidence)
     items += [Scored(s, rule.score(s, dtype)) for s in evidence.replay.series if s.side == "logits"]
@@ -137,8 +136,7 @@ def _tokens(evidence: Evidence) -> list[dict[str, Any]]:
     text = {int(token): piece for token, piece in evidence.plan.token_text.items()}
     stretches = []
     for planned, ids in sorted(pairs, key=lambda pair: pair[0].ids == pair[1])[:MAX_INPUTS]:
-        both = zip(ids, planned.ids, strict=False)
-        at = next((at for at, (theirs, ours) in enumerate(both) if theirs != ours), min(len(ids), len(planned.ids)))
+        at = processor.first_difference(ids, planned.ids)
         start = 0 if ids == planned.ids else max(0, at - MAX_TOKENS // 4)
         ours, theirs = planned.ids[start : start + MAX_TOKENS], ids[start : start + MAX_TOKENS]
         stretches.append(
@@ -152,8 +150,7 @@ def _tokens(evidence: Evidence) -> list[dict[str, Any]]:
 def _engine_ids(evidence: Evidence, planned: PlannedInput) -> list[int] | None:
     if not planned.media:
         return evidence.processed.ids.get(planned.name)
-    fed = evidence.replay.fed.get(planned.name, [])
-    fed = [planned.ids[at] if token == -1 and at < len(planned.ids) else token for at, token in enumerate(fed)]
+    fed = processor.fed_ids(evidence, planned)
     if fed[: len(planned.ids)] == planned.ids:
         return planned.ids
     return None if fed == planned.ids[: len(fed)] else fed[: len(fed) - len(planned.decode_ids or ())]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 from difftest.findings import IDLE_EXPERTS, Code, Finding, Gap, Stage
@@ -40,7 +39,7 @@ def ties(routing: Routing, dtype: str) -> Ties:
 def judge(evidence: Evidence) -> Outcome:
     outcome, excused, tokens = Outcome(), 0, 0
     idle: dict[str, set[int]] = {}
-    flips: dict[str, list[tuple[Moment, Finding]]] = defaultdict(list)
+    flips: dict[str, list[tuple[Moment, Finding]]] = {}
     outputs = {(s.input, s.point): s for s in evidence.replay.series if s.side == "out"}
     for routing in evidence.replay.routings:
         output = outputs.get((routing.input, routing.point))
@@ -75,7 +74,7 @@ def judge(evidence: Evidence) -> Outcome:
                 quotes_input=True,
             )
             when = evidence.moment(routing.input, routing.steps[row], output.order, position, cache=True)
-            flips[routing.point].append((when, finding))
+            flips.setdefault(routing.point, []).append((when, finding))
     outcome.timed = [min(found, key=lambda item: item[0]) for found in flips.values()]
     for point, experts in idle.items():
         if experts:

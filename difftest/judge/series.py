@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from difftest.findings import Code, Finding, Stage
@@ -13,7 +13,8 @@ from difftest.judge.rule import Score
 from difftest.trace import keys
 from difftest.trace.replay import Series
 
-_CACHE_SIDES = ("key", "value", "latent", "conv", "state")
+CACHES = {"key": "keys", "value": "values", "latent": "latent rows", "conv": "conv state", "state": "recurrent state"}
+"""Each `Series.side` that is a cache, with its name in messages."""
 
 
 @dataclass(frozen=True)
@@ -26,24 +27,17 @@ Describe = Callable[[Scored, str], dict[str, Any]]
 """Given the words for where and by how much: the finding's code, location and message."""
 
 
-def is_cache(series: Series) -> bool:
-    return series.side in _CACHE_SIDES
-
-
-def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], describe: Describe) -> Outcome:
+def outcome_of(evidence: Evidence, stage: Stage, scored: list[Scored], describe: Describe) -> Outcome:
     """One finding for each tensor that diverges, from the input that shows it first."""
-    outcome, earliest = Outcome(), dict[str, tuple[Moment, Scored]]()
+    outcome, earliest = Outcome(compared=len(scored)), dict[str, tuple[Moment, Scored]]()
     by_key: dict[str, list[Scored]] = {}
-    clean = []
     for item in scored:
-        outcome.compared += 1
         series, row = item.series, item.score.first
         by_key.setdefault(series.key, []).append(item)
         if row is None:
-            clean.append(item)
             continue
         when = evidence.moment(
-            series.input, series.steps[row], series.order, series.positions[row], cache=is_cache(series)
+            series.input, series.steps[row], series.order, series.positions[row], cache=series.side in CACHES
         )
         if series.key not in earliest or when < earliest[series.key][0]:
             earliest[series.key] = when, item
@@ -62,7 +56,7 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], descr
             fields["message"] += f"\n{shown}"
         fields["code"] = fields["code"] if item.score.finite else Code.NOT_FINITE
         outcome.timed.append((when, Finding(stage=stage, at_fault="engine", phase=phase, input=series.input, **fields)))
-    if clean:
+    if clean := [item for item in scored if item.score.first is None]:
         worst = max(clean, key=lambda item: item.score.share)
         outcome.measures["clean_margin"] = {
             "rms": round(max(item.score.rms for item in clean), 3),
@@ -70,6 +64,14 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: Iterable[Scored], descr
             "worst": " ".join(keys.split(worst.series.key)),
         }
     return outcome
+
+
+def with_effect(cause: Finding, effect: Finding) -> Finding:
+    """Return `cause` with the input, phase and position of `effect`, and a line of message that gives them."""
+    at = "" if effect.position is None else f", position {effect.position}"
+    message = f'{cause.message}\nIt shows at {effect.location}: input "{effect.input}", {effect.phase}{at}.'
+    cause = replace(cause, phase=effect.phase, input=effect.input, position=effect.position)
+    return replace(cause, message=message, quotes_input=True)
 
 
 def _by_path(evidence: Evidence, items: list[Scored]) -> str:
@@ -81,18 +83,13 @@ def _by_path(evidence: Evidence, items: list[Scored]) -> str:
     return paths.in_words(showing, seen) if showing else ""
 
 
-def _rewritten(series: Series, score: Score) -> bool:
-    """A cache row that was right when it was written, and changed in a later step."""
-    assert score.first is not None
-    return series.positions[score.first] in series.positions[: score.first]
-
-
 def _extent(item: Scored, unit: str) -> str:
     series, row = item.series, item.score.first
     assert row is not None
     first = series.positions[row]
     text = f"from {unit} {first} it is {item.score.size}"
-    if _rewritten(series, item.score):
+    # A cache row appears a second time if a later step changed it.
+    if first in series.positions[:row]:
         text = f"{unit} {first} was written correctly and changed later; it is {item.score.size}"
     elif row:
         start, end = series.positions[0], series.positions[row - 1]

@@ -10,6 +10,7 @@ from dataclasses import replace
 from difftest.findings import Code, Finding, Gap, Stage
 from difftest.judge import loaders
 from difftest.judge.evidence import Evidence, Outcome
+from difftest.judge.series import with_effect
 from difftest.judge.weight_faults import Fault, reference_name
 from difftest.trace.capture import Arrival
 from difftest.trace.plan import Plan, within
@@ -59,13 +60,10 @@ def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Fi
     for first, *others in unproven.values():
         more = f"\nThe same holds for {len(others)} more." if others else ""
         outcome.findings.append(replace(_finding(plan, first, [], more), severity="warning", at_fault="unknown"))
-    moments = {
+    order = {
         (finding.input, finding.layer, finding.position): index for index, finding in reversed([*enumerate(observed)])
     }
-    outcome.findings.sort(
-        key=lambda finding: moments.get((finding.input, finding.layer, finding.position), len(observed))
-    )
-    outcome.findings.sort(key=lambda finding: finding.code not in FATAL)
+    outcome.findings.sort(key=lambda f: (f.code not in FATAL, order.get((f.input, f.layer, f.position), len(observed))))
     return outcome, [effect for members in groups.values() for _, effects in members for effect in effects]
 
 
@@ -136,12 +134,7 @@ def _finding(plan: Plan, fault: Fault, effects: list[Finding], more: str) -> Fin
         layer=point.layer if point else None,
         message=fault.problem.replace("{it}", fault.subject) + more,
     )
-    for effect in effects[:1]:
-        at = "" if effect.position is None else f", position {effect.position}"
-        shown = f'\nIt shows at {effect.location}: input "{effect.input}", {effect.phase}{at}.'
-        finding = replace(finding, phase=effect.phase, input=effect.input, position=effect.position)
-        finding = replace(finding, message=finding.message + shown, quotes_input=True)
-    return finding
+    return with_effect(finding, effects[0]) if effects else finding
 
 
 def _natural(name: str) -> list[str]:

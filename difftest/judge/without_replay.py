@@ -33,7 +33,7 @@ def judge_blocks(evidence: Evidence) -> Outcome:
 
 
 def judge_logits(evidence: Evidence) -> Outcome:
-    logits = (Scored(series, _score(evidence, series)) for series in evidence.replay.series if series.side == "logits")
+    logits = [Scored(series, _score(evidence, series)) for series in evidence.replay.series if series.side == "logits"]
     return outcome_of(evidence, Stage.LOGITS, logits, partial(_describe, evidence.plan.peer))
 
 

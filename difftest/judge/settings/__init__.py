@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from difftest.findings import Finding, Gap, Stage
 from difftest.judge.evidence import Evidence, Outcome
+from difftest.judge.series import with_effect
 from difftest.judge.settings import wording
 from difftest.judge.settings.differences import Pair, compare, onset
 from difftest.judge.settings.guard import Guard, Weighed, doubt
@@ -109,7 +111,7 @@ def _finding(evidence: Evidence, items: list[Weighed], effects: list[Finding], m
     shown = min(effects, key=lambda effect: effect.stage is Stage.CACHE, default=None)
     built_by = evidence.built_by(pair.point)
     headline = wording.headline(pair, [item.pair.holder for item in items], source)
-    return Finding(
+    finding = Finding(
         code=pair.setting.value,
         severity="warning" if source.ignored and not effects else "error",
         at_fault="reference" if source.ignored else "engine",
@@ -118,20 +120,13 @@ def _finding(evidence: Evidence, items: list[Weighed], effects: list[Finding], m
         layer=point.layer if point else None,
         file="config.json" if source.key else None,
         key=source.key,
-        phase=shown.phase if shown else None,
-        input=shown.input if shown else None,
-        position=shown.position if shown else None,
-        message="\n".join([headline, *more, _consequence(items[0], shown)])
-        + (f"\nBuilt by {built_by}" if built_by else ""),
-        built_by=built_by,
-        quotes_input=shown is not None,
+        message="\n".join([headline, *more] if shown else [headline, *more, _why_unseen(items[0])]),
     )
+    finding = with_effect(finding, shown) if shown else finding
+    return replace(finding, message=finding.message + (f"\nBuilt by {built_by}" if built_by else ""), built_by=built_by)
 
 
-def _consequence(item: Weighed, shown: Finding | None) -> str:
-    if shown is not None:
-        at = "" if shown.position is None else f", position {shown.position}"
-        return f'It shows at {shown.location}: input "{shown.input}", {shown.phase}{at}.'
+def _why_unseen(item: Weighed) -> str:
     if item.pair.setting is Setting.WINDOW and item.length <= onset(item.pair):
         return f"No input showed it: that takes one of more than {onset(item.pair)} tokens."
     return "No input showed it above rounding." if item.agreed else "Its effect could not be seen on its own."

@@ -45,6 +45,7 @@ class Weighed:
 class Guard:
     def __init__(self, evidence: Evidence, reference: Settings, observed: list[Finding]) -> None:
         self._plan, self._magnitudes, self._observed = evidence.plan, reference.magnitudes, observed
+        self._block_of = evidence.block_of
         blind = activations.blind_sides(evidence)
         self._outputs: dict[str, list[Scored]] = defaultdict(list)
         for item in activations.scored(evidence):
@@ -56,8 +57,7 @@ class Guard:
                 self._outputs[self._plan.head].append(Scored(series, rule.score(series, self._plan.dtype)))
 
     def weigh(self, pair: Pair) -> Weighed:
-        point = self._plan.point_of(pair.point)
-        seen_at = pair.point if pair.point in self._outputs else (point and point.block) or pair.point
+        seen_at = pair.point if pair.point in self._outputs else self._block_of(pair.point)
         outputs = self._outputs.get(seen_at, [])
         length = max((max(item.series.positions, default=-1) + 1 for item in outputs), default=0)
         left_out = pair.point in self._plan.left_out
