@@ -1,4 +1,4 @@
-"""What a run concludes: findings, gaps in coverage and verdicts. ``report.json`` is these, as JSON."""
+"""The results of a run: findings, gaps in coverage and verdicts. ``report.json`` stores these records."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from difftest.errors import ExitCode
 
 
 class Stage(StrEnum):
+    """The stages of the comparison, in the order in which they are reported."""
+
     CHECKPOINT = "checkpoint"
     PROCESSOR = "processor"
     LOAD = "load"
@@ -22,6 +24,8 @@ class Stage(StrEnum):
 
 
 class Verdict(StrEnum):
+    """The outcome of one engine on one case and dtype."""
+
     MATCH = "match"
     EXPECTED = "expected"
     SKIPPED = "skipped"
@@ -31,9 +35,9 @@ class Verdict(StrEnum):
 
 
 class Code(StrEnum):
-    """Reports and baselines store these values. The settings stage uses those of `trace.settings.Setting`.
+    """The kinds of finding. Reports and baselines store these values.
 
-    docs/finding-codes.md explains each one.
+    The settings stage uses the values of `trace.settings.Setting` instead. docs/finding-codes.md explains each one.
     """
 
     # Checkpoint: files
@@ -151,8 +155,10 @@ Phase = Literal["prefill", "decode"]
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """One problem that a stage found, and its location."""
+
     code: str
-    """A `Code`. It is typed as text, so that a report with a code from a later release still loads."""
+    """A `Code` or a `Setting`. It is typed as `str`, so that a report with a code from a later release still loads."""
     severity: Severity = "error"
     at_fault: Party = "unknown"
     stage: Stage
@@ -161,16 +167,16 @@ class Finding:
     layer: int | None = None
     file: str | None = None
     key: str | None = None
-    """With ``file``, the place in the checkpoint's files: ``config.json``, ``text_config.head_dim``."""
+    """The key within `file`, such as ``text_config.head_dim`` in ``config.json``."""
     phase: Phase | None = None
     input: str | None = None
     position: int | None = None
     message: str
-    """Whole sentences, one fact a line: what is wrong, the evidence, the fix."""
+    """Complete sentences, one fact per line: what is wrong, the evidence, the fix."""
     consequence: bool = False
-    """An earlier finding accounts for this one."""
+    """Whether an earlier finding explains this one."""
     exception_type: str | None = None
-    """For a crash: the name of the exception's class."""
+    """The name of the exception's class, for a crash."""
     built_by: str | None = None
     """The class, file and line of the engine's module."""
     quotes_input: bool = False
@@ -185,19 +191,21 @@ class Gap:
     location: str | None = None
     reason: str
     code: str | None = None
-    """Set only for the kinds of gap that other code treats specially."""
+    """The kind of gap. It is set only for kinds that other code treats specially."""
 
 
 @dataclass(kw_only=True)
 class EngineResult:
+    """The result of one setup on one case and dtype."""
+
     name: str
-    """The name that the case gives this set-up."""
+    """The name that the case gives this setup."""
     engine: str
     version: str | None = None
     device: str | None = None
     attention_backend: str | None = None
     implementation: str | None = None
-    """``native``, or ``transformers`` where the engine ran transformers' own modules."""
+    """``native``, or ``transformers`` if the engine ran transformers' modules."""
     model_class: str | None = None
     model_file: str | None = None
     substitutes: list[str] = field(default_factory=list)
@@ -205,9 +213,9 @@ class EngineResult:
     reason: str | None = None
     """Why the verdict is ``error``, ``skipped`` or ``expected``, or why an ``expect`` was not met."""
     findings: list[Finding] = field(default_factory=list)
-    """In causal order."""
+    """The findings, in causal order."""
     coverage: dict[str, int] = field(default_factory=dict)
-    """How many things each stage compared."""
+    """The number of comparisons that each stage made."""
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Facts that are neither a fault nor a gap, such as routing flips that were excused."""
@@ -216,9 +224,9 @@ class EngineResult:
     log: str | None = None
     seconds: float | None = None
     reused: str | None = None
-    """When its trace was captured, if an earlier run did that."""
+    """The time of the capture, if the trace was reused from an earlier run."""
     unfinished: bool = False
-    """The run ended before this engine was tested."""
+    """Whether the run ended before this engine was tested."""
 
     @property
     def first_divergence(self) -> Finding | None:
@@ -227,14 +235,14 @@ class EngineResult:
 
 @dataclass(kw_only=True)
 class CaseResult:
-    """One case in one dtype."""
+    """The results of one case in one dtype."""
 
     id: str
     name: str
     model: str
     dtype: str | None
     reference: str | None = None
-    """What the engines were held against, such as ``transformers 5.25.1``; None if nothing could serve."""
+    """What the engines were compared with, such as ``transformers 5.25.1``. None if there was no reference."""
     revision: str | None = None
     """The hub commit that the model resolved to."""
     tolerance: dict[str, float] | None = None
@@ -243,7 +251,10 @@ class CaseResult:
 
 
 def exit_code(results: Iterable[CaseResult]) -> ExitCode:
-    """A divergence outranks "could not test", and a run that compared nothing is never a pass."""
+    """Return a run's exit code.
+
+    A divergence takes precedence over "could not test", and a run that compared nothing never passes.
+    """
     cases = list(results)
     verdicts = {engine.verdict for case in cases for engine in case.engines}
     if verdicts & {Verdict.DIVERGED, Verdict.CRASHED}:

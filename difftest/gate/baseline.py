@@ -1,4 +1,4 @@
-"""The baseline file: JSON, sorted and laid out so that a pull request shows one fact a line."""
+"""The baseline file: sorted JSON with one fact per line, so that its diffs are easy to review."""
 
 import json
 import os
@@ -23,7 +23,7 @@ class _Record(BaseModel):
 
 
 class Cause(_Record):
-    """A finding of severity `error` that no other accounts for, or a crash."""
+    """A crash, or a finding of severity `error` that is not a consequence of another."""
 
     stage: Stage
     location: str | None = None
@@ -41,7 +41,7 @@ class Cause(_Record):
 
 
 class Entry(_Record):
-    """One engine on one case and dtype."""
+    """The baseline's record of one engine on one case and dtype."""
 
     verdict: Verdict
     version: str | None = None
@@ -56,7 +56,7 @@ class Entry(_Record):
     paths: list[str] = []
     """The serving paths that the engine took."""
     margin: dict[str, float] = {}
-    """For each stage, how close the worst tensor that agrees came to its limit, as a share of it."""
+    """For each stage, the error of the worst tensor that agrees, as a share of its limit."""
 
     @property
     def ran(self) -> bool:
@@ -69,11 +69,14 @@ class _File(_Record):
 
 
 Baseline = dict[tuple[str, str], Entry]
-"""By the case's id and the set-up's name."""
+"""The entries, by case id and setup name."""
 
 
 def read_baseline(path: Path, *, may_be_new: bool = False) -> Baseline:
-    """Also read before an update, so that a slip in the name never overwrites some other file."""
+    """Read and validate a baseline. With `may_be_new`, a missing or empty file gives an empty baseline.
+
+    An update calls this too, so that a mistyped path never overwrites some other file.
+    """
     text = read_text(path, _MAX_MIB) if os.path.lexists(path) else ""
     if not text.strip():
         if may_be_new:
@@ -98,7 +101,10 @@ def read_baseline(path: Path, *, may_be_new: bool = False) -> Baseline:
 
 
 def can_be_recorded(baseline: Baseline) -> bool:
-    """What could not be tested would be a hole that no later run is held to."""
+    """Return whether something ran and nothing has the verdict `error`.
+
+    An entry that could not be tested would leave later runs with nothing to be compared with.
+    """
     entries = baseline.values()
     return any(entry.ran for entry in entries) and all(entry.verdict is not Verdict.ERROR for entry in entries)
 
@@ -109,16 +115,16 @@ def write_baseline(path: Path, baseline: Baseline) -> None:
         cases.setdefault(case, {})[name] = entry.model_dump(mode="json", exclude_defaults=True)
     try:
         with atomically(path.resolve()) as partial:
-            partial.write_text(_laid_out({"format": FORMAT, "cases": cases}) + "\n", encoding="ascii")
+            partial.write_text(_format_json({"format": FORMAT, "cases": cases}) + "\n", encoding="ascii")
     except OSError as error:
         raise CouldNotTest(f"{path}: cannot be written: {error.strerror}.") from None
 
 
-def _laid_out(value: Any, depth: int = 0) -> str:
+def _format_json(value: Any, depth: int = 0) -> str:
     if isinstance(value, list) and len(json.dumps(value)) > _SHORT:
         brackets, items = "[]", [json.dumps(item) for item in value]
     elif isinstance(value, dict) and depth < _ENTRY_FIELD_DEPTH:
-        brackets, items = "{}", [f"{json.dumps(key)}: {_laid_out(item, depth + 1)}" for key, item in value.items()]
+        brackets, items = "{}", [f"{json.dumps(key)}: {_format_json(item, depth + 1)}" for key, item in value.items()]
     else:
         return json.dumps(value, sort_keys=True)
     lines = ",\n".join("  " * (depth + 1) + item for item in items)

@@ -1,4 +1,4 @@
-"""What changed since the baseline, and how much each change counts. docs/gate.md has the table."""
+"""List the changes since the baseline, each with its level. docs/gate.md has the table."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,16 +13,19 @@ _Remark = tuple[Level, str, str]
 
 SCHEDULED = (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)
 SCHEDULING_SLACK = 0.1
-"""The counts of these stages move a little with how requests were batched. `inputs`, `tokens` and `tensors` do not."""
+"""The share by which the counts of the `SCHEDULED` stages may fall, since they vary with batching.
+
+The counts of `inputs`, `tokens` and `tensors` do not vary.
+"""
 GROWTH, LEAST_MARGIN = 2.0, 0.2
 """Error has grown if it is this many times the baseline's, and at least this share of its limit."""
 _LISTED = 3
-_REUSED = "Judged from a stored trace, and not run afresh. For a release, run with --no-cache or --difftest-no-cache."
+_REUSED = "Judged from a stored trace, and not run again. For a release, run with --no-cache or --difftest-no-cache."
 _ORDER: tuple[Level, ...] = ("failure", "error", "warning", "note")
 
 
 def compare(baseline: Baseline, results: Sequence[CaseResult]) -> list[Change]:
-    """The gravest first."""
+    """Return the changes from `baseline` to `results`, most severe first."""
     entries = entries_of(results)
     reasons = {(case.id, engine.name): engine.reason for case in results for engine in case.engines}
     changes = [
@@ -40,7 +43,7 @@ def compare(baseline: Baseline, results: Sequence[CaseResult]) -> list[Change]:
 
 
 def accepted(changes: Iterable[Change]) -> list[Change]:
-    """Once recorded, what would have failed is only worth a reviewer's look."""
+    """Downgrade failures to warnings, for changes that have just been recorded in the baseline."""
     return [replace(change, level="warning") if change.level == "failure" else change for change in changes]
 
 
@@ -54,6 +57,7 @@ def exit_code(changes: Iterable[Change], results: Iterable[CaseResult], *, empty
 
 
 def _remarks(old: Entry | None, new: Entry | None, reason: str | None) -> Iterator[_Remark]:
+    """Yield (level, code, message) for each change in one entry. None means that the entry is absent on that side."""
     why = f" {reason.strip().splitlines()[0]}" if reason and reason.strip() else ""
     ran_before = old is not None and old.ran
     if new is None:
@@ -66,13 +70,13 @@ def _remarks(old: Entry | None, new: Entry | None, reason: str | None) -> Iterat
     elif old is not None and old.ran:
         yield from _divergences(old, new)
         yield from _circumstances(old, new)
-        # A crash loses coverage as a matter of course, and has been reported.
+        # A crash always loses coverage, and is already reported.
         if _crashed(old) or not _crashed(new):
             yield from _coverage(old, new)
         yield from _growth(old, new)
     elif old is None or new.ran:
         yield "note", "new-case", f"New, with the verdict {new.verdict}."
-        # With no baseline to go by, `expect` is the case's own record of what is known.
+        # Without a baseline entry, the case's `expect` says which divergences are known.
         if new.verdict in (Verdict.DIVERGED, Verdict.CRASHED):
             yield from _divergences(Entry(verdict=Verdict.MATCH), new)
 
@@ -99,7 +103,7 @@ def _divergences(old: Entry, new: Entry) -> Iterator[_Remark]:
             Code.EXPECT_NOT_MET,
             'A divergence that the case lists under "expect" is gone. Remove the entry.',
         )
-    # What a new crash or a narrower run no longer reaches has not been fixed.
+    # A cause is not fixed if a new crash or lost coverage merely hides it.
     gone = [cause for identity, cause in known.items() if identity not in found]
     if gone and not crashes and not any(_coverage(old, new)):
         yield "note", "fixed", f"Fixed: {_listed(gone)}."
@@ -113,7 +117,7 @@ def _coverage(old: Entry, new: Entry) -> Iterator[_Remark]:
     ]
     if lost:
         yield "failure", "lost-coverage", f"Less was compared: {', '.join(lost)}."
-    # A run that crashed never got to its gaps.
+    # A run that crashed has an incomplete list of gaps.
     if not _crashed(old) and (gaps := [gap for gap in new.gaps if gap not in old.gaps]):
         yield "failure", "lost-coverage", f"No longer compared: {_listed(gaps)}."
     if new.tolerance and (not old.tolerance or _looser(old.tolerance, new.tolerance)):
@@ -162,7 +166,7 @@ def _crashed(entry: Entry) -> bool:
 
 
 def _depth(cause: Cause) -> tuple[int, bool, int]:
-    """The stages that compare values are ordered by time and not among themselves."""
+    """Return a sort key for how early a cause is. The stages that compare values rank equally, and sort by time."""
     stages = list(Stage)
     stage = min(stages.index(cause.stage), stages.index(Stage.ACTIVATIONS))
     return stage, cause.phase == "decode", 1 << 30 if cause.stage is Stage.LOGITS else cause.layer or 0

@@ -11,7 +11,10 @@ from difftest.report.writer import ReportWriter
 
 
 def decide(path: Path, known: Baseline, run: ReportWriter, failure: ExitCode | None, *, update: bool) -> GateOutcome:
-    """`failure` is the exit code for what went wrong outside the results, if anything did."""
+    """Compare the run with the baseline `known`, and with `update`, write the run to `path` as the new baseline.
+
+    `failure` is the exit code of a problem outside the results, if there was one.
+    """
     changes = compare(known, run.results)
     if not update:
         code = failure or exit_code(changes, run.results, empty_shard=run.empty_shard)

@@ -1,4 +1,4 @@
-"""From results to what a baseline keeps of them: only what two runs of the same thing agree on."""
+"""Convert results to baseline entries, keeping only what is stable between identical runs."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -40,7 +40,7 @@ def _entry(case: CaseResult, engine: EngineResult) -> Entry:
 
 
 def _cause(finding: Finding) -> Cause:
-    # One exception in place of another is a new crash. Its message may hold addresses and paths.
+    # A different exception type is a new crash. The message is not kept, since it may hold addresses and paths.
     raised = finding.code == Code.EXCEPTION and finding.exception_type
     in_files = ": ".join(filter(None, (finding.file, finding.key)))
     on_input = None if finding.code in CRASH_CODES else finding.input and f"input {finding.input}"
@@ -61,6 +61,7 @@ def _margin(engine: EngineResult, stage: Stage) -> float | None:
 
 
 def _measure(engine: EngineResult, group: str, name: str, kind: type) -> Any:
+    """Return ``measures[group][name]``, or an empty `kind` if the value is absent or has another type."""
     measures = engine.measures.get(group)
     found = measures.get(name) if isinstance(measures, Mapping) else None
     return found if isinstance(found, kind) else kind()

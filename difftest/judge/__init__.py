@@ -1,4 +1,4 @@
-"""Reach findings from a plan, a capture and its replay. The judge knows no engine and loads no model."""
+"""Derive findings from a plan, a capture and its replay. The judge is engine-independent and loads no model."""
 
 from difftest.judge.evidence import Evidence
 from difftest.judge.verdict import conclude

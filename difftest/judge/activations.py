@@ -1,4 +1,4 @@
-"""Given the same input, does each module give the same output?"""
+"""The activations stage: check that each module gives the reference's output for the same input."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _OUTPUTS = {
 
 @contextmanager
 def scored_once(evidence: Evidence) -> Iterator[None]:
-    """For as long as the evidence does not change. Several stages ask for the scores."""
+    """Cache the result of `scored`, which several stages ask for. The evidence must not change inside the block."""
     vars(evidence)["_scored"] = cache(partial(_score_all, evidence))
     try:
         yield
@@ -33,7 +33,7 @@ def scored_once(evidence: Evidence) -> Iterator[None]:
 
 
 def scored(evidence: Evidence) -> list[Scored]:
-    """Every side of every point, in the order of execution for each input."""
+    """Return the score of every point's input and output, in execution order for each input."""
     return [*vars(evidence)["_scored"]()] if "_scored" in vars(evidence) else _score_all(evidence)
 
 
@@ -41,7 +41,7 @@ def _score_all(evidence: Evidence) -> list[Scored]:
     dtype = evidence.plan.dtype
     ties = {(r.input, r.point): routing.ties(r, dtype) for r in evidence.replay.routings}
     shown = {(s.input, s.point) for s in evidence.replay.series if s.side == "out" and s.key not in evidence.misaligned}
-    silent_mixtures = {
+    uncaptured_moe = {
         (name, evidence.block_of(point)): found for (name, point), found in ties.items() if (name, point) not in shown
     }
     pixels = pixel_inputs(evidence)
@@ -49,29 +49,31 @@ def _score_all(evidence: Evidence) -> list[Scored]:
     for series in evidence.replay.series:
         if series.side in ("in", "out"):
             found = ties.get((series.input, series.point)) if series.side == "out" else None
-            # A mixture whose output the engine does not show passes its near ties on to the rest of its block.
-            found = found or silent_mixtures.get((series.input, evidence.block_of(series.point)))
-            # A processor may hand over its pixels in float16, whatever the model's dtype.
-            held = rule.coarser(dtype, "float16") if any(series is first for first in pixels) else dtype
+            # If an MoE layer's output was not captured, its near ties affect the rest of its block.
+            found = found or uncaptured_moe.get((series.input, evidence.block_of(series.point)))
+            # A processor may return pixels in float16, whatever the model's dtype.
+            limit_dtype = rule.coarser(dtype, "float16") if any(series is first for first in pixels) else dtype
             excused, quiet = (found.excused, found.quiet) if found else ((), ())
-            results.append(Scored(series, rule.score(series, held, excused=excused, quiet=quiet)))
+            results.append(Scored(series, rule.score(series, limit_dtype, excused=excused, quiet=quiet)))
     return results
 
 
 def in_tower(evidence: Evidence, series: Series) -> bool:
+    """Return whether `series` belongs to a point of the vision tower."""
     point = evidence.plan.point_of(series.point)
     return point is not None and point.tower and point.name == series.point
 
 
 def pixel_inputs(evidence: Evidence) -> list[Series]:
-    """For each input with images: what the tower's first module is given."""
+    """Return the input of the vision tower's first module, for each input that has images."""
     return [s for s in evidence.replay.series if s.side == "in" and s.order == 0 and in_tower(evidence, s)]
 
 
 def blind_sides(evidence: Evidence) -> dict[str, str]:
-    """``point|side`` -> why it cannot be held to rounding.
+    """Map each ``point|side`` that cannot be compared within rounding to the reason why.
 
-    The engine's value is not put in after a part that was left out, so its error reaches the rest of its block.
+    The replay does not insert the engine's value after a part that was left out of the capture. Such a part's error
+    therefore reaches the rest of its block, which is then listed too.
     """
     parts = {point: reason for aligned in evidence.aligned for point, reason in aligned.blind.items()}
     sides = {keys.join(point, "out"): reason for point, reason in parts.items()}
@@ -102,6 +104,7 @@ def judge(evidence: Evidence) -> Outcome:
 
 
 def _describe(evidence: Evidence, series: Series, before: Series | None, extent: str) -> dict[str, Any]:
+    """Return the fields of the finding for a diverging series. `before` is the previous series of the same input."""
     point = evidence.plan.point_of(series.point)
     assert point is not None
     if series.side == "out":

@@ -1,8 +1,8 @@
-"""Tell a point that means something else in the engine from a point that is wrong.
+"""Distinguish a point that has a different meaning in the engine from a point that is wrong.
 
-A wrong value is what the engine really went on with, so once it is put into the reference, the next points agree.
-A value that only means something else, such as a branch taken before its multiplier, spoils them instead, and they
-agree again once it is left out.
+A wrong value is the one that the engine really passed on, so once the replay inserts it into the reference, the
+following points agree. A value that only has a different meaning, such as a branch captured before its multiplier,
+corrupts the following points instead. They agree again in a second replay that leaves the value out.
 """
 
 from __future__ import annotations
@@ -17,18 +17,21 @@ from difftest.judge.series import Scored
 from difftest.trace.replay import Replay
 
 _REACH = 3
-"""How many sides later a spoilt one can come. In a parallel block, the MLP's two lie between attention and the sum."""
+"""The most sides between a value and one that it corrupts.
+
+In a parallel block, the MLP's input and output come between the attention output and the sum.
+"""
 _GROSS = 0.02
-"""A difference of meaning is large on most tokens."""
+"""The median error above which a value may have a different meaning. Such a difference is large on most tokens."""
 
 
 def suspects(evidence: Evidence) -> set[str]:
-    """Each ``point|side`` to leave out of a second replay."""
+    """Return each ``point|side`` to leave out of a second replay."""
     return {item.series.key for chain in _chains(evidence) for item in chain[:-1]}
 
 
 def confirmed(evidence: Evidence, without_suspects: Replay) -> set[str]:
-    """Those that the second replay showed to be misaligned, and their likes in the other layers."""
+    """Return the suspects that the second replay showed to be misaligned, and the same suspects in other layers."""
     second = {(i.series.input, i.series.key): i for i in activations.scored(replace(evidence, replay=without_suspects))}
 
     def agrees(item: Scored) -> bool:
@@ -41,11 +44,12 @@ def confirmed(evidence: Evidence, without_suspects: Replay) -> set[str]:
 
 
 def _role(item: Scored) -> str:
+    """Return the series' key with ``*`` in place of the layer number."""
     return re.sub(r"\.\d+(?=[.|])", ".*", item.series.key, count=1)
 
 
 def _chains(evidence: Evidence) -> list[list[Scored]]:
-    """Runs of diverging sides that follow one another closely, each but the last of them grossly."""
+    """Return runs of diverging sides that closely follow one another, where all but the last have a gross error."""
     chains: list[list[Scored]] = []
     last = 0
     for index, item in enumerate(activations.scored(evidence)):

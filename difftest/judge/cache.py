@@ -1,4 +1,4 @@
-"""Same kinds, shapes and contents of K/V, latent, conv and recurrent state, in each layer?"""
+"""The cache stage: compare the kinds, shapes and contents of each layer's K/V, latent, conv and recurrent state."""
 
 from __future__ import annotations
 
@@ -17,34 +17,36 @@ from difftest.trace.capture import CacheShape
 from difftest.trace.plan import LEFT_OUT
 
 _UNRELATED = 0.5
+"""The median error from which a cache is considered unrelated to the reference's."""
 _AT_LOAD = -1
+"""The `Moment.step` of a finding that precedes the first step."""
 
 
 def judge(evidence: Evidence) -> Outcome:
     dtype = evidence.plan.dtype
     # An engine may keep a cache in a narrower dtype than the model's.
     items = [Scored(s, rule.score(s, rule.coarser(dtype, s.dtype))) for s in evidence.replay.series if s.side in CACHES]
-    sound = _right_in_decode(evidence)
-    foreign = _in_unknown_layouts(items, sound)
+    agreeing = _agreeing_in_decode(evidence)
+    unknown_layouts = _in_unknown_layouts(items, agreeing)
     judged = [
         item
         for item in items
-        if item.series.key not in foreign and keys.join(item.series.point, "in") not in evidence.misaligned
+        if item.series.key not in unknown_layouts and keys.join(item.series.point, "in") not in evidence.misaligned
     ]
     outcome = outcome_of(evidence, Stage.CACHE, judged, _describe)
     shapes = [*{str(shape): shape for ready in evidence.ready for shape in ready.caches}.values()]
-    harmless = _harmless(evidence, shapes, sound)
+    harmless = _harmless(evidence, shapes, agreeing)
     for shape in shapes:
         outcome.compared += shape.expected is not None
         if shape.expected is not None and _sizes(shape.expected) != _sizes(shape.allocated):
-            finding = _misshapen(evidence, shape)
-            if shape in harmless:  # padding, or a layout of this device's that difftest does not know
+            finding = _shape_finding(evidence, shape)
+            if shape in harmless:  # padding, or a device-specific layout that difftest does not know
                 finding = replace(
                     finding, severity="warning", message=f"{finding.message}\nDecode agrees all the same."
                 )
             outcome.timed.append((Moment(_AT_LOAD, shape.layer, False, 0, False, 0), finding))
-    outcome.measures["shapes"] = _side_by_side(evidence, shapes)
-    outcome.gaps += _gaps(evidence, items, shapes, foreign)
+    outcome.measures["shapes"] = _shape_table(evidence, shapes)
+    outcome.gaps += _gaps(evidence, items, shapes, unknown_layouts)
     return outcome
 
 
@@ -54,8 +56,8 @@ def _describe(item: Scored, extent: str) -> dict[str, Any]:
     return {"code": Code(f"cache-{series.side}"), "location": series.point, "message": message}
 
 
-def _right_in_decode(evidence: Evidence) -> set[str]:
-    """The points whose every output agreed, in decode too, where they read their cache."""
+def _agreeing_in_decode(evidence: Evidence) -> set[str]:
+    """Return the points whose outputs all agreed and include a decode step, which reads the cache."""
     if evidence.plan.reference is None or evidence.crash is not None:
         return set()
     outputs = [item for item in activations.scored(evidence) if item.series.side == "out"]
@@ -63,12 +65,16 @@ def _right_in_decode(evidence: Evidence) -> set[str]:
     return decoded - {item.series.point for item in outputs if item.score.first is not None}
 
 
-def _harmless(evidence: Evidence, shapes: list[CacheShape], sound: set[str]) -> list[CacheShape]:
-    """Those that decode is right with. A layer that was left out goes by its block, and by its like that stayed."""
+def _harmless(evidence: Evidence, shapes: list[CacheShape], agreeing: set[str]) -> list[CacheShape]:
+    """Return the cache shapes with which decode is correct.
+
+    A layer that was left out of the capture qualifies if its block agrees and a captured layer with the same shapes
+    does too.
+    """
     plan = evidence.plan
-    right = [shape for shape in shapes if plan.cache_point(shape.layer, shape.kind) in sound]
+    right = [shape for shape in shapes if plan.cache_point(shape.layer, shape.kind) in agreeing]
     forms = [(shape.kind, shape.expected, shape.allocated) for shape in right]
-    unseen = {part for block, parts in plan.closed_blocks().items() if block in sound for part in parts}
+    unseen = {part for block, parts in plan.closed_blocks().items() if block in agreeing for part in parts}
     return right + [
         shape
         for shape in shapes
@@ -77,17 +83,18 @@ def _harmless(evidence: Evidence, shapes: list[CacheShape], sound: set[str]) -> 
     ]
 
 
-def _in_unknown_layouts(items: list[Scored], sound: set[str]) -> set[str]:
-    """Caches that are nothing like the reference's, while every decode step that read them was right."""
+def _in_unknown_layouts(items: list[Scored], agreeing: set[str]) -> set[str]:
+    """Return the keys of caches that do not resemble the reference's, although every decode step agreed."""
     alike = {i.series.key for i in items if not i.score.finite or statistics.median(i.series.error) < _UNRELATED}
-    return {item.series.key for item in items if item.series.point in sound} - alike
+    return {item.series.key for item in items if item.series.point in agreeing} - alike
 
 
 def _sizes(shape: list[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _misshapen(evidence: Evidence, shape: CacheShape) -> Finding:
+def _shape_finding(evidence: Evidence, shape: CacheShape) -> Finding:
+    """Return the finding for a cache whose allocated shape is not the one that its layer expects."""
     assert shape.expected is not None
     lines = [
         f"Layer {shape.layer} expects its {CACHES[shape.kind]} as {shape.expected}, "
@@ -100,7 +107,7 @@ def _misshapen(evidence: Evidence, shape: CacheShape) -> Finding:
         pair for pair in zip(shape.expected, shape.allocated, strict=False) if len(set(pair)) > 1
     ):
         for whose, size in zip(("layer's", "pool's"), sizes, strict=True):
-            # A rank holds its share of the heads.
+            # Under tensor parallelism a rank holds only its shard of the heads.
             names = keys_with_value(config, size) or keys_with_value(config, size * len(evidence.ready))
             names = [name for name in names if any(word in name for word in ("head", "state", "conv", "rank"))] or names
             if names:
@@ -118,8 +125,8 @@ def _misshapen(evidence: Evidence, shape: CacheShape) -> Finding:
     )
 
 
-def _side_by_side(evidence: Evidence, shapes: list[CacheShape]) -> list[dict[str, Any]]:
-    """Layers with the same shapes are listed together."""
+def _shape_table(evidence: Evidence, shapes: list[CacheShape]) -> list[dict[str, Any]]:
+    """Return the report's table of cache shapes. Layers with the same shapes share a row."""
     rows: dict[str, dict[str, Any]] = {}
     for shape in shapes:
         held = evidence.plan.cache_shapes.get(str(shape.layer), {})
@@ -131,11 +138,13 @@ def _side_by_side(evidence: Evidence, shapes: list[CacheShape]) -> list[dict[str
     return [*rows.values()]
 
 
-def _gaps(evidence: Evidence, items: list[Scored], shapes: list[CacheShape], foreign: set[str]) -> Iterator[Gap]:
+def _gaps(
+    evidence: Evidence, items: list[Scored], shapes: list[CacheShape], unknown_layouts: set[str]
+) -> Iterator[Gap]:
     def gap(point: str | None, reason: str) -> Gap:
         return Gap(stage=Stage.CACHE, location=point, reason=reason)
 
-    for key in sorted(foreign):
+    for key in sorted(unknown_layouts):
         point, kind = keys.split(key)
         yield gap(point, f"The engine keeps its {CACHES[kind]} in a form that difftest does not know. Decode agrees.")
     mismatches = [mismatch for mismatch in evidence.replay.mismatches if mismatch.side in CACHES]

@@ -1,4 +1,4 @@
-"""How close the engine comes to the reference running alone, beside what rounding alone gives."""
+"""End-to-end figures: how far the engine is from the reference running alone, and how far rounding alone gets."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from difftest.trace.replay import Agreement, Closeness
 
 
 def figures(evidence: Evidence) -> dict[str, Any]:
+    """Return the figures for the engine and for the rounding baseline, as stored in ``measures``."""
     agreements = evidence.replay.agreements
     drift = [error for agreement in agreements for error in agreement.drift.values()]
     return {
@@ -22,7 +23,7 @@ def figures(evidence: Evidence) -> dict[str, Any]:
 
 
 def in_decode(evidence: Evidence) -> tuple[float, float] | None:
-    """Mean KL and top-1 agreement over the decode steps, if there are any."""
+    """Return the mean KL and top-1 agreement over the decode steps, or None if there are none."""
     rows = [
         (kl, same_top)
         for a in evidence.replay.agreements
@@ -33,6 +34,8 @@ def in_decode(evidence: Evidence) -> tuple[float, float] | None:
 
 
 def in_words(measured: dict[str, Any]) -> str:
+    """Format the result of `figures` as a note."""
+
     def words(side: dict[str, Any]) -> str:
         text = f"KL {side['kl']:.2g}; top-1 {side['top1']:.1%}"
         if gap := side["log_probability_gap"]:
@@ -62,7 +65,10 @@ def _figures(evidence: Evidence, side: Callable[[Agreement], Closeness]) -> dict
 
 
 def _chosen_gaps(evidence: Evidence, side: Callable[[Agreement], Closeness]) -> list[float]:
-    """For the tokens forced through decode in the case's own inputs; with none, for their prompts' tokens."""
+    """Return the log-probability gaps of the tokens forced through decode, or of the prompts if there are none.
+
+    Inputs that difftest derived from the case's inputs are excluded.
+    """
     own = [(a, planned) for a in evidence.replay.agreements if not (planned := evidence.input(a.input)).derived]
     decodes = any(planned.decode_ids for _, planned in own)
     return [

@@ -1,4 +1,4 @@
-"""What only the results of several engines on one case can show."""
+"""Notes that come from comparing several engines' results on one case."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from difftest.findings import CRASH_CODES, EngineResult, Stage, Verdict
 
 
 def add_notes(engines: list[EngineResult]) -> None:
-    _say_who_agrees(engines)
-    _say_who_got_further(engines)
+    _note_agreement(engines)
+    _note_progress(engines)
 
 
-def _say_who_agrees(engines: list[EngineResult]) -> None:
-    """Two engines written apart that part from the reference in the same place, and alike, may be the right ones."""
+def _note_agreement(engines: list[EngineResult]) -> None:
+    """Add a note if different engines diverge at the same place by the same amount: the reference may be wrong."""
 
     def signature(engine: EngineResult) -> tuple[object, ...] | None:
         first = engine.first_divergence
@@ -37,12 +37,14 @@ def _say_who_agrees(engines: list[EngineResult]) -> None:
             settled = first.key is not None and first.at_fault == "engine"
             side = f"But {first.file} sides with the reference." if settled else "The reference may be the wrong side."
             engine.notes.append(
-                f"{engine.name} and {', '.join(alike)} agree with each other against the reference: they part from it "
-                f"in the same place and by the same amount. {side}"
+                f"{engine.name} and {', '.join(alike)} agree with each other against the reference: they differ from "
+                f"it in the same place and by the same amount. {side}"
             )
 
 
-def _say_who_got_further(engines: list[EngineResult]) -> None:
+def _note_progress(engines: list[EngineResult]) -> None:
+    """Add a note to each crashed engine that lists the engines which got further."""
+
     def reach(engine: EngineResult) -> int:
         crash = next((finding for finding in engine.findings if finding.code in CRASH_CODES), None)
         if crash is None:

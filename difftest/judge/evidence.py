@@ -1,4 +1,4 @@
-"""What the judge is given, and what each stage gives back."""
+"""The judge's input, and the output of each stage."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from difftest.trace.replay import Replay, Served
 
 @dataclass(kw_only=True)
 class Evidence:
+    """Everything that was recorded about one engine on one case and dtype."""
+
     plan: Plan
     version: str | None = None
     has_args: bool = False
@@ -26,17 +28,17 @@ class Evidence:
     crash: Crash | None = None
     replay: Replay = field(default_factory=Replay)
     misaligned: list[str] = field(default_factory=list)
-    """Each ``point|side`` that turned out to mean something else in the engine than in the reference."""
+    """Each ``point|side`` that turned out to have a different meaning in the engine than in the reference."""
     tolerance: Tolerance | None = None
     served: Served | None = None
     unreadable: str | None = None
-    """Why the run as served is all that there is."""
+    """Why the engine could not be captured, if only the served run is available."""
     peer_ids: dict[str, list[int]] = field(default_factory=dict)
-    """Where another engine is the reference: its own ids for each input."""
+    """The reference engine's token ids for each input, if another engine is the reference."""
     inventories: list[Inventory] = field(default_factory=list)
     usual_inventories: list[Inventory] = field(default_factory=list)
     usual_loaded: list[Loaded] = field(default_factory=list)
-    """With another `load_format`: the same set-up under the default loader."""
+    """The same setup's load under the default loader, if the setup has another `load_format`."""
 
     def input(self, name: str) -> PlannedInput:
         return next(planned for planned in self.plan.inputs if planned.name == name)
@@ -54,6 +56,7 @@ class Evidence:
         return "prefill" if position < len(self.input(name).ids) else "decode"
 
     def moment(self, name: str, step: int, order: int, position: int, *, cache: bool = False) -> Moment:
+        """Return the sort key of a difference at this step, module order and position of input `name`."""
         planned = self.input(name)
         prefills = sum(taken.start < len(planned.ids) for taken in self.replay.steps.get(name, ())) or 1
         index = self.plan.inputs.index(planned)
@@ -62,24 +65,26 @@ class Evidence:
 
 @dataclass(frozen=True, order=True)
 class Moment:
-    """When a difference shows: by step, then down the model, then along the input."""
+    """The time at which a difference appears. It sorts by step, then by module order, then by position."""
 
     step: int
-    """0 for all of prefill, however it was cut into chunks."""
+    """The decode step, from 1. All of prefill is step 0, however it was chunked."""
     order: int
     derived: bool
-    """The case's own inputs speak first."""
+    """Whether difftest added the input. The case's inputs sort first."""
     position: int
     after_cache: bool
-    """A layer writes its cache before it gives its output."""
+    """False for a cache write, which sorts first because a layer writes its cache before it returns its output."""
     input: int
 
 
 @dataclass
 class Outcome:
+    """The result of one check."""
+
     findings: list[Finding] = field(default_factory=list)
     timed: list[tuple[Moment, Finding]] = field(default_factory=list)
-    """Findings of the three stages that are ordered by time."""
+    """The findings of the activations, cache and logits stages, which are ordered by `Moment`."""
     compared: int = 0
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

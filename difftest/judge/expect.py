@@ -1,4 +1,4 @@
-"""Known divergences. They are strict: any other cause fails, and so does none."""
+"""Apply a case's `expect` entries strictly: an unlisted cause fails, and so does a listed one that is absent."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from difftest.findings import CRASH_CODES, Code, EngineResult, Finding, Stage, V
 from difftest.trace.plan import Plan, within
 
 _STOPS = (*CRASH_CODES, Code.NOT_FINITE)
-"""These leave the rest unchecked, so a location alone does not excuse them."""
+"""Codes that leave the rest of the run unchecked, so an entry that gives only a location does not excuse them."""
 
 
 def apply(result: EngineResult, expectations: Sequence[Expectation], plan: Plan) -> None:
+    """Update the verdict, reason and findings of `result` by the entries that apply to its engine and version."""
     known = [expectation for expectation in expectations if _applies(expectation, result)]
     if not known or result.verdict in (Verdict.ERROR, Verdict.SKIPPED):
         return
@@ -41,9 +42,10 @@ def apply(result: EngineResult, expectations: Sequence[Expectation], plan: Plan)
 
 
 def _covered(expectation: Expectation, causes: list[Finding], effects: list[Finding]) -> list[Finding]:
-    """An entry that names only a consequence covers one kind of cause in that module.
+    """Return the causes that the entry covers.
 
-    So it still holds once difftest has learnt to see the cause.
+    An entry that matches only a consequence covers one kind of cause in that module. The entry therefore keeps working
+    when a later difftest detects the cause too.
     """
     if direct := [cause for cause in causes if _matches(expectation, cause)]:
         return direct
@@ -53,18 +55,19 @@ def _covered(expectation: Expectation, causes: list[Finding], effects: list[Find
 
 
 def _at_closed_blocks(expectation: Expectation, causes: list[Finding], plan: Plan) -> list[Finding]:
-    """A divergence in a part that was left out can only show at its block."""
+    """Return the causes at blocks where the entry names a part that was left out, and so can only show at its block."""
     blocks = {block for block, parts in plan.closed_blocks().items() if any(_names(expectation, p) for p in parts)}
     return [c for c in causes if c.location in blocks and c.code in (Code.BLOCK_OUTPUT, Code.BETWEEN_MODULES)]
 
 
 def _unseen(expectation: Expectation, plan: Plan) -> bool:
-    """All that it names was left out, so finding nothing does not show that the engine is fixed."""
+    """Return whether every point that the entry names was left out, in which case no finding does not prove a fix."""
     named = {point.name for point in plan.points if _names(expectation, point.name)}
     return bool(named) and named <= set(plan.left_out)
 
 
 def _names(expectation: Expectation, part: str) -> bool:
+    """Return whether the entry names `part`, in a stage that compares captured values."""
     by_value = expectation.stage in (None, Stage.ACTIVATIONS, Stage.CACHE)
     return by_value and expectation.location is not None and fnmatchcase(part, expectation.location)
 

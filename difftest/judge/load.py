@@ -1,4 +1,4 @@
-"""Did it start, and run? If not: the root exception, its frame, and what was in hand."""
+"""Turn a crash into a finding: the root exception, its frame, and the module or tensor being loaded or run."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ def crash_finding(evidence: Evidence, crash: Crash) -> Finding:
 
 
 def _blame(evidence: Evidence, crash: Crash) -> tuple[Party, str | None]:
+    """Return who is at fault, and a sentence that says why, if there is one."""
     if any(finding.severity == "error" for finding in evidence.checkpoint):
         return "checkpoint", None
     if crash.cause == "substitute":
@@ -45,7 +46,7 @@ def _blame(evidence: Evidence, crash: Crash) -> tuple[Party, str | None]:
     if crash.kind == "killed" and crash.frame is None:
         return "unknown", "transformers loads and runs this checkpoint. Something outside may have ended the engine."
     slow = " If it is only slow, raise timeout." if crash.kind == "hung" else ""
-    unless = ", unless the set-up's args are" if evidence.has_args else ""
+    unless = ", unless the setup's args are" if evidence.has_args else ""
     return "engine", f"transformers loads and runs this checkpoint, so the engine is at fault{unless}.{slow}"
 
 
@@ -59,7 +60,7 @@ def _facts(crash: Crash) -> Iterator[str]:
     if crash.source:
         yield f"Statement: {crash.source}"
     if crash.module:
-        yield f"Module in hand: {crash.module} ({crash.module_class})"
+        yield f"Current module: {crash.module} ({crash.module_class})"
     if crash.tensor:
         yield f"Tensor being loaded: {crash.tensor}"
     if crash.shapes:
@@ -70,7 +71,11 @@ def _facts(crash: Crash) -> Iterator[str]:
 
 
 def _location(evidence: Evidence, crash: Crash) -> str | None:
-    """In transformers' names, by the weights that the engine's module holds, or else by the point around it."""
+    """Return the crash's location under its transformers name.
+
+    The location comes from the tensor being loaded, or else the weights of the engine's module, or else the point that
+    contains the module.
+    """
     plan = evidence.plan
     if crash.tensor:
         return next(iter(plan.parameters.get(crash.tensor, ())), crash.tensor)

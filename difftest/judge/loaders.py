@@ -1,4 +1,4 @@
-"""Another `load_format`, held against the same set-up under the engine's default loader."""
+"""Compare a setup that has another `load_format` with the same setup under the engine's default loader."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from difftest.trace.capture import Inventory
 
 
 def compared(evidence: Evidence) -> int:
+    """Return the number of tensors that both loaders produced on the first rank."""
     return sum(len(ours.tensors.keys() & usual.tensors.keys()) for ours, usual in _pairs(evidence)[:1])
 
 
 def faults(evidence: Evidence) -> Iterator[Fault]:
+    """Yield each tensor that lost precision or changed value, and an attribute whose absence caused the crash."""
     for ours, usual in _pairs(evidence):
         for name, held in ours.tensors.items():
             before = usual.tensors.get(name)
@@ -27,7 +29,7 @@ def faults(evidence: Evidence) -> Iterator[Fault]:
                 kinds = ": complex before, and real after" if "complex" in before.dtype else ""
                 problem = f"{{it}} is {before.dtype} under the default loader and {held.dtype} under this one{kinds}."
                 point = evidence.plan.point_of(where or "")
-                where = _under(evidence, point.name, name) if point and point.name == where else where
+                where = _name_under_point(evidence, point.name, name) if point and point.name == where else where
                 code = Code.COMPLEX_MADE_REAL if kinds else Code.LOSSY_CAST
                 # A real buffer may be rounded to the model's dtype before use anyway, so its cast is not certain.
                 yield Fault(code, where or name, subject, problem, bool(kinds) or before.parameter)
@@ -39,7 +41,10 @@ def faults(evidence: Evidence) -> Iterator[Fault]:
 
 
 def _missing_attribute(evidence: Evidence, ours: Inventory, usual: Inventory) -> Iterator[Fault]:
-    """A loader may skip set-up that this model never needs, so only an attribute whose absence raised is a fault."""
+    """Yield a fault if the engine crashed on an attribute that only the default loader sets.
+
+    Other missing attributes are not faults, since a loader may skip initialisation that this model never needs.
+    """
     crash = evidence.crash
     if crash is None or crash.attribute is None:
         return
@@ -56,8 +61,8 @@ def _missing_attribute(evidence: Evidence, ours: Inventory, usual: Inventory) ->
         )
 
 
-def _under(evidence: Evidence, point: str, name: str) -> str:
-    """The engine's tensor `name`, which lies in `point`, spelt from that point down."""
+def _name_under_point(evidence: Evidence, point: str, name: str) -> str:
+    """Rename the engine's tensor `name`, which is inside `point`, so that it starts with the point's name."""
     module = next((aligned.modules[point] for aligned in evidence.aligned if point in aligned.modules), name)
     return point + name.removeprefix(module)
 
@@ -67,6 +72,7 @@ def _pairs(evidence: Evidence) -> list[tuple[Inventory, Inventory]]:
 
 
 def _loses(before: str, after: str) -> bool:
+    """Return whether a cast from dtype `before` to dtype `after` loses precision or the imaginary part."""
     if "complex" in before:
         return "complex" not in after
     return before in EPSILON and EPSILON.get(after, 0.0) > EPSILON[before]

@@ -1,4 +1,4 @@
-"""Same values over the whole vocabulary? And, where differences are meant, close enough distributions?"""
+"""The logits stage: compare values over the full vocabulary, and apply the case's `tolerance` to the distributions."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def judge(evidence: Evidence) -> Outcome:
         message = f"The engine gives {mismatch.engine} logits a token, and the reference {mismatch.reference}."
         outcome.timed.append((_AT_THE_END, _finding(evidence, Code.VOCABULARY, message)))
     if evidence.replay.agreements:
-        _weigh_distributions(evidence, outcome)
+        _compare_distributions(evidence, outcome)
     return outcome
 
 
@@ -41,7 +41,8 @@ def _finding(evidence: Evidence, code: Code, message: str) -> Finding:
     return Finding(code=code, at_fault="engine", stage=Stage.LOGITS, location=evidence.plan.head, message=message)
 
 
-def _weigh_distributions(evidence: Evidence, outcome: Outcome) -> None:
+def _compare_distributions(evidence: Evidence, outcome: Outcome) -> None:
+    """Record the end-to-end figures in `outcome`, and add a finding if they exceed the case's tolerance."""
     measured, tolerance, ranking = closeness.figures(evidence), evidence.tolerance, _ranking(evidence)
     kl, top1 = measured["engine"]["kl"], measured["engine"]["top1"]
     outcome.measures |= measured
@@ -55,7 +56,7 @@ def _weigh_distributions(evidence: Evidence, outcome: Outcome) -> None:
         beyond.append(f"Mean KL is {kl:.3g}, and the case allows {tolerance.kl:g}.")
     if tolerance and tolerance.top1 is not None and not top1 >= tolerance.top1:
         beyond.append(f"Top-1 agreement is {top1:.1%}, and the case asks for {tolerance.top1:.1%}.")
-    # Decode has few rows, which a long prompt would dilute. Being few they are also noisy, and get some slack.
+    # Decode has few rows, which a long prompt would dilute. Few rows are also noisy, so the limits are wider.
     if tolerance and (decode := closeness.in_decode(evidence)):
         if tolerance.kl is not None and not decode[0] <= _DECODE_KL * tolerance.kl:
             beyond.append(f"In decode alone, mean KL is {decode[0]:.3g}.")
@@ -67,7 +68,7 @@ def _weigh_distributions(evidence: Evidence, outcome: Outcome) -> None:
 
 
 def _ranking(evidence: Evidence) -> list[tuple[str, float]]:
-    """Each module's own error, given the same input, largest first."""
+    """Return each module's error given the same input, largest first."""
     errors: dict[str, list[Sequence[float]]] = defaultdict(list)
     parts = {point.name for point in evidence.plan.points if point.kind == "part"}
     for series in evidence.replay.series:

@@ -1,4 +1,4 @@
-"""Which serving path each of an input's steps really took."""
+"""Work out which serving path each step of an input really took."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ WORDS = {
 
 
 def path_of(evidence: Evidence, name: str, step: int) -> str:
-    """The most particular one: a chunk that shares its step with other requests counts as a chunk."""
+    """Return the most specific serving path of a step. A chunk batched with other requests counts as a chunk."""
     steps, prompt = evidence.replay.steps.get(name, []), len(evidence.input(name).ids)
     if step >= len(steps):
         return ServingPath.PLAIN
@@ -32,6 +32,7 @@ def path_of(evidence: Evidence, name: str, step: int) -> str:
 
 
 def taken(evidence: Evidence) -> list[str]:
+    """Return the serving paths that at least one step took."""
     found = {
         path_of(evidence, name, step) for name, steps in evidence.replay.steps.items() for step in range(len(steps))
     }
@@ -39,12 +40,15 @@ def taken(evidence: Evidence) -> list[str]:
 
 
 def gaps(evidence: Evidence) -> Iterable[Gap]:
+    """Yield a gap for each planned path that the engine never took, unless it crashed."""
     if evidence.crash is None:
         for path in (path for path in evidence.plan.paths if path not in taken(evidence)):
             yield Gap(stage=Stage.ACTIVATIONS, reason=f'The "{path}" path was not exercised: the engine never took it.')
 
 
 def in_words(showing: set[str], seen: set[str]) -> str:
+    """Say which of the `seen` paths show a divergence. The text is empty if fewer than two paths were seen."""
+
     def listed(paths: set[str]) -> str:
         return ", ".join(words for path, words in WORDS.items() if path in paths)
 

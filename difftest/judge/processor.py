@@ -1,4 +1,4 @@
-"""Same token ids, chat rendering, placeholders and pixels, by each engine's own path?"""
+"""The processor stage: compare token ids, chat rendering, placeholders and pixels with the reference's."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def judge(evidence: Evidence) -> Outcome:
             if planned.name in evidence.peer_ids:
                 planned = replace(planned, ids=evidence.peer_ids[planned.name], file_ids=None)
             if ids != planned.ids:
-                outcome.findings.append(_other_ids(evidence, planned, ids))
+                outcome.findings.append(_ids_finding(evidence, planned, ids))
     _judge_media(evidence, outcome)
     ours, theirs = evidence.plan.processor, evidence.processed.setup
     if ours.processor and theirs.processor:
@@ -47,7 +47,10 @@ def first_difference(left: list[int], right: list[int]) -> int:
 
 
 def _prompt_as_fed(evidence: Evidence, planned: PlannedInput) -> list[int] | None:
-    """An image's placeholders are final only at the model, where they may carry an engine's private ids."""
+    """Return the prompt ids that reached the model, or None if the record is incomplete.
+
+    An image's placeholders are final only at the model, where they may have ids that are private to the engine.
+    """
     fed = fed_ids(evidence, planned)
     if not fed:
         return None
@@ -55,16 +58,16 @@ def _prompt_as_fed(evidence: Evidence, planned: PlannedInput) -> list[int] | Non
         return planned.ids if len(fed) >= len(planned.ids) else None
     decode = planned.decode_ids or []
     ends = (end for end in range(len(fed), 0, -1) if decode and fed[end : end + len(decode)] == decode)
-    # After a longer prompt, the last decode steps lie past the planned length, and are not on record.
+    # After a longer prompt, the last decode steps are past the planned length and were not recorded.
     cut = (len(fed) - count for count in range(len(decode), 0, -1) if fed[-count:] == decode[:count])
     return fed[: next(ends, None) or next(cut, len(fed))]
 
 
-def _other_ids(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Finding:
+def _ids_finding(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Finding:
     at = first_difference(ids, planned.ids)
     what = "image's placeholders or the text around them" if planned.media else "chat" if planned.messages else "prompt"
     lines = [
-        f"The engine makes other ids of the {what}: {len(ids)} against the reference's {len(planned.ids)}.",
+        f"The engine gives different ids for the {what}: {len(ids)} against the reference's {len(planned.ids)}.",
         f'Input "{planned.name}": from position {at} it has {ids[at : at + _CONTEXT]}, '
         f"and the reference {planned.ids[at : at + _CONTEXT]}.",
     ]
@@ -94,13 +97,13 @@ def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
             problems.setdefault(series.input, []).append(problem)
     tower = [i for i in activations.scored(evidence) if activations.in_tower(evidence, i.series)] if problems else []
     for name, lines in problems.items():
-        # An engine may cut, order or normalise its pixels elsewhere. What counts is what its tower goes on with.
+        # An engine may patchify, reorder or normalise pixels elsewhere, so the vision tower's values decide.
         entry = next((i for i in tower if i.series.input == name and i.series.key not in evidence.misaligned), None)
         if entry is not None and entry.score.first is None:
             outcome.notes.append(f"The engine lays its images out in its own way. They agree at {entry.series.point}.")
             continue
         message = "\n".join(
-            [f'The engine\'s processor makes something else of input "{name}".', *lines, *_differences(evidence)]
+            [f'The engine\'s processor gives a different result for input "{name}".', *lines, *_differences(evidence)]
         )
         outcome.findings.append(_finding(code=Code.PIXELS, input=name, message=message))
 
@@ -114,7 +117,7 @@ def _media_problem(series: Series, dtype: str) -> str:
 
 
 def _differences(evidence: Evidence) -> list[str]:
-    """They matter only if the ids or pixels differ, and then they tend to say why."""
+    """Describe how the two sides' processors differ. This matters only if ids or pixels differ, and often says why."""
     ours, theirs = evidence.plan.processor, evidence.processed.setup
     lines = []
     if theirs.processor and ours.processor != theirs.processor:

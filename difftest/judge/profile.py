@@ -1,4 +1,4 @@
-"""The evidence in outline, for the report's figures and the gate. It decides nothing, and its size is bounded."""
+"""Summarise the evidence for the report's figures and the gate. The summary is bounded and affects no verdict."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from difftest.trace.plan import PlannedInput
 MAX_MODULES, MAX_ROWS, MAX_COLUMNS = 200, 40, 64
 MAX_INPUTS, MAX_TOKENS = 3, 16
 LEVELS = (0.1, 0.3, 1.0, 3.0, 10.0)
-"""A cell of the heat map is the number of these that its share of the limit is above, or "." if it is empty."""
+"""The heat map's thresholds. A cell counts those that its share of the limit exceeds, and is "." if it is empty."""
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 class _Tensor:
     item: Scored
     rows: Sequence[int]
-    """Those that count: a router's near ties do not."""
+    """The rows that count, which excludes a router's near ties."""
 
     @property
     def error(self) -> float:
@@ -33,7 +33,8 @@ class _Tensor:
 
 
 def profile(evidence: Evidence) -> dict[str, Any]:
-    # Without a replay another rule decides, and figures drawn by this one would contradict it.
+    """Return the summary that is stored as ``measures["profile"]``."""
+    # Without a replay the weaker rule decides, and figures based on the usual rule would contradict it.
     tensors = _judged(evidence) if evidence.plan.reference else []
     keys = {series.key for series in evidence.replay.series} - set(evidence.misaligned)
     seen = {series.input for series in evidence.replay.series}
@@ -66,11 +67,11 @@ def _judged(evidence: Evidence) -> list[_Tensor]:
 
 
 def _depth(tensors: list[_Tensor], dtype: str) -> list[dict[str, Any]]:
-    """Each module's worst input, in the order of execution. Neighbours are merged by keeping the worst."""
+    """Return each module's worst score, in execution order. Beyond `MAX_MODULES`, neighbours merge into their worst."""
     by_point: dict[str, list[_Tensor]] = {}
     for tensor in tensors:
         by_point.setdefault(tensor.item.series.point, []).append(tensor)
-    # Inputs with an image pass more modules, and so count further.
+    # Inputs with an image pass through more modules, so their `order` values are higher.
     ordered = sorted(by_point.values(), key=lambda group: max(tensor.item.series.order for tensor in group))
     ordered.sort(key=lambda group: group[0].item.series.side == "logits")
     marks = []
@@ -87,12 +88,12 @@ def _depth(tensors: list[_Tensor], dtype: str) -> list[dict[str, Any]]:
 
 
 def _heat(evidence: Evidence, tensors: list[_Tensor]) -> dict[str, Any] | None:
-    """Of the input that diverges first, or else of the longest."""
+    """Return the layer-by-position heat map of the input that diverges first, or else of the longest input."""
     text_points = {point.name for point in evidence.plan.points if not point.tower and point.layer is not None}
     tensors = [tensor for tensor in tensors if tensor.item.series.point in text_points]
     if not tensors:
         return None
-    name = min(tensors, key=lambda tensor: _urgency(evidence, tensor)).item.series.input
+    name = min(tensors, key=lambda tensor: _heat_priority(evidence, tensor)).item.series.input
     tensors = [tensor for tensor in tensors if tensor.item.series.input == name]
     columns = _bins(range(1 + max(max(tensor.item.series.positions) for tensor in tensors)), MAX_COLUMNS)
     column_of = {position: column for column, positions in enumerate(columns) for position in positions}
@@ -108,7 +109,8 @@ def _heat(evidence: Evidence, tensors: list[_Tensor]) -> dict[str, Any] | None:
     return {"input": name, **size, "levels": list(LEVELS), "rows": rows}
 
 
-def _urgency(evidence: Evidence, tensor: _Tensor) -> tuple[float, ...]:
+def _heat_priority(evidence: Evidence, tensor: _Tensor) -> tuple[float, ...]:
+    """Return a sort key that puts the earliest divergence first, and then the longest clean series."""
     series, first = tensor.item.series, tensor.item.score.first
     if first is None:
         return math.inf, -len(series.positions)
@@ -116,7 +118,7 @@ def _urgency(evidence: Evidence, tensor: _Tensor) -> tuple[float, ...]:
 
 
 def _levels(tensor: _Tensor) -> list[int]:
-    """Only what the rule found at fault is shown above the limit."""
+    """Return each row's heat level. Only rows that the rule found wrong are shown above the limit."""
     series, score, typical = tensor.item.series, tensor.item.score, tensor.error
     scale = score.rms / typical if score.finite and typical else 0.0
     within = LEVELS.index(1.0)
@@ -131,7 +133,7 @@ def _levels(tensor: _Tensor) -> list[int]:
 
 
 def _tokens(evidence: Evidence) -> list[dict[str, Any]]:
-    """A stretch of each input's ids on both sides, around the first difference. Inputs that differ come first."""
+    """Return both sides' ids around each input's first difference. Inputs that differ come first."""
     pairs = [(planned, ids) for planned in evidence.plan.inputs if (ids := _engine_ids(evidence, planned))]
     text = {int(token): piece for token, piece in evidence.plan.token_text.items()}
     stretches = []

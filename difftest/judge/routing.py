@@ -1,4 +1,4 @@
-"""A mixture of experts' routing, as a discrete choice: a near tie may go either way."""
+"""Compare MoE routing as a discrete choice, in which a near tie may go either way."""
 
 from __future__ import annotations
 
@@ -11,18 +11,20 @@ from difftest.trace import keys
 from difftest.trace.replay import Routing
 
 NEAR_TIE = 2.0
-"""In epsilons of the largest router logit."""
+"""The largest margin that counts as a near tie, in epsilons of the largest router logit."""
 FLOAT32_NEAR_TIE = 1e-5
 
 
 @dataclass(frozen=True)
 class Ties:
+    """One router's flipped tokens on one input, by how they are treated."""
+
     excused: set[int]
-    """Positions whose output is not compared, since the engine did, or may have, settled a near tie otherwise."""
+    """Positions whose output is not compared, since the engine resolved a near tie differently, or may have."""
     quiet: set[int]
-    """Positions where the reference in the engine's dtype did."""
+    """Positions where the noise pass chose different experts from the float32 pass."""
     clear: list[int]
-    """The rows of flips that rounding does not account for."""
+    """The rows of flips that rounding does not explain."""
 
 
 def ties(routing: Routing, dtype: str) -> Ties:

@@ -1,4 +1,4 @@
-"""Fault or rounding? docs/how-it-works.md has the rule and the evidence for its constants."""
+"""The rule that separates faults from rounding. docs/how-it-works.md explains it and its constants."""
 
 from __future__ import annotations
 
@@ -16,26 +16,28 @@ T = TypeVar("T")
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 RMS_RATIO, TOKEN_RATIO = 3.0, 5.0
-"""16-bit dtypes: limits on the engine's error over what rounding gives the reference."""
+"""For 16-bit dtypes: the limits on the ratio of the engine's error to the rounding baseline."""
 OUTPUT_FLOOR, INPUT_FLOOR = 0.5, 0.25
-"""In epsilons: rounding noise is never taken to be less, since a fused kernel rounds in other places."""
+"""The least rounding noise that is assumed, in epsilons, since a fused kernel rounds in different places."""
 RMS_ERROR, TOKEN_ERROR = 3e-5, 1e-4
-"""float32: limits on the error itself."""
+"""For float32: the limits on the error itself."""
 GROSS_ERROR = 0.5
-"""On the median token. Eight-bit floats round each value by up to 6%."""
+"""The limit that `gross` puts on the median token. Eight-bit floats round each value by up to 6%."""
 ROTARY_POSITIONS = 1000
-"""float32: a rotary angle's rounding grows with the position, and so do the limits beyond this one."""
+"""For float32: the position beyond which the limits grow, as the rounding of a rotary angle does."""
 
 
 @dataclass(frozen=True)
 class Score:
+    """The result of applying the rule to one series."""
+
     rms: float
     token: float
-    """Both as a share of their limit, so that anything above 1 diverges."""
+    """The worst token's error. Like `rms`, it is a share of its limit, so anything above 1 diverges."""
     first: int | None
     """The index of the first row that shows the divergence. None if there is none."""
     size: str
-    """The error from that row on, in words."""
+    """A description of the error from row `first` on."""
     finite: bool
     wrong: frozenset[int] = frozenset()
     """The indices of the rows that are past the limit."""
@@ -46,7 +48,11 @@ class Score:
 
 
 def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: Collection[int] = ()) -> Score:
-    """Rows at `excused` positions are left out. At `quiet` ones the yardstick is itself off, and counts as no noise."""
+    """Score a series against the limits for `dtype`.
+
+    Rows at `excused` positions are left out. At `quiet` positions the rounding baseline is itself wrong, so its noise
+    counts as zero.
+    """
     rows = rows_without(series, excused)
     errors = at(series.error, rows)
     if not rows:
@@ -76,7 +82,7 @@ def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: C
     clean = Score(rms(typical), max(tokens), None, "", True)
     if clean.rms <= 1 and clean.token <= 1:
         return clean
-    # An error that is everywhere a little too large starts at its first row, though a later one stands out first.
+    # A small error on every row is reported from its start, even if only a later row fails the per-token test.
     first = next((index for index, share in enumerate(tokens) if share > 1), len(tokens))
     shares = tokens
     if first and rms(typical[:first]) > 1:
@@ -92,7 +98,7 @@ def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: C
 
 
 def gross(series: Series) -> Score:
-    """For an output that carries rounding which the replay does not model: is it the right quantity at all?"""
+    """Check only that the output is roughly right, for outputs with rounding that the replay does not model."""
     finite = all(map(math.isfinite, series.error))
     typical = statistics.median(series.error) if finite else math.inf
     wrong = frozenset(
@@ -103,13 +109,14 @@ def gross(series: Series) -> Score:
 
 
 def rows_without(series: Series, positions: Collection[int]) -> Sequence[int]:
+    """Return the indices of the rows that are not at `positions`."""
     if not positions:
         return range(len(series.positions))
     return array("i", [row for row, position in enumerate(series.positions) if position not in positions])
 
 
 def at(values: Sequence[T], rows: Sequence[int]) -> Sequence[T]:
-    """`rows` ascend, so as many as there are values are all of them."""
+    """Return the values at `rows`. The rows must be strictly ascending, so equal lengths mean that all are selected."""
     return values if len(rows) == len(values) else [values[row] for row in rows]
 
 
@@ -118,6 +125,7 @@ def _beyond(rows: Sequence[int], shares: list[float]) -> frozenset[int]:
 
 
 def coarser(first: str, second: str) -> str:
+    """Return the dtype with the larger epsilon. If `second` is not in `EPSILON`, return `first`."""
     return second if EPSILON.get(second, 0.0) > EPSILON[first] else first
 
 

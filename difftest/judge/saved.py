@@ -1,9 +1,9 @@
-"""Evidence on disk, to be judged on another machine with no checkpoint, engine or torch.
+"""Save and load evidence, so that it can be judged on another machine with no checkpoint, engine or torch.
 
 capture.json         the cases, and the name and checksum of each trace; written last
 traces/N.json        one engine on one case and dtype
 
-Each file is ``{"format", "capture", "sha256", "content"}``. ``capture`` is drawn afresh for each capture.
+Each file is ``{"format", "capture", "sha256", "content"}``. ``capture`` is a random id, new for each capture.
 Under --shard, capture.json also has ``shard``.
 """
 
@@ -34,8 +34,10 @@ T = TypeVar("T")
 
 @dataclass(kw_only=True)
 class Trace:
+    """The saved evidence of one engine on one case and dtype."""
+
     engine: EngineResult
-    """As it stood before the judge saw it."""
+    """The engine's result before it was judged."""
     evidence: Evidence
     expect: list[Expectation] = field(default_factory=list)
 
@@ -43,23 +45,25 @@ class Trace:
 @dataclass(kw_only=True)
 class SavedCase:
     result: CaseResult
-    """An engine that has a trace is not judged here. One that has none says why."""
+    """The result before judging. An engine that has no trace gives the reason."""
     arguments: list[str] = field(default_factory=list)
-    """What `difftest run` takes to repeat it, on the machine that captured it."""
+    """The arguments of `difftest run` that repeat the case on the machine that captured it."""
     traces: dict[str, Trace] = field(default_factory=dict)
-    """By the set-up's name."""
+    """The traces, by setup name."""
 
 
 @dataclass(kw_only=True)
 class _Listed:
+    """One case's entry in capture.json."""
+
     result: CaseResult
     arguments: list[str]
     files: dict[str, list[str]]
-    """The set-up's name -> its trace's file and checksum."""
+    """Setup name -> the file name and checksum of its trace."""
 
 
 class Saver:
-    """Give `see` to `Runner.on_evidence`, and call `add` with each case's result."""
+    """A writer of capture folders. Pass `see` as `Runner.on_evidence`, and call `add` with each case's result."""
 
     def __init__(self, folder: Path, redact: Callable[[Any], Any]) -> None:
         self._folder, self._redact, self._capture = folder, redact, uuid.uuid4().hex
@@ -70,14 +74,18 @@ class Saver:
             earlier.unlink(missing_ok=True)
 
     def see(self, case: Case, result: CaseResult, engine: EngineResult, evidence: Evidence) -> None:
+        """Write one engine's trace."""
         self._count += 1
         name = f"{self._count}.json"
         trace = self._redact(_plain(Trace(engine=self._portable(engine), evidence=evidence, expect=list(case.expect))))
         self._pending[engine.name] = copy.deepcopy(engine), [name, self._write(self._folder / TRACES / name, trace)]
 
     def add(self, result: CaseResult, arguments: Sequence[str], position: int | None = None) -> list[str]:
-        """Returns the names of the set-ups that have a trace. Cases are listed by `position`, or else as added."""
-        # An error may have come about outside the judge, as under --require-gpu. Judging again must not lift it.
+        """Record a case, and return the names of its setups that have a trace.
+
+        Cases are listed by `position`, or else in the order in which they were added.
+        """
+        # An error may come from outside the judge, as under --require-gpu. Judging again must not clear it.
         judged = {engine.name for engine in result.engines if engine.verdict is not Verdict.ERROR}
         engines = [
             self._portable(self._pending[e.name][0] if e.name in judged & self._pending.keys() else e)
@@ -90,10 +98,12 @@ class Saver:
         return list(files)
 
     def finish(self, shard: dict[str, Any] | None = None) -> None:
+        """Write capture.json, which marks the capture as complete."""
         cases = [_plain(self._cases[position]) for position in sorted(self._cases)]
         self._write(self._folder / INDEX, self._redact(cases), shard)
 
     def _portable(self, engine: EngineResult) -> EngineResult:
+        """Make the log's path relative to the capture folder, if the log is inside it."""
         log, root = Path(engine.log or ""), self._folder.absolute()
         return replace(engine, log=str(log.relative_to(root))) if log.is_relative_to(root) else engine
 
@@ -114,7 +124,7 @@ def is_capture(folder: Path) -> bool:
 
 
 def load(folder: Path) -> list[SavedCase]:
-    """Raises, naming the file, unless the folder holds exactly one whole capture."""
+    """Read a capture folder. Raise an error that names the file, unless it holds exactly one complete capture."""
     if not is_capture(folder):
         if _trace_files(folder):
             raise CouldNotTest(f"{folder / INDEX} is missing, so the capture or its copy did not finish.")
@@ -135,12 +145,13 @@ def load(folder: Path) -> list[SavedCase]:
 
 
 def shard_of(folder: Path, kind: type[T]) -> T | None:
-    """Of a capture that `load` has accepted."""
+    """Return the shard record of a capture that `load` has accepted, or None if it is not a shard."""
     shard = json.loads((folder / INDEX).read_bytes()).get("shard")
     return None if shard is None else _build(folder / INDEX, lambda: kind(**shard))
 
 
 def judge(saved: SavedCase, folder: Path) -> CaseResult:
+    """Judge the traces of a saved case, and return its result."""
     engines = copy.deepcopy(saved.result.engines)
     for engine in engines:
         if (trace := saved.traces.get(engine.name)) and engine.reason is None:

@@ -1,4 +1,4 @@
-"""From measured rows to findings: shared by the stages that compare values."""
+"""Turn scored series into findings, for the stages that compare values."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ class Scored:
 
 
 Describe = Callable[[Scored, str], dict[str, Any]]
-"""Given the words for where and by how much: the finding's code, location and message."""
+"""A function from a series and the text of its extent to the finding's code, location and message."""
 
 
 def outcome_of(evidence: Evidence, stage: Stage, scored: list[Scored], describe: Describe) -> Outcome:
-    """One finding for each tensor that diverges, from the input that shows it first."""
+    """Return one finding for each tensor that diverges, based on the input that shows it first."""
     outcome, earliest = Outcome(compared=len(scored)), dict[str, tuple[Moment, Scored]]()
     by_key: dict[str, list[Scored]] = {}
     for item in scored:
@@ -45,7 +45,7 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: list[Scored], describe:
         series, point = item.series, evidence.plan.point_of(item.series.point)
         tower = point is not None and point.tower
         phase = "prefill" if tower else evidence.phase(series.input, when.position)
-        phase = "decode" if when.step else phase  # a cached row of the prompt can be spoilt later
+        phase = "decode" if when.step else phase  # a cached row of the prompt can be corrupted later
         fields: dict[str, Any] = {
             "layer": series.layer,
             "position": None if tower else when.position,
@@ -75,6 +75,7 @@ def with_effect(cause: Finding, effect: Finding) -> Finding:
 
 
 def _by_path(evidence: Evidence, items: list[Scored]) -> str:
+    """Say which serving paths show the divergence."""
     showing, seen = set(), set()
     for item in items:
         taken = {step: paths.path_of(evidence, item.series.input, step) for step in set(item.series.steps)}
@@ -84,6 +85,7 @@ def _by_path(evidence: Evidence, items: list[Scored]) -> str:
 
 
 def _extent(item: Scored, unit: str) -> str:
+    """Say where the series starts to diverge, and by how much."""
     series, row = item.series, item.score.first
     assert row is not None
     first = series.positions[row]

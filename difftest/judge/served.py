@@ -1,4 +1,4 @@
-"""The run as served, with the engine's own defaults and no hooks: do its log-probabilities hold?"""
+"""Check the log-probabilities of the served run, which uses the engine's defaults and no hooks."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.trace.replay import Served
 
 RATIO = 4.0
-"""Two runs that each carry the reference's own rounding differ by about 1.4 times that."""
+"""The limit, as a multiple of the reference's rounding.
+
+Two runs that each have that much rounding differ by about 1.4 times it.
+"""
 FLOOR = {"float32": 2.5e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
-"""In nats: the rounding of a log-probability is never taken to be less."""
+"""The least rounding that is assumed for a log-probability, in nats."""
 _AFTER_ALL = Moment(1 << 30, 1, False, 0, True, 0)
 
 
@@ -20,13 +23,13 @@ def judge(evidence: Evidence) -> Outcome:
         return outcome
     rows = _rows(served)
     if rows:
-        _weigh(evidence, served, rows, outcome)
+        _compare(evidence, served, rows, outcome)
     if served.failure or not rows:
         outcome.measures["served"] = "could not test"
-        outcome.gaps.append(Gap(stage=Stage.LOGITS, reason=f"The run as served was not compared: {served.failure}"))
+        outcome.gaps.append(Gap(stage=Stage.LOGITS, reason=f"The served run was not compared: {served.failure}"))
     elif not served.differs and served.observed:
         outcome.compared, outcome.measures["served"] = 0, "diverged" if outcome.timed else "not exercised"
-        reason = "The run as served was not exercised: here it uses no CUDA graphs and no compilation."
+        reason = "The served run was not exercised: here it uses no CUDA graphs and no compilation."
         outcome.gaps.append(Gap(stage=Stage.LOGITS, reason=reason))
     else:
         outcome.measures["served"] = "diverged" if outcome.timed else "match"
@@ -34,7 +37,7 @@ def judge(evidence: Evidence) -> Outcome:
 
 
 def _rows(served: Served) -> list[tuple[str, int, float, float]]:
-    """(input, position, the served run's gap, the gap that rounding gives the reference)."""
+    """Return (input, position, the served run's gap, the rounding baseline's gap) for each token."""
     rows = []
     for agreement in served.agreements:
         answers = served.log_probabilities[agreement.input]
@@ -46,16 +49,16 @@ def _rows(served: Served) -> list[tuple[str, int, float, float]]:
     return rows
 
 
-def _weigh(evidence: Evidence, served: Served, rows: list[tuple[str, int, float, float]], outcome: Outcome) -> None:
+def _compare(evidence: Evidence, served: Served, rows: list[tuple[str, int, float, float]], outcome: Outcome) -> None:
     outcome.compared = len({name for name, *_ in rows})
     limit = RATIO * max(rule.rms([noise for *_, noise in rows]), FLOOR[evidence.plan.dtype])
     shares = []
-    for phase in ("prefill", "decode"):  # only decode may run in a graph, and its few rows must not be diluted
-        own = [row for row in rows if evidence.phase(row[0], row[1]) == phase]
-        gap = rule.rms([row[2] for row in own]) if own else 0.0
+    for phase in ("prefill", "decode"):  # only decode may use CUDA graphs, and its few rows must not be diluted
+        in_phase = [row for row in rows if evidence.phase(row[0], row[1]) == phase]
+        gap = rule.rms([row[2] for row in in_phase]) if in_phase else 0.0
         shares.append(gap / limit)
         if not gap <= limit and not outcome.timed:
-            name, position, *_ = next(row for row in own if not row[2] <= limit)
+            name, position, *_ = next(row for row in in_phase if not row[2] <= limit)
             against = "the observed run's" if served.observed else "the reference's"
             message = (
                 f"As served, the engine's log-probabilities differ from {against}.\n"

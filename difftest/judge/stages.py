@@ -15,14 +15,16 @@ Basis = Literal["replay", "no-replay", "served-only"]
 
 @dataclass(frozen=True)
 class Check:
+    """One row of `CHECKS`."""
+
     stage: Stage
     compare: Callable[[Evidence], Outcome] | None = None
     explain: Callable[[Evidence, list[Finding]], tuple[Outcome, list[Finding]]] | None = None
-    """Runs after every `compare`, on their findings. Also returns those that its own findings account for."""
+    """A check that runs after every `compare`, on their findings. It also returns the findings that it explains."""
     basis: Basis | None = None
-    """It runs only on this basis. None: always."""
+    """The only basis on which the check runs, or None if it always runs."""
     required: Callable[[Evidence, int], str | None] = lambda evidence, compared: None
-    """Takes the stage's count of comparisons. Returns why that is too little for a match, if it is."""
+    """A function of the stage's comparison count that returns why too little was compared for a match, or None."""
 
 
 def checks_for(evidence: Evidence) -> list[Check]:

@@ -1,4 +1,4 @@
-"""Put the stages' findings in causal order, and say what they come to."""
+"""Put the stages' findings in causal order, and decide the verdict."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from difftest.judge import activations, expect, load, profile, weights
 from difftest.judge.evidence import Evidence
 from difftest.judge.stages import checks_for
 
-_NOT_BY_THE_RULE = (Code.NOT_FINITE, Code.CACHE_SHAPE, Code.VOCABULARY, Code.TOLERANCE, Code.SERVED)
-"""What a case's `tolerance` does not excuse."""
+_NOT_EXCUSED_BY_TOLERANCE = (Code.NOT_FINITE, Code.CACHE_SHAPE, Code.VOCABULARY, Code.TOLERANCE, Code.SERVED)
+"""The codes that a case's `tolerance` does not excuse."""
 
 
 def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Expectation] = ()) -> None:
-    """Fills in `result`: what ran, the findings, coverage, gaps and verdict."""
+    """Judge the evidence and fill in `result`: what ran, the findings, coverage, gaps and verdict."""
     with activations.scored_once(evidence):
         _conclude(evidence, result, expectations)
 
@@ -28,7 +28,7 @@ def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[E
     timed = sorted((item for outcome in outcomes.values() for item in outcome.timed), key=lambda item: item[0])
     observed, explained = [finding for _, finding in timed], []
     if evidence.tolerance and evidence.replay.agreements:
-        kept = [finding for finding in observed if finding.code in _NOT_BY_THE_RULE]
+        kept = [finding for finding in observed if finding.code in _NOT_EXCUSED_BY_TOLERANCE]
         if excused := len(observed) - len(kept):
             result.notes.append(f"{excused} differences beyond rounding are left to the case's tolerance.")
         observed = kept
@@ -73,9 +73,10 @@ def _describe_engine(evidence: Evidence, result: EngineResult) -> None:
 
 
 def _with_consequences(observed: list[Finding], accounted_for: list[Finding], *, whole_model: bool) -> list[Finding]:
-    """A replay isolates each module, so findings in different modules are different causes.
+    """Mark each finding that an earlier one explains as a consequence.
 
-    The exceptions are a NaN, which is kept out of the replay, and a run with no replay at all (`whole_model`).
+    The replay isolates each module, so findings in different modules have different causes. The exceptions are a NaN,
+    which is not inserted into the replay, and a run with no replay at all (`whole_model`).
     """
     marked: list[Finding] = []
     for finding in observed:
@@ -94,6 +95,7 @@ def _with_consequences(observed: list[Finding], accounted_for: list[Finding], *,
 
 
 def _with_crash(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
+    """Insert the crash's finding, if there was a crash, at its place in causal order."""
     crash = evidence.crash
     if crash is None or crash.kind == "could-not-test":
         return findings
@@ -120,13 +122,13 @@ def _verdict(evidence: Evidence, result: EngineResult) -> tuple[Verdict, str | N
 
 
 def _shortfall(evidence: Evidence, result: EngineResult) -> str | None:
-    """Why having found nothing, or nothing unexpected, is not a pass."""
+    """Return why the run cannot pass even without an unexpected finding, or None if it can."""
     crash, plan = evidence.crash, evidence.plan
     if crash is not None:
         where = f" ({crash.frame})" if crash.frame else ""
         return crash.exception + where if crash.kind == "could-not-test" else None
     if evidence.served is not None and evidence.served.failure:
-        return f"The run as served was not compared: {evidence.served.failure}"
+        return f"The served run was not compared: {evidence.served.failure}"
     if evidence.served is not None and not evidence.served.observed:
         return None if result.coverage.get(Stage.LOGITS) else "The engine gave no log-probabilities."
     errors = [finding for finding in result.findings if finding.severity == "error"]

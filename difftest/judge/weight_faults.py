@@ -1,4 +1,4 @@
-"""Something wrong with one tensor, before it is known whether any input showed it."""
+"""A problem with one tensor, before it is known whether any input showed an effect."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from difftest.trace.plan import within
 class Fault:
     code: Code
     location: str | None
-    """The reference's name for the parameter, or for the module around it."""
+    """The reference's name for the parameter, or for the module that contains it."""
     subject: str
     problem: str
-    """A sentence in which ``{it}`` stands for the subject."""
+    """A sentence in which ``{it}`` is the placeholder for the subject."""
     certain: bool
-    """An error even if no input showed a consequence."""
+    """Whether this is an error even if no input showed an effect."""
 
 
 def reference_name(evidence: Evidence, name: str) -> str | None:
-    """For one of the engine's tensors or modules: the reference's name for it, or else for the point around it."""
+    """Return the reference's name for an engine's tensor or module, or else the name of the point that contains it."""
     plan = evidence.plan
     arrivals = (item for loaded in evidence.usual_loaded or evidence.loaded for item in (loaded.arrivals or {}).items())
     sources = {

@@ -1,4 +1,4 @@
-"""Did every tensor arrive, whole and unchanged? Was any parameter never written?"""
+"""The weights stage: check that every tensor was loaded in full and unchanged, and every parameter written."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ from difftest.trace.capture import Arrival
 from difftest.trace.plan import Plan, within
 
 FATAL = (Code.COMPLEX_MADE_REAL, Code.MISSING_ATTRIBUTE)
-"""Faults that account for a later crash."""
+"""The faults that explain a later crash."""
 _LISTED_SINGLY = 4
 
 
 def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Finding]]:
-    """`observed`: what the values showed, in order. Also returns those of them that the weights account for."""
+    """Return the stage's outcome, and the findings in `observed` that the weights explain.
+
+    `observed` holds the findings of the stages that compare values, in order.
+    """
     outcome, plan = Outcome(), evidence.plan
     traced = any(loaded.arrivals is not None for loaded in evidence.loaded)
     loads = evidence.loaded if traced or not loaders.compared(evidence) else evidence.usual_loaded
@@ -68,12 +71,14 @@ def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Fi
 
 
 def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arrival]]) -> Iterator[Fault]:
+    """Yield the faults in how one checkpoint tensor was loaded, across all ranks."""
+
     def fault(code: Code, problem: str, certain: bool = True) -> Fault:
         return Fault(code, parameter, tensor, problem, certain)
 
     arrivals = [(rank, found[tensor]) for rank, found in enumerate(ranks) if tensor in found]
     used = [(rank, arrival) for rank, arrival in arrivals if arrival.parameters]
-    # An engine may leave out what it has no use for: a tower's last layers, or the zero points of a symmetric scheme.
+    # An engine may skip tensors that it does not need: a vision tower's last layers, or symmetric zero points.
     needed = plan.reference is not None and tensor not in plan.tower_tensors and tensor not in plan.side_tensors
     if not used:
         twins = [other for group in plan.tied.values() if tensor in group for other in group]
@@ -116,6 +121,7 @@ def _unwritten(evidence: Evidence) -> Iterator[Fault]:
 
 
 def _accounts_for(plan: Plan, parameter: str | None, finding: Finding, observed: set[str]) -> bool:
+    """Return whether a fault in `parameter` can explain `finding`. `observed`: the points with a captured output."""
     if parameter is None or finding.location is None:
         return False
     if point := plan.point_of(parameter):
@@ -138,4 +144,5 @@ def _finding(plan: Plan, fault: Fault, effects: list[Finding], more: str) -> Fin
 
 
 def _natural(name: str) -> list[str]:
+    """Return a sort key that orders layer numbers numerically."""
     return [piece.zfill(9) if piece.isdigit() else piece for piece in name.split(".")]

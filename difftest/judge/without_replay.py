@@ -1,6 +1,7 @@
-"""The weaker rule, for an engine held against another engine or against its own prefill.
+"""The weaker rule, for an engine that is compared with another engine or with its own prefill.
 
-Nothing is put back at each layer here, so rounding builds up with depth, and the limits are far wider than a replay's.
+No value is inserted between layers here, so rounding accumulates with depth, and the limits are far wider than a
+replay's.
 """
 
 from __future__ import annotations
@@ -19,13 +20,13 @@ from difftest.judge.series import Scored, outcome_of
 from difftest.trace.replay import Series
 
 LIMITS = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.2}
-"""On each token in float32. Otherwise on the median of a phase's tokens, which a flipped expert does not move."""
+"""The limit on each token in float32, and otherwise on a phase's median token, which a flipped expert does not move."""
 _UNRELATED = 0.8
 
 
 def judge_blocks(evidence: Evidence) -> Outcome:
     scored = [Scored(series, _score(evidence, series)) for series in evidence.replay.series]
-    # Two engines may mean different things by a block's output. The logits decide, and the blocks say where.
+    # Two engines may mean different things by a block's output. The logits decide, and the blocks locate it.
     wrong = {i.series.input for i in scored if i.score.first is not None and i.series.side == "logits"}
     wrong |= {item.series.input for item in scored if not item.score.finite}
     blocks = [i for i in scored if i.series.side == "out" and (i.score.first is None or i.series.input in wrong)]
@@ -60,7 +61,7 @@ def _score(evidence: Evidence, series: Series) -> Score:
         phases.setdefault(position < prompt, []).append(row)
     typical = max if dtype == "float32" else statistics.median
     sizes = {tuple(rows): typical(at(series.error, rows)) if finite else math.inf for rows in phases.values()}
-    # The median of one or two tokens is no guard against a flipped expert, so those count only if far off.
+    # The median of one or two tokens is not robust to a flipped expert, so they count only if far off.
     sizes = {rows: size for rows, size in sizes.items() if len(rows) > 2 or dtype == "float32" or size > _UNRELATED}
     beyond = (row for rows, size in sizes.items() if size > LIMITS[dtype] for row in rows)
     first = next((row for row in beyond if not series.error[row] <= LIMITS[dtype]), None)

@@ -24,7 +24,7 @@ def edit_tensors(folder, edit):
     save_file(edit(tensors), folder / "model.safetensors", {"format": "pt"})
 
 
-def test_a_lost_head_dim_is_the_cause_and_the_printed_fix_mends_it(run, engine, made):
+def test_a_lost_head_dim_is_the_cause_and_the_printed_fix_works(run, engine, made):
     folder = made(
         "pixtral", text_config={"hidden_size": 320, "num_attention_heads": 4, "head_dim": 64, "sliding_window": None}
     )
@@ -72,7 +72,7 @@ def test_four_faults_of_one_upload_are_all_named_in_one_run(run, engine, made):
     assert (result.findings[-1].stage, "polar" in result.findings[-1].message) == ("load", True)
 
 
-def test_the_printed_rename_mends_text_only_names(run, engine, made):
+def test_the_printed_rename_fixes_text_only_names(run, engine, made):
     folder = made("qwen3_5")
     edit_tensors(folder, as_text_names)
     keys = {"dtype": "float16", "modalities": ["text"], **SHORT, "inputs": [{"token_ids": [20, 21, 22]}]}

@@ -1,4 +1,4 @@
-"""What a case can ask for, on the real engines."""
+"""The keys of a case, on the real engines."""
 
 import json
 
@@ -59,7 +59,7 @@ def test_tolerance_is_judged_on_what_the_sampler_is_given(run):
     ("name", "args"),
     [("vllm", {"max_model_len": 64}), ("sglang", {"context_length": 64}), ("vllm", {"max_model_len": 40000})],
 )
-def test_a_set_ups_own_context_length_is_no_crash(run, name, args):
+def test_a_context_length_in_the_setups_args_does_not_crash(run, name, args):
     result = run("qwen3", name, config={"max_position_embeddings": 65536}, setup={"args": args})
     assert (result.verdict, result.findings) == ("match", [])
 
@@ -133,7 +133,7 @@ def test_tokenizer_json_can_side_with_an_engine(run, tmp_path):
     assert (warning.severity, warning.at_fault, warning.input) == ("warning", "reference", "awkward")
 
 
-def test_engines_that_agree_against_the_reference_are_said_to(runner, write_case):
+def test_engines_that_agree_against_the_reference_get_a_note(runner, write_case):
     engines = {"vllm": {}, "sglang": {}}
     case = load_case(write_case("gpt2", "vllm", config={"scale_attn_weights": False}, engines=engines, **SHORT))
     sglang, vllm = runner.run(case, "float32").engines
@@ -156,7 +156,7 @@ def test_transformers_can_be_the_engine(run):
 
 
 # As if a CUDA graph had captured something stale.
-ONLY_AS_SERVED = """
+ONLY_IN_SERVED_RUN = """
 import os
 
 def apply(model):
@@ -175,10 +175,10 @@ class TestServed:
     def test_the_cpu_route_is_never_a_pass(self, run, engine):
         result = run("qwen3", engine, dtype="bfloat16", **SHORT)
         assert (result.verdict, result.measures["logits"]["served"]) == ("match", "not exercised")
-        assert any("as served was not exercised" in gap.reason for gap in result.gaps)
+        assert any("The served run was not exercised" in gap.reason for gap in result.gaps)
 
     def test_a_fault_that_shows_only_without_hooks_is_caught(self, run, engine):
-        result = run("qwen3", engine, patch=ONLY_AS_SERVED, **SHORT)
+        result = run("qwen3", engine, patch=ONLY_IN_SERVED_RUN, **SHORT)
         assert [(finding.stage, finding.code) for finding in result.findings] == [("logits", "served")]
 
     def test_an_engine_that_cannot_be_read_gets_a_verdict_on_its_logits(self, run, runner):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.xdist_group("detection")
 
 
 def _sample():
-    """One fault of each stage. All are in one model and in bfloat16, the harder dtype, so they share a reference."""
+    """Pick one fault per stage. All use one model and bfloat16, the harder dtype, so they share a reference."""
     chance = random.Random(0)
     eligible = [f for f in FAULTS if f.model == "qwen3" and "bfloat16" in f.dtypes and f.engines == ENGINES]
     stages = [stage for stage in Stage if stage is not Stage.CHECKPOINT]

@@ -1,4 +1,4 @@
-"""What engines do on a GPU and a CPU would hide. None of it may raise an alarm, or blunt one."""
+"""Engine behaviour that normally occurs only on a GPU. It must neither cause a false alarm nor hide a fault."""
 
 import re
 from pathlib import Path
@@ -73,7 +73,7 @@ def test_a_small_fault_is_named_exactly_in_an_engine_that_reuses_memory(runner, 
     assert all(sign in Path(result.log).read_text(encoding="utf-8") for sign in SIGNS[engine])
 
 
-def test_modules_that_are_fused_away_or_hand_over_tuples_are_gaps(runner, case, engine):
+def test_modules_that_are_fused_away_or_return_tuples_are_gaps(runner, case, engine):
     result = run_one(runner, case, f"{engine}-fused")
     assert (result.verdict, result.findings) == (Verdict.MATCH, []), result.reason
     gaps = {gap.location.removeprefix("model.layers."): gap.reason for gap in result.gaps}
@@ -83,7 +83,7 @@ def test_modules_that_are_fused_away_or_hand_over_tuples_are_gaps(runner, case, 
     assert all("judged with its block" in reason for reason in gaps.values())
 
 
-def test_a_fault_in_a_silent_module_is_named_at_its_block(runner, case, engine):
+def test_a_fault_in_an_uncaptured_module_is_named_at_its_block(runner, case, engine):
     result = run_one(runner, case, f"{engine}-fused-faulty")
     expected = [("model.layers.0", "prefill"), ("model.layers.2.mlp", "prefill"), ("model.layers.1", "decode")]
     assert causes(result) == expected, result.findings

@@ -1,4 +1,4 @@
-"""A capture that is held to a disk budget keeps to it, says what it lacks, and still tells fault from rounding."""
+"""A capture with a disk budget stays within it, lists what it left out, and still separates faults from rounding."""
 
 import shutil
 
@@ -21,7 +21,7 @@ def apply(model):
 
 @pytest.fixture
 def captures(monkeypatch):
-    """For each capture: its plan, and the bytes that it has on disk."""
+    """Collect each capture's plan and its size on disk, in bytes."""
     found = []
 
     def gather(reference, capture, *rest, original=engine_run.gather):
@@ -34,7 +34,7 @@ def captures(monkeypatch):
 
 @pytest.fixture
 def tight(runner, write_case):
-    """A budget at which some of the case's layers have to go."""
+    """Return a function that gives case keys with a disk budget small enough to leave out layer 2."""
 
     def budget(model, dtype):
         plan = runner.reference(load_case(write_case(model, "hf", **CASE)), dtype).plan

@@ -1,4 +1,4 @@
-"""Another `load_format`, held against the engine's default loader."""
+"""Another `load_format`, compared with the engine's default loader."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from difftest.checkpoint.tiny import build
 SHORT = {"inputs": [{"name": "ids", "token_ids": list(range(20, 32))}], "decode_steps": 2, "paths": []}
 TENSORIZER = {"packages": ["vllm==0.35.0", "tensorizer==2.12.1"]}
 
-# As in some vision towers: a complex rotary table that is made on first use, and that its kernel insists on.
+# As in some vision towers: a complex rotary table that is created on first use, and that must stay complex.
 COMPLEX_TABLE = """
 def apply(model):
     mlp = model.model.layers[1].mlp
@@ -34,7 +34,7 @@ SAVE = """
     model.model.norm.register_forward_hook(save)
 """
 
-# An after-loading step leaves something on the experts that their forward needs. Tensorizer skips such steps.
+# A post-load step sets an attribute on the experts that their forward needs. Tensorizer skips such steps.
 SET_AFTER_LOADING = """
 def apply(model):
     for name, experts in model.named_modules():
@@ -53,7 +53,7 @@ def apply(model):
 
 @pytest.fixture
 def through_tensorizer(run, runner, tmp_path, monkeypatch):
-    """Saves a model as it stands after its first request, then runs it from that file."""
+    """Return a function that saves a model after its first request, and then runs it from that file."""
     monkeypatch.setattr(runner.resources, "consent", lambda question: True)
 
     def run_both(model_type, patch, dtype):
@@ -70,7 +70,7 @@ def through_tensorizer(run, runner, tmp_path, monkeypatch):
 
 @pytest.mark.xdist_group("tensorizer")
 class TestTensorizer:
-    def test_a_sound_file_matches(self, through_tensorizer):
+    def test_an_intact_file_matches(self, through_tensorizer):
         result = through_tensorizer("qwen3", "def apply(model):\n    pass\n", "float32")
         assert (result.verdict, result.findings) == ("match", [])
         assert result.coverage["weights"]
@@ -91,7 +91,7 @@ class TestTensorizer:
         assert 'has the attribute "kernel_choice" under the default loader, and lacks it' in first.message
 
 
-def test_weights_that_a_loader_makes_up_are_found_out(run, engine):
+def test_dummy_weights_are_reported_as_changed(run, engine):
     result = run("qwen3", engine, setup={"args": {"load_format": "dummy"}}, **SHORT)
     assert (result.verdict, result.first_divergence.stage, result.first_divergence.code) == (
         "diverged",

@@ -1,4 +1,4 @@
-"""Faults planted in the real engines are named at the right place, and what is only a convention is not."""
+"""Faults planted in the real engines are located correctly, and differences of convention are not reported."""
 
 import pytest
 
@@ -14,7 +14,7 @@ def scale(module, factor):
 """
 
 # Scales one layer's cache once, as the first decode step reaches that layer.
-SPOIL_CACHE = """
+CORRUPT_CACHE = """
 import gc
 
 def pools(layer, number):
@@ -38,12 +38,12 @@ def pools(layer, number):
 def apply(model):
     layer, calls = next(m for name, m in model.named_modules() if name.endswith("layers.{layer}")), []
 
-    def spoil(module, args):
+    def corrupt(module, args):
         calls.append(None)
         if len(calls) == 2:
             pools(layer, {layer})["{kind}"].mul_(1.5)
 
-    layer.register_forward_pre_hook(spoil)
+    layer.register_forward_pre_hook(corrupt)
 """
 
 
@@ -71,7 +71,7 @@ def apply(model):
     assert "1.03 times the reference's" in result.first_divergence.message
 
 
-def test_a_router_that_stands_beside_its_experts_is_judged_by_its_probabilities(run):
+def test_a_router_outside_the_moe_module_is_judged_by_its_probabilities(run):
     config = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64}
     patch = f"{SCALE_OUTPUT}\ndef apply(model):\n    scale(model.model.layers[1].router, 1.03)"
     result = run("gemma4_text", "vllm", config=config, patch=patch, **SHORT)
@@ -117,7 +117,7 @@ def test_a_residual_stream_kept_scaled_is_no_divergence_and_hides_no_fault(run):
 
 
 def test_positions_counted_from_one_are_no_divergence(run):
-    """SGLang's multimodal Gemma 3 does so, which turns every cached key and changes no output."""
+    """SGLang's multimodal Gemma 3 counts from one, which rotates every cached key and changes no output."""
     result = run("gemma3", "sglang", dtype="bfloat16", modalities=["text"], **SHORT)
     assert (result.verdict, result.findings) == ("match", [])
     assert not [gap for gap in result.gaps if gap.stage == "cache"]
@@ -147,7 +147,7 @@ def test_attention_over_a_quantised_cache_is_a_gap_that_hides_no_gross_fault(run
 
 
 def test_a_branch_scaled_outside_its_module_is_no_divergence(run, engine):
-    """The engine's attention gives twice the reference's output and its next norm halves it: the same model."""
+    """The engine's attention output is doubled and the next norm halves its input, so the model is the same."""
     patch = f"""{SCALE_OUTPUT}
 def apply(model):
     for layer in model.model.layers:
@@ -174,13 +174,13 @@ def apply(model):
         ("qwen3_next", {}, 0, "state", "linear_attn"),
     ],
 )
-def test_a_spoilt_cache_comes_before_the_decode_that_it_spoils(run, engine, model, config, layer, kind, module):
-    patch = SPOIL_CACHE.format(layer=layer, kind=kind)
+def test_a_corrupted_cache_is_reported_before_the_decode_that_reads_it(run, engine, model, config, layer, kind, module):
+    patch = CORRUPT_CACHE.format(layer=layer, kind=kind)
     result = run(model, engine, config=config, patch=patch, dtype="float16", **SHORT)
     first, location = result.first_divergence, f"model.layers.{layer}.{module}"
     assert (place(first), first.code, first.phase) == (("cache", location, layer), f"cache-{kind}", "decode")
-    spoilt = [finding for finding in result.findings if finding.stage == "activations"]
-    assert [(finding.location, finding.phase, finding.consequence) for finding in spoilt] == [
+    affected = [finding for finding in result.findings if finding.stage == "activations"]
+    assert [(finding.location, finding.phase, finding.consequence) for finding in affected] == [
         (location, "decode", True)
     ]
 
@@ -216,7 +216,7 @@ def test_a_clear_routing_flip_is_a_finding_and_idle_experts_are_listed(run, engi
 
 
 def test_every_serving_path_is_taken_and_a_finding_says_which_show_it(run, engine):
-    """Position 75 is spoilt, but only the second time round: in the request that repeats a prefix."""
+    """Position 75 is corrupted only the second time that it is computed, in the request that repeats a prefix."""
     patch = """
     def apply(model):
         attention, seen = model.model.layers[1].self_attn, []
@@ -247,7 +247,7 @@ def apply(model):
     assert (cause.location, cause.input) == ("model.vision_tower.transformer.layers.1.feed_forward", "image")
 
 
-def test_other_pixels_are_a_finding_of_the_processor(run):
+def test_different_pixels_are_a_finding_of_the_processor(run):
     args = {"mm_processor_kwargs": {"image_mean": [0.1, 0.1, 0.1]}}
     result = run("llava", "vllm", setup={"args": args}, paths=[])
     (cause,) = causes(result)

@@ -1,4 +1,4 @@
-"""A model that transformers does not have: its own code is the reference, or else there is none."""
+"""Models that transformers does not have. Their remote code is the reference, or else there is no reference."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ def edit_config(folder, **keys):
 
 @pytest.fixture(scope="module")
 def remote(tmp_path_factory):
-    """The engines run it with their own Mistral code, by its `architectures`."""
+    """Build a remote-code checkpoint. Its `architectures` makes the engines run it with their Mistral code."""
     folder = tmp_path_factory.mktemp("remote")
     build("mistral", {"sliding_window": None}, folder)
     shutil.copy(Path(__file__).with_name("remote_code") / "modeling_harbour.py", folder)
@@ -34,7 +34,7 @@ def test_remote_code_with_its_own_cache_is_the_reference(run, engine, remote):
     assert result.measures["cache"]["clean_margin"]["token"] > 0
 
 
-def test_a_fault_planted_in_the_remote_code_is_placed(run, engine, remote, tmp_path):
+def test_a_fault_planted_in_the_remote_code_is_located(run, engine, remote, tmp_path):
     folder = shutil.copytree(remote, tmp_path / "faulty")
     edit_config(folder, leaky_layer=1)
     result = run(folder, engine, trust_remote_code=True, **SHORT)
@@ -43,7 +43,7 @@ def test_a_fault_planted_in_the_remote_code_is_placed(run, engine, remote, tmp_p
 
 @pytest.fixture
 def no_reference(tmp_path):
-    """A reference set-up under which transformers cannot load anything."""
+    """Return case keys under which transformers cannot load the model."""
     (tmp_path / "refuse.py").write_text("def apply(model):\n    raise NotImplementedError('not this model')\n")
     return {"reference": {"patch": "refuse.py:apply"}, **SHORT}
 

@@ -1,4 +1,4 @@
-"""The settings stage on the real engines: faults that they ship, and faults planted where no output shows them."""
+"""The settings stage on the real engines: bugs in their releases, and planted faults that no output shows."""
 
 from difftest.findings import Stage, Verdict
 

@@ -25,7 +25,14 @@ from typer.testing import CliRunner
 
 from difftest.cli.app import app
 
-REWORDED: dict[str, str] = {}
+REWORDED: dict[str, str] = {
+    "Module in hand: ": "Current module: ",
+    "The run as served was": "The served run was",
+    "to hold the settings against": "to compare the settings with",
+    "unless the set-up's args are": "unless the setup's args are",
+    "they part from it": "they differ from it",
+    "processor makes something else of input": "processor gives a different result for input",
+}
 """Old phrase -> new phrase, for what is judged afresh. Baselines, and reports that are only read, keep their words."""
 
 ADDED = {"report": {"shard": None}, "case": {}, "engine": {"reused": None}}

@@ -43,7 +43,7 @@ def crash(message):
     return Finding(code="exception", stage=Stage.LOAD, message=message, exception_type=message.partition(":")[0])
 
 
-def weighed(old, new):
+def gate_result(old, new):
     changes = compare(entries_of(filter(None, [old])), list(filter(None, [new])))
     return int(exit_code(changes, filter(None, [new]))), [change.code for change in changes]
 
@@ -76,7 +76,7 @@ RULES = {
     "skipped": (case(), SKIPPED, 1, ["not-run"]),
     "untestable": (case(), ERROR, 1, ["not-run"]),
     "nothing but skips": (SKIPPED, SKIPPED, 3, []),
-    "new and sound": (None, case(), 0, ["new-case"]),
+    "new and matching": (None, case(), 0, ["new-case"]),
     "new and wrong": (None, case(fault(2)), 1, ["new-divergence", "new-case"]),
     "wrong where it was skipped": (SKIPPED, case(fault(2)), 1, ["new-divergence", "new-case"]),
     "new and untestable": (None, ERROR, 3, ["not-run"]),
@@ -98,7 +98,7 @@ RULES = {
 @pytest.mark.parametrize("name", RULES)
 def test_rules(name):
     old, new, code, changes = RULES[name]
-    assert weighed(old, new) == (code, changes)
+    assert gate_result(old, new) == (code, changes)
 
 
 def test_idle_experts_are_not_lost_coverage():
@@ -107,7 +107,7 @@ def test_idle_experts_are_not_lost_coverage():
     series = Series(**rows, side="out", order=0, dtype="float32", error=[0.0], noise=[0.0])
     evidence = Evidence(plan=Plan(dtype="float32", inputs=[]), replay=Replay(series=[series], routings=[routed]))
     (gap,) = routing.judge(evidence).gaps
-    assert weighed(case(), case(gaps=[gap])) == (0, [])
+    assert gate_result(case(), case(gaps=[gap])) == (0, [])
 
 
 def test_the_file_is_sorted_and_reads_back(tmp_path):
@@ -129,13 +129,13 @@ def test_the_file_is_sorted_and_reads_back(tmp_path):
         ('{"format": 1, "cases": {"q": {"v": {"verdict": "fine"}}}}', "cases.q.v.verdict"),
     ],
 )
-def test_a_bad_baseline_is_named(tmp_path, text, message):
+def test_a_bad_baseline_is_refused_with_its_path(tmp_path, text, message):
     (tmp_path / "base").write_text(text)
     with pytest.raises(BadUsage, match=f"base.*{message}"):
         gate.read_baseline(tmp_path / "base")
 
 
-def test_update_records_no_hole_and_overwrites_no_other_file(tmp_path, monkeypatch):
+def test_update_refuses_an_untested_engine_and_a_file_that_is_no_baseline(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     report = write_report(tmp_path, [ERROR]).read_text()
@@ -156,7 +156,7 @@ def test_jobs_of_a_matrix_merge():
         merge_reports([("a", [case()]), ("b", [case(name="rc", of_case={"revision": "def"})])])
 
 
-def test_only_a_whole_report_is_weighed(tmp_path):
+def test_an_incomplete_or_damaged_report_is_refused(tmp_path):
     path = write_report(tmp_path, [case(verdict=Verdict.ERROR, unfinished=True)])
     whole = path.read_text()
     damaged = {

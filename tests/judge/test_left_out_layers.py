@@ -1,4 +1,4 @@
-"""What the judge makes of a layer whose insides were left out, on evidence written by hand."""
+"""How the judge treats a layer whose parts were left out of the capture, on synthetic evidence."""
 
 import dataclasses
 
@@ -17,7 +17,10 @@ SIDES = ("attn|out", "experts|in", "experts|out", "|out")
 
 
 def judged(wrong=(), *, error=0.02, blind=(), caches=(), scale=1.0, expect=None):
-    """Two layers. The second keeps only its experts. `wrong`: each ``point|side`` that is off after position 0."""
+    """Judge two layers, of which the second keeps only its experts.
+
+    `wrong` lists each ``point|side`` that differs after position 0.
+    """
     points, settings = [], (Settings(), Settings())
     for layer in (0, 1):
         points.append(Point(name=f"h.{layer}", kind="block", layer=layer))
@@ -77,7 +80,7 @@ def test_rounding_that_is_not_modelled_is_excused_as_far_as_it_reaches():
     assert causes(judged(["h.0|out"], blind=["h.0.attn", *blind])) == [("block-output", "h.0")]
 
 
-def test_a_setting_accounts_for_what_reaches_the_parts_that_stay():
+def test_a_setting_explains_errors_that_reach_the_captured_parts():
     result = judged(["h.0.attn|out", "h.1.experts|in", "h.1|out"], scale=2.0)
     assert causes(result) == [("attention-scale", "h.0.attn"), ("attention-scale", "h.1.attn")]
     assert ("between-modules", "h.0") in causes(judged(["h.0.attn|out", "h.0.experts|in"], scale=2.0))
@@ -87,7 +90,7 @@ def test_a_setting_accounts_for_what_reaches_the_parts_that_stay():
     ("sizes", "wrong", "verdict"),
     [((80, 80), [], "match"), ((64, 80), [], "diverged"), ((80, 80), ["h.1|out"], "diverged")],
 )
-def test_a_padded_cache_goes_by_its_like_in_a_layer_that_stayed(sizes, wrong, verdict):
+def test_a_padded_cache_is_excused_by_the_same_shape_in_a_captured_layer(sizes, wrong, verdict):
     caches = [CacheShape(layer=n, kind="key", expected=[2, 64], allocated=[2, size]) for n, size in enumerate(sizes)]
     result = judged(wrong, caches=caches)
     assert result.verdict == verdict
@@ -106,5 +109,5 @@ def test_a_padded_cache_goes_by_its_like_in_a_layer_that_stayed(sizes, wrong, ve
         ("h.*.attn", ["h.0.attn|out", "h.1.experts|out"], "diverged"),
     ],
 )
-def test_a_known_divergence_is_known_at_its_block(expect, wrong, verdict):
+def test_expect_for_a_left_out_part_covers_its_block(expect, wrong, verdict):
     assert judged(wrong, expect=expect).verdict == verdict

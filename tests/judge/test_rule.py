@@ -1,4 +1,4 @@
-"""Fault or rounding, on rows of known size."""
+"""The rule that separates faults from rounding, on rows with known errors."""
 
 import math
 
@@ -31,7 +31,7 @@ def test_float32_limits_grow_only_past_a_thousand_positions():
 
 
 @pytest.mark.parametrize(("side", "floor"), [("out", 0.5), ("in", 0.25)])
-def test_sixteen_bits_are_held_to_three_times_the_floor_or_the_noise(side, floor):
+def test_the_16_bit_limit_is_three_times_the_floor_or_the_noise(side, floor):
     assert rule.score(series([2.9 * floor * EPS] * 4, side=side), "bfloat16").first is None
     assert rule.score(series([3.1 * floor * EPS] * 4, side=side), "bfloat16").first == 0
     assert rule.score(series([5.9 * EPS] * 4, 2 * EPS, side), "bfloat16").first is None
@@ -54,7 +54,7 @@ def test_nan_diverges_whatever_the_noise(dtype):
     assert (score.first, score.finite) == (1, False)
 
 
-def test_a_flip_in_the_yardstick_does_not_widen_the_limit():
+def test_a_flip_in_the_noise_pass_does_not_widen_the_limit():
     rows = series([2 * EPS] * 10, [0.0] * 9 + [1.0])
     assert rule.score(rows, "bfloat16").first is None
     assert rule.score(rows, "bfloat16", quiet={9}).first == 0

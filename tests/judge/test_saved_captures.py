@@ -20,7 +20,7 @@ CASE = Case(name="../q", model="a/b", expect=(Expectation(engine="vllm", stage="
 
 
 def evidence(layers=2, length=4, wrong=math.inf):
-    """The last layer is wrong at the last position."""
+    """Return evidence in which the last layer is wrong at the last position."""
     points = [Point(name=f"layers.{layer}", kind="block", layer=layer) for layer in range(layers)]
     rows = {"positions": list(range(length)), "steps": [0] * length, "noise": [0.004] * length, "dtype": "bfloat16"}
     series = [
@@ -55,17 +55,17 @@ def capture(folder, outcome=None):
     return folder
 
 
-def test_evidence_comes_back_whole_and_is_judged_afresh(tmp_path):
+def test_evidence_round_trips_and_is_judged_again(tmp_path):
     (case,) = saved.load(capture(tmp_path / "out"))
     found = case.traces["vllm"].evidence
-    for series in found.replay.series:  # read back, they are packed
+    for series in found.replay.series:  # loading packs the lists into arrays
         vars(series).update({name: [*value] for name, value in vars(series).items() if isinstance(value, array)})
     assert (found, case.traces["vllm"].expect) == (evidence(), list(CASE.expect))
     assert [engine.verdict for engine in saved.judge(case, tmp_path).engines] == ["diverged", "diverged"]
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_an_error_of_the_capturing_machine_stands(tmp_path):
+def test_an_error_on_the_capturing_machine_is_kept(tmp_path):
     (case,) = saved.load(capture(tmp_path, (Verdict.ERROR, "It ran on the CPU.")))
     assert {(e.verdict, e.reason) for e in saved.judge(case, tmp_path).engines} == {("error", "It ran on the CPU.")}
 
@@ -88,7 +88,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
-def test_damage_is_refused_by_name(tmp_path, message):
+def test_a_damaged_file_is_refused_and_named(tmp_path, message):
     DAMAGE[message](capture(tmp_path / "one"), capture(tmp_path / "other"))
     with pytest.raises(DifftestError, match=message):
         saved.load(tmp_path / "one")

@@ -1,4 +1,4 @@
-"""The settings stage's rules, on evidence written by hand."""
+"""The settings stage's rules, on synthetic evidence."""
 
 import dataclasses
 import math
@@ -22,7 +22,10 @@ def name(layer):
 
 
 def judged(setting, ours, theirs, *, layers=1, wrong=None, ranks=1, config=None, ran=True):
-    """Every layer reads `ours` and `theirs`. `wrong`: layer -> the position from which its output differs."""
+    """Run the stage with `ours` as the reference's value and `theirs` as the engine's, in every layer.
+
+    `wrong` maps a layer to the position from which its output differs.
+    """
     wrong, sides, series = wrong or {}, (Settings(), Settings()), []
     for layer in range(layers):
         for side, value in zip(sides, (ours, theirs), strict=True):
@@ -66,7 +69,7 @@ def judged(setting, ours, theirs, *, layers=1, wrong=None, ranks=1, config=None,
         pytest.param(Setting.HEADS, [8, 2], [4, 4], {"ranks": 2, "wrong": {0: 0}}, 1, 0, id="too many key heads"),
     ],
 )
-def test_what_a_difference_comes_to(setting, ours, theirs, keys, findings, gaps):
+def test_a_difference_gives_a_finding_a_gap_or_nothing(setting, ours, theirs, keys, findings, gaps):
     outcome, _ = judged(setting, ours, theirs, **keys)
     assert (len(outcome.findings), len(outcome.gaps)) == (findings, gaps)
     assert outcome.compared == (theirs is not ...)

@@ -1,4 +1,4 @@
-"""Do the built modules use the same windows, scales, tables, epsilons, activations and routing?"""
+"""The settings stage: compare the built modules' windows, scales, rotary tables, epsilons, activations and routing."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from difftest.judge.evidence import Evidence, Outcome
 from difftest.judge.series import with_effect
 from difftest.judge.settings import wording
 from difftest.judge.settings.differences import Pair, compare, onset
-from difftest.judge.settings.guard import Guard, Weighed, doubt
+from difftest.judge.settings.guard import CheckedPair, Guard, reason_to_doubt
 from difftest.trace import records
 from difftest.trace.settings import Setting, Settings
 
@@ -19,31 +19,37 @@ _LISTED_SINGLY = 4
 
 
 def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Finding]]:
-    """`observed`: what the values showed, in order. Also returns those of them that the settings account for."""
+    """Return the stage's outcome, and the findings in `observed` that the settings explain.
+
+    `observed` holds the findings of the stages that compare values, in order.
+    """
     outcome = Outcome()
     if not evidence.aligned:
         return outcome, []
     if evidence.plan.reference is None:
-        outcome.gaps.append(Gap(stage=Stage.SETTINGS, reason="There is no reference to hold the settings against."))
+        outcome.gaps.append(Gap(stage=Stage.SETTINGS, reason="There is no reference to compare the settings with."))
         return outcome, []
     reference = records.build(Settings, evidence.plan.settings)
     pairs = _pairs(evidence, reference, outcome.gaps)
     outcome.compared = len({(pair.point, pair.setting, pair.holder) for pair in pairs})
     outcome.measures["table"] = wording.table(pairs, evidence.plan)
 
-    believed = []
+    accepted = []
     for alike in _differences(evidence, reference, pairs, observed):
-        if reason := doubt(alike):
-            outcome.gaps += [_doubted(item.pair, reason) for item in alike]
+        if reason := reason_to_doubt(alike):
+            outcome.gaps += [_doubt_gap(item.pair, reason) for item in alike]
         else:
-            believed.append(alike)
-    believed.sort(key=lambda alike: min(map(observed.index, _effects(alike)), default=len(observed)))
-    outcome.findings = [finding for alike in believed for finding in _findings(evidence, alike, observed)]
-    return outcome, [effect for alike in believed for effect in _effects(alike)]
+            accepted.append(alike)
+    accepted.sort(key=lambda alike: min(map(observed.index, _effects(alike)), default=len(observed)))
+    outcome.findings = [finding for alike in accepted for finding in _findings(evidence, alike, observed)]
+    return outcome, [effect for alike in accepted for effect in _effects(alike)]
 
 
 def _pairs(evidence: Evidence, reference: Settings, gaps: list[Gap]) -> list[Pair]:
-    """Down the model, and each once however many ranks hold it."""
+    """Return the settings that both sides show, in module order and without repeats across ranks.
+
+    Settings that could not be read are appended to `gaps`.
+    """
     plan = evidence.plan
     ranks = [(aligned, records.build(Settings, aligned.settings)) for aligned in evidence.aligned]
     for side in (reference, *(settings for _, settings in ranks)):
@@ -57,7 +63,7 @@ def _pairs(evidence: Evidence, reference: Settings, gaps: list[Gap]) -> list[Pai
         for setting in (setting for setting in Setting if holding and reference.has(point, setting)):
             found = [p for engine in holding for p in compare(point, setting, (reference, engine), plan, len(holding))]
             pairs |= {(point, setting, pair.holder, pair.shown): pair for pair in found}
-            # The pairs go unread only with the table, or where the engine runs transformers' own function.
+            # Rotary pairs are unread only if the table is too, or if the engine runs transformers' function.
             if (
                 len({pair.holder for pair in found}) < len(reference.values[point][setting])
                 and setting != Setting.PAIRS
@@ -71,28 +77,29 @@ def _pairs(evidence: Evidence, reference: Settings, gaps: list[Gap]) -> list[Pai
 
 def _differences(
     evidence: Evidence, reference: Settings, pairs: list[Pair], observed: list[Finding]
-) -> list[list[Weighed]]:
-    """Grouped by the setting and its two values."""
-    groups: dict[object, list[Weighed]] = defaultdict(list)
+) -> list[list[CheckedPair]]:
+    """Return the differences, grouped by setting, by the two values and by vision tower or text model."""
+    groups: dict[object, list[CheckedPair]] = defaultdict(list)
     if different := [pair for pair in pairs if not pair.same]:
         guard = Guard(evidence, reference, observed)
         for pair in different:
             point = evidence.plan.point_of(pair.point)
-            groups[pair.setting, pair.shown, bool(point and point.tower)].append(guard.weigh(pair))
+            groups[pair.setting, pair.shown, bool(point and point.tower)].append(guard.check(pair))
     return [*groups.values()]
 
 
-def _effects(items: list[Weighed]) -> list[Finding]:
+def _effects(items: list[CheckedPair]) -> list[Finding]:
     return [effect for item in items for effect in item.effects]
 
 
-def _doubted(pair: Pair, reason: str) -> Gap:
+def _doubt_gap(pair: Pair, reason: str) -> Gap:
     values = f"Its {wording.WORDS[pair.setting].name} reads {pair.shown[1]}, and the reference's {pair.shown[0]}."
     return Gap(stage=Stage.SETTINGS, location=pair.point, reason=f"{values} {reason}")
 
 
-def _findings(evidence: Evidence, alike: list[Weighed], observed: list[Finding]) -> Iterator[Finding]:
-    modules: dict[str, list[Weighed]] = defaultdict(list)
+def _findings(evidence: Evidence, alike: list[CheckedPair], observed: list[Finding]) -> Iterator[Finding]:
+    """Yield one finding per module, or a single finding if many modules have the same difference."""
+    modules: dict[str, list[CheckedPair]] = defaultdict(list)
     for item in alike:
         modules[item.pair.point].append(item)
     if len(modules) <= _LISTED_SINGLY:
@@ -103,8 +110,8 @@ def _findings(evidence: Evidence, alike: list[Weighed], observed: list[Finding])
     yield _finding(evidence, modules[alike[0].pair.point], sorted(_effects(alike), key=observed.index), [more])
 
 
-def _finding(evidence: Evidence, items: list[Weighed], effects: list[Finding], more: list[str]) -> Finding:
-    """`items`: one module's share of a difference."""
+def _finding(evidence: Evidence, items: list[CheckedPair], effects: list[Finding], more: list[str]) -> Finding:
+    """Return the finding for one module. `items` are the instances of one difference in that module."""
     pair, point = items[0].pair, evidence.plan.point_of(items[0].pair.point)
     source = wording.source_of(pair, evidence.config, bool(point and point.tower))
     # A cache row can differ at a position where the module's output cannot.
@@ -126,7 +133,7 @@ def _finding(evidence: Evidence, items: list[Weighed], effects: list[Finding], m
     return replace(finding, message=finding.message + (f"\nBuilt by {built_by}" if built_by else ""), built_by=built_by)
 
 
-def _why_unseen(item: Weighed) -> str:
+def _why_unseen(item: CheckedPair) -> str:
     if item.pair.setting is Setting.WINDOW and item.length <= onset(item.pair):
         return f"No input showed it: that takes one of more than {onset(item.pair)} tokens."
     return "No input showed it above rounding." if item.agreed else "Its effect could not be seen on its own."

@@ -1,4 +1,4 @@
-"""Lay two sides' settings side by side, and estimate what each difference would do."""
+"""Pair up the two sides' settings, and estimate the effect of each difference."""
 
 from __future__ import annotations
 
@@ -30,16 +30,16 @@ class Pair:
     point: str
     setting: Setting
     holder: str
-    """What holds it inside the reference's module."""
+    """The submodule of the reference's module that holds the setting, or "" for the module itself."""
     reference: Any
     engine: Any
     same: bool
     shown: tuple[str, str]
-    """The two values, in words."""
+    """The reference's value and the engine's, formatted for messages."""
 
 
 def compare(point: str, setting: Setting, sides: tuple[Settings, Settings], plan: Plan, ranks: int) -> Iterator[Pair]:
-    """Leaves out what has no counterpart in the engine."""
+    """Yield the pairs for one setting of one point, omitting values that have no counterpart in the engine."""
     ours, theirs = (side.values.get(point, {}).get(setting, {}) for side in sides)
     for holder, reference, engine in _matched(setting, ours, theirs):
         if setting is Setting.ROTARY:
@@ -54,6 +54,7 @@ def compare(point: str, setting: Setting, sides: tuple[Settings, Settings], plan
 
 
 def _matched(setting: Setting, ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Yield (holder, reference's value, engine's value). Several holders are matched by name, and then by value."""
     if setting not in _SEVERAL_IN_A_MODULE:
         yield from (("", reference, engine) for reference in ours.values() for engine in theirs.values())
         return
@@ -70,7 +71,11 @@ def _matched(setting: Setting, ours: dict[str, Any], theirs: dict[str, Any]) -> 
 
 
 def _unsharded(reference: list[int], engine: list[Any], ranks: int) -> list[int]:
-    """A rank holds its share of the heads, and at least one key head. Not every rank need take part in the split."""
+    """Convert a rank's ``[query heads, key heads]`` to totals for the model.
+
+    A rank holds its shard of the heads, and at least one key head. The heads may be split over fewer ranks than there
+    are.
+    """
     heads, keys = engine
     split = next((n for n in range(1, ranks + 1) if ranks % n == 0 and heads * n == reference[0]), ranks)
     fits = keys is None or keys == max(1, reference[1] // split)
@@ -105,14 +110,17 @@ def in_words(setting: Setting, value: Any) -> str:
 
 
 def onset(pair: Pair) -> int:
-    """The first position whose output the difference can change."""
+    """Return the first position whose output the difference can change."""
     if pair.setting is Setting.WINDOW:
         return min(window for window in (pair.reference, pair.engine) if window is not None)
     return int(pair.setting in (Setting.SCALE, Setting.SOFT_CAP, Setting.ROTARY, Setting.PAIRS))
 
 
 def effect(pair: Pair, length: int, magnitude: float | None) -> float:
-    """Roughly the relative change in the module's output, over `length` tokens."""
+    """Estimate the relative change in the module's output over `length` tokens.
+
+    `magnitude` is the RMS of the values that the setting acts on, if known.
+    """
     setting, ours, theirs = pair.setting, pair.reference, pair.engine
     if length <= onset(pair):
         return 0.0
@@ -124,7 +132,7 @@ def effect(pair: Pair, length: int, magnitude: float | None) -> float:
         return math.dist(ours, theirs) / (math.hypot(*ours) or 1.0) * 4  # the large inputs, where all agree, are rare
     if setting in (Setting.SCALE, Setting.ROUTED_SCALE):
         share = abs(ours - theirs) / max(abs(ours), abs(theirs))
-        # Flat attention hides a scale. But one that is off by half or more has been folded into the query.
+        # Near-uniform attention hides a wrong scale, but a scale off by half or more was folded into the query.
         flatness = min(magnitude or 1.0, 1.0) if share < 0.5 else 1.0
         return share * flatness * 4  # it acts on every token
     if setting is Setting.EPSILON:

@@ -1,4 +1,4 @@
-"""Hold a difference in settings against what the module was seen to do, since an attribute can mislead."""
+"""Check a difference in settings against the module's captured output, since an attribute can be misleading."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from difftest.judge.settings.differences import Pair, effect, onset
 from difftest.trace.settings import Setting, Settings
 
 MUST_SHOW = {"float32": 2e-3, "float16": 0.03, "bfloat16": 0.2}
-"""Estimated effects that the rule cannot miss: ten times its limit for one token, or more."""
+"""The estimated effect above which the rule cannot miss a difference: at least ten times its per-token limit."""
 
-_TAKEN_AT_FACE_VALUE = (
+_TRUSTED_WITHOUT_OUTPUT = (
     Setting.WINDOW,
     Setting.SOFT_CAP,
     Setting.FINAL_SOFT_CAP,
@@ -23,26 +23,34 @@ _TAKEN_AT_FACE_VALUE = (
     Setting.EPSILON,
     Setting.TOP_K,
 )
-"""The others can be made up for elsewhere: a scale in the query, a pair style in the order of the weights."""
+"""Settings whose differences count even if no output was compared.
+
+An engine can compensate for the others elsewhere: for a scale in the query, or for a pair style in the order of the
+weights.
+"""
 _WELL_ESTIMATED, _AMPLIFICATION = (Setting.ACTIVATION, Setting.ROUTED_SCALE), 25
-"""An error that many times the estimate has another cause, which must not pass as this one's consequence."""
+"""For these settings, an error over this many times the estimate has another cause, and is not a consequence."""
 _REACH_THE_CACHE = (Setting.ROTARY, Setting.PAIRS, Setting.EPSILON, Setting.HEADS, Setting.HEAD_SIZE, Setting.TIME_STEP)
 
 
 @dataclass(frozen=True)
-class Weighed:
+class CheckedPair:
+    """A difference in one module, and what the module's output says about it."""
+
     pair: Pair
     effects: list[Finding]
-    """What was observed and can follow from it."""
+    """The observed findings that the difference can explain."""
     agreed: bool
-    """The module's output was compared, and is right."""
+    """Whether the module's output was compared and agrees."""
     refuted: bool
-    """It is right although the inputs would have had to show the difference."""
+    """Whether the output agrees although the inputs should have exposed the difference."""
     length: int
-    """Of the longest input that the module was compared on."""
+    """The length of the longest input on which the module was compared."""
 
 
 class Guard:
+    """The scored outputs of each module, against which differences are checked."""
+
     def __init__(self, evidence: Evidence, reference: Settings, observed: list[Finding]) -> None:
         self._plan, self._magnitudes, self._observed = evidence.plan, reference.magnitudes, observed
         self._block_of = evidence.block_of
@@ -56,7 +64,7 @@ class Guard:
             if series.side == "logits":
                 self._outputs[self._plan.head].append(Scored(series, rule.score(series, self._plan.dtype)))
 
-    def weigh(self, pair: Pair) -> Weighed:
+    def check(self, pair: Pair) -> CheckedPair:
         seen_at = pair.point if pair.point in self._outputs else self._block_of(pair.point)
         outputs = self._outputs.get(seen_at, [])
         length = max((max(item.series.positions, default=-1) + 1 for item in outputs), default=0)
@@ -68,26 +76,28 @@ class Guard:
         refuted = agreed and size > MUST_SHOW[self._plan.dtype] and not left_out
         worst = max((max(item.series.error, default=0.0) for item in outputs), default=0.0)
         too_small = pair.setting in _WELL_ESTIMATED and worst > _AMPLIFICATION * size
-        return Weighed(pair, [] if refuted or too_small else effects, agreed, refuted, length)
+        return CheckedPair(pair, [] if refuted or too_small else effects, agreed, refuted, length)
 
 
 def _can_follow(finding: Finding, pair: Pair, seen_at: str, *, left_out: bool) -> bool:
+    """Return whether the difference can explain `finding`. `seen_at` is where the module's output was compared."""
     if finding.stage is Stage.CACHE:
         return finding.location == pair.point and pair.setting in _REACH_THE_CACHE
-    if finding.code == Code.BETWEEN_MODULES and not left_out:  # what is left out lies between the modules that stay
+    if finding.code == Code.BETWEEN_MODULES and not left_out:  # a left-out part shows between captured modules
         return False
     at_its_output = finding.location == seen_at and finding.code not in (Code.TOLERANCE, Code.VOCABULARY)
     return at_its_output and (finding.position is None or finding.position >= onset(pair))
 
 
-def doubt(alike: list[Weighed]) -> str | None:
-    """Why one difference, read from each of these modules, is not to be believed.
+def reason_to_doubt(alike: list[CheckedPair]) -> str | None:
+    """Return why a difference that was read from all of these modules is unreliable, or None if it counts.
 
-    They stand or fall together, so that another fault in one layer does not confirm a misreading of all.
+    The modules are accepted or rejected together, so that an unrelated fault in one layer does not confirm a setting
+    that was misread in all of them.
     """
     confirmed, refuted = sum(bool(item.effects) for item in alike), sum(item.refuted for item in alike)
     if refuted > confirmed:
-        return "The output agrees where that would have had to show, so the engine gets this setting another way."
-    if confirmed or alike[0].pair.setting in _TAKEN_AT_FACE_VALUE or any(item.agreed for item in alike):
+        return "That would have changed the output, which agrees, so the engine applies this setting another way."
+    if confirmed or alike[0].pair.setting in _TRUSTED_WITHOUT_OUTPUT or any(item.agreed for item in alike):
         return None
     return "An engine can make up for that elsewhere, and no output shows whether this one does."

@@ -1,4 +1,4 @@
-"""Are two rotary tables the same, up to their rounding?"""
+"""Compare two rotary tables, allowing for rounding."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from difftest.judge import rule
 from difftest.trace.settings import RotaryTable
 
 ANGLE_ROUNDING = 2e-6
-"""Relative. Both sides work out their frequencies in float32, in orders of their own."""
+"""The relative rounding of an angle. Both sides compute frequencies in float32, but in different orders."""
 VALUE_ROUNDING = 2e-6
 
 
 def compare(ours: RotaryTable, theirs: RotaryTable, dtype: str) -> tuple[bool, tuple[str, str]]:
-    """Also gives words for each side, on the plainest thing that sets them apart."""
+    """Return whether the tables agree, and a description of each that shows their simplest difference."""
     widths = [f"a width of {2 * len(table.cos[0])}" for table in (ours, theirs)]
     if widths[0] != widths[1]:
         return False, (widths[0], widths[1])
@@ -39,7 +39,7 @@ def compare(ours: RotaryTable, theirs: RotaryTable, dtype: str) -> tuple[bool, t
 
 
 def distance(ours: RotaryTable, theirs: RotaryTable, length: int) -> float:
-    """The largest RMS difference of a row, among the first `length` positions."""
+    """Return the largest RMS difference of a row among the first `length` positions."""
     if len(ours.cos[0]) != len(theirs.cos[0]):
         return 1.0
     rows = [(a, b) for position, a, b in _rows(ours, theirs) if position < length]
@@ -47,6 +47,6 @@ def distance(ours: RotaryTable, theirs: RotaryTable, length: int) -> float:
 
 
 def _rows(ours: RotaryTable, theirs: RotaryTable) -> Iterator[tuple[int, list[complex], list[complex]]]:
-    """Both were sampled at the same positions, but an engine's table may end sooner."""
+    """Yield (position, reference's row, engine's row). Both share positions, but the engine's table may end sooner."""
     for row, position in enumerate(theirs.positions[: len(ours.positions)]):
         yield position, [*map(complex, ours.cos[row], ours.sin[row])], [*map(complex, theirs.cos[row], theirs.sin[row])]

@@ -1,4 +1,4 @@
-"""Words for a setting, and the key of config.json behind it."""
+"""Describe a setting in messages, and find the key of config.json that it comes from."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Words(NamedTuple):
     name: str
     phrase: str
     keys: tuple[str, ...]
-    """Patterns for the last part of its config key, the likeliest first."""
+    """Patterns for the last part of the setting's config key, most likely first."""
 
 
 WORDS = {
@@ -45,7 +45,7 @@ WORDS = {
     Setting.FINAL_SOFT_CAP: Words("final soft cap", "a final soft cap of {}", ("(final_logit|logits)_soft_?cap.*",)),
 }
 _ROTARY_KEYS = {"a width": "partial_rotary_factor|rotary_(dim|pct)", "a magnitude": "attention_factor|mscale|factor"}
-_STATED_OUTRIGHT = (
+_STATED_IN_CONFIG = (
     Setting.EPSILON,
     Setting.SOFT_CAP,
     Setting.FINAL_SOFT_CAP,
@@ -54,8 +54,9 @@ _STATED_OUTRIGHT = (
     Setting.RENORMALISED,
     Setting.ROUTED_SCALE,
 )
-"""One key holds the very value, for every layer. A window's key, say, applies only to some."""
+"""Settings whose exact value is in one key that applies to every layer. A window's key applies only to some."""
 _INERT = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
+"""Config keys, each with the value at which it has no effect."""
 _OFTEN_LEFT_OUT = {
     Setting.SCORING: "scoring_func",
     Setting.RENORMALISED: "norm_topk_prob",
@@ -64,11 +65,13 @@ _OFTEN_LEFT_OUT = {
 
 
 class Source(NamedTuple):
+    """The key of config.json that a setting comes from."""
+
     key: str | None
     absent: bool = False
-    """The file lacks the key."""
+    """Whether the file lacks the key."""
     ignored: bool = False
-    """The file gives the engine's value, and not the reference's."""
+    """Whether the file gives the engine's value and not the reference's."""
 
 
 def source_of(pair: Pair, config: dict[str, Any], tower: bool) -> Source:
@@ -87,13 +90,14 @@ def source_of(pair: Pair, config: dict[str, Any], tower: bool) -> Source:
     if pair.setting is Setting.ROTARY and keys and keys[0].count(".") and "magnitude" not in pair.shown[0]:
         # Frequencies follow from several keys together, and some models have a set for each kind of layer.
         keys[:0] = re.findall(r"^.*rope_(?:parameters|scaling)", keys[0])
-    ours = [key for key in keys if pair.setting in _STATED_OUTRIGHT and section[key] == pair.reference]
-    theirs = [key for key in keys if pair.setting in _STATED_OUTRIGHT and section[key] == pair.engine]
+    ours = [key for key in keys if pair.setting in _STATED_IN_CONFIG and section[key] == pair.reference]
+    theirs = [key for key in keys if pair.setting in _STATED_IN_CONFIG and section[key] == pair.engine]
     ignored = bool(theirs) and not ours and pair.engine is not None
     return Source(next(iter(ours or theirs or keys), None), ignored=ignored)
 
 
 def headline(pair: Pair, holders: list[str], source: Source) -> str:
+    """Return the start of a finding's message. `holders` are the submodules that have the difference."""
     words, (ours, theirs) = WORDS[pair.setting], pair.shown
     inner = " and ".join(name for name in holders if name and pair.setting is Setting.EPSILON)
     subject = (
@@ -109,7 +113,7 @@ def headline(pair: Pair, holders: list[str], source: Source) -> str:
 
 
 def table(pairs: Iterable[Pair], plan: Plan) -> list[dict[str, Any]]:
-    """One row for all the layers that have the same two values."""
+    """Return the report's table of settings. Layers with the same two values share a row."""
     points = {point.name: point for point in plan.points}
     rows: dict[tuple[Setting, bool, tuple[str, str], bool], list[int | None]] = defaultdict(list)
     for pair in pairs:

@@ -1,4 +1,4 @@
-"""A checkpoint's own model code, with its own cache class. It shares nothing with transformers' Mistral."""
+"""Remote model code with a custom cache class. It shares no code with transformers' Mistral."""
 
 import torch
 from torch import nn
@@ -49,12 +49,12 @@ class Attention(nn.Module):
         q, k, v = (
             p(x).unflatten(-1, (-1, self.width)).transpose(1, 2) for p in (self.q_proj, self.k_proj, self.v_proj)
         )
-        k, v = cache.update(self.turn(k, positions), v, self.layer)
+        k, v = cache.update(self.rotate(k, positions), v, self.layer)
         visible = torch.arange(k.shape[2]) <= positions[:, None]
-        mixed = functional.scaled_dot_product_attention(self.turn(q, positions), k, v, visible, enable_gqa=True)
+        mixed = functional.scaled_dot_product_attention(self.rotate(q, positions), k, v, visible, enable_gqa=True)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
-    def turn(self, x, positions):
+    def rotate(self, x, positions):
         angles = positions[:, None] * self.theta ** -(torch.arange(0, self.width, 2) / self.width)
         first, second = x.chunk(2, -1)
         cos, sin = angles.cos(), angles.sin()
