@@ -74,9 +74,8 @@ class Suite:
             traced = saver.add(result, getattr(result, "arguments", ()), index)
             for engine in result.engines:
                 whole = engine.name in traced and engine.verdict is not Verdict.ERROR
-                listener.say(
-                    f"{result.id}: {engine.name}: " + ("captured" if whole else f"not captured. {engine.reason}")
-                )
+                status = "captured" if whole else f"not captured. {engine.reason}"
+                listener.say(f"{result.id}: {engine.name}: {status}")
 
         self._run(listener, lambda runner: setattr(runner, "on_evidence", saver.see), finished)
         verdicts = {engine.verdict for result in self.writer.results for engine in result.engines}
@@ -116,9 +115,8 @@ class Suite:
         if isinstance(outcome, DifftestError):
             return untested(case, dtype, str(outcome))
         left_out = sorted(self._missing - {setup.name for setup in case.candidates})
-        return replace(
-            outcome, notes=[*outcome.notes, *(f"Left out {name}: it is not installed." for name in left_out)]
-        )
+        notes = [f"Left out {name}: it is not installed." for name in left_out]
+        return replace(outcome, notes=[*outcome.notes, *notes])
 
     def _record(self, index: int, result: CaseResult) -> None:
         self.writer.add(reported(result, *self._runs[index], self._overrides, self._options.flags), index)

@@ -15,7 +15,6 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Self
 
 from difftest.case import Case
 from difftest.cluster.task_options import TaskOptions
@@ -35,17 +34,11 @@ def usable_address(address: str) -> str:
     return address
 
 
-class Cluster:
+class Cluster(contextlib.ExitStack):
     def __init__(self, address: str, options: TaskOptions, *, progress: Callable[[str], None]) -> None:
+        super().__init__()
         self._address, self._options, self._progress = address, options, progress
         self._log = options.out / "logs" / "ray.log"
-        self._open = contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._open.close()
 
     def run_all(self, runs: Sequence[tuple[Case, str | None]]) -> Iterator[tuple[int, CaseResult | DifftestError]]:
         """Each run's index and outcome, in the order in which they end."""
@@ -108,7 +101,7 @@ class Cluster:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for this process, which then ends things in order
             )
-        self._open.callback(self._leave)
+        self.callback(self._leave)
 
     def _leave(self) -> None:
         self._pipe.close()

@@ -27,7 +27,7 @@ def unwritable(error: OSError) -> CouldNotTest:
 
 
 @contextmanager
-def locked(name: str, *, waiting: str, progress: Callable[[str], None]) -> Iterator[None]:
+def locked(name: str, waiting: str, progress: Callable[[str], None]) -> Iterator[None]:
     """The system releases the lock when its holder dies, so a killed run blocks nobody."""
     path = cache_dir() / "locks" / f"{file_name(name)}.lock"
     try:

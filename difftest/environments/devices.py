@@ -36,7 +36,7 @@ def hold_gpus(env: Mapping[str, str], progress: Callable[[str], None]) -> Iterat
     with ExitStack() as held:
         # One order for everybody, so that two runs never each hold what the other waits for.
         for gpu in sorted(visible_gpus(env)):
-            held.enter_context(locked(gpu, waiting=f"Waiting for {gpu}, which another engine holds", progress=progress))
+            held.enter_context(locked(gpu, f"Waiting for {gpu}, which another engine holds", progress))
         yield
 
 

@@ -22,7 +22,7 @@ def install(recipe: Recipe, *, consent: Callable[[str], bool], progress: Callabl
         return environment
     _check_disk(recipe)
     # Asked before the lock is taken, so that an unanswered prompt holds up no other run.
-    agreed = consent(question(recipe))
+    agreed = consent(f"Install {_what_and_where(recipe)}?")
     if not agreed and not store.folder(recipe.name).exists():
         raise _not_installed(recipe)
     with store.lock(recipe.name, progress):
@@ -37,10 +37,6 @@ def install(recipe: Recipe, *, consent: Callable[[str], bool], progress: Callabl
         finally:
             if not store.finished(recipe.name):
                 shutil.rmtree(store.folder(recipe.name), ignore_errors=True)
-
-
-def question(recipe: Recipe) -> str:
-    return f"Install {_what_and_where(recipe)}?"
 
 
 def _what_and_where(recipe: Recipe) -> str:

@@ -30,13 +30,8 @@ class Interpreter:
     origin: str  # where it came from, in words for the user
 
 
-def installed_version(python: Path, distribution: str, pythonpath: str | None = None) -> str | None:
-    """None if it lacks the distribution. Raises CouldNotTest if it is not a working interpreter."""
-    return _ask(python, distribution, os.environ.get("PYTHONPATH", "") if pythonpath is None else pythonpath)
-
-
 @cache
-def _ask(python: Path, distribution: str, pythonpath: str) -> str | None:
+def installed_version(python: Path, distribution: str, pythonpath: str) -> str | None:
     if not python.exists():
         raise CouldNotTest(f"{python} does not exist")
     if python.is_dir():

@@ -5,20 +5,17 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from difftest import registry
+from difftest.case import Setup
 from difftest.environments import catalogue, devices, store
 from difftest.environments.install import install
 from difftest.environments.interpreter import Interpreter, installed_version
 from difftest.environments.recipe import Recipe, recipe_for
 from difftest.errors import CouldNotTest, DifftestError
 
-if TYPE_CHECKING:
-    from difftest.case import Setup
 
-
-def find(setup: "Setup", *, consent: Callable[[str], bool], progress: Callable[[str], None]) -> Interpreter:
+def find(setup: Setup, *, consent: Callable[[str], bool], progress: Callable[[str], None]) -> Interpreter:
     """Installs only after `consent(question)` says yes. Raises CouldNotTest, with the fix."""
     if named := _named(setup):
         _check(named, setup)
@@ -29,7 +26,7 @@ def find(setup: "Setup", *, consent: Callable[[str], bool], progress: Callable[[
     return Interpreter(environment.python, "difftest's cache")
 
 
-def available(setup: "Setup") -> bool:
+def available(setup: Setup) -> bool:
     """Whether `find` needs no install. A broken choice of the user's counts, so that it is an error and no omission."""
     try:
         if _named(setup) or _running(setup):
@@ -41,11 +38,11 @@ def available(setup: "Setup") -> bool:
         return True
 
 
-def recipe_of(setup: "Setup") -> Recipe:
+def recipe_of(setup: Setup) -> Recipe:
     return recipe_for(setup.engine, setup.version, setup.packages, gpu=devices.gpu_count(setup.env) > 0)
 
 
-def _named(setup: "Setup") -> Interpreter | None:
+def _named(setup: Setup) -> Interpreter | None:
     if setup.python:
         return Interpreter(_locate(str(setup.python)), f'the "python" of {setup.name}')
     variable = catalogue.variable(setup.engine)
@@ -58,17 +55,17 @@ def _locate(command: str) -> Path:
     return Path(shutil.which(command) or os.path.expanduser(command)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
 
 
-def _running(setup: "Setup") -> Interpreter | None:
+def _running(setup: Setup) -> Interpreter | None:
     running = Interpreter(Path(sys.executable), "the running interpreter")
     return running if not (setup.version or setup.packages) and version_in(running, setup) else None
 
 
-def version_in(interpreter: Interpreter, setup: "Setup") -> str | None:
+def version_in(interpreter: Interpreter, setup: Setup) -> str | None:
     distribution = registry.spec(setup.engine).distribution
-    return installed_version(interpreter.python, distribution, setup.env.get("PYTHONPATH"))
+    return installed_version(interpreter.python, distribution, {**os.environ, **setup.env}.get("PYTHONPATH", ""))
 
 
-def _check(interpreter: Interpreter, setup: "Setup") -> None:
+def _check(interpreter: Interpreter, setup: Setup) -> None:
     distribution = registry.spec(setup.engine).distribution
     fix = f"Point {interpreter.origin} at a Python that has {distribution}, or remove it."
     try:

@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 import subprocess
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -64,7 +63,7 @@ def _file_digest(path: Path) -> str:
 
 def _folder_digest(folder: Path) -> str:
     digest = hashlib.sha256()
-    for name in sorted(_files_in_git(folder) or _files_on_disk(folder)):
+    for name in sorted(_files_in_git(folder) or (path.relative_to(folder).as_posix() for path in folder.rglob("*"))):
         if not _BUILD_OUTPUT.search(name) and (folder / name).is_file():
             digest.update(os.fsencode(f"{name}\0{_file_digest(folder / name)}\0"))
     return digest.hexdigest()
@@ -78,7 +77,3 @@ def _files_in_git(folder: Path) -> list[str]:
     except (OSError, subprocess.CalledProcessError):
         return []
     return [os.fsdecode(name) for name in listing.split(b"\0") if name]
-
-
-def _files_on_disk(folder: Path) -> Iterator[str]:
-    return (path.relative_to(folder).as_posix() for path in folder.rglob("*"))

@@ -38,9 +38,7 @@ def folder(name: str) -> Path:
 
 
 def lock(name: str, progress: Callable[[str], None]) -> AbstractContextManager[None]:
-    return locked(
-        name, waiting=f"Waiting for another difftest, which is installing or removing {name}", progress=progress
-    )
+    return locked(name, f"Waiting for another difftest, which is installing or removing {name}", progress)
 
 
 def finished(name: str) -> Environment | None:

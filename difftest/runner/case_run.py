@@ -33,10 +33,10 @@ class _Attempt:
 class CaseRun:
     """`prepare` and the `trials` only wait for other processes, and may go to other threads. The rest may not."""
 
-    def __init__(
-        self, resources: Resources, reference: ReferenceClient, result: CaseResult, options: RunOptions
-    ) -> None:
-        self.reference, self.result = reference, result
+    def __init__(self, resources: Resources, reference: ReferenceClient, options: RunOptions) -> None:
+        self.reference, case = reference, reference.case
+        self.result = CaseResult(id=reference.id, name=case.name, model=case.model_name, dtype=reference.asked_dtype)
+        self.result.tolerance = case.tolerance.model_dump(exclude_none=True) if case.tolerance else None
         self.error: DifftestError | None = None
         """What stopped the whole case, such as bad usage."""
         self._resources, self._options = resources, options

@@ -67,7 +67,7 @@ class EngineRun:
                 f"The reference, {self._setup.engine}, failed: {crash.exception} See {self._resources.logs}"
             )
         reference.plan.peer, reference.peer_ids = f"{self._setup.engine} {self._version}", capture.processed().ids
-        reference.peer_reads = self.reads
+        reference.opened_files |= self.reads
         records.write(reference.plan_file, reference.plan)
 
     def _require_room(self, captures: int) -> None:

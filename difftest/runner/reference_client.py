@@ -44,14 +44,14 @@ class ReferenceClient:
         self.checked = 0
         self.revision: str | None = None
         self.peer_ids: dict[str, list[int]] = {}
-        self.peer_reads: set[str] = set()
+        self.opened_files: set[str] = set()
+        """The reads collected so far, with those of an engine that ran as the reference. See `reads`."""
         self.folders: dict[str, Path] = {}
         """The ``checkpoint`` and its ``original`` as the user or the hub has them. A tiny one is built later."""
         self.prepared = False
         self.failure: CouldNotTest | None = None
         self.setup = transformers_for(case)
         self._resources = resources
-        self._reads: set[str] = set()
         self._open, self._turn = ExitStack(), threading.RLock()
         self._session: Session | None = None
 
@@ -87,8 +87,8 @@ class ReferenceClient:
 
     def reads(self) -> set[str]:
         """The files that were opened once the reference's patch was loaded."""
-        self._reads |= reads.noted(self._log)
-        return self._reads | self.peer_reads
+        self.opened_files |= reads.noted(self._log)
+        return self.opened_files
 
     def prepare(self) -> None:
         case, setup = self.case, self.setup
@@ -164,28 +164,25 @@ class ReferenceClient:
     def call(self, job: str, /, **arguments: Any) -> Any:
         """Run a function in the reference's interpreter: ``module:name``, or a name in `reference.jobs`."""
         with self._turn:
-            return self._call(job, arguments)
-
-    def _call(self, job: str, arguments: dict[str, Any]) -> Any:
-        if self._session is None:
-            self._session = self._open.enter_context(self._resources.session(self.setup, self._log))
-        self._session.limit(max(_LEAST_SECONDS, self.case.timeout))
-        try:
-            return self._session.call(job if ":" in job else f"{REFERENCE_JOBS}:{job}", **arguments)
-        except JobFailed as failure:
-            self._end_session()
-            crash = failure.crash
-            if crash.kind == "could-not-test" and crash.frame is None:
-                raise CouldNotTest(crash.exception) from None
-            where = f" ({crash.frame})" if crash.frame else ""
-            raise CouldNotTest(f"The reference failed: {crash.exception}{where}. See {self._log}") from None
+            if self._session is None:
+                self._session = self._open.enter_context(self._resources.session(self.setup, self._log))
+            self._session.limit(max(_LEAST_SECONDS, self.case.timeout))
+            try:
+                return self._session.call(job if ":" in job else f"{REFERENCE_JOBS}:{job}", **arguments)
+            except JobFailed as failure:
+                self._end_session()
+                crash = failure.crash
+                if crash.kind == "could-not-test" and crash.frame is None:
+                    raise CouldNotTest(crash.exception) from None
+                where = f" ({crash.frame})" if crash.frame else ""
+                raise CouldNotTest(f"The reference failed: {crash.exception}{where}. See {self._log}") from None
 
     def _end_session(self) -> None:
         with self._turn:
             session, self._session = self._session, None
             self._open.close()
             if session is not None:
-                self._reads |= reads.take(self._log)
+                self.opened_files |= reads.take(self._log)
 
 
 def transformers_for(case: Case) -> Setup:
@@ -194,9 +191,8 @@ def transformers_for(case: Case) -> Setup:
 
 
 def shortest_context(case: Case) -> int | None:
-    return min(
-        filter(None, (setup.argument("context_length") for setup in (*case.candidates, case.reference))), default=None
-    )
+    lengths = (setup.argument("context_length") for setup in (*case.candidates, case.reference))
+    return min(filter(None, lengths), default=None)
 
 
 def _planned(given: Input) -> PlannedInput:

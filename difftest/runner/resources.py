@@ -33,16 +33,13 @@ class Resources:
 
     def warm_up(self, setup: Setup) -> None:
         """Start importing the engine while other work goes on."""
-        self.workers.get(self.python(setup), setup.engine, setup.env)
+        self.workers.get(self.python(setup), setup)
 
     @contextmanager
     def session(self, setup: Setup, log: Path) -> Iterator[Session]:
         python = self.python(setup)
-        with (
-            devices.hold_gpus(setup.env, self.progress),
-            self.workers.session(python, setup.engine, setup.env, log) as s,
-        ):
-            yield s
+        with devices.hold_gpus(setup.env, self.progress), self.workers.session(python, setup, log) as session:
+            yield session
 
     def log(self, run: str, name: str) -> Path:
         """A fresh file: what an earlier run left there is gone."""

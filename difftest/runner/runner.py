@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import cache
 from pathlib import Path
-from typing import Self
 
 from difftest import environments
 from difftest.case import Case, Setup
@@ -23,7 +22,7 @@ from difftest.runner.resources import Resources, in_words
 from difftest.runner.store import Keys, Store
 
 
-class Runner:
+class Runner(AbstractContextManager["Runner"]):
     """Keeps each engine imported, and the last case's reference loaded, until it is closed."""
 
     def __init__(
@@ -53,9 +52,6 @@ class Runner:
         self.resources = Resources(logs, scratch, workers, ask, self._concurrency.tell)
         self._keys = Keys(self.resources)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self._opened.close()
 
@@ -82,9 +78,8 @@ class Runner:
                 yield run
 
         # The runner ends this, should the caller leave it half-way.
-        finished = self._opened.enter_context(
-            closing(self._concurrency.as_finished(admitted(), self.resources.workers))
-        )
+        finished = self._concurrency.as_finished(admitted(), self.resources.workers)
+        self._opened.callback(finished.close)
         try:
             for run in finished:
                 run.reference.close()
@@ -106,17 +101,14 @@ class Runner:
 
     def _admit(self, reference: ReferenceClient, only: str | None) -> CaseRun:
         """All that may ask the user or download: the engines, the checkpoint, and then a look in the store."""
-        case, dtype = reference.case, reference.asked_dtype
-        result = CaseResult(id=reference.id, name=case.name, model=case.model_name, dtype=dtype)
-        result.tolerance = case.tolerance.model_dump(exclude_none=True) if case.tolerance else None
-        run = CaseRun(self.resources, reference, result, self.options)
+        run = CaseRun(self.resources, reference, self.options)
         try:
             self._add_engines(run, only)
             if run.to_capture:
                 reference.locate()
                 if self._store is not None:
                     run.look_up(self._keys, self._store)
-            for setup in (reference.setup, case.reference, *run.to_capture) if run.to_capture else ():
+            for setup in (reference.setup, reference.case.reference, *run.to_capture) if run.to_capture else ():
                 self.resources.warm_up(setup)
         except (CouldNotTest, OSError) as error:
             reference.failure = CouldNotTest(in_words(error))
@@ -128,9 +120,8 @@ class Runner:
         case, result = run.reference.case, run.result
         setups = list(case.engines or ())
         if case.engines is None:
-            defaults = list(case.candidates)
-            setups = [setup for setup in defaults if environments.available(setup)] or defaults
-            for name in (setup.name for setup in defaults if setup not in setups):
+            setups = [setup for setup in case.candidates if environments.available(setup)] or list(case.candidates)
+            for name in (setup.name for setup in case.candidates if setup not in setups):
                 reason = f"{name} was left out, since it is not installed. To add it: difftest engines install {name}"
                 result.notes.append(reason)
                 if name == only:
@@ -161,11 +152,8 @@ class Runner:
     def _judge(self, run: CaseRun) -> CaseResult:
         run.judge(self.on_evidence, self._store)
         for engine in run.result.engines:
-            if (
-                self.options.require_gpu
-                and engine.device == "cpu"
-                and engine.verdict in (Verdict.MATCH, Verdict.EXPECTED)
-            ):
+            passed = engine.verdict in (Verdict.MATCH, Verdict.EXPECTED)
+            if passed and self.options.require_gpu and engine.device == "cpu":
                 engine.verdict, engine.reason = Verdict.ERROR, "--require-gpu is set, and the engine ran on the CPU."
         return run.result
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from difftest.case import Setup
 from difftest.errors import CouldNotTest
 from difftest.runner import Runner
 
@@ -17,7 +18,7 @@ def test_no_worker_starts_once_the_runner_is_closed(closed_bench):
     with closed_bench.workers.cut_off():
         pass
     with pytest.raises(CouldNotTest, match="was stopped"):
-        closed_bench.workers.get(Path(sys.executable), "hf", {})
+        closed_bench.workers.get(Path(sys.executable), Setup(name="hf", engine="hf"))
 
 
 def test_no_two_runs_share_a_log(closed_bench):

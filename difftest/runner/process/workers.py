@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import difftest
+from difftest.case import Setup
 from difftest.environments import devices
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.registry import PLUGINS, spec
@@ -82,17 +83,17 @@ class Workers:
         self._lock, self._cut_off, self._closed = threading.RLock(), False, False
         expose_difftest(importable, PLUGINS)
 
-    def get(self, python: Path, engine: str, env: Mapping[str, str]) -> Worker:
+    def get(self, python: Path, setup: Setup) -> Worker:
         """Returns at once. The engine is imported in the background."""
-        key = (python, engine, *sorted(env.items()))
+        key = (python, setup.engine, *sorted(setup.env.items()))
         with self._lock:
             if self._cut_off or self._closed:
                 raise CouldNotTest("The run was stopped.")
             worker = self._workers.pop(key, None)
             if worker is None or not worker.alive:
                 earlier, self._started = worker, self._started + 1
-                log = self._logs / f"import-{engine}-{os.getpid()}-{self._started}.log"
-                worker = Worker(python, engine, env, self._importable, log)
+                log = self._logs / f"import-{setup.engine}-{os.getpid()}-{self._started}.log"
+                worker = Worker(python, setup.engine, setup.env, self._importable, log)
                 if earlier is not None:
                     worker.sessions = earlier.sessions  # they outlive the worker that forked them
                     earlier.close()
@@ -103,10 +104,10 @@ class Workers:
         return worker
 
     @contextlib.contextmanager
-    def session(self, python: Path, engine: str, env: Mapping[str, str], log: Path) -> Iterator[Session]:
+    def session(self, python: Path, setup: Setup, log: Path) -> Iterator[Session]:
         log.parent.mkdir(parents=True, exist_ok=True)
         with self._lock:
-            worker = self.get(python, engine, env)
+            worker = self.get(python, setup)
             worker.sessions.add(session := worker.fork(log))
         try:
             session.wait_until_started()

@@ -8,7 +8,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -124,9 +124,8 @@ class Store:
             if size < 0:
                 path.unlink(missing_ok=True)
 
-    def _files(self, pattern: re.Pattern[str]) -> list[tuple[Path, os.stat_result]]:
-        files = []
+    def _files(self, pattern: re.Pattern[str]) -> Iterator[tuple[Path, os.stat_result]]:
         for path in self.folder.glob("*"):
             with contextlib.suppress(FileNotFoundError):  # another run may have removed it
-                files += [(path, path.lstat())] if pattern.fullmatch(path.name) else []
-        return files
+                if pattern.fullmatch(path.name):
+                    yield path, path.lstat()

@@ -49,7 +49,7 @@ def _settled(path: str) -> Stamp | None:
     return found
 
 
-def walk(root: str, enter: Callable[[str], bool], seen: set[str] | None = None) -> Iterator[list[str]]:
+def walk(root: str, enter: Callable[[str], bool], seen: set[str] | None = None) -> Iterator[str]:
     """Each folder's files, in one order. Follows links, and goes into the subfolders whose path `enter` accepts."""
     seen = {os.path.realpath(root)} if seen is None else seen
     try:
@@ -58,7 +58,7 @@ def walk(root: str, enter: Callable[[str], bool], seen: set[str] | None = None) 
         folders = [entry for entry in entries if entry.is_dir()]
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return  # nor can an engine list it
-    yield [entry.path for entry in entries if not entry.is_dir()]
+    yield from [entry.path for entry in entries if not entry.is_dir()]
     for folder in folders:
         if folder.name == "__pycache__" or not enter(folder.path):
             continue
@@ -100,10 +100,11 @@ class Fingerprint:
     def add(self, *values: Any) -> None:
         self._hash.update(ascii(values).encode())
 
-    def include(self, part: Fingerprint) -> None:
-        self.add(part.digest)
-        self.blind = self.blind or part.blind
-        self._parts.append(part)
+    def include(self, *parts: Fingerprint) -> None:
+        for part in parts:
+            self.add(part.digest)
+            self.blind = self.blind or part.blind
+        self._parts += parts
 
     def add_file(self, path: str | Path) -> None:
         """By its content where that is cheap. That it is absent counts too."""
@@ -131,9 +132,8 @@ class Fingerprint:
         self._hash.update(b"%s\0%s" % (os.fsencode(path), numbers))
 
     def add_folder(self, folder: str | Path, enter: Callable[[str], bool] = lambda path: True) -> None:
-        for files in walk(os.fspath(folder), enter):
-            for path in files:
-                self.add_file(path)
+        for path in walk(os.fspath(folder), enter):
+            self.add_file(path)
 
     def changed_since(self, moment: int) -> str | None:
         """Return a path that had changed at or after `moment` by the time it was added."""

@@ -48,11 +48,7 @@ class Keys:
         if reference not in self._shared:
             self._shared[reference] = self._of_case(reference, options)
         shared = self._shared[reference]
-        keys = [(Key(Fingerprint(), shared.made), setup) for setup in setups]
-        for key, setup in keys:
-            key.covered.include(shared.covered)
-            key.covered.include(self._setup(setup, reference.case))
-        return [key for key, _ in keys]
+        return [Key(self._setup(setup, reference.case, shared.covered), shared.made) for setup in setups]
 
     @cached_property
     def _own_code(self) -> Fingerprint:
@@ -76,15 +72,14 @@ class Keys:
             found.add_file(file)
         return Key(found, made)
 
-    def _setup(self, setup: Setup, case: Case) -> Fingerprint:
+    def _setup(self, setup: Setup, case: Case, *shared: Fingerprint) -> Fingerprint:
         found, python = Fingerprint(), self._resources.python(setup)
         where = (python, setup.engine, *(item for item in sorted(setup.env.items()) if item[0].startswith("PYTHON")))
         if where not in self._sources:
             package = registry.spec(setup.engine).distribution.replace("-", "_")
             self._sources[where] = source.fingerprint(python, setup.env, package)
         found.add(setup.model_dump(exclude={"name"}), threads(setup), threads(setup, case.parallel.ranks))
-        for part in (self._sources[where], machine.fingerprint(setup.env), named.fingerprint(setup)):
-            found.include(part)
+        found.include(*shared, self._sources[where], machine.fingerprint(setup.env), named.fingerprint(setup))
         return found
 
 

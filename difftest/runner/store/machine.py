@@ -47,7 +47,7 @@ def fingerprint(env: Mapping[str, str]) -> Fingerprint:
         for compiler in filter(None, (shutil.which(name, path=folders) for name in _COMPILERS)):
             found.add_installed(compiler)
     for folder in filter(None, environment.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
-        for path in next(walk(folder, lambda subfolder: False), []):
+        for path in walk(folder, lambda subfolder: False):
             found.add_installed(path)
     return found
 

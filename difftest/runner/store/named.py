@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ def add(found: Fingerprint, name: str, value: str) -> bool:
     if not os.path.exists(path):  # noqa: PTH110
         return False
     path = str(Path(path).absolute())
-    files = [*islice(chain.from_iterable(walk(path, lambda folder: not folder.endswith("/.git"))), _MOST_FILES + 1)]
+    files = [*islice(walk(path, lambda folder: not folder.endswith("/.git")), _MOST_FILES + 1)]
     if len(files) > _MOST_FILES:
         found.blind = f'"{name}" names a folder of more than {_MOST_FILES:,} files'
         return True

@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping
-from itertools import chain
 from pathlib import Path
 
 from difftest.runner.store.fingerprint import Fingerprint, walk
@@ -54,14 +53,14 @@ def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerpri
         found.add(str(python), version, path)
         found.add_installed(str(python))
         for prefix in prefixes:  # where conda keeps what its packages link to
-            for file in next(walk(f"{prefix}/lib", lambda folder: False), []):
+            for file in walk(f"{prefix}/lib", lambda folder: False):
                 found.add_installed(file)
         if not any(Path(location).exists() for location in packages):
             found.blind = f"{python} does not say where {package} lies"
         for location in packages:
             found.add_file(location)
             installed = Path(location).parent.name in _INSTALLED
-            for file in chain.from_iterable(walk(location, lambda folder: True)):
+            for file in walk(location, lambda folder: True):
                 (found.add_installed if installed and not file.endswith(".py") else found.add_file)(file)
         for root in dict.fromkeys([*path, *projects]):
             found.add_file(root)  # it may be a zip file
@@ -73,10 +72,9 @@ def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerpri
 
 
 def _add_installed(found: Fingerprint, root: str, done: set[str]) -> None:
-    for files in walk(root, lambda folder: folder not in done and not folder.endswith(_INSTALLED)):
-        for path in files:
-            # The installer's own hashes tell two builds apart where an image gives every file the same times.
-            (found.add_file if path.endswith(".dist-info/RECORD") else found.add_installed)(path)
+    for path in walk(root, lambda folder: folder not in done and not folder.endswith(_INSTALLED)):
+        # The installer's own hashes tell two builds apart where an image gives every file the same times.
+        (found.add_file if path.endswith(".dist-info/RECORD") else found.add_installed)(path)
 
 
 def _add_checkout(found: Fingerprint, root: str, done: set[str]) -> None:
@@ -90,7 +88,7 @@ def _add_checkout(found: Fingerprint, root: str, done: set[str]) -> None:
             return False
         if not (Path(folder).name.isidentifier() or folder.endswith(_ABOUT_A_PACKAGE)):
             # No import leads here, but an extension's link or a build tool's hook can, as to build/lib.linux-x86_64.
-            for path in filter(_LIBRARY.fullmatch, chain.from_iterable(walk(folder, of_the_project))):
+            for path in filter(_LIBRARY.fullmatch, walk(folder, of_the_project)):
                 found.add_file(path)
             return False
         whole = folder.endswith(_ABOUT_A_PACKAGE) or Path(folder, "__init__.py").exists()
@@ -98,7 +96,5 @@ def _add_checkout(found: Fingerprint, root: str, done: set[str]) -> None:
             found.add_folder(folder)
         return not whole
 
-    for files in walk(root, enter):
-        for path in files:
-            if _CODE.fullmatch(path):
-                found.add_file(path)
+    for path in filter(_CODE.fullmatch, walk(root, enter)):
+        found.add_file(path)
