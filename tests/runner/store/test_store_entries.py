@@ -14,7 +14,7 @@ from difftest.runner.store.fingerprint import Fingerprint
 from difftest.trace import records
 from difftest.trace.capture import Inventory
 
-CAPTURE = Path(__file__).parents[1] / "formats/1/capture"
+CAPTURE = Path(__file__).parents[2] / "formats/1/capture"
 
 
 def key(name, *files):

@@ -16,7 +16,7 @@ from difftest.runner.store.key import of_reads
 
 LOAD = """
 import runpy, safetensors.numpy
-from difftest.engines import reads
+from difftest.observe import reads
 reads.note_from_now_on()
 runpy.run_path("fix.py", run_name="difftest_patch")
 """
