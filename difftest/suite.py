@@ -1,4 +1,4 @@
-"""Run many cases, on this machine or on Ray: targets in, results out. It prints nothing."""
+"""Run many cases, on this machine or on Ray, and collect their results. Nothing here prints."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
@@ -27,7 +27,7 @@ def judge_capture(folder: Path, out: Path | None) -> ReportWriter:
 
 
 class Suite:
-    """Enter `writer` before `run` or `capture`. The results are in it."""
+    """The runs that some targets name. Enter `writer`, which collects the results, before `run` or `capture`."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Suite:
         for index, run in enumerate(self._runs):
             self._record(index, untested(*run))
         self.failure: ExitCode | None = None
-        """The exit code for what went wrong outside the results, if anything did."""
+        """The exit code of a failure that the results do not record, if there was one."""
         self._done = 0
 
     def run(self, listener: Listener) -> None:
@@ -66,15 +66,15 @@ class Suite:
         self._run(listener, lambda runner: self.writer.write(), finished)
 
     def capture(self, listener: Listener) -> bool:
-        """Save the evidence in place of reports. Return whether the capture is complete enough to be judged."""
+        """Save the evidence instead of reports. Return whether the capture is complete enough to be judged."""
         saver = saved.Saver(self.writer.folder, self.writer.secrets.redact)
 
         def finished(index: int) -> None:
             result = self.writer.results[index]
             traced = saver.add(result, getattr(result, "arguments", ()), index)
             for engine in result.engines:
-                whole = engine.name in traced and engine.verdict is not Verdict.ERROR
-                status = "captured" if whole else f"not captured. {engine.reason}"
+                captured = engine.name in traced and engine.verdict is not Verdict.ERROR
+                status = "captured" if captured else f"not captured. {engine.reason}"
                 listener.say(f"{result.id}: {engine.name}: {status}")
 
         self._run(listener, lambda runner: setattr(runner, "on_evidence", saver.see), finished)

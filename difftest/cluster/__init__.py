@@ -1,6 +1,6 @@
 """Run cases as tasks on a Ray cluster, with no shared file system.
 
-`Cluster` starts `driver`, the only process here that imports Ray. It hands each run to `node.run` on some node.
+`Cluster` starts `driver`, the only local process that imports Ray. It submits each run as a `node.run` task.
 """
 
 from difftest.cluster.cluster import Cluster, usable_address

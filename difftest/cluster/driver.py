@@ -1,7 +1,7 @@
-"""The process that joins the cluster. It lasts until `Cluster` lets go of the pipe, as it also does by dying.
+"""The process that joins the Ray cluster. It runs until `Cluster` closes the pipe or its process dies.
 
-It is sent the address and the terms, and answers with what went wrong, or None. It is then sent the runs, and answers
-with lines of progress and with each run's index and outcome.
+It receives the address and the `TaskOptions`, and replies with an error message or None. It then receives the runs, and
+sends back progress lines and each run's index and outcome.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ _GRACE_SECONDS = 5
 
 
 def main(descriptor: str) -> None:
-    pipe, unwanted = Connection(int(descriptor)), threading.Event()
-    threading.Thread(target=_watch, args=(pipe, unwanted), daemon=True).start()
+    pipe, disconnected = Connection(int(descriptor)), threading.Event()
+    threading.Thread(target=_exit_on_disconnect, args=(pipe, disconnected), daemon=True).start()
     address, options = pipe.recv()
     try:
         _join(address, options)
@@ -36,25 +36,25 @@ def main(descriptor: str) -> None:
     with contextlib.suppress(EOFError, BrokenPipeError):
         pipe.send(None)
         with contextlib.closing(Tasks(pipe.recv(), options, pipe.send)) as tasks:
-            while tasks.left and not unwanted.is_set():
+            while tasks.left and not disconnected.is_set():
                 tasks.advance()
     ray.shutdown()
 
 
 def _join(address: str, options: TaskOptions) -> None:
-    # A task with no GPU of its own is to see none.
+    # A task that requests no GPU must not see any.
     environment = {"py_modules": [str(PACKAGE)], "env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}}
-    # Ray puts the current folder first on every node's path, where another difftest may lie.
+    # Ray puts the current folder first on every node's path, and that folder may hold another copy of difftest.
     with contextlib.chdir(options.out / "logs"):
         ray.init(address, runtime_env=environment, log_to_driver=False)
 
 
-def _watch(pipe: Connection, unwanted: threading.Event) -> None:
-    """Ray can block for minutes. It ends the tasks of a driver that has died, too."""
+def _exit_on_disconnect(pipe: Connection, disconnected: threading.Event) -> None:
+    """Force an exit soon after the pipe closes, since Ray can block for minutes. Ray ends a dead driver's tasks."""
     hang_up = select.poll()
     hang_up.register(pipe.fileno(), select.POLLHUP)
     hang_up.poll()
-    unwanted.set()
+    disconnected.set()
     time.sleep(_GRACE_SECONDS)
     os._exit(0)
 

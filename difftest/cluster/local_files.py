@@ -1,4 +1,4 @@
-"""The local files that a case names, and the same case or result where they lie elsewhere."""
+"""Translate the local paths in a case or a result between the driver's machine and a node."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ from difftest.trace.records import map_text
 
 
 def with_file_urls(setup: Setup) -> Setup:
-    """Spell each local package as a file URL, which `Setup.map_files` finds. Call it on the driver."""
+    """Rewrite each local package as a file URL, which `Setup.map_files` recognises. Call this on the driver."""
     packages = [*map(read_package, setup.packages)]
     for package in (package for package in packages if package.content):
         if any(path.is_dir() for path in Setup(name="", engine="", packages=(package.requirement,)).files):
@@ -20,7 +20,7 @@ def with_file_urls(setup: Setup) -> Setup:
 
 
 def replace_paths(value: Any, places: Mapping[Path, Path]) -> Any:
-    """A copy of some text or of a result, which names each of `places` by its counterpart."""
+    """Return a copy of a text or a result in which each key of `places` is replaced with its value."""
 
     def renamed(text: str) -> str:
         for there, here in places.items():

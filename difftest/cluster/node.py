@@ -1,4 +1,4 @@
-"""One run, on the node that Ray chose for it."""
+"""The Ray task that executes one run on a node."""
 
 from __future__ import annotations
 
@@ -28,47 +28,48 @@ _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES
 
 
 @dataclass(frozen=True)
-class Answer:
+class TaskResult:
     outcome: CaseResult | DifftestError
     logs: dict[Path, bytes]
-    """By their places on the driver's machine."""
+    """The logs' content, keyed by their destination paths on the driver's machine."""
 
 
-def run(case: Case, dtype: str | None, sent: list[transfer.Bundle], options: TaskOptions) -> Answer:
+def run(case: Case, dtype: str | None, sent: list[transfer.Bundle], options: TaskOptions) -> TaskResult:
+    """Unpack the case's files and run it. Redact the outcome and logs, and translate their paths for the driver."""
     short_id = ray.get_runtime_context().get_node_id()[:8]
     name = f"the Ray node {short_id} ({socket.gethostname()})"
     if code_digest() != options.code:
-        fix = "If difftest was edited as the run began, run it again. Or else remove that copy, which hides it."
-        return Answer(CouldNotTest(f"On {name}, {PACKAGE} is not the difftest that the run began with. {fix}"), {})
+        fix = "If difftest was edited as the run began, run it again. Otherwise remove that copy from the node."
+        return TaskResult(CouldNotTest(f"On {name}, {PACKAGE} is not the difftest that the run began with. {fix}"), {})
     # The node's environment may hold secrets that the driver does not know.
-    desk, secrets = _desk(), Secrets([case])
+    state, secrets = _worker_state(), Secrets([case])
     logs = options.out / "logs" / f"node-{short_id}"
-    back = {desk.logs: logs}
+    driver_paths = {state.logs: logs}
 
     def for_driver(text: str) -> str:
-        return local_files.replace_paths(secrets.redact(text), back)
+        return local_files.replace_paths(secrets.redact(text), driver_paths)
 
     outcome: CaseResult | DifftestError
     try:
-        here = {bundle.origin: transfer.unpack(bundle, desk.store, ray.get) for bundle in sent}
-        back |= {place: origin for origin, place in here.items()}
-        result = desk.runner(options).run(case.map_files(here.__getitem__), dtype)
+        here = {bundle.origin: transfer.unpack(bundle, state.store, ray.get) for bundle in sent}
+        driver_paths |= {place: origin for origin, place in here.items()}
+        result = state.runner(options).run(case.map_files(here.__getitem__), dtype)
         result.notes.append(f"Ran on {name}.")
-        outcome = local_files.replace_paths(secrets.redact(result), back)
+        outcome = local_files.replace_paths(secrets.redact(result), driver_paths)
     except DifftestError as error:
         outcome = type(error)(for_driver(f"On {name}: {error}"))
     except Exception:
-        desk.close()
+        state.close()
         outcome = CouldNotTest(for_driver(f"A fault in difftest, on {name}:\n{traceback.format_exc()}"))
-    texts = {logs / path: for_driver(text) for path, text in desk.new_logs().items()}
-    return Answer(outcome, {path: text.encode(errors="surrogateescape") for path, text in texts.items()})
+    texts = {logs / path: for_driver(text) for path, text in state.new_logs().items()}
+    return TaskResult(outcome, {path: text.encode(errors="surrogateescape") for path, text in texts.items()})
 
 
-class _Desk:
-    """What one of Ray's worker processes keeps between tasks: a runner, with its engines imported."""
+class _WorkerState:
+    """The state that a Ray worker process keeps between tasks: a runner with its engines imported."""
 
     def __init__(self) -> None:
-        self._root = _folder_for_life()
+        self._root = _self_deleting_folder()
         tempfile.tempdir = str(self._root)
         self.logs, self.store = self._root / "logs", environments.cache_dir() / "received"
         self._open = contextlib.ExitStack()
@@ -89,6 +90,7 @@ class _Desk:
         self._open.close()
 
     def new_logs(self) -> dict[Path, str]:
+        """Return the logs that changed since the last call, keyed by their paths relative to the log folder."""
         found = {}
         for path in (path for path in self.logs.rglob("*") if path.is_file()):
             stat = path.stat()
@@ -98,7 +100,7 @@ class _Desk:
         return found
 
 
-_desk = cache(_Desk)
+_worker_state = cache(_WorkerState)
 
 
 def _tail(path: Path, size: int) -> str:
@@ -106,12 +108,15 @@ def _tail(path: Path, size: int) -> str:
         if size <= MAX_LOG_BYTES:
             return file.read().decode(errors="surrogateescape")
         file.seek(size - MAX_LOG_BYTES)
-        file.readline()  # half a secret would not be recognised
+        file.readline()  # drop the partial line: a truncated secret would not be redacted
         return "[The start of this log was left out.]\n" + file.read().decode(errors="surrogateescape")
 
 
-def _folder_for_life() -> Path:
-    """Ray kills a worker and its children when it has no more use for it, so an orphan does the cleaning."""
+def _self_deleting_folder() -> Path:
+    """Create a temporary folder that is deleted when this process dies.
+
+    Ray kills an unneeded worker together with its children, so an orphaned shell waits on a pipe and does the cleanup.
+    """
     folder = tempfile.mkdtemp(prefix="dt-")  # short, since engines make sockets below it
     watched, _held_until_death = os.pipe()
     script = 'exec 3<&0; (read -r _ <&3; sleep 1; rm -rf -- "$0") >/dev/null 2>&1 &'

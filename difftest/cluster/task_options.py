@@ -1,4 +1,4 @@
-"""What every task of a batch is told."""
+"""The options that are sent with every Ray task."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ PACKAGE = Path(difftest.__file__).parent
 
 @cache
 def code_digest() -> str:
+    """Return a digest of difftest's Python files, to check that a node runs the same code as the driver."""
     digest = hashlib.sha256()
     for path in sorted(PACKAGE.rglob("*.py")):
         digest.update(f"{path.relative_to(PACKAGE)}\0".encode() + path.read_bytes() + b"\0")
@@ -22,7 +23,7 @@ def code_digest() -> str:
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions:
     out: Path
-    """On the driver's machine."""
+    """The output folder on the driver's machine."""
     run: RunOptions
     code: str = field(default_factory=code_digest, init=False)
-    """Of the driver's difftest."""
+    """The `code_digest` of the driver's difftest."""

@@ -1,4 +1,4 @@
-"""Hand runs to Ray, and see each to an outcome whatever becomes of the nodes."""
+"""Submit runs to Ray, and make sure that each gets an outcome even if nodes are lost."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ import ray
 
 from difftest.case import Case
 from difftest.cluster import local_files, node, transfer
-from difftest.cluster.resources import Resources, Unmet, need_of
+from difftest.cluster.capacity import Capacity, Unmet, need_of
 from difftest.cluster.task_options import TaskOptions
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult
 from difftest.report.results import untested
 from difftest.trace.records import atomically
 
-ATTEMPTS = 3
-"""A run that brings its node down must not do so to them all."""
+MAX_TRIES = 3
+"""The limit on attempts per run, so that a run that crashes its node does not crash every node."""
 
 
 @dataclass
@@ -29,26 +29,26 @@ class _Run:
     index: int
     case: Case
     dtype: str | None
-    need: Resources
+    need: Capacity
     sent: list[transfer.Bundle] = field(default_factory=list)
     losses: list[str] = field(default_factory=list)
 
 
 class Tasks:
     def __init__(
-        self, runs: Sequence[tuple[Case, str | None]], options: TaskOptions, tell: Callable[[Any], None]
+        self, runs: Sequence[tuple[Case, str | None]], options: TaskOptions, send: Callable[[Any], None]
     ) -> None:
-        self._options, self._tell = options, tell
+        self._options, self._send = options, send
         self._waiting: deque[_Run] = deque()
         self._started: dict[Any, _Run] = {}
         self._packed: WeakValueDictionary[Path, transfer.Bundle] = WeakValueDictionary()
-        self._said = ""
-        # Settled once, so that losing the last GPU never moves a run to a CPU or turns it into a skip.
+        self._last_status = ""
+        # Requests are computed once, so that losing the last GPU never moves a run to a CPU or skips it.
         nodes = _nodes()
         for index, (case, dtype) in enumerate(runs):
             need = need_of(case, nodes, require_gpu=options.run.require_gpu)
             if isinstance(need, Unmet):
-                tell((index, untested(case, dtype, need.reason, verdict=need.verdict)))
+                send((index, untested(case, dtype, need.reason, verdict=need.verdict)))
             else:
                 self._waiting.append(_Run(index, case, dtype, need))
 
@@ -57,16 +57,17 @@ class Tasks:
         return len(self._waiting) + len(self._started)
 
     def advance(self) -> None:
+        """Submit waiting runs, and collect those that finish within half a second."""
         nodes = _nodes()
-        self._give_up_on_misfits(nodes)
-        # Only as many as keep the nodes busy, since each holds its files in the object store.
-        while self._waiting and len(self._started) < 2 * _room(self._waiting[0].need, nodes):
+        self._fail_unschedulable(nodes)
+        # Submit only enough to keep the nodes busy, since each task holds its files in the object store.
+        while self._waiting and len(self._started) < 2 * _slots(self._waiting[0].need, nodes):
             self._start(self._waiting.popleft())
         if not self._started:
             return
-        if self._said != (line := f"On Ray, running or waiting for a free node: {self.left}"):
-            self._tell(line)
-            self._said = line
+        if self._last_status != (line := f"On Ray, running or waiting for a free node: {self.left}"):
+            self._send(line)
+            self._last_status = line
         for task in ray.wait(list(self._started), timeout=0.5)[0]:
             self._collect(task)
 
@@ -79,12 +80,12 @@ class Tasks:
             case = run.case.map_setups(local_files.with_file_urls)
             run.sent = run.sent or [self._bundle(path) for path in case.files]
         except DifftestError as error:
-            self._tell((run.index, error))
+            self._send((run.index, error))
             return
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError):
-            self._tell((run.index, CouldNotTest("Ray has no room for its files on this machine. Free some disk.")))
+            self._send((run.index, CouldNotTest("Ray has no room for the case's files here. Free some disk.")))
             return
-        # On a GPU nothing is imported ahead, and only a process that has ended is sure to have let go of it.
+        # A GPU task gets a new worker: engines are not imported ahead there, and only exiting is sure to free the GPU.
         options = {"num_cpus": run.need.cpus, "num_gpus": run.need.gpus, "max_calls": 1 if run.need.gpus else 0}
         task = ray.remote(max_retries=0, **options)(node.run).remote(case, run.dtype, run.sent, self._options)
         self._started[task] = run
@@ -95,10 +96,10 @@ class Tasks:
     def _collect(self, task: Any) -> None:
         run = self._started.pop(task)
         try:
-            answer: node.Answer = ray.get(task)
+            answer: node.TaskResult = ray.get(task)
         except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
             fix = "A Ray node could not start difftest. Install difftest's dependencies on every node."
-            self._tell((run.index, CouldNotTest(f"{fix}\n{error}")))
+            self._send((run.index, CouldNotTest(f"{fix}\n{error}")))
         except ray.exceptions.RayError as error:
             self._lost(run, error)
         else:
@@ -108,12 +109,12 @@ class Tasks:
         print(f"{run.case.name}: {error}", flush=True)
         out_of_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
         run.losses.append(f"its Ray node {'ran out of memory' if out_of_memory else 'or worker was lost'}")
-        if len(run.losses) < ATTEMPTS:
+        if len(run.losses) < MAX_TRIES:
             self._waiting.appendleft(run)
         else:
-            self._tell((run.index, CouldNotTest(f"It was tried {ATTEMPTS} times. The last time, {run.losses[-1]}.")))
+            self._send((run.index, CouldNotTest(f"It was tried {MAX_TRIES} times. The last time, {run.losses[-1]}.")))
 
-    def _deliver(self, run: _Run, answer: node.Answer) -> None:
+    def _deliver(self, run: _Run, answer: node.TaskResult) -> None:
         notes = [f"Started again, since {loss}." for loss in run.losses]
         for path, content in answer.logs.items():
             try:
@@ -123,25 +124,25 @@ class Tasks:
                 notes.append(f"{path} could not be written: {error.strerror}.")
         if isinstance(answer.outcome, CaseResult):
             answer.outcome.notes += notes
-        self._tell((run.index, answer.outcome))
+        self._send((run.index, answer.outcome))
 
-    def _give_up_on_misfits(self, nodes: Sequence[Resources]) -> None:
-        misfits = [run for run in self._waiting if not run.need.fits(nodes)]
+    def _fail_unschedulable(self, nodes: Sequence[Capacity]) -> None:
+        unschedulable = [run for run in self._waiting if not run.need.fits(nodes)]
         self._waiting = deque(run for run in self._waiting if run.need.fits(nodes))
         for task in [task for task, run in self._started.items() if not run.need.fits(nodes)]:
-            # One that ended just before its node did is still collected.
+            # A task that finished just before its node was lost is still collected.
             if not ray.wait([task], timeout=0)[0]:
                 ray.cancel(task, force=True)
-                misfits.append(self._started.pop(task))
-        for run in misfits:
-            self._tell((run.index, CouldNotTest(f"A Ray node was lost, and none that is left offers {run.need}.")))
+                unschedulable.append(self._started.pop(task))
+        for run in unschedulable:
+            self._send((run.index, CouldNotTest(f"A Ray node was lost, and none that is left offers {run.need}.")))
 
 
-def _nodes() -> list[Resources]:
+def _nodes() -> list[Capacity]:
     offers = [entry["Resources"] for entry in ray.nodes() if entry["Alive"]]
-    return [Resources(int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for offer in offers]
+    return [Capacity(int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for offer in offers]
 
 
-def _room(need: Resources, nodes: Sequence[Resources]) -> int:
-    """How many such runs the nodes hold at once."""
+def _slots(need: Capacity, nodes: Sequence[Capacity]) -> int:
+    """Return how many runs of this size the nodes can execute at once."""
     return sum(offer.cpus // need.cpus for offer in nodes if need.fits([offer]))

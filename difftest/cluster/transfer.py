@@ -1,4 +1,4 @@
-"""A file or a checkpoint's folder on its way to a node, in pieces, so that neither side holds it in memory."""
+"""Send a file or a checkpoint folder to a node in pieces, so that neither side holds all of it in memory."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from difftest.errors import CouldNotTest
 
 PIECE_BYTES = 32 * 2**20
 MAX_GIB = 64
-"""The pieces wait in Ray's object store, which spills to the disk of the driver's node."""
+"""The size limit of a bundle. Its pieces are kept in Ray's object store, which spills to the driver's disk."""
 KEPT_SECONDS = 24 * 3600
 
 
@@ -26,10 +26,11 @@ class Bundle:
     origin: Path
     digest: str
     pieces: dict[str, list[Any]]
-    """By each file's path from the origin's parent."""
+    """The references to each file's pieces, keyed by the file's path relative to the origin's parent."""
 
 
 def pack(origin: Path, put: Callable[[bytes], Any]) -> Bundle:
+    """Split a file or folder into pieces, and store each with `put`."""
     digest, pieces = hashlib.sha256(), dict[str, list[Any]]()
     try:
         files = [origin / name for name in listing(origin)] if origin.is_dir() else [origin]
@@ -38,12 +39,12 @@ def pack(origin: Path, put: Callable[[bytes], Any]) -> Bundle:
             raise CouldNotTest(f"{origin} holds {size:.0f} GiB, and --ray sends up to {MAX_GIB}. Give a hub id.")
         for file in files:
             name = str(file.relative_to(origin.parent))
-            pieces[name], own = [], hashlib.sha256()
+            pieces[name], file_digest = [], hashlib.sha256()
             with file.open("rb") as source:
                 while piece := source.read(PIECE_BYTES):
-                    own.update(piece)
+                    file_digest.update(piece)
                     pieces[name].append(put(piece))
-            digest.update(os.fsencode(name) + b"\0" + own.digest())
+            digest.update(os.fsencode(name) + b"\0" + file_digest.digest())
     except OSError as error:
         raise CouldNotTest(f"{error.filename or origin}: cannot be read: {error.strerror}.") from None
     if not pieces:
@@ -52,7 +53,10 @@ def pack(origin: Path, put: Callable[[bytes], Any]) -> Bundle:
 
 
 def unpack(bundle: Bundle, store: Path, get: Callable[[Any], bytes]) -> Path:
-    """The place follows from the content, so a checkpoint is fetched once, and a wheel installed once."""
+    """Write the bundle under `store` and return its path.
+
+    The path depends only on the digest, so a checkpoint is fetched once and a wheel is installed once.
+    """
     folder = store / bundle.digest
     try:
         if not folder.is_dir():
@@ -65,16 +69,17 @@ def unpack(bundle: Bundle, store: Path, get: Callable[[Any], bytes]) -> Path:
 
 
 def sweep(store: Path) -> None:
+    """Delete the bundles that have not been used for `KEPT_SECONDS`."""
     for folder in list(store.glob("*")):
         with contextlib.suppress(OSError):
             if time.time() - folder.stat().st_mtime > KEPT_SECONDS:
-                # Renamed first, so that what is half removed is never taken for whole.
+                # Renamed first, so that a partly deleted bundle is never mistaken for a complete one.
                 shutil.rmtree(folder.rename(store / f"old-{uuid.uuid4().hex}"))
 
 
 def _fetch(bundle: Bundle, folder: Path, get: Callable[[Any], bytes]) -> None:
     with tempfile.TemporaryDirectory(prefix="partial-", dir=folder.parent) as scratch:
-        partial = Path(scratch, "parcel")
+        partial = Path(scratch, "bundle")
         for name, pieces in bundle.pieces.items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             with (partial / name).open("wb") as file:
@@ -82,5 +87,5 @@ def _fetch(bundle: Bundle, folder: Path, get: Callable[[Any], bytes]) -> None:
         try:
             partial.rename(folder)
         except OSError:
-            if not folder.is_dir():  # or else another task on this node was quicker
+            if not folder.is_dir():  # if it exists, another task on this node fetched it first
                 raise

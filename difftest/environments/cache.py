@@ -13,7 +13,7 @@ from difftest.errors import CouldNotTest
 
 
 def cache_dir() -> Path:
-    """The folder may not exist yet."""
+    """Return difftest's cache folder, which may not exist yet."""
     chosen = os.environ.get("DIFFTEST_CACHE_DIR")
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("difftest")
 
@@ -28,7 +28,7 @@ def unwritable(error: OSError) -> CouldNotTest:
 
 @contextmanager
 def locked(name: str, waiting: str, progress: Callable[[str], None]) -> Iterator[None]:
-    """The system releases the lock when its holder dies, so a killed run blocks nobody."""
+    """Hold a lock across processes, reporting `waiting` if it is taken. The OS releases it if the holder dies."""
     path = cache_dir() / "locks" / f"{file_name(name)}.lock"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ from difftest.registry import ENGINES, spec
 
 
 def variable(engine: str) -> str:
+    """Return the name of the environment variable that selects the engine's interpreter."""
     return f"DIFFTEST_{re.sub(r'[^A-Z0-9]', '_', engine.upper())}_PYTHON"
 
 
@@ -17,9 +18,9 @@ def default_version(engine: str) -> str | None:
 
 
 def pins(engine: str, *, gpu: bool) -> tuple[str, ...]:
-    """Versions known to work, as requirement lines."""
+    """Return the versions that are known to work, as requirement lines."""
     if engine == "hf":
-        # With the running interpreter's torch, uv links files that it already has.
+        # Pinning the running interpreter's torch lets uv link files that it has already cached.
         running = {name: _running_version(name) for name in ("torch", "torchvision")}
         return tuple(f"{name}=={version}" for name, version in running.items() if version)
     if gpu or engine not in ENGINES:

@@ -1,4 +1,4 @@
-"""What `difftest engines` and its subcommands do."""
+"""The implementation of `difftest engines` and its subcommands."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,12 +14,13 @@ from difftest.registry import known_engines
 
 
 def listing() -> Iterator[str]:
+    """Yield the lines that `difftest engines` prints."""
     yield "A case that names no environment uses:"
-    yield from _aligned([_in_use(engine) for engine in sorted(set(known_engines().values()))])
+    yield from _aligned([_default_row(engine) for engine in sorted(set(known_engines().values()))])
     stored = store.stored()
     yield ""
     yield f"Installed in {cache_dir()}:{'' if stored else ' nothing'}"
-    yield from _aligned([_row(item) for item in stored])
+    yield from _aligned([_stored_row(item) for item in stored])
 
 
 def install_named(names: Sequence[str], progress: Callable[[str], None]) -> None:
@@ -30,7 +31,7 @@ def install_named(names: Sequence[str], progress: Callable[[str], None]) -> None
 
 
 def remove_named(names: Sequence[str], progress: Callable[[str], None]) -> None:
-    # An engine's environments outlast the plugin that made its name known.
+    # An engine's environments can remain after the plugin that registered it is uninstalled.
     left_behind = [item.engine for item in store.stored()]
     for name, (engine, version) in [(name, _read_name(name, left_behind)) for name in names]:
         matches = [item for item in store.stored() if item.engine == engine and _is_version(item.version, version)]
@@ -42,6 +43,7 @@ def remove_named(names: Sequence[str], progress: Callable[[str], None]) -> None:
 
 
 def _read_name(name: str, also: Sequence[str] = ()) -> tuple[str, str | None]:
+    """Parse ``engine`` or ``engine==version``. `also` lists engines to accept besides the registered ones."""
     word, pinned, version = (part.strip() for part in name.partition("=="))
     engines = {engine.lower(): engine for engine in also} | known_engines()
     if word.lower() not in engines:
@@ -61,7 +63,7 @@ def _is_version(found: str | None, wanted: str | None) -> bool:
         return False
 
 
-def _in_use(engine: str) -> tuple[str, str, str]:
+def _default_row(engine: str) -> tuple[str, str, str]:
     setup = Setup(name=engine, engine=engine)
     if not lookup.available(setup):
         wanted = engine if catalogue.default_version(engine) else f"{engine}==VERSION"
@@ -74,7 +76,7 @@ def _in_use(engine: str) -> tuple[str, str, str]:
     return engine, version or "-", f"{interpreter.python} ({interpreter.origin})"
 
 
-def _row(item: store.Stored) -> tuple[str, str, str]:
+def _stored_row(item: store.Stored) -> tuple[str, str, str]:
     environment = item.environment
     if environment is None:
         return item.engine, item.version or "-", f"unfinished or broken: {store.folder(item.name)}"

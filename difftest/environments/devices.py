@@ -1,4 +1,4 @@
-"""Which GPUs a process would see, found without torch, whose turn it is on them, and how much memory is free."""
+"""Find the visible GPUs without torch, lock them for one engine at a time, and measure free memory."""
 
 import os
 import re
@@ -17,12 +17,12 @@ AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
 def gpu_count(env: Mapping[str, str] | None = None) -> int:
-    """The NVIDIA or AMD GPUs visible to this process, or to a child that also gets the variables in `env`."""
+    """Count the NVIDIA or AMD GPUs visible to this process, or to a child that also gets the variables in `env`."""
     return len(visible_gpus(env or {}))
 
 
 def free_memory() -> int:
-    """Bytes of the host's. A container's limit does not show in the machine's own figure."""
+    """Return the available host memory in bytes, capped by the container's limit, which psutil does not see."""
     free = int(psutil.virtual_memory().available)
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -32,16 +32,16 @@ def free_memory() -> int:
 
 @contextmanager
 def hold_gpus(env: Mapping[str, str], progress: Callable[[str], None]) -> Iterator[None]:
-    """Wait until no other holder, in any of this user's runs, has a GPU that is visible under `env`."""
+    """Lock every GPU that is visible under `env`, waiting for any of this user's runs that holds one."""
     with ExitStack() as held:
-        # One order for everybody, so that two runs never each hold what the other waits for.
+        # A fixed lock order prevents deadlock between two runs.
         for gpu in sorted(visible_gpus(env)):
             held.enter_context(locked(gpu, f"Waiting for {gpu}, which another engine holds", progress))
         yield
 
 
 def visible_gpus(env: Mapping[str, str]) -> list[str]:
-    """Each GPU under one name, whichever way the variables spell it."""
+    """Return the visible GPUs by canonical name, whether the variables give indices or UUIDs."""
     env = {**os.environ, **env}
     cuda = env.get("CUDA_VISIBLE_DEVICES")
     gpus, partitions = _nvidia_gpus()
@@ -51,7 +51,7 @@ def visible_gpus(env: Mapping[str, str]) -> list[str]:
 
 
 def _select(gpus: Sequence[str], wanted: str | None, partitions: Sequence[str] = ()) -> list[str]:
-    """As the drivers read the list: indices or unique starts of a UUID, up to the first entry that is neither."""
+    """Parse a device list as the drivers do: indices or unique UUID prefixes, up to the first invalid entry."""
     if wanted is None:
         return list(gpus)
     selected: list[str] = []
@@ -68,13 +68,13 @@ def _select(gpus: Sequence[str], wanted: str | None, partitions: Sequence[str] =
 
 @cache
 def _nvidia_gpus() -> tuple[list[str], list[str]]:
-    """Whole GPUs in index order, and their MIG partitions."""
+    """Return the physical GPUs in index order, and their MIG partitions."""
     try:
         listing = subprocess.run(
             ["nvidia-smi", "-L"], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60, check=False
         ).stdout
     except (OSError, subprocess.TimeoutExpired):
-        # A container can be given the driver without its tools.
+        # A container may have the driver but no nvidia-smi.
         numbers = sorted(int(node.name[6:]) for node in DEVICE_FILES.glob("nvidia*") if node.name[6:].isdecimal())
         return [f"GPU-{number}" for number in numbers], []
     return re.findall(r"UUID: (GPU-[\w-]+)", listing), re.findall(r"UUID: (MIG-[\w/-]+)", listing)

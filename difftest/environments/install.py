@@ -1,4 +1,4 @@
-"""Install a recipe into the cache: with consent, with room, one process at a time, and wholly or not at all."""
+"""Install a recipe into the cache atomically, one process at a time, after checking disk space and consent."""
 
 import shutil
 import sys
@@ -18,11 +18,12 @@ GIGABYTE = 10**9
 
 
 def install(recipe: Recipe, *, consent: Callable[[str], bool], progress: Callable[[str], None]) -> store.Environment:
+    """Return the recipe's environment, installing it first if necessary."""
     if environment := store.finished(recipe.name):
         return environment
     _check_disk(recipe)
-    # Asked before the lock is taken, so that an unanswered prompt holds up no other run.
-    agreed = consent(f"Install {_what_and_where(recipe)}?")
+    # Ask before taking the lock, so that an unanswered prompt does not block other runs.
+    agreed = consent(f"Install {_describe(recipe)}?")
     if not agreed and not store.folder(recipe.name).exists():
         raise _not_installed(recipe)
     with store.lock(recipe.name, progress):
@@ -39,7 +40,7 @@ def install(recipe: Recipe, *, consent: Callable[[str], bool], progress: Callabl
                 shutil.rmtree(store.folder(recipe.name), ignore_errors=True)
 
 
-def _what_and_where(recipe: Recipe) -> str:
+def _describe(recipe: Recipe) -> str:
     size = f"about {recipe.gigabytes} GB" if recipe.gigabytes else "size unknown; with torch, several GB"
     flavour = ", without its GPU kernels" if recipe.left_out else ""
     return f"{recipe} ({size}{flavour}) into {store.folder(recipe.name)}"
@@ -54,7 +55,7 @@ def _not_installed(recipe: Recipe) -> CouldNotTest:
 
 
 def _check_disk(recipe: Recipe) -> None:
-    """Packages are unpacked in uv's cache and linked from there, or copied if that is on another disk."""
+    """Check both caches for space: packages are unpacked in uv's, then linked, or copied across disks."""
     needed = recipe.gigabytes or 1
     for place, variable in ((cache_dir(), "DIFFTEST_CACHE_DIR"), (uv_cache_dir(), "UV_CACHE_DIR")):
         if place is None:
@@ -71,12 +72,12 @@ def _check_disk(recipe: Recipe) -> None:
 
 
 def _build(recipe: Recipe, progress: Callable[[str], None]) -> store.Environment:
-    progress(f"Installing {_what_and_where(recipe)}")
+    progress(f"Installing {_describe(recipe)}")
     home = store.folder(recipe.name)
     (home / store.RECEIPT).unlink(missing_ok=True)
     shutil.rmtree(home, ignore_errors=True)
     home.mkdir(parents=True, exist_ok=True)
-    # A new name for each attempt: the uv of a killed run can outlive it, and go on writing to the old one.
+    # A unique folder per install: the uv of a killed run can outlive it and keep writing to the old folder.
     venv = Path(tempfile.mkdtemp(prefix="venv-", dir=home))
     venv.chmod(home.stat().st_mode)
     python = venv / "bin" / "python"

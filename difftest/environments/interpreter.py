@@ -10,8 +10,8 @@ from pathlib import Path
 from difftest.errors import CouldNotTest
 
 # A checkout on PYTHONPATH, or a build published under another name, has the module and not the distribution.
-# A mere folder of that name, in the current directory or as a namespace package, is not the engine.
-_QUESTION = """
+# A plain folder of that name, in the current directory or as a namespace package, is not the engine.
+_QUERY_SCRIPT = """
 import sys
 sys.path = [entry for entry in sys.path if entry]
 from importlib import metadata, util
@@ -27,18 +27,19 @@ print("\\nversion=%s" % version)
 @dataclass(frozen=True)
 class Interpreter:
     python: Path  # never resolved: following a virtual environment's link would leave that environment
-    origin: str  # where it came from, in words for the user
+    origin: str  # how it was chosen, for messages
 
 
 @cache
 def installed_version(python: Path, distribution: str, pythonpath: str) -> str | None:
+    """Return the distribution's version, or None if it is absent. Raise CouldNotTest if `python` does not work."""
     if not python.exists():
         raise CouldNotTest(f"{python} does not exist")
     if python.is_dir():
         raise CouldNotTest(f"{python} is a folder, not an interpreter such as {python / 'bin' / 'python'}")
     try:
         answer = subprocess.run(
-            [python, "-c", _QUESTION, distribution],
+            [python, "-c", _QUERY_SCRIPT, distribution],
             env={**os.environ, "PYTHONPATH": pythonpath},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -52,6 +53,6 @@ def installed_version(python: Path, distribution: str, pythonpath: str) -> str |
         raise CouldNotTest(f"{python} did not answer in {error.timeout:.0f} s") from error
     found = re.search(r"^version=(.*)$", answer.stdout, re.MULTILINE)
     if not found:
-        said = answer.stderr.strip().splitlines() or [f"exit code {answer.returncode}"]
-        raise CouldNotTest(f"{python} is not a working Python interpreter ({said[-1]})")
+        stderr_lines = answer.stderr.strip().splitlines() or [f"exit code {answer.returncode}"]
+        raise CouldNotTest(f"{python} is not a working Python interpreter ({stderr_lines[-1]})")
     return found[1] or None

@@ -1,4 +1,4 @@
-"""Choose the interpreter for a set-up."""
+"""Choose the interpreter for a setup."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from difftest.errors import CouldNotTest, DifftestError
 
 
 def find(setup: Setup, *, consent: Callable[[str], bool], progress: Callable[[str], None]) -> Interpreter:
-    """Installs only after `consent(question)` says yes. Raises CouldNotTest, with the fix."""
+    """Return the setup's interpreter, installing only if `consent(question)` is true. Raise CouldNotTest otherwise."""
     if named := _named(setup):
         _check(named, setup)
         return named
@@ -27,7 +27,10 @@ def find(setup: Setup, *, consent: Callable[[str], bool], progress: Callable[[st
 
 
 def available(setup: Setup) -> bool:
-    """Whether `find` needs no install. A broken choice of the user's counts, so that it is an error and no omission."""
+    """Return whether `find` needs no install.
+
+    A broken interpreter that the user named counts as available, so that it is reported as an error, not left out.
+    """
     try:
         if _named(setup) or _running(setup):
             return True
@@ -43,6 +46,7 @@ def recipe_of(setup: Setup) -> Recipe:
 
 
 def _named(setup: Setup) -> Interpreter | None:
+    """Return the interpreter that the user named, in the setup or in an environment variable."""
     if setup.python:
         return Interpreter(_locate(str(setup.python)), f'the "python" of {setup.name}')
     variable = catalogue.variable(setup.engine)
@@ -56,6 +60,7 @@ def _locate(command: str) -> Path:
 
 
 def _running(setup: Setup) -> Interpreter | None:
+    """Return the running interpreter if it has the engine and the setup asks for no version or packages."""
     running = Interpreter(Path(sys.executable), "the running interpreter")
     return running if not (setup.version or setup.packages) and version_in(running, setup) else None
 

@@ -1,4 +1,4 @@
-"""One entry of a set-up's `packages`: a pip requirement, which may point at a local file or folder."""
+"""Parse an entry of a setup's `packages`: a pip requirement, which may point at a local file or folder."""
 
 import hashlib
 import os
@@ -14,14 +14,14 @@ _PARTS = re.compile(
     r"(?P<name>[\w.-]+(?:\[[^\]]*\])?\s*@\s*)?(?P<place>.*?)(?P<extras>\[[\w\s,.-]*\])?(?P<marker>\s*;.*)?"
 )
 _ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
-# Building a folder writes into it. If that counted as a change, each install would call for the next.
+# Building a folder writes into it. If that counted as a change, every install would trigger another.
 _BUILD_OUTPUT = re.compile(r"(^|/)(\.[^/]+|__pycache__|[^/]+\.egg-info)/|^(build|dist)/")
 
 
 @dataclass(frozen=True)
 class Package:
-    requirement: str  # a local one as an absolute file URL
-    content: str | None = None  # the digest of a local one
+    requirement: str  # a local path is written as an absolute file URL
+    content: str | None = None  # the digest of a local file or folder
 
     def __str__(self) -> str:
         return without_credentials(unquote(self.requirement.replace("file://", "")))
@@ -70,7 +70,7 @@ def _folder_digest(folder: Path) -> str:
 
 
 def _files_in_git(folder: Path) -> list[str]:
-    """A checkout's ignore rules know its generated files better than any pattern of ours."""
+    """List the files that git does not ignore. Ignore rules identify generated files better than a fixed pattern."""
     command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     try:
         listing = subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout

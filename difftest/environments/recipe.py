@@ -1,4 +1,4 @@
-"""Everything that defines a managed environment, and the name that follows from it."""
+"""The recipe that defines a managed environment and determines its name."""
 
 import hashlib
 import json
@@ -15,14 +15,16 @@ from difftest.environments.cache import file_name
 from difftest.environments.packages import Package, read_package
 from difftest.errors import CouldNotTest
 
-# The engines publish no wheels for later ones.
+# The engines publish no wheels for later Python versions.
 NEWEST_PYTHON = (3, 14)
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The inputs of an install. The field names and values are hashed into `name`: a change orphans installs."""
+
     engine: str
-    version: str | None  # None leaves it to `packages`, and failing that to `default_version`
+    version: str | None  # if None, `packages` decides, or else `default_version`
     default_version: str | None
     packages: tuple[Package, ...]
     companions: tuple[str, ...]
@@ -43,7 +45,7 @@ class Recipe:
 
     @property
     def is_default(self) -> bool:
-        """The one that the pins were made for."""
+        """Whether this is the default version with no extra packages, which the pins were made for."""
         return not self.packages and self.version == registry.spec(self.engine).default_version
 
     @property
@@ -64,7 +66,7 @@ def recipe_for(engine: str, version: str | None, packages: Sequence[str], *, gpu
         if not version:
             raise CouldNotTest(
                 f"{entry.distribution} is not installed here, and difftest has no default version of it. Give the "
-                f'set-up a "python", "version" or "packages", or set {catalogue.variable(engine)}.'
+                f'setup a "python", "version" or "packages", or set {catalogue.variable(engine)}.'
             )
     return Recipe(
         engine=engine,

@@ -11,7 +11,7 @@ from difftest.environments.uv_process import Uv
 
 
 def install_arguments(recipe: Recipe, uv: Uv, python: Path, folder: Path) -> list[str]:
-    """The files that the arguments name are written to `folder`."""
+    """Return the arguments for `uv pip install`, and write the files that they name to `folder`."""
     compile_ = ["pip", "compile", "--python", str(python), "--no-header", "--no-annotate"]
     given, local = _package_names(recipe, uv, compile_, folder)
     requirements = [package.requirement for package in recipe.packages]
@@ -19,9 +19,9 @@ def install_arguments(recipe: Recipe, uv: Uv, python: Path, folder: Path) -> lis
     if version:
         requirements.append(f"{recipe.distribution}=={version}")
     wanted = str(_write(folder / "requirements.txt", [*requirements, *recipe.companions]))
-    # No platform has this name, so each of these requirements drops out, with whatever only it needs.
+    # No platform has this name, so uv drops these requirements and any dependency that only they need.
     dropped = [f'{name} ; sys_platform == "never"' for name in recipe.left_out if name not in given]
-    # URLs, because uv splits these two options at spaces.
+    # Overrides and constraints are passed as URLs, because uv splits these two options at spaces.
     overrides = ["--overrides", _write(folder / "overrides.txt", dropped).as_uri()] if dropped else []
     pins = _write(folder / "constraints.txt", recipe.pins)
     if recipe.pins and not recipe.is_default:
@@ -35,7 +35,7 @@ def install_arguments(recipe: Recipe, uv: Uv, python: Path, folder: Path) -> lis
 
 
 def _package_names(recipe: Recipe, uv: Uv, compile_: list[str], folder: Path) -> tuple[set[str], set[str]]:
-    """All of the user's packages, and the local ones. Only uv can tell what a folder or a URL holds."""
+    """Return the names of all the user's packages and of the local ones. Only uv can name a folder or a URL."""
     if not recipe.packages:
         return set(), set()
     packages = _write(folder / "packages.txt", (package.requirement for package in recipe.packages))

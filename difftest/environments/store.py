@@ -1,7 +1,7 @@
 """Managed environments on disk.
 
 Each is a folder that holds a virtual environment and a receipt. The receipt is written last, in one step, and is
-removed first. So a folder without one is the remains of an interrupted install or removal, and is never used.
+removed first. So a folder without one is left over from an interrupted install or removal, and is never used.
 """
 
 import json
@@ -42,17 +42,19 @@ def lock(name: str, progress: Callable[[str], None]) -> AbstractContextManager[N
 
 
 def finished(name: str) -> Environment | None:
+    """Return the environment if it is completely installed and usable."""
     try:
         receipt = json.loads((folder(name) / RECEIPT).read_text())
         python = folder(name) / receipt["python"]
         environment = Environment(python, receipt["version"], tuple(receipt["packages"]), receipt["gpu"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    # The link dangles once the Python that it was made from is gone.
+    # The interpreter is a symlink, which dangles once its base Python is removed.
     return environment if python.exists() else None
 
 
 def finish(recipe: Recipe, python: Path, version: str) -> Environment:
+    """Write the receipt that marks the environment as installed."""
     home = folder(recipe.name)
     packages = tuple(map(str, recipe.packages))
     receipt = {"python": str(python.relative_to(home)), "version": version, "packages": packages, "gpu": recipe.gpu}
@@ -63,6 +65,7 @@ def finish(recipe: Recipe, python: Path, version: str) -> Environment:
 
 
 def stored() -> list[Stored]:
+    """List the environments in the cache, including unfinished ones."""
     found = []
     for path in sorted((cache_dir() / "environments").glob("*-*-*")):
         engine, asked, _ = path.name.rsplit("-", 2)

@@ -1,4 +1,4 @@
-"""Run uv: its output goes to a log, its steps to the user, and its reason into the error."""
+"""Run uv: log its output, report its steps as progress, and quote its error message if it fails."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from difftest.environments.packages import without_credentials
 from difftest.environments.uv_settings import hub_offline, index_arguments, uv_environment
 from difftest.errors import CouldNotTest
 
-# uv takes settings from a project in or above its working directory, and the root has none above it.
+# uv reads settings from any project in or above its working directory, so it runs in the root directory.
 _NO_PROJECT = Path(os.sep)
 _STEP = re.compile(r"\s*(Resolved|Downloading|Downloaded|Building|Built|Prepared|Installed|Bytecode compiled) ")
 _FAILURE = re.compile(r"\s*(error\b|\N{MULTIPLICATION SIGN})")
@@ -31,8 +31,8 @@ class Uv:
         log.write_text("")
 
     def run(self, *arguments: str) -> str:
-        """Returns its standard output."""
-        said = []
+        """Run uv and return its standard output."""
+        stderr_lines = []
         if arguments[0] == "pip":
             arguments = (*arguments, *index_arguments())
         with self._log.open("a", buffering=1, encoding="utf-8") as log, tempfile.TemporaryFile() as output:
@@ -50,25 +50,25 @@ class Uv:
                 try:
                     for line in map(without_credentials, process.stderr or ()):
                         log.write(line)
-                        said.append(line.rstrip())
+                        stderr_lines.append(line.rstrip())
                         self._show(line)
                     process.wait()
                 finally:
                     process.kill()
             if process.returncode:
-                raise self._failure(said, process.returncode)
+                raise self._failure(stderr_lines, process.returncode)
             output.seek(0)
             return output.read().decode(errors="replace")
 
     def _show(self, line: str) -> None:
         if _STEP.match(line):
-            # uv is silent during this, its longest step.
+            # uv prints nothing while it compiles byte-code, which is its longest step.
             next_step = "; compiling byte-code" if line.startswith("Installed") else ""
             self._progress(f"{self._subject}: {line.strip()}{next_step}")
 
-    def _failure(self, said: list[str], code: int) -> CouldNotTest:
-        start = next((index for index, line in enumerate(said) if _FAILURE.match(line)), None)
-        reason = [f"uv ended with status {code}."] if start is None else [line for line in said[start:] if line]
+    def _failure(self, stderr_lines: list[str], code: int) -> CouldNotTest:
+        start = next((index for index, line in enumerate(stderr_lines) if _FAILURE.match(line)), None)
+        reason = [f"uv ended with status {code}."] if start is None else [line for line in stderr_lines[start:] if line]
         if len(reason) > _REASON_LINES:
             reason = [*reason[: _REASON_LINES // 2], "...", *reason[-_REASON_LINES // 2 :]]
         lines = [f"Could not install {self._subject}:", *(f"  {line}" for line in reason)]

@@ -1,4 +1,4 @@
-"""The variables that uv runs with. uv reads none of pip's settings, and often only they know the way to an index."""
+"""Build uv's environment. uv ignores pip's settings, which are often the only place where the index is configured."""
 
 import configparser
 import os
@@ -10,14 +10,14 @@ from urllib.parse import unquote, urlsplit
 from difftest.errors import CouldNotTest
 
 # Each would change what is installed, or where, without changing the environment's name.
-_STEERING = (
+_IGNORED_VARIABLES = (
     *("UV_CONSTRAINT", "UV_OVERRIDE", "UV_EXCLUDE", "UV_RESOLUTION", "UV_TORCH_BACKEND", "UV_NO_DEPS"),
     *("UV_PROJECT", "UV_WORKING_DIR", "UV_WORKING_DIRECTORY", "UV_PYTHON", "UV_SYSTEM_PYTHON", "UV_MANAGED_PYTHON"),
     *("UV_PYTHON_PREFERENCE", "UV_REQUIRE_HASHES", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONPYCACHEPREFIX"),
 )
-# uv runs in another directory than the one that these may be relative to.
+# These may be relative paths, and uv runs in a different directory.
 _PATHS = ("UV_CACHE_DIR", "UV_CONFIG_FILE", "SSL_CERT_FILE", "SSL_CLIENT_CERT")
-# pip trusts the system's certificates, and uv only when told: by the second name in its earlier releases.
+# pip trusts the system's certificates by default, and uv does not. Older uv releases use the second name.
 _SYSTEM_CERTS = ("UV_SYSTEM_CERTS", "UV_NATIVE_TLS")
 _INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL")
 _INDEX_KEYS = {"index", "index-url", "extra-index-url", "no-index"}
@@ -31,7 +31,7 @@ def uv_environment() -> dict[str, str]:
     pip = _pip_settings()
     from_pip = _connection(pip) | ({} if _uv_has_an_index() else _indexes(pip))
     env = {name: value for name, value in from_pip.items() if value}
-    env |= {name: value for name, value in os.environ.items() if name not in _STEERING}
+    env |= {name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES}
     env |= {name: str(Path(env[name]).absolute()) for name in _PATHS if env.get(name)}
     if env.get("UV_FIND_LINKS"):
         env["UV_FIND_LINKS"] = ",".join(map(_location, env["UV_FIND_LINKS"].split(",")))
@@ -41,7 +41,7 @@ def uv_environment() -> dict[str, str]:
 
 
 def index_arguments() -> list[str]:
-    """The one setting of pip's for which uv has no variable."""
+    """Return ``--no-index`` if pip is configured with it. It is the only pip setting with no uv variable."""
     return ["--no-index"] if _is_true(_pip_settings().get("no-index", "")) and not _uv_has_an_index() else []
 
 
@@ -60,7 +60,7 @@ def _connection(pip: dict[str, str]) -> dict[str, str]:
 
 
 def _indexes(pip: dict[str, str]) -> dict[str, str]:
-    # pip passes over a local place that is not there, where uv stops.
+    # pip skips a local path that does not exist, whereas uv fails.
     extra, links = (
         [_location(place) for place in pip.get(key, "").split() if _may_exist(place)]
         for key in ("extra-index-url", "find-links")
@@ -68,7 +68,7 @@ def _indexes(pip: dict[str, str]) -> dict[str, str]:
     return {
         "UV_DEFAULT_INDEX": _location(pip.get("index-url", "")),
         "UV_INDEX": " ".join(extra),
-        "UV_INDEX_STRATEGY": "unsafe-best-match" if extra else "",  # pip's way: the best version on any of them
+        "UV_INDEX_STRATEGY": "unsafe-best-match" if extra else "",  # like pip: the best version on any index
         "UV_FIND_LINKS": ",".join(links),
     }
 
@@ -83,7 +83,7 @@ def _may_exist(place: str) -> bool:
 
 
 def _pip_settings() -> dict[str, str]:
-    """Read as pip reads them, because an environment that uv made has no pip to ask."""
+    """Read pip's config files and variables in pip's order. An environment made by uv has no pip to query."""
     chosen = os.environ.get("PIP_CONFIG_FILE")
     files = [Path(folder, "pip", "pip.conf") for folder in _system_config_folders()] + [Path("/etc/pip.conf")]
     if not (chosen and Path(chosen).exists()):

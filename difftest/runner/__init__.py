@@ -1,4 +1,4 @@
-"""Run a case: prepare the reference, capture each engine, and have the result judged."""
+"""Run a case: prepare the reference, capture each engine, and judge the evidence."""
 
 from difftest.runner.options import RunOptions
 from difftest.runner.runner import Runner

@@ -1,4 +1,4 @@
-"""One case in one dtype on its way through a runner: looked up, prepared, tried on each engine, and judged."""
+"""Run one case in one dtype: look it up in the store, prepare the reference, run each engine, and judge."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ from difftest.judge import Evidence, conclude, cross_engine
 from difftest.runner.engine_run import EngineRun
 from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient
-from difftest.runner.resources import Resources, in_words
+from difftest.runner.resources import Resources, describe_error
 from difftest.runner.store import Entry, Key, Keys, Store
 
 EvidenceHook = Callable[[Case, CaseResult, EngineResult, Evidence], None]
 
 
 @dataclass
-class _Attempt:
+class _EngineTask:
+    """One setup's state within a `CaseRun`. `entry` is set once there is a trace, whether stored or new."""
+
     setup: Setup
     engine: EngineResult
     key: Key | None = None
@@ -31,94 +33,102 @@ class _Attempt:
 
 
 class CaseRun:
-    """`prepare` and the `trials` only wait for other processes, and may go to other threads. The rest may not."""
+    """One case in one dtype, with all its engines.
+
+    `prepare` and the callables from `engine_jobs` only wait for other processes, so they may run on other threads. The
+    other methods must run on the caller's thread.
+    """
 
     def __init__(self, resources: Resources, reference: ReferenceClient, options: RunOptions) -> None:
         self.reference, case = reference, reference.case
         self.result = CaseResult(id=reference.id, name=case.name, model=case.model_name, dtype=reference.asked_dtype)
         self.result.tolerance = case.tolerance.model_dump(exclude_none=True) if case.tolerance else None
         self.error: DifftestError | None = None
-        """What stopped the whole case, such as bad usage."""
+        """An error that stopped the entire case, such as bad usage."""
         self._resources, self._options = resources, options
-        self._attempts: list[_Attempt] = []
+        self._tasks: list[_EngineTask] = []
 
     @property
     def to_capture(self) -> list[Setup]:
-        return [attempt.setup for attempt in self._waiting()]
+        """The setups that have neither a trace nor a failure yet."""
+        return [task.setup for task in self._pending()]
 
     def add(self, setup: Setup, engine: EngineResult) -> None:
-        self._attempts.append(_Attempt(setup, engine))
+        self._tasks.append(_EngineTask(setup, engine))
 
     def look_up(self, keys: Keys, store: Store) -> None:
+        """Compute each pending setup's key, and take its trace from the store if there is one."""
         found = keys.of(self.reference, self.to_capture, self._options)
-        for attempt, key in zip(self._waiting(), found, strict=True):
-            attempt.key, attempt.entry = key, store.get(key)
-            attempt.engine.reused = attempt.entry.captured if attempt.entry else None
+        for task, key in zip(self._pending(), found, strict=True):
+            task.key, task.entry = key, store.get(key)
+            task.engine.reused = task.entry.captured if task.entry else None
 
     def prepare(self) -> None:
         try:
-            make_ready(self._resources, self.reference)
+            prepare_reference(self._resources, self.reference)
         except DifftestError as error:
             self.error = error
 
-    def trials(self) -> list[Callable[[], None]]:
+    def engine_jobs(self) -> list[Callable[[], None]]:
+        """Return one callable per engine that still has to run, or none if the case or its reference failed."""
         ready = self.error is None and self.reference.failure is None
-        return [partial(self._try, attempt) for attempt in self._waiting() if ready]
+        return [partial(self._run_engine, task) for task in self._pending() if ready]
 
     def judge(self, on_evidence: EvidenceHook, store: Store | None) -> None:
+        """Fill in `result` from each engine's trace or failure, and add the new traces to `store`."""
         reference, case, result = self.reference, self.reference.case, self.result
-        plans = [attempt.entry.evidence.plan for attempt in self._attempts if attempt.entry]
+        plans = [task.entry.evidence.plan for task in self._tasks if task.entry]
         plan = reference.plan if reference.prepared else next(iter(plans), None)
         result.dtype, result.revision = plan.dtype if plan else reference.dtype, reference.revision
         result.id = case.run_id(result.dtype)
         result.reference = (plan.reference or plan.peer) if plan else None
-        for attempt in self._attempts:
-            engine, entry = attempt.engine, attempt.entry
+        for task in self._tasks:
+            engine, entry = task.engine, task.entry
             source = entry or reference
             engine.coverage[Stage.CHECKPOINT], engine.gaps = source.checked, list(source.gaps)
             if entry is None:
-                engine.findings, engine.reason = list(reference.findings), attempt.failure or str(reference.failure)
+                engine.findings, engine.reason = list(reference.findings), task.failure or str(reference.failure)
                 engine.verdict = Verdict.DIVERGED if engine.first_divergence else Verdict.ERROR
                 continue
             evidence = replace(entry.evidence, tolerance=case.tolerance)
             on_evidence(case, result, engine, evidence)
             conclude(evidence, engine, case.expect)
             if store is not None and not engine.reused:
-                self._store(attempt, entry, store)
-        cross_engine.add_notes([attempt.engine for attempt in self._attempts])
+                self._store(task, entry, store)
+        cross_engine.add_notes([task.engine for task in self._tasks])
 
-    def _waiting(self) -> list[_Attempt]:
-        return [attempt for attempt in self._attempts if attempt.entry is None and attempt.failure is None]
+    def _pending(self) -> list[_EngineTask]:
+        return [task for task in self._tasks if task.entry is None and task.failure is None]
 
-    def _try(self, attempt: _Attempt) -> None:
+    def _run_engine(self, task: _EngineTask) -> None:
         started, reference = time.monotonic(), self.reference
         try:
             with self._resources.scratch.folder() as folder:
-                trial = EngineRun(self._resources, reference, attempt.setup, folder)
-                attempt.engine.log = str(trial.log)
-                evidence = replace(trial.run(self._options), tolerance=None)
-            attempt.entry = Entry(evidence=evidence, checked=reference.checked, gaps=reference.gaps)
-            attempt.reads = trial.reads
+                engine_run = EngineRun(self._resources, reference, task.setup, folder)
+                task.engine.log = str(engine_run.log)
+                evidence = replace(engine_run.run(self._options), tolerance=None)
+            task.entry = Entry(evidence=evidence, checked=reference.checked, gaps=reference.gaps)
+            task.reads = engine_run.reads
         except (CouldNotTest, OSError) as error:
-            attempt.failure = in_words(error)
+            task.failure = describe_error(error)
         except DifftestError as error:
             self.error = error
-        attempt.engine.seconds = round(time.monotonic() - started, 1)
+        task.engine.seconds = round(time.monotonic() - started, 1)
 
-    def _store(self, attempt: _Attempt, entry: Entry, store: Store) -> None:
-        """A crash or an error may have been the machine's doing, so the next run tries again."""
+    def _store(self, task: _EngineTask, entry: Entry, store: Store) -> None:
+        """Store the trace, unless the run crashed or ended in an error: the machine may have caused either."""
         evidence = entry.evidence
         failed = evidence.crash or (evidence.served and evidence.served.failure)
-        if attempt.key is None or failed or attempt.engine.verdict is Verdict.ERROR:
+        if task.key is None or failed or task.engine.verdict is Verdict.ERROR:
             return
         ours = (f"{self._resources.scratch.root}/", f"{self._resources.logs}/")
-        reads = [path for path in attempt.reads | self.reference.reads() if not path.startswith(ours)]
-        if reason := store.put(attempt.key, entry, reads):
-            self._resources.progress(f"{self.result.id}: {attempt.setup.name}: its trace is not stored, since {reason}")
+        reads = [path for path in task.reads | self.reference.reads() if not path.startswith(ours)]
+        if reason := store.put(task.key, entry, reads):
+            self._resources.progress(f"{self.result.id}: {task.setup.name}: its trace is not stored, since {reason}")
 
 
-def make_ready(resources: Resources, reference: ReferenceClient) -> None:
-    """Leaves `reference` either `prepared` or with a `failure`. A second call does nothing."""
+def prepare_reference(resources: Resources, reference: ReferenceClient) -> None:
+    """Prepare `reference`, setting either its `prepared` or its `failure`. A second call does nothing."""
     if reference.prepared or reference.failure is not None:
         return
     try:
@@ -127,4 +137,4 @@ def make_ready(resources: Resources, reference: ReferenceClient) -> None:
             EngineRun(resources, reference, reference.case.reference, reference.scratch).run_as_reference()
         reference.prepared = True
     except (CouldNotTest, OSError) as error:
-        reference.failure = CouldNotTest(in_words(error))
+        reference.failure = CouldNotTest(describe_error(error))

@@ -1,4 +1,4 @@
-"""Keep the cores busy: while one engine runs, another starts, and the next case's reference is prepared."""
+"""Run engines concurrently: while one runs, another starts and the next case's reference is prepared."""
 
 from __future__ import annotations
 
@@ -15,28 +15,29 @@ from difftest.runner.process.workers import Workers
 from difftest.runner.resources import cores
 
 JOBS_VARIABLE = "DIFFTEST_JOBS"
-_MOST_JOBS = 4
+_MAX_DEFAULT_JOBS = 4
 _ENGINE_BYTES = 2 << 30
 _COPIES = 6
-"""Of a 16-bit checkpoint's size: the engine's, the reference's in two dtypes, and room to work."""
+"""Memory per job in multiples of a 16-bit checkpoint: the engine, the reference in two dtypes, and headroom."""
 
 
 class Concurrency:
-    """All that talks to the user stays on the caller's thread, where Ctrl-C reaches it."""
+    """The scheduler of case runs. All user interaction stays on the caller's thread, which receives Ctrl-C."""
 
     def __init__(self, progress: Callable[[str], None]) -> None:
-        asked = os.environ.get(JOBS_VARIABLE) or str(min(cores(), _MOST_JOBS))
+        asked = os.environ.get(JOBS_VARIABLE) or str(min(cores(), _MAX_DEFAULT_JOBS))
         if not asked.isdecimal() or not int(asked):
             raise BadUsage(f'{JOBS_VARIABLE} is "{asked}". Give a whole number, such as 1 for one engine at a time.')
         self._jobs, self._progress = int(asked), progress
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._thread = threading.local()
 
-    def tell(self, line: str) -> None:
+    def report_progress(self, line: str) -> None:
+        """Report a progress line. A pool thread queues the line for the caller's thread."""
         (self._lines.put if hasattr(self._thread, "pooled") else self._progress)(line)
 
     def as_finished(self, runs: Iterable[CaseRun], workers: Workers) -> Generator[CaseRun]:
-        """Takes the next of `runs` only when there is room for it."""
+        """Execute `runs` and yield each as it finishes. The next run is only taken when a job slot is free."""
         tasks: dict[Future[None], CaseRun] = {}
         preparing: set[Future[None]] = set()
         pool = ThreadPoolExecutor(self._jobs, initializer=lambda: setattr(self._thread, "pooled", True))
@@ -51,7 +52,7 @@ class Concurrency:
                     run = tasks.pop(task)
                     if task in preparing:
                         preparing.remove(task)
-                        tasks.update({pool.submit(trial): run for trial in run.trials()})
+                        tasks.update({pool.submit(job): run for job in run.engine_jobs()})
                     if run not in tasks.values():
                         yield run
 
@@ -59,25 +60,25 @@ class Concurrency:
             for run in runs:
                 if run.error or run.reference.failure or not run.to_capture:
                     yield run
-                elif self._can_share(run):
+                elif self._can_run_concurrently(run):
                     preparing.add(task := pool.submit(run.prepare))
                     tasks[task] = run
                 else:
                     yield from until_at_most(0)
                     run.prepare()
-                    for trial in run.trials():
-                        trial()
+                    for job in run.engine_jobs():
+                        job()
                     yield run
                 yield from until_at_most(self._jobs)
             yield from until_at_most(0)
         finally:
             if tasks:
-                with workers.cut_off():
+                with workers.cancelling():
                     pool.shutdown(cancel_futures=True)
             pool.shutdown()
 
-    def _can_share(self, run: CaseRun) -> bool:
-        """A GPU serves one process at a time, and ranks or a large model need the machine to themselves."""
+    def _can_run_concurrently(self, run: CaseRun) -> bool:
+        """Return whether `run` can share the machine. A GPU, several ranks or a large model need exclusive use."""
         reference = run.reference
         setups = (reference.setup, reference.case.reference, *run.to_capture)
         if self._jobs == 1 or reference.case.parallel.ranks > 1 or any(devices.gpu_count(s.env) for s in setups):

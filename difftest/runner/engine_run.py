@@ -1,4 +1,4 @@
-"""One engine on one case: start it, capture it and replay the capture."""
+"""Run one engine on one case: start it, capture it and replay the capture."""
 
 from __future__ import annotations
 
@@ -33,13 +33,14 @@ class EngineRun:
         self.log = resources.log(reference.id, setup.name)
         self._resources, self._reference, self._setup, self._folder = resources, reference, setup, folder
         self.reads: set[str] = set()
-        """The files that the engine opened once its patch was loaded."""
+        """The files that the engine opened after its patch was loaded."""
         self._version: str | None = None
 
     def run(self, options: RunOptions) -> Evidence:
+        """Do the main run and any extra runs, and return the evidence for the judge."""
         reference, launch = self._reference, launch_for(self._reference, self._setup)
         extras = [kind(reference, self._folder, self._start) for kind in extra.needed(self._setup, options)]
-        self._require_room(captures=1 + len(extras))
+        self._require_disk_space(captures=1 + len(extras))
         for run in extras:
             launch = run.before(launch)
         with self._start(launch, _MAIN) as engine:
@@ -47,9 +48,9 @@ class EngineRun:
             for run in extras:
                 run.during(engine)
         crash = engine.crash
-        if crash is not None and _speaks_of_dtype(crash) and not any(run.proves_dtype for run in extras):
+        if crash is not None and _may_be_dtype_refusal(crash) and not any(run.proves_dtype for run in extras):
             crash = self._as_refusal(crash, launch)
-        self._tell("replaying")
+        self._progress("replaying")
         evidence = replace(gather(reference, capture, crash), version=self._version, has_args=bool(self._setup.args))
         for run in extras:
             run.after(evidence, capture)
@@ -58,9 +59,9 @@ class EngineRun:
         return evidence
 
     def run_as_reference(self) -> None:
-        """Leaves its capture with the reference, for the other engines to be held against."""
+        """Capture this engine into the reference's folder, so that the other engines can be compared with it."""
         reference = self._reference
-        self._require_room(captures=2)
+        self._require_disk_space(captures=2)
         capture, crash = self._capture(launch_for(reference, self._setup), "peer")
         if crash is not None:
             raise CouldNotTest(
@@ -70,8 +71,8 @@ class EngineRun:
         reference.opened_files |= self.reads
         records.write(reference.plan_file, reference.plan)
 
-    def _require_room(self, captures: int) -> None:
-        """Capturing less to suit the free space would make a case mean something else on each machine."""
+    def _require_disk_space(self, captures: int) -> None:
+        """Fail if the captures do not fit. Capturing less would make a case's meaning depend on the machine."""
         needed, free = captures * self._reference.plan.disk_bytes, shutil.disk_usage(self._folder).free
         if needed > free:
             raise CouldNotTest(
@@ -79,17 +80,17 @@ class EngineRun:
                 f"{in_gigabytes(free)} free. Free some, point TMPDIR at a larger disk, or lower the case's disk_budget."
             )
 
-    def _tell(self, doing: str) -> None:
+    def _progress(self, doing: str) -> None:
         self._resources.progress(f"{self._reference.id}: {self._setup.name}: {doing}")
 
     @contextmanager
     def _start(self, launch: Launch, name: str) -> Iterator[StartedEngine]:
         reference = self._reference
         log = self.log if name == _MAIN else self._resources.log(reference.id, f"{self._setup.name}={name}")
-        self._tell("starting" if name == _MAIN else f"starting ({name})")
+        self._progress("starting" if name == _MAIN else f"starting ({name})")
         with start(self._resources, reference, self._setup, launch, self._folder / name, log) as engine:
             self._version = engine.version
-            self._tell(f"running {len(reference.plan.inputs)} inputs")
+            self._progress(f"running {len(reference.plan.inputs)} inputs")
             yield engine
         self.reads |= reads.take(log)
 
@@ -98,7 +99,7 @@ class EngineRun:
             return engine.capture(self._reference.plan_file), engine.crash
 
     def _as_refusal(self, crash: Crash, launch: Launch) -> Crash:
-        """A crash that names the dtype, and goes away in another, is the engine declining that dtype."""
+        """Rerun in the other dtypes. If one works, report `crash` as the engine refusing the case's dtype."""
         others = [dtype for dtype in EPSILON if dtype != launch.dtype]
         working = [dtype for dtype in others if self._capture(replace(launch, dtype=dtype), dtype)[1] is None]
         if not working:
@@ -110,7 +111,11 @@ class EngineRun:
 def gather(
     reference: ReferenceClient, capture: Capture, crash: Crash | None, plan_file: Path | None = None
 ) -> Evidence:
-    """Replay one job's capture. `plan_file` is the plan that it ran, if that is not the case's own."""
+    """Replay one job's capture and return the evidence.
+
+    `plan_file` is the plan that the job ran, if it differs from the case's plan. Points that may mean something else in
+    the engine are left out of a second replay, and those that it confirms become `Evidence.misaligned`.
+    """
     evidence = Evidence(
         plan=reference.plan if plan_file is None else records.read(plan_file, Plan),
         config=reference.config,
@@ -139,10 +144,10 @@ def gather(
     return evidence
 
 
-def _speaks_of_dtype(crash: Crash) -> bool:
-    """A check of the engine's that names a dtype, or a compiled kernel's word on what it supports.
+def _may_be_dtype_refusal(crash: Crash) -> bool:
+    """Return whether the crash names a dtype and is an explicit check or a kernel's "not supported" error.
 
-    Two tensors of different dtypes meeting in one operation is a fault, and no refusal.
+    A dtype mismatch between two tensors of one operation is a fault, not a refusal.
     """
     deliberate = (crash.source or "").startswith(("raise", "assert"))
     declines = deliberate or re.search(r"support|not implemented for", crash.exception, re.I)

@@ -1,4 +1,4 @@
-"""The options that apply to a whole run, whichever command or plugin starts it."""
+"""The options that apply to every case of a run, whichever command or plugin starts it."""
 
 from dataclasses import dataclass
 
@@ -15,5 +15,5 @@ class RunOptions:
 
     @property
     def flags(self) -> list[str]:
-        """What `difftest run` needs, besides the case's flags, to give the same result."""
+        """The flags that `difftest run` needs, besides the case's flags, to reproduce the result."""
         return ["--served"] if self.served else []

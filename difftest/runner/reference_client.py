@@ -1,4 +1,4 @@
-"""The reference's side of a case in one dtype: the checkpoint on disk, its check, the plan, and the replays."""
+"""The driver's handle on the reference for one case and dtype: the checkpoint, its check, the plan and the replays."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ from difftest.trace.plan import Plan, PlannedInput, PlanRequest
 from difftest.trace.replay import Replay
 
 _DEFAULT = Setup(name="reference", engine="hf")
-_WORTH_TELLING = 10**9
-_LEAST_SECONDS = 900
-"""A case's `timeout` is for an engine that hangs. A short one must not cut off the reference."""
+_REPORT_DISK_FROM_BYTES = 10**9
+_MIN_TIMEOUT_SECONDS = 900
+"""The reference's minimum timeout. A case's `timeout` is meant for a hung engine, and may be too short."""
 
 
 class ReferenceClient:
-    """Shared by all the engines of the run. `prepare` fills in the attributes, as far as it gets."""
+    """The reference that all engines of a run share. If `prepare` fails, only some attributes are filled in."""
 
     def __init__(self, resources: Resources, case: Case, dtype: str | None) -> None:
         self.case, self.asked_dtype, self.dtype = case, dtype, dtype
@@ -45,14 +45,14 @@ class ReferenceClient:
         self.revision: str | None = None
         self.peer_ids: dict[str, list[int]] = {}
         self.opened_files: set[str] = set()
-        """The reads collected so far, with those of an engine that ran as the reference. See `reads`."""
+        """The result of `reads` so far, including the files of an engine that ran as the reference."""
         self.folders: dict[str, Path] = {}
-        """The ``checkpoint`` and its ``original`` as the user or the hub has them. A tiny one is built later."""
+        """The local or downloaded folders of the ``checkpoint`` and its ``original``. Tiny models are not listed."""
         self.prepared = False
         self.failure: CouldNotTest | None = None
         self.setup = transformers_for(case)
         self._resources = resources
-        self._open, self._turn = ExitStack(), threading.RLock()
+        self._open, self._lock = ExitStack(), threading.RLock()
         self._session: Session | None = None
 
     @property
@@ -72,6 +72,7 @@ class ReferenceClient:
         return self._resources.log(f"{self.case.name}-{self.asked_dtype or 'default'}", "reference")
 
     def locate(self) -> None:
+        """Fill in `folders`, downloading from the hub where needed."""
         case = self.case
         for name, model, revision in (("checkpoint", case.model, case.revision), ("original", self.setup.model, None)):
             if isinstance(model, str) and name not in self.folders:
@@ -79,18 +80,19 @@ class ReferenceClient:
                     self._resources.progress(f"{self.id}: fetching {model}")
                 self.folders[name] = fetch(model, revision, layers=case.layers)
                 if remote and name == "checkpoint":
-                    self.revision = self.folders[name].name  # a snapshot is named for its commit
+                    self.revision = self.folders[name].name  # a snapshot folder is named after its commit
 
     def size_on_disk(self) -> int:
         files = (path for folder in self.folders.values() for path in folder.glob("*") if path.is_file())
         return sum(path.stat().st_size for path in files)
 
     def reads(self) -> set[str]:
-        """The files that were opened once the reference's patch was loaded."""
+        """Return the files that were opened after the reference's patch was loaded."""
         self.opened_files |= reads.noted(self._log)
         return self.opened_files
 
     def prepare(self) -> None:
+        """Build or truncate the checkpoint if needed, check its files, and run the reference pass to get the plan."""
         case, setup = self.case, self.setup
         self.locate()
         self.checkpoint = self._on_disk(case.model, "checkpoint")
@@ -126,16 +128,17 @@ class ReferenceClient:
         records.write(self.scratch / "plan-request.json", request)
         self.call("plan", folder=self.scratch)
         self.plan = replace(records.read(self.plan_file, Plan), other_weights=bool(original))
-        if self.plan.disk_bytes >= _WORTH_TELLING:
+        if self.plan.disk_bytes >= _REPORT_DISK_FROM_BYTES:
             self._resources.progress(f"{self.id}: each engine needs about {in_gigabytes(self.plan.disk_bytes)} of disk")
 
     def replay(self, capture: Capture, released: Collection[str] = (), plan_file: Path | None = None) -> Replay:
+        """Replay `capture`. At the `released` ``point|side`` keys, the reference keeps its own value."""
         where = {"plan": plan_file or self.plan_file, "root": capture.root, "job": capture.job}
         self.call("measure", folder=self.scratch, released=sorted(released), **where)
         return records.read(capture.folder / "replay.json", Replay)
 
     def release_gpu(self) -> None:
-        """Give up the GPU, if the reference is on one. On a CPU its models stay loaded for the next replay."""
+        """End the session if it holds a GPU. On a CPU, the models stay loaded for the next replay."""
         if devices.gpu_count(self.setup.env):
             self._end_session()
 
@@ -163,10 +166,10 @@ class ReferenceClient:
 
     def call(self, job: str, /, **arguments: Any) -> Any:
         """Run a function in the reference's interpreter: ``module:name``, or a name in `reference.jobs`."""
-        with self._turn:
+        with self._lock:
             if self._session is None:
                 self._session = self._open.enter_context(self._resources.session(self.setup, self._log))
-            self._session.limit(max(_LEAST_SECONDS, self.case.timeout))
+            self._session.limit(max(_MIN_TIMEOUT_SECONDS, self.case.timeout))
             try:
                 return self._session.call(job if ":" in job else f"{REFERENCE_JOBS}:{job}", **arguments)
             except JobFailed as failure:
@@ -178,7 +181,7 @@ class ReferenceClient:
                 raise CouldNotTest(f"The reference failed: {crash.exception}{where}. See {self._log}") from None
 
     def _end_session(self) -> None:
-        with self._turn:
+        with self._lock:
             session, self._session = self._session, None
             self._open.close()
             if session is not None:
@@ -186,11 +189,12 @@ class ReferenceClient:
 
 
 def transformers_for(case: Case) -> Setup:
-    """Where another engine is the reference, the default transformers still plans the run and measures it."""
+    """Return the transformers setup that plans and measures: the default one if an engine is the reference."""
     return case.reference if case.reference.engine == "hf" else _DEFAULT
 
 
 def shortest_context(case: Case) -> int | None:
+    """Return the smallest context length that any setup's args set, or None."""
     lengths = (setup.argument("context_length") for setup in (*case.candidates, case.reference))
     return min(filter(None, lengths), default=None)
 

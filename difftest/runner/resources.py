@@ -1,4 +1,4 @@
-"""What all the runs of one driver share: interpreters, workers, devices and a place for logs."""
+"""The state that all runs of one driver share: interpreters, workers, devices and the log folder."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from difftest.runner.process.scratch import Scratch
 from difftest.runner.process.session import Session
 from difftest.runner.process.workers import Workers
 
-MAKE_ROOM = "Free some space, or set TMPDIR to a folder on a larger disk."
+FREE_SPACE_HINT = "Free some space, or set TMPDIR to a folder on a larger disk."
 
 
 @dataclass
@@ -37,22 +37,24 @@ class Resources:
 
     @contextmanager
     def session(self, setup: Setup, log: Path) -> Iterator[Session]:
+        """Wait for the setup's GPUs, then start a session in its interpreter."""
         python = self.python(setup)
         with devices.hold_gpus(setup.env, self.progress), self.workers.session(python, setup, log) as session:
             yield session
 
     def log(self, run: str, name: str) -> Path:
-        """A fresh file: what an earlier run left there is gone."""
+        """Return the path for a log, after deleting any log of an earlier run there."""
         path = self.logs / _file_name(run) / f"{_file_name(name)}.log"
         path.unlink(missing_ok=True)
         return path
 
     def python(self, setup: Setup) -> Path:
+        """Return the setup's interpreter, installing it if the user consents."""
         return environments.find(setup, consent=self.consent, progress=self.progress).python
 
 
 def threads(setup: Setup, ranks: int = 1) -> int:
-    """For each rank: OMP_NUM_THREADS if it is set, or else its share of the cores."""
+    """Return the thread count per rank: OMP_NUM_THREADS if it is set, or else an equal share of the cores."""
     asked = setup.env.get("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", ""))
     if asked.isdecimal() and int(asked):
         return int(asked)
@@ -60,20 +62,24 @@ def threads(setup: Setup, ranks: int = 1) -> int:
 
 
 def cores() -> int:
-    """This process's share."""
+    """Return the number of cores available to this process, divided among pytest-xdist's workers."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
     return max(1, allowed // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
 
 
-def in_words(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
+    """Return the error as a message for the user, with a hint if the disk is full."""
     if not isinstance(error, OSError):
         return str(error)
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
-    return f"{text}." + (f" {MAKE_ROOM}" if full else "")
+    return f"{text}." + (f" {FREE_SPACE_HINT}" if full else "")
 
 
 def _file_name(name: str) -> str:
-    """Runs that overlap must not share a log: what their processes leave for the driver lies beside it."""
+    """Return a safe file name that is unique to `name`.
+
+    Concurrent runs must not share a log, because their crash dumps and lists of opened files are named after it.
+    """
     safe = re.sub(r"[^\w.+=-]", "_", name).lstrip(".")[:120] or "_"
     return safe if safe == name else f"{safe}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}"

@@ -12,18 +12,18 @@ from difftest.case import Case, Setup
 from difftest.environments import devices
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult, Verdict
-from difftest.runner.case_run import CaseRun, EvidenceHook, make_ready
+from difftest.runner.case_run import CaseRun, EvidenceHook, prepare_reference
 from difftest.runner.concurrency import Concurrency
 from difftest.runner.options import RunOptions
 from difftest.runner.process.scratch import Scratch
 from difftest.runner.process.workers import Workers
 from difftest.runner.reference_client import ReferenceClient, transformers_for
-from difftest.runner.resources import Resources, in_words
+from difftest.runner.resources import Resources, describe_error
 from difftest.runner.store import Keys, Store
 
 
 class Runner(AbstractContextManager["Runner"]):
-    """Keeps each engine imported, and the last case's reference loaded, until it is closed."""
+    """The local executor of cases. Engines stay imported, and the last reference stays loaded, until it exits."""
 
     def __init__(
         self,
@@ -33,33 +33,34 @@ class Runner(AbstractContextManager["Runner"]):
         consent: Callable[[str], bool] = lambda question: False,
         progress: Callable[[str], None] = lambda line: None,
     ) -> None:
-        """`consent` is asked before an engine is installed, once for each question."""
+        """Create a runner that logs under `out`. `consent` is called once per distinct install prompt."""
         logs = out.absolute() / "logs"
         self.options = options = options or RunOptions()
         self._concurrency, self._store = Concurrency(progress), Store() if options.reuse else None
         self.on_evidence: EvidenceHook = lambda *seen: None
-        """Sees all that the judge will be given, just before it is."""
+        """A hook that receives each engine's evidence just before it is judged."""
         self._reference: ReferenceClient | None = None
         with ExitStack() as opened:
             try:
                 scratch = opened.enter_context(closing(Scratch()))
                 workers = opened.enter_context(closing(Workers(logs, scratch.new())))
             except OSError as error:
-                raise CouldNotTest(in_words(error)) from None
+                raise CouldNotTest(describe_error(error)) from None
             opened.callback(self._drop_reference)
             self._opened = opened.pop_all()
         ask = cache(lambda question: options.install or consent(question))
-        self.resources = Resources(logs, scratch, workers, ask, self._concurrency.tell)
+        self.resources = Resources(logs, scratch, workers, ask, self._concurrency.report_progress)
         self._keys = Keys(self.resources)
 
     def __exit__(self, *exception: object) -> None:
         self._opened.close()
 
     def run(self, case: Case, dtype: str | None, only: str | None = None) -> CaseResult:
-        """`only` names the one set-up to run."""
+        """Run one case in one dtype. With `only`, run just the setup of that name."""
         with ExitStack() as on_failure:
             on_failure.callback(self._drop_reference)
-            (run,) = self._concurrency.as_finished([self._admit(self._kept(case, dtype), only)], self.resources.workers)
+            run = self._begin(self._reference_for(case, dtype), only)
+            (run,) = self._concurrency.as_finished([run], self.resources.workers)
             if run.error is not None:
                 raise run.error
             run.reference.release_gpu()
@@ -67,40 +68,40 @@ class Runner(AbstractContextManager["Runner"]):
         return self._judge(run)
 
     def run_all(self, runs: Sequence[tuple[Case, str | None]]) -> Iterator[tuple[int, CaseResult | DifftestError]]:
-        """Each run's index and outcome, in the order in which they end."""
+        """Yield each run's index and outcome, in order of completion."""
         self._drop_reference()
-        under_way: dict[CaseRun, int] = {}
+        running: dict[CaseRun, int] = {}
 
-        def admitted() -> Iterator[CaseRun]:
+        def begun() -> Iterator[CaseRun]:
             for index, (case, dtype) in enumerate(runs):
-                run = self._admit(ReferenceClient(self.resources, case, dtype), None)
-                under_way[run] = index
+                run = self._begin(ReferenceClient(self.resources, case, dtype), None)
+                running[run] = index
                 yield run
 
-        # The runner ends this, should the caller leave it half-way.
-        finished = self._concurrency.as_finished(admitted(), self.resources.workers)
+        # The caller may abandon this generator, so the runner also closes `finished` on exit.
+        finished = self._concurrency.as_finished(begun(), self.resources.workers)
         self._opened.callback(finished.close)
         try:
             for run in finished:
                 run.reference.close()
-                yield under_way.pop(run), run.error or self._judge(run)
+                yield running.pop(run), run.error or self._judge(run)
         finally:
             finished.close()
-            for run in under_way:
+            for run in running:
                 run.reference.close()
 
     def reference(self, case: Case, dtype: str | None) -> ReferenceClient:
-        """The case's prepared reference. It stays open until another is asked for."""
+        """Return the case's prepared reference. It stays open until a different one is requested."""
         with ExitStack() as on_failure:
             on_failure.callback(self._drop_reference)
-            make_ready(self.resources, reference := self._kept(case, dtype))
+            prepare_reference(self.resources, reference := self._reference_for(case, dtype))
             on_failure.pop_all()
         if reference.failure is not None:
             raise reference.failure
         return reference
 
-    def _admit(self, reference: ReferenceClient, only: str | None) -> CaseRun:
-        """All that may ask the user or download: the engines, the checkpoint, and then a look in the store."""
+    def _begin(self, reference: ReferenceClient, only: str | None) -> CaseRun:
+        """Do the steps that may prompt or download: find the engines and the checkpoint, then look in the store."""
         run = CaseRun(self.resources, reference, self.options)
         try:
             self._add_engines(run, only)
@@ -111,7 +112,7 @@ class Runner(AbstractContextManager["Runner"]):
             for setup in (reference.setup, reference.case.reference, *run.to_capture) if run.to_capture else ():
                 self.resources.warm_up(setup)
         except (CouldNotTest, OSError) as error:
-            reference.failure = CouldNotTest(in_words(error))
+            reference.failure = CouldNotTest(describe_error(error))
         except DifftestError as error:
             run.error = error
         return run
@@ -133,6 +134,7 @@ class Runner(AbstractContextManager["Runner"]):
                 run.add(setup, engine)
 
     def _can_start(self, case: Case, setup: Setup, engine: EngineResult) -> bool:
+        """Return whether the setup's GPUs and interpreters are available. If not, record why in `engine`."""
         gpus = devices.gpu_count(setup.env)
         if self.options.require_gpu and not gpus:
             engine.reason = "--require-gpu is set, and no GPU is visible."
@@ -146,7 +148,7 @@ class Runner(AbstractContextManager["Runner"]):
                     self.resources.python(needed)
                 return True
             except (CouldNotTest, OSError) as error:
-                engine.reason = in_words(error)
+                engine.reason = describe_error(error)
         return False
 
     def _judge(self, run: CaseRun) -> CaseResult:
@@ -157,7 +159,7 @@ class Runner(AbstractContextManager["Runner"]):
                 engine.verdict, engine.reason = Verdict.ERROR, "--require-gpu is set, and the engine ran on the CPU."
         return run.result
 
-    def _kept(self, case: Case, dtype: str | None) -> ReferenceClient:
+    def _reference_for(self, case: Case, dtype: str | None) -> ReferenceClient:
         if self._reference is None or self._reference.case is not case or self._reference.asked_dtype != dtype:
             self._drop_reference()
             self._reference = ReferenceClient(self.resources, case, dtype)

@@ -1,4 +1,4 @@
-"""An engine that has been started once, and takes any number of jobs."""
+"""Start an engine once, and send it any number of jobs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 from difftest.case import Setup
 from difftest.runner.process.session import JobFailed, Session
 from difftest.runner.reference_client import ReferenceClient
-from difftest.runner.resources import MAKE_ROOM, Resources, threads
+from difftest.runner.resources import FREE_SPACE_HINT, Resources, threads
 from difftest.trace import records
 from difftest.trace.capture import ROW_KINDS, Capture, Crash, Launch
 
@@ -21,7 +21,7 @@ _MEBIBYTE = 1 << 20
 
 
 class StartedEngine:
-    """After a crash, `crash` says what happened, and further jobs do nothing."""
+    """A running engine. After a crash, `crash` describes it and further jobs do nothing."""
 
     def __init__(self, session: Session, root: Path, timeout: float) -> None:
         self.root = root
@@ -35,6 +35,7 @@ class StartedEngine:
         return Capture(self.root, job)
 
     def call(self, job: str, /, **arguments: Any) -> Any:
+        """Run a job in the engine's session. Return its value, or None after a crash."""
         if self.crash is None:
             try:
                 return self._session.call(job, **arguments)
@@ -50,10 +51,10 @@ class StartedEngine:
 def start(
     resources: Resources, reference: ReferenceClient, setup: Setup, launch: Launch, root: Path, log: Path
 ) -> Iterator[StartedEngine]:
-    """On a GPU, leave this before asking the reference for anything: the engine holds the device until then."""
+    """Start the engine. On a GPU, exit this context before calling the reference, which needs the same device."""
     records.write(root / "launch.json", launch)
     reference.release_gpu()
-    # A socket's path has to be short, so the engine's own temporary files do not go under `root`.
+    # Socket paths have a length limit, so the engine's temporary files do not go under `root`.
     with resources.scratch.folder() as scratch, resources.session(setup, log) as session:
         engine = StartedEngine(session, root, reference.case.timeout)
         engine.version = engine.call("version")
@@ -63,13 +64,14 @@ def start(
 
 
 def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
+    """Return the launch settings, with the context length, batch size and KV cache sized for the plan's inputs."""
     case, plan = reference.case, reference.plan
-    # Room for an engine whose processor makes more tokens of an image than the reference's does.
+    # Doubled, because an engine's processor may expand an image into more tokens than the reference's.
     longest = max(len(planned.all_ids) * (2 if planned.media else 1) for planned in plan.inputs)
     length = int(min(64 * math.ceil((longest + 16) / 64), plan.max_positions or math.inf))
     elements = [(kind, math.prod(shape)) for kinds in plan.cache_shapes.values() for kind, shape in kinds.items()]
     request = sum(size * (length + 256 if kind in ROW_KINDS else 4) for kind, size in elements)
-    # An engine refuses to start unless one request of the length that it was given fits.
+    # An engine refuses to start unless its KV cache holds one request of the configured context length.
     per_token = sum(size for kind, size in elements if kind in ROW_KINDS)
     cache_bytes = max(32 * request, 6 * per_token * (setup.argument("context_length") or 0))
     return Launch(
@@ -84,7 +86,7 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         images=plan.images,
         max_length=length,
         max_images=max(len(planned.images) for planned in plan.inputs),
-        # Few enough slots that the last requests get used ones.
+        # Fewer slots than requests, so that the last requests reuse a slot.
         max_batch=max(2, min(16, sum(not (p.media or p.repeats) for p in plan.inputs) - 1)),
         chunk=plan.chunk,
         prefix_cache=any(planned.repeats for planned in plan.inputs),
@@ -94,17 +96,17 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
 
 
 def _full_disk(root: Path, log: Path) -> Crash | None:
-    """With no room at all, an engine cannot even write down why it failed."""
-    for folder, fix in ((root, MAKE_ROOM), (log.parent, "Free some space, or write the report elsewhere.")):
+    """Return a crash if a disk is full, since the engine then cannot record why it failed."""
+    for folder, fix in ((root, FREE_SPACE_HINT), (log.parent, "Free some space, or write the report elsewhere.")):
         if (disk := shutil.disk_usage(folder)).total and disk.free < _MEBIBYTE:
             return Crash(kind="could-not-test", exception=f"The disk of {folder} is full. {fix}")
     return None
 
 
 def _root_cause(capture: Capture, seen: Crash) -> Crash:
-    """What the process that ran the model wrote down, if it could. The session sees only the aftermath."""
+    """Prefer the crash that the model's process recorded to `seen`, which is only what the session observed."""
     written = None if seen.cause == "out-of-memory" else capture.crash()
-    # When a rank is killed, the others only write down that they lost it.
+    # When a rank is killed, the other ranks only record that they lost it.
     if written is not None and not (seen.kind == "killed" and seen.frame):
         return replace(written, exception=written.exception or seen.exception)
     if seen.kind in ("hung", "killed") and capture.ready():

@@ -18,7 +18,7 @@ from difftest.case import Setup
 
 class Node:
     def __init__(self, env, gpus, head):
-        self.folder = Path(tempfile.mkdtemp(prefix="r", dir="/tmp"))  # short, for the sake of Ray's sockets
+        self.folder = Path(tempfile.mkdtemp(prefix="r", dir="/tmp"))  # short, because Ray creates sockets in it
         self.scratch = self.folder / "tmp"
         self.scratch.mkdir()
         env = env | {"DIFFTEST_CACHE_DIR": str(self.folder / "cache"), "TMPDIR": str(self.scratch)}
@@ -38,7 +38,7 @@ class Node:
         self.id = full_id[:8]
 
     def lose(self):
-        """Kills Ray's own processes, and leaves what difftest started to end by itself."""
+        """Kill Ray's processes only. Those that difftest started have to exit by themselves."""
         with contextlib.suppress(psutil.NoSuchProcess):
             own = psutil.Process(self._process.pid)
             services = own.children()
@@ -60,7 +60,7 @@ class LocalCluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             # Without this, Ray finds a machine's address by opening a socket towards a public name server.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            # The rest of the suite loads the machine. Ray is neither to kill a worker for that, nor to stop waiting.
+            # Other tests load the machine, which must not make Ray kill a worker or time out.
             "RAY_memory_monitor_refresh_ms": "0",
             "RAY_worker_register_timeout_seconds": "180",
             "RAY_agent_register_timeout_ms": "180000",
@@ -79,7 +79,7 @@ class LocalCluster:
 
 @pytest.fixture
 def cluster():
-    """It has its head. Only the nodes know where vLLM is, and NODE_TOKEN."""
+    """A cluster with a head node. Only the node has vLLM's path and NODE_TOKEN in its environment."""
     vllm = environments.find(Setup(name="vllm", engine="vllm"), consent=lambda question: False, progress=print)
     with contextlib.ExitStack() as nodes:
         made = LocalCluster(nodes)

@@ -1,7 +1,7 @@
-"""One Ray node on loopback, which lasts until its standard input ends: ray_node.py FOLDER GPUS [HEAD_ADDRESS].
+"""One Ray node on loopback, which runs until its standard input closes: ray_node.py FOLDER GPUS [HEAD_ADDRESS].
 
-`ray start` will not do. Even with the dashboard and usage statistics off, it starts a process that asks the clouds'
-metadata addresses where it is, and reports to Ray's makers that statistics are off.
+`ray start` is unsuitable. Even with the dashboard and usage statistics off, it starts a process that queries the cloud
+providers' metadata addresses, and reports upstream that statistics are off.
 """
 
 import sys
@@ -12,7 +12,7 @@ from ray._private.parameter import RayParams
 
 class Quiet(Node):
     def start_api_server(self, **options):
-        """That process."""
+        """Do not start the process that the module's docstring describes."""
 
 
 def main(folder, gpus, head=None):
@@ -23,7 +23,7 @@ def main(folder, gpus, head=None):
         temp_dir=folder,
         num_cpus=1,
         num_gpus=int(gpus),
-        resources={"TPU": 0},  # or else a machine with TPUs asks its cloud about them
+        resources={"TPU": 0},  # otherwise a machine with TPUs queries its cloud's metadata
         object_store_memory=200 * 2**20,
         include_dashboard=False,
         include_log_monitor=False,

@@ -7,32 +7,32 @@ from typer.testing import CliRunner
 from difftest.case import Case, Requires, Setup, load_case
 from difftest.cli.app import app
 from difftest.cluster import local_files, transfer
-from difftest.cluster.resources import Resources, need_of
+from difftest.cluster.capacity import Capacity, need_of
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.findings import Verdict
 
-CPUS, GPUS = [Resources(0, 0), Resources(16, 0)], [Resources(8, 0), Resources(64, 8), Resources(8, 2)]
+CPUS, GPUS = [Capacity(0, 0), Capacity(16, 0)], [Capacity(8, 0), Capacity(64, 8), Capacity(8, 2)]
 PIPED = (Setup(name="vllm", engine="vllm", args={"pipeline_parallel_size": 2}),)
 
 
 @pytest.mark.parametrize(
     ("keys", "nodes", "need"),
     [
-        ({}, CPUS, Resources(4, 0)),
-        ({"tensor_parallel": 2}, CPUS, Resources(4, 0)),
+        ({}, CPUS, Capacity(4, 0)),
+        ({"tensor_parallel": 2}, CPUS, Capacity(4, 0)),
         ({"requires": Requires(gpus=1)}, CPUS, Verdict.SKIPPED),
-        ({}, [Resources(0, 8)], Verdict.ERROR),
-        ({}, GPUS, Resources(4, 1)),
-        ({"tensor_parallel": 2, "engines": PIPED}, GPUS, Resources(32, 4)),
+        ({}, [Capacity(0, 8)], Verdict.ERROR),
+        ({}, GPUS, Capacity(4, 1)),
+        ({"tensor_parallel": 2, "engines": PIPED}, GPUS, Capacity(32, 4)),
         ({"requires": Requires(gpus=9)}, GPUS, Verdict.SKIPPED),
         ({"tensor_parallel": 16}, GPUS, Verdict.ERROR),
     ],
 )
-def test_what_a_run_asks_for(keys, nodes, need):
+def test_requested_cpus_and_gpus(keys, nodes, need):
     case = Case(name="q", model="a/b", **keys)
     found = need_of(case, nodes, require_gpu=False)
     assert getattr(found, "verdict", found) == need
-    assert not isinstance(found, Resources) or found.fits(nodes)
+    assert not isinstance(found, Capacity) or found.fits(nodes)
     assert need_of(case, CPUS, require_gpu=True).verdict is Verdict.ERROR
 
 
@@ -59,7 +59,7 @@ def test_every_local_file_of_a_case_arrives(tmp_path, monkeypatch):
     assert there.engines[0].packages == (wheels[0], f"b @ {wheels[1]}", "c==1")
 
 
-def test_a_node_keeps_a_parcel_only_while_it_is_whole_current_and_in_use(tmp_path):
+def test_a_node_keeps_only_complete_current_and_recently_used_bundles(tmp_path):
     def broken(piece):
         raise OSError(28, "No space left on device")
 
@@ -76,7 +76,7 @@ def test_a_node_keeps_a_parcel_only_while_it_is_whole_current_and_in_use(tmp_pat
     assert (list(store.iterdir()), new.read_text()) == ([new.parent], "new")
 
 
-def test_what_is_not_sent(tmp_path):
+def test_oversized_checkpoints_and_package_folders_are_refused(tmp_path):
     with (tmp_path / "model.safetensors").open("wb") as sparse:
         sparse.truncate(65 * 2**30)
     with pytest.raises(CouldNotTest, match="holds 65 GiB"):

@@ -1,6 +1,6 @@
 """--ray, on a real cluster.
 
-The cases and --out name their files through /proc/self/cwd. That leads somewhere else in a node's processes, so a node
+The cases and --out name their files through /proc/self/cwd. It resolves differently in a node's processes, so a node
 can neither read nor write any path that the driver gives it.
 """
 
@@ -54,7 +54,7 @@ def patched(function):
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts a command on the given cases. Its reports go to `tmp_path / "out"`."""
+    """A function that starts a command on the given cases, with reports in `tmp_path / "out"`."""
     with contextlib.ExitStack() as started:
 
         def start(env, address, cases, command=("run",)):
@@ -87,7 +87,7 @@ def until(condition, process=None, seconds=300):
 
 
 def stalled(mark, process):
-    """The engine, a process that it detached, and the worker and keeper above it."""
+    """Wait for the stall. Return the engine, the process that it detached, its supervisor and its worker."""
     until(mark.exists, process)
     engine, helper = (psutil.Process(int(pid)) for pid in mark.read_text().split())
     return [engine, helper, *engine.parents()[:2]]
@@ -111,7 +111,7 @@ def ending(process):
     return process.returncode, output
 
 
-def test_cases_travel_and_outlive_a_node(cluster, start, tmp_path):
+def test_cases_are_sent_to_nodes_and_survive_a_lost_node(cluster, start, tmp_path):
     build("llama", {"num_hidden_layers": 2}, tmp_path / "model")
     doomed = cluster.add(STALL=str(tmp_path / "stalled"))
     local = SHORT + f"model: {HERE}/model\n"
@@ -149,7 +149,7 @@ def test_cases_travel_and_outlive_a_node(cluster, start, tmp_path):
 
 
 def test_a_run_with_no_node_left_is_an_error_and_finished_ones_are_kept(cluster, start, tmp_path):
-    """The second node claims a GPU, so every run asks for it, and the head will not do."""
+    """The second node claims a GPU, so every run requests one and cannot run on the head."""
     only = cluster.add(gpus=1, STALL=str(tmp_path / "stalled"))
     # Ray may start either run first.
     cases = dict.fromkeys("ab", TINY + f"engines: {{hf: {{patch: {HERE}/change.py:stall_the_second}}}}")

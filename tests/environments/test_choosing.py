@@ -26,7 +26,7 @@ def bare(tmp_path):
     return tmp_path / "bare" / "bin" / "python"
 
 
-def test_the_order_of_choice(monkeypatch):
+def test_interpreter_precedence(monkeypatch):
     own = chosen(version="1.0", consent=True).python
     assert chosen("hf").python == Path(sys.executable)
     monkeypatch.setenv("DIFFTEST_HF_PYTHON", str(own))
@@ -43,7 +43,7 @@ def test_the_order_of_choice(monkeypatch):
     ("name", "problem"),
     [("gone", "does not exist"), (".", "is a folder"), ("text", "does not start"), ("script", "not a working.*oops")],
 )
-def test_a_broken_choice_is_an_error_and_never_left_out(name, problem, tmp_path, monkeypatch):
+def test_a_broken_interpreter_is_an_error_and_never_left_out(name, problem, tmp_path, monkeypatch):
     (tmp_path / "text").touch()
     (tmp_path / "script").write_text("#!/bin/sh\necho oops >&2")
     (tmp_path / "script").chmod(0o755)

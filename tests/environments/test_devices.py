@@ -1,4 +1,4 @@
-"""The drivers' listings are written by the tests, so that these run without a GPU."""
+"""GPU detection and locking. The tests fake the drivers' listings, so they need no GPU."""
 
 import subprocess
 import sys
@@ -51,7 +51,7 @@ def test_cuda_visible_devices(nvidia, visible, count, monkeypatch):
     assert gpu_count() == count
 
 
-def test_device_files_serve_without_the_drivers_tools(tmp_path):
+def test_device_files_are_used_without_nvidia_smi(tmp_path):
     for name in ("nvidia4", "nvidia10", "nvidiactl", "nvidia-uvm"):
         (tmp_path / "dev" / name).touch()
     assert visible_gpus({}) == ["GPU-4", "GPU-10"]

@@ -94,7 +94,7 @@ def test_a_failure_gives_the_reason_and_the_log_and_leaves_nothing(index):
     assert store.stored() == []
 
 
-def test_packages_that_lack_the_engine_are_no_environment(index):
+def test_packages_that_lack_the_engine_fail_the_install(index):
     index.publish("other", "1.0")
     with pytest.raises(CouldNotTest, match="did not provide gadget"):
         install(gadget(packages=["other"]))
@@ -134,7 +134,7 @@ def test_an_environment_whose_python_is_gone_is_installed_again():
 
 
 def during_an_install(action):
-    """Holds an install half-way until `action` says that it waits. Returns the interpreter, its result, its steps."""
+    """Pause an install until `action` reports a wait. Return the interpreter, and `action`'s result and steps."""
     steps, waiting, started = [], threading.Event(), []
 
     def other_progress(step):
@@ -207,7 +207,7 @@ def test_uvs_own_index_wins_over_pips(index, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("file", "header"), [("uv.toml", ""), ("pyproject.toml", "[tool.uv]\n")])
-def test_a_project_around_the_cache_and_the_current_folder_has_no_say(file, header, tmp_path, monkeypatch):
+def test_a_project_around_the_cache_and_the_current_folder_is_ignored(file, header, tmp_path, monkeypatch):
     (tmp_path / file).write_text(f'{header}constraint-dependencies = ["gadget==5"]\nrequired-version = "==0.0.1"\n')
     (tmp_path / ".python-version").write_text("3.8")
     (tmp_path / "limits.txt").write_text("gadget==5")
@@ -235,7 +235,7 @@ def build_wheel(wheel_directory, *_, **__):
 """
 
 
-def test_an_edited_folder_is_built_again_but_its_build_output_is_no_edit(index, tmp_path):
+def test_an_edited_folder_is_built_again_but_its_build_output_is_ignored(index, tmp_path):
     project = tmp_path / "project"
     index.wheel(project / "source", "gadget", "1.0", source="print('old')")
     (project / "backend.py").write_text(BACKEND)

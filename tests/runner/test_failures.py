@@ -1,4 +1,4 @@
-"""Engines that raise, hang or are killed, and drivers that are."""
+"""Engines that raise, hang or are killed, and drivers that are killed."""
 
 import json
 import re
@@ -35,7 +35,7 @@ def results_of(runner, path):
 
 @pytest.fixture(scope="module")
 def one_case(runner, tmp_path_factory):
-    """Every failure on both engines, and after them all a sound set-up."""
+    """The results of one case with every failure on both engines, followed by a working setup."""
     folder = tmp_path_factory.mktemp("failures")
     (folder / "broken.py").write_text("import no_such_package\n\ndef apply(model): ...\n", encoding="utf-8")
     setups = {f"{engine}-{name}": setup(engine, f"failures:{name}") for engine in ENGINES for name in PATCHES}
@@ -70,7 +70,7 @@ def test_an_exception_in_prefill_is_traced_to_its_root(one_case, engine):
     assert "detached process" in log_of(result)
 
 
-def test_what_torch_raises_in_decode_is_the_engines(one_case, engine):
+def test_what_torch_raises_in_decode_is_blamed_on_the_engine(one_case, engine):
     result = one_case[f"{engine}-upset_torch_in_decode"]
     crash = crash_of(result, "exception", "decode", MLP)
     assert "shapes cannot be multiplied" in crash.message.splitlines()[0]
@@ -80,7 +80,7 @@ def test_what_torch_raises_in_decode_is_the_engines(one_case, engine):
     assert result.coverage[Stage.ACTIVATIONS] > 0
 
 
-def test_a_killed_engine_is_placed(one_case, engine):
+def test_a_killed_engine_is_located(one_case, engine):
     crash = crash_of(one_case[f"{engine}-sigkill_in_decode"], "killed", "decode")
     assert crash.message.startswith("The engine's process was killed by SIGKILL.")
     assert crash.at_fault == "unknown"
@@ -94,7 +94,7 @@ def test_a_segfault_has_a_frame(one_case, engine):
     assert "in read_null" in log_of(result)
 
 
-def test_the_others_go_on_and_are_said_to_have_got_further(one_case, engine):
+def test_other_engines_still_run_and_a_note_says_how_far_they_got(one_case, engine):
     assert one_case["sound"].verdict is Verdict.MATCH
     (note,) = (note for note in one_case[f"{engine}-raise_in_prefill"].notes if note.startswith("Got further"))
     assert "sound ran every input" in note
@@ -129,7 +129,7 @@ def test_what_is_not_the_engines_fault_is_an_error(one_case, engine, name, reaso
 
 
 @pytest.mark.parametrize(("engine", "patch"), [("vllm", "hang_in_a_kernel"), ("sglang", "hang_in_python")])
-def test_a_hung_engine_is_placed(one_case, runner, tmp_path, engine, patch):
+def test_a_hung_engine_is_located(one_case, runner, tmp_path, engine, patch):
     timeout = 2 + 2 * one_case[f"{engine}-upset_torch_in_decode"].seconds  # time to get there, on this machine
     result = results_of(runner, case_file(tmp_path, {engine: setup(engine, f"failures:{patch}")}, timeout=timeout))
     crash = crash_of(result[engine], "hung", "decode")
@@ -160,7 +160,7 @@ def test_a_step_after_loading_that_takes_a_convolution_for_a_matrix(runner, tmp_
     ],
 )
 def test_a_stopped_driver_leaves_no_process(tmp_path, monkeypatch, engine, number, running):
-    """While the engine runs, or while it is being imported."""
+    """The driver is stopped while the engine runs, or while it is being imported."""
     monkeypatch.setenv("TMPDIR", str(tmp_path.parent))  # a killed driver cannot tidy up
     case, out = case_file(tmp_path, {engine: setup(engine, "failures:hang_in_python")}), tmp_path / "out"
 

@@ -1,4 +1,4 @@
-"""What befalls a run from outside: signals, killed processes, no memory, no disk, no hub, and another run."""
+"""External interruptions: signals, killed processes, no memory, a full disk, an unreachable hub and another run."""
 
 import contextlib
 import itertools
@@ -32,7 +32,7 @@ HANG = "failures:say_hello_and_hang"
 
 
 def cases(folder, **setups):
-    """One case for each name, with transformers as its engine."""
+    """Write one case per name, with transformers as its engine."""
     for name, keys in setups.items():
         (folder / name).mkdir(parents=True)
         case_file(folder / name, {"hf": keys})
@@ -48,7 +48,7 @@ def results(out):
 def hung_in(logs):
     texts = ((log, log.read_text(errors="replace")) for log in logs.glob("*/*.log"))
     found = ((log, re.search(r"planted hang in (\d+)", text)) for log, text in texts)
-    return next(((log, psutil.Process(int(said[1]))) for log, said in found if said), None)
+    return next(((log, psutil.Process(int(match[1]))) for log, match in found if match), None)
 
 
 def driving(*arguments):
@@ -107,7 +107,7 @@ def test_a_stopped_run_keeps_what_it_finished_and_leaves_nothing_else(tmp_path, 
     assert list(temporary.glob("difftest-*")) == []
 
 
-def test_a_stopped_pytest_does_the_same(tmp_path, temporary):
+def test_a_stopped_pytest_keeps_what_it_finished_and_leaves_nothing_else(tmp_path, temporary):
     cases(tmp_path / "cases", first={}, second=setup("hf", HANG))
     (tmp_path / "pytest.ini").write_text("[pytest]\n")
     out = tmp_path / "out"
@@ -122,23 +122,23 @@ def test_a_stopped_pytest_does_the_same(tmp_path, temporary):
     assert list(temporary.glob("difftest-*")) == []
 
 
-def test_a_killed_worker_costs_only_the_case_in_hand(tmp_path, monkeypatch):
+def test_a_killed_worker_fails_only_the_running_case(tmp_path, monkeypatch):
     monkeypatch.setenv("DIFFTEST_JOBS", "1")
     folder, out = cases(tmp_path / "cases", a={}, b=setup("hf", HANG), c={}), tmp_path / "out"
     with driving(folder, out) as driver:
         hung = wait_for(lambda: driver.poll() is not None or hung_in(out / "logs"), 600)
         assert hung is not True, driver.stdout.read()
-        processes, keeper = driver.children(recursive=True), hung[1].parent()
-        for process in (keeper.parent(), keeper):
+        processes, supervisor = driver.children(recursive=True), hung[1].parent()
+        for process in (supervisor.parent(), supervisor):
             process.kill()
         terminal = driver.communicate()[0]
     assert driver.returncode == 3, terminal
     assert [result["verdict"] for result in results(out).values()] == ["match", "error", "match"]
-    assert "that watched over the engine was killed" in results(out)["b"]["reason"]
+    assert "engine's supervisor process was killed" in results(out)["b"]["reason"]
     assert wait_for(lambda: not any(map(is_running, processes)), 5)
 
 
-def test_a_disk_that_fills_under_the_report_leaves_the_last_whole_one(tmp_path, temporary, monkeypatch):
+def test_a_disk_that_fills_under_the_report_leaves_the_last_complete_one(tmp_path, temporary, monkeypatch):
     folder, out, write = cases(tmp_path / "cases", a={}, b={}), tmp_path / "out", Path.write_text
 
     def half_written(path, text, **options):
@@ -161,7 +161,7 @@ def test_a_disk_that_fills_under_the_report_leaves_the_last_whole_one(tmp_path, 
 
 @pytest.fixture
 def killing(runner, tmp_path):
-    """Runs a case whose engine hangs, and kills the processes that `choose` picks, given the one that hangs."""
+    """A function that runs a case whose engine hangs, and kills the processes in `choose(hung_process)`."""
 
     def run(engine, choose):
         case = load_case(case_file(tmp_path, {engine: setup(engine, HANG)}))
@@ -169,8 +169,8 @@ def killing(runner, tmp_path):
 
         def kill():
             log = logs / f"{engine}.log"
-            said = wait_for(lambda: log.exists() and re.search(rb"planted hang in (\d+)", log.read_bytes()), 600)
-            for process in choose(psutil.Process(int(said[1]))):
+            match = wait_for(lambda: log.exists() and re.search(rb"planted hang in (\d+)", log.read_bytes()), 600)
+            for process in choose(psutil.Process(int(match[1]))):
                 process.kill()
 
         with ThreadPoolExecutor(1) as pool:
@@ -183,31 +183,30 @@ def killing(runner, tmp_path):
     return run
 
 
-def ours_above(process):
-    """The worker, and the keeper that it forked."""
+def worker_and_supervisor(process):
     return list(itertools.takewhile(lambda parent: parent != psutil.Process(), process.parents()))[::-1][:2]
 
 
-@pytest.mark.parametrize(("engine", "first"), [("sglang", 1), ("hf", 0)], ids=["keeper", "worker and keeper"])
-def test_a_killed_worker_is_no_crash_of_the_engine_and_the_next_case_runs(killing, run, engine, first):
-    result = killing(engine, lambda process: ours_above(process)[first:])
+@pytest.mark.parametrize(("engine", "first"), [("sglang", 1), ("hf", 0)], ids=["supervisor", "worker and supervisor"])
+def test_a_killed_worker_is_not_an_engine_crash_and_the_next_case_runs(killing, run, engine, first):
+    result = killing(engine, lambda process: worker_and_supervisor(process)[first:])
     assert (result.verdict, result.findings) == (Verdict.ERROR, [])
-    assert "that watched over the engine was killed" in result.reason
+    assert "engine's supervisor process was killed" in result.reason
     assert run("qwen3", engine).verdict is Verdict.MATCH
 
 
-def test_a_kill_for_want_of_memory_is_no_crash(killing, monkeypatch, engine):
-    def as_the_kernel_does(process):
-        counted = post_mortem._memory_kills() + 1
-        monkeypatch.setattr(post_mortem, "_memory_kills", lambda: counted)
+def test_an_out_of_memory_kill_is_not_a_crash(killing, monkeypatch, engine):
+    def simulate_oom_kill(process):
+        counted = post_mortem._oom_kills() + 1
+        monkeypatch.setattr(post_mortem, "_oom_kills", lambda: counted)
         return [process]
 
-    result = killing(engine, as_the_kernel_does)
+    result = killing(engine, simulate_oom_kill)
     assert (result.verdict, result.findings) == (Verdict.ERROR, [])
     assert "ran out of memory" in result.reason
 
 
-def test_nor_is_an_engine_that_dies_on_a_disk_too_full_for_its_last_words(killing, monkeypatch):
+def test_dying_on_a_disk_too_full_for_a_crash_dump_is_not_a_crash(killing, monkeypatch):
     def fill(process):
         full = SimpleNamespace(disk_usage=lambda path: shutil.disk_usage(path)._replace(free=0))
         monkeypatch.setattr(started_engine, "shutil", full)
@@ -218,12 +217,12 @@ def test_nor_is_an_engine_that_dies_on_a_disk_too_full_for_its_last_words(killin
     assert re.search("The disk of .* is full. Free some space, or set TMPDIR", result.reason)
 
 
-def test_an_unreachable_hub_costs_only_the_case_that_needs_it(tmp_path, monkeypatch):
+def test_an_unreachable_hub_fails_only_the_case_that_needs_it(tmp_path, monkeypatch):
     folder, out = cases(tmp_path / "cases", sound={}), tmp_path / "out"
     (folder / "remote.yaml").write_text("model: owner/not-downloaded\nengines: [hf]\n")
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed_port.getsockname()[1]}")
         with driving(folder, out) as driver:
             terminal = driver.communicate()[0]
     assert driver.returncode == 3, terminal

@@ -1,4 +1,4 @@
-"""Runs that a setup needs besides its main one. A new kind is a subclass of `ExtraRun` and a row in `needed`."""
+"""Extra runs of a setup besides the main one. To add a kind, subclass `ExtraRun` and list it in `needed`."""
 
 from difftest.case import Setup
 from difftest.runner.extra import default_loader, served
@@ -7,5 +7,6 @@ from difftest.runner.options import RunOptions
 
 
 def needed(setup: Setup, options: RunOptions) -> list[type[ExtraRun]]:
+    """Return the kinds of extra run that apply, in the order in which they run."""
     kinds = {default_loader.DefaultLoaderRun: default_loader.applies(setup), served.ServedRun: options.served}
     return [kind for kind, applies in kinds.items() if applies]

@@ -1,4 +1,4 @@
-"""The hooks by which an extra run joins an engine's main run."""
+"""The base class of extra runs, with hooks before, during and after an engine's main run."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,9 +16,9 @@ class ExtraRun:
     reference: ReferenceClient
     folder: Path
     start: Callable[[Launch, str], AbstractContextManager[StartedEngine]]
-    """Starts the engine under a name, which its folder and its log take."""
+    """A function that starts the engine, given a launch and a name for its folder and log."""
     proves_dtype: bool = False
-    """The engine ran in the case's dtype here, so a crash in the main run is not a refusal of that dtype."""
+    """Whether this run worked in the case's dtype. If so, a crash in the main run is not a dtype refusal."""
 
     def before(self, launch: Launch) -> Launch:
         """Run before the main engine starts. Return the launch for the main run."""

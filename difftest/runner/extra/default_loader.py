@@ -1,4 +1,4 @@
-"""With a `load_format` in the args: also load with the engine's default loader, to compare the two."""
+"""When the args set `load_format`, also run with the engine's default loader, to compare the loaded weights."""
 
 from dataclasses import replace
 

@@ -38,7 +38,7 @@ class ServedRun(ExtraRun):
     def after(self, evidence: Evidence, capture: Capture) -> None:
         served, crash = self._served, evidence.crash
         if served is None:
-            reason = "The run as served was not compared: that needs transformers, to say what rounding alone gives."
+            reason = "The served run was not compared: it needs transformers for the rounding baseline."
             evidence.replay.gaps.append(Gap(stage=Stage.LOGITS, reason=reason))
             return
         if crash is not None and crash.cause == "unreadable" and not served.failure:
@@ -49,7 +49,7 @@ class ServedRun(ExtraRun):
 
 
 def _generate(engine: StartedEngine, reference: ReferenceClient, plan_file: Path) -> Served:
-    """Nothing is forced, so the engine picks the tokens. Writes the plan that feeds the same ones to another run."""
+    """Let the engine generate freely, and write a plan to `plan_file` that forces the same tokens in another run."""
     plan = reference.plan
     inputs = [planned for planned in plan.inputs if not (planned.media or planned.derived or planned.prefill_of)]
     requests = [{"ids": planned.ids, "steps": len(planned.decode_ids or ()) + 1} for planned in inputs]
@@ -59,7 +59,7 @@ def _generate(engine: StartedEngine, reference: ReferenceClient, plan_file: Path
     served, repeated = Served(differs=answer["differs"]), []
     for planned, (tokens, log_probabilities) in zip(inputs, answer["results"], strict=True):
         served.log_probabilities[planned.name] = log_probabilities
-        # The last token is fed too, so that the row before it has a token to give a probability to.
+        # The last token is forced too, because a row's log-probability is that of the token after it.
         room = (plan.max_positions or 1 << 30) - len(planned.ids) - 2
         repeated.append(replace(planned, prompt=None, messages=None, decode_ids=tokens[:room], round=0))
         del log_probabilities[len(repeated[-1].all_ids) - 1 :]
@@ -68,7 +68,7 @@ def _generate(engine: StartedEngine, reference: ReferenceClient, plan_file: Path
 
 
 def _compare(served: Served, reference: ReferenceClient, plan_file: Path, observed: Capture | None) -> None:
-    """Against the observed run of the same tokens or, where there is none, against the reference."""
+    """Compare the served run with the observed run of the same tokens, or with the reference if there is none."""
     if served.failure:
         return
     served.observed = observed is not None

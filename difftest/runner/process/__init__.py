@@ -1,1 +1,1 @@
-"""Start, talk to and clean up the workers' processes, from the driver's side."""
+"""The driver's side of the worker processes: start them, send them jobs and clean up after them."""

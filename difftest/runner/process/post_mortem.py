@@ -1,4 +1,4 @@
-"""Read what a session's processes left behind, when none of them could say what went wrong."""
+"""Diagnose a hung or killed session from its crash dumps and log, when no process reported an exception."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _ANSWER_SECONDS = 3.0
 _EXCEPTION_LINE = re.compile(r"^(?:[\w.]+\.)?(\w*(?:Error|Exception)\b.*)$", re.MULTILINE)
 _FATAL = re.compile(r"Fatal Python error: (.*)")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_PLUMBING = re.compile(
+_SKIPPED_FRAMES = re.compile(
     r"^<|/difftest/(engines|observe|cpu|worker|reference)/|-packages/torch/|/lib/python[\d.]+/(?!\w+-packages/)"
 )
 
@@ -32,12 +32,14 @@ _PLUMBING = re.compile(
 class PostMortem:
     def __init__(self, log: Path) -> None:
         self._log, self._folder = log, crash_dump.folder_for(log)
-        self._memory_kills = _memory_kills()
+        self._oom_kills = _oom_kills()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def hung(self, session: int | None, seconds: float) -> Crash:
-        # Only these have a handler. The signal would kill the others, and the engine would then tear itself down.
-        running = [pid for pid in self._noted() if _is_alive(pid)]
+        """Signal the session's processes to dump their stacks, and return a crash that says where the model hung."""
+        # Only the session and the model's processes handle the signal. It would kill any other process, and the engine
+        # would then shut down.
+        running = [pid for pid in self._model_pids() if _is_alive(pid)]
         for pid in {*running, *([session] if session else [])}:
             with contextlib.suppress(psutil.Error):
                 psutil.Process(pid).send_signal(crash_dump.ASK)
@@ -47,56 +49,60 @@ class PostMortem:
             if all((self._folder / f"{pid}.answered").exists() for pid in running):
                 break
         exception = f"TimeoutError: no answer after {seconds:g} seconds."
-        return replace(self._whereabouts(running), kind="hung", exception=exception)
+        return replace(self._last_location(running), kind="hung", exception=exception)
 
     def lost_a_process(self) -> bool:
-        """Whether a process that ran the model is gone, which its parent reports as an exception of its own."""
-        return not all(map(_is_alive, self._noted()))
+        """Return whether a process that ran the model has died. Its parent reports that as an unrelated exception."""
+        return not all(map(_is_alive, self._model_pids()))
 
     def killed(self, session: int | None, code: int | None) -> Crash:
-        """`code`: the session's exit code, if it has ended."""
-        noted = self._noted()
+        """Return a crash that says how and where a process died. `code` is the session's exit code, if it ended."""
+        noted = self._model_pids()
         fatal = {pid: found[1] for pid in noted if (found := _FATAL.search(self._stack(pid)))}
-        if not fatal and _memory_kills() > self._memory_kills:
+        if not fatal and _oom_kills() > self._oom_kills:
             return Crash(kind="could-not-test", exception=_OUT_OF_MEMORY, cause="out-of-memory")
         suspects = [*fatal] or [pid for pid in noted if not _is_alive(pid)]
         logged = None
         if fatal:
             exception = f"The engine's process died of a fatal signal: {fatal[suspects[0]]}."
         elif code is not None and session in suspects:
-            exception = f"The engine's process {_ending(code)}."
-        elif said := re.search(r"exit ?code:? (-?\d+)", _tail(self._log)):
-            # A parent that has lost a child ends itself, so its own code says nothing.
-            exception = f"The engine's process {_ending(int(said[1]))}."
+            exception = f"The engine's process {_exit_reason(code)}."
+        elif match := re.search(r"exit ?code:? (-?\d+)", _tail(self._log)):
+            # A parent exits when it loses a child, so the child's exit code in the log is the informative one.
+            exception = f"The engine's process {_exit_reason(int(match[1]))}."
         elif suspects or code is None:
             exception = "The process that ran the engine's model ended without an exception."
         else:
             logged = last_exception(self._log)
-            exception = f"The engine's process {_ending(code)}." + (f" Its log ends with: {logged}" if logged else "")
+            detail = f" Its log ends with: {logged}" if logged else ""
+            exception = f"The engine's process {_exit_reason(code)}.{detail}"
         name = found[0] if (found := re.match(r"\w*(Error|Exception)\b", logged or "")) else None
-        return replace(self._whereabouts(suspects), kind="killed", exception=exception, exception_type=name)
+        return replace(self._last_location(suspects), kind="killed", exception=exception, exception_type=name)
 
     def close(self) -> None:
-        """The stacks go to the log, where the user looks."""
+        """Append the dumped stacks to the log, where the user will look, and delete the crash dumps."""
         with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8") as log:
-            log.writelines(f"\nProcess {pid}:\n{stack}" for pid in self._noted() if (stack := self._stack(pid)))
+            log.writelines(f"\nProcess {pid}:\n{stack}" for pid in self._model_pids() if (stack := self._stack(pid)))
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _noted(self) -> list[int]:
+    def _model_pids(self) -> list[int]:
         return sorted(int(path.stem) for path in self._folder.glob("*.json"))
 
     def _stack(self, pid: int) -> str:
         return _tail(self._folder / f"{pid}.stack", 200_000)
 
-    def _whereabouts(self, pids: list[int]) -> Crash:
+    def _last_location(self, pids: list[int]) -> Crash:
         for pid in pids:
             with contextlib.suppress(OSError, CouldNotTest):
-                return replace(records.read(self._folder / f"{pid}.json", Crash), frame=_innermost(self._stack(pid)))
+                return replace(records.read(self._folder / f"{pid}.json", Crash), frame=_top_frame(self._stack(pid)))
         return Crash(exception="")
 
 
 def end_orphans(session: int, log: Path) -> None:
-    """In place of a keeper that was killed. A process that has left the session still has it in its environment."""
+    """Kill the session's processes when its supervisor was killed and cannot do so.
+
+    A process that has left the Unix session is recognised by the log path in its environment.
+    """
     deadline = time.monotonic() + _ANSWER_SECONDS * 10
     while time.monotonic() < deadline and (found := [p for p in psutil.process_iter() if _belongs(p, session, log)]):
         for process in found:
@@ -113,23 +119,28 @@ def _belongs(process: psutil.Process, session: int, log: Path) -> bool:
 
 
 def last_exception(log: Path) -> str | None:
+    """Return the fatal error at the end of the log, or else the last exception line there."""
     tail = _tail(log)
     fatal = _FATAL.search(tail)
     return fatal[0] if fatal else next(iter(_EXCEPTION_LINE.findall(tail)[-1:]), None)
 
 
-def _innermost(dump: str) -> str | None:
-    """faulthandler marks the thread that took the signal, and otherwise lists the main one last."""
+def _top_frame(dump: str) -> str | None:
+    """Return the innermost frame of a faulthandler dump that is outside `_SKIPPED_FRAMES`.
+
+    The thread that faulthandler marks as having taken the signal is searched first, then the main thread, which it
+    lists last.
+    """
     threads = [block for block in dump.split("\n\n") if _FRAME.search(block)]
     for thread in [block for block in threads if "Current thread" in block][:1] + threads[-1:]:
         for file, line, function in _FRAME.findall(thread):
-            if not _PLUMBING.search(file):
+            if not _SKIPPED_FRAMES.search(file):
                 short = file.rpartition("-packages/")[2] if "-packages/" in file else Path(file).name
                 return f"{function}, {short}:{line}"
     return None
 
 
-def _ending(code: int) -> str:
+def _exit_reason(code: int) -> str:
     names = {-number: number.name for number in signal.Signals}
     return f"was killed by {names.get(code, f'signal {-code}')}" if code < 0 else f"exited with code {code}"
 
@@ -147,8 +158,8 @@ def _is_alive(pid: int) -> bool:
     return False
 
 
-def _memory_kills() -> int:
-    """How often the kernel has killed for want of memory: in this container, or else on this machine."""
+def _oom_kills() -> int:
+    """Return the kernel's count of out-of-memory kills in this container, or else on this machine."""
     for counters in (Path("/sys/fs/cgroup/memory.events"), Path("/proc/vmstat")):
         with contextlib.suppress(OSError):
             if found := re.search(r"^oom_kill (\d+)$", counters.read_text(), re.MULTILINE):

@@ -1,4 +1,4 @@
-"""A runner's temporary files. What a killed run leaves behind, the next one removes."""
+"""A runner's temporary files. The next run removes those that a killed run left behind."""
 
 from __future__ import annotations
 
@@ -19,20 +19,22 @@ class Scratch:
         _remove_abandoned()
         self.root = Path(tempfile.mkdtemp(prefix=_PREFIX))
         self._numbers = itertools.count()
-        # The system lets go of the lock when this process dies. The mark comes after it, and only if it took.
+        # The OS releases the lock when this process dies. The marker is created only once the lock is held, so a marked
+        # folder that is not locked has been abandoned.
         self._lock = os.open(self.root, os.O_RDONLY)
         with contextlib.suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_EX)
             (self.root / _OWNED).touch()
 
     def new(self) -> Path:
-        """Its name is short, since an engine puts sockets there."""
+        """Create a folder. Its name is short because engines create sockets in it."""
         folder = self.root / str(next(self._numbers))
         folder.mkdir()
         return folder
 
     @contextlib.contextmanager
     def folder(self) -> Iterator[Path]:
+        """Yield a new folder, and delete it on exit."""
         folder = self.new()
         try:
             yield folder

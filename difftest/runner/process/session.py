@@ -1,4 +1,4 @@
-"""The driver's end of one session: send it jobs, and find out why when it stops answering."""
+"""The driver's end of one session: send it jobs, and diagnose it when it stops responding."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from difftest.trace.capture import Crash
 
 _IMPORT_SECONDS = 900
 _GRACE_SECONDS = 10
-"""For an engine to say how it lost a process."""
+"""How long an engine has to report the death of one of its processes."""
 
 
 class JobFailed(Exception):
@@ -27,6 +27,12 @@ class JobFailed(Exception):
 
 
 class Session:
+    """A connection to one forked process.
+
+    `jobs` carries requests and replies as JSON lines. On `lifeline`, the supervisor sends the session's pid and later
+    its exit code. Closing `lifeline` makes the supervisor kill the session.
+    """
+
     def __init__(self, jobs: socket.socket, lifeline: socket.socket, log: Path, worker_log: Path) -> None:
         self.log = log
         self._jobs, self._lifeline, self._worker_log = jobs, lifeline, worker_log
@@ -41,14 +47,15 @@ class Session:
         with contextlib.suppress(OSError, ValueError):
             self._pid = int(self._status.readline())
         if self._pid is None:
-            cause = last_exception(self._worker_log) or "It ended, or hung, without a word"
+            cause = last_exception(self._worker_log) or "It exited or hung without logging an exception"
             raise CouldNotTest(f"The engine's interpreter did not start: {cause}. See {self._worker_log}")
 
     def limit(self, seconds: float) -> None:
-        """The jobs from now on have this long, all together."""
+        """Set one deadline, `seconds` from now, for all the following jobs together."""
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
 
     def call(self, job: str, /, **arguments: Any) -> Any:
+        """Run a job and return its value. Raise `JobFailed` if it crashes or hangs, and `BadUsage` for a user error."""
         try:
             self._jobs.settimeout(max(0.001, self._deadline - time.monotonic()))
             self._jobs.sendall(json.dumps({"job": job, "arguments": arguments}, default=str).encode() + b"\n")
@@ -64,18 +71,18 @@ class Session:
         if "crash" not in reply:
             return reply["value"]
         crash = records.loads(reply["crash"], Crash, self.log)
-        # What one engine cannot start with, such as its patch, must not stop the others.
+        # A usage error at startup, such as a bad patch, must not stop the other engines.
         if reply["usage"] and job != "start":
             raise BadUsage(crash.exception)
         raise JobFailed(self._post_mortem.killed(self._pid, None) if self._post_mortem.lost_a_process() else crash)
 
     def end(self) -> None:
-        """Has its processes killed. Any thread may call this."""
+        """Tell the supervisor to kill the session's processes. Any thread may call this."""
         with contextlib.suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        """Returns once every process of the session is gone, and with them their hold on a GPU."""
+        """End the session, and wait until all its processes have exited and so released their GPUs."""
         self.end()
         if self._pid is not None and self._exit_code() is None:
             end_orphans(self._pid, self.log)
@@ -84,7 +91,11 @@ class Session:
         self._post_mortem.close()
 
     def _wait_for_reply(self) -> None:
-        """An engine can wait for ever on a process that has died, which is no hang and is not worth the timeout."""
+        """Wait until a reply can be read.
+
+        An engine can wait forever for a process that has died. That is reported as a kill after a grace period, rather
+        than as a hang after the full timeout.
+        """
         lost = None
         with selectors.DefaultSelector() as selector:
             selector.register(self._jobs, selectors.EVENT_READ)
@@ -102,12 +113,12 @@ class Session:
 
     def _ended(self) -> JobFailed:
         if (code := self._exit_code()) is None:
-            reason = "The process of difftest's that watched over the engine was killed. Run the case again."
+            reason = "The engine's supervisor process was killed. Run the case again."
             return JobFailed(Crash(kind="could-not-test", exception=reason))
         return JobFailed(self._post_mortem.killed(self._pid, code))
 
     def _exit_code(self) -> int | None:
-        """Waits until the keeper has ended every process. None if it did not live to say so."""
+        """Wait until the supervisor has ended every process. Return the exit code, or None if the supervisor died."""
         if self._code is None:
             with contextlib.suppress(OSError, ValueError):
                 self._code = int(self._status.readline())

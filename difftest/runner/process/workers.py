@@ -1,4 +1,4 @@
-"""The processes that engines run in: one worker for each interpreter and environment, which forks the sessions."""
+"""Worker processes: one per engine, interpreter and `env`. A worker imports its engine and forks the sessions."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from difftest.runner.process.session import Session
 
 START_VARIABLE = "DIFFTEST_START"
 _MAX_IDLE = 6
-"""An imported engine holds about a gigabyte."""
+"""The number of workers from which an idle one is closed. An imported engine takes about a gigabyte."""
 
 
 class Worker:
@@ -33,7 +33,8 @@ class Worker:
         start = environment.get(START_VARIABLE, "fork")
         if start not in ("fork", "spawn"):
             raise BadUsage(f'{START_VARIABLE} is "{start}". It can be "fork" or "spawn".')
-        # On a GPU the reference starts anew for each replay. The other engines are left to start as shipped.
+        # On a GPU the reference restarts for each replay, so transformers is imported ahead. The other engines start as
+        # they do upstream.
         ahead = ["ahead"] if (engine, start) == ("hf", "fork") else []
         flags = ["gpu", *ahead] if devices.gpu_count(env) else [start]
         self._control, theirs = socket.socketpair()
@@ -48,7 +49,7 @@ class Worker:
                     stdout=output,
                     stderr=output,
                     pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # Ctrl-C is for the driver, which then ends things in order
+                    start_new_session=True,  # only the driver gets Ctrl-C, and shuts down in order
                 )
             except OSError as error:
                 raise CouldNotTest(f"Cannot run {python}: {error.strerror}.") from error
@@ -60,34 +61,34 @@ class Worker:
     def fork(self, log: Path) -> Session:
         (jobs, their_jobs), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
         session = Session(jobs, lifeline, log, self.log)
-        # If the worker is dead, the session finds its sockets closed and says so.
+        # If the worker is dead, the session finds its sockets closed and reports that.
         with their_jobs, their_lifeline, contextlib.suppress(OSError):
             socket.send_fds(self._control, [os.fsencode(log)], [their_jobs.fileno(), their_lifeline.fileno()])
         return session
 
     def close(self) -> None:
         self._control.close()
-        if self.alive:  # it may be in the middle of an import, with a compiler running, and holds nothing of value
+        if self.alive:  # it has no state to save, and may be mid-import with a compiler running
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
 
 class Workers:
-    """Any thread may use it."""
+    """A thread-safe pool of workers."""
 
     def __init__(self, logs: Path, importable: Path) -> None:
         self._logs, self._importable = logs, importable
         self._started = 0
         self._workers: dict[tuple[object, ...], Worker] = {}
-        self._lock, self._cut_off, self._closed = threading.RLock(), False, False
+        self._lock, self._cancelling, self._closed = threading.RLock(), False, False
         expose_difftest(importable, PLUGINS)
 
     def get(self, python: Path, setup: Setup) -> Worker:
-        """Returns at once. The engine is imported in the background."""
+        """Return the setup's worker without waiting. A new worker imports the engine in the background."""
         key = (python, setup.engine, *sorted(setup.env.items()))
         with self._lock:
-            if self._cut_off or self._closed:
+            if self._cancelling or self._closed:
                 raise CouldNotTest("The run was stopped.")
             worker = self._workers.pop(key, None)
             if worker is None or not worker.alive:
@@ -95,7 +96,7 @@ class Workers:
                 log = self._logs / f"import-{setup.engine}-{os.getpid()}-{self._started}.log"
                 worker = Worker(python, setup.engine, setup.env, self._importable, log)
                 if earlier is not None:
-                    worker.sessions = earlier.sessions  # they outlive the worker that forked them
+                    worker.sessions = earlier.sessions  # sessions outlive the worker that forked them
                     earlier.close()
             idle = [other for other, kept in self._workers.items() if not kept.sessions]
             if idle and len(self._workers) >= _MAX_IDLE:
@@ -118,18 +119,18 @@ class Workers:
             session.close()
 
     @contextlib.contextmanager
-    def cut_off(self) -> Iterator[None]:
-        """Ends every session and starts none, so that the threads which wait for them return."""
+    def cancelling(self) -> Iterator[None]:
+        """End every session and refuse new ones inside this context, so that threads waiting on them return."""
         with self._lock:
-            self._cut_off = True
+            self._cancelling = True
             self._end_all()
         try:
             yield
         finally:
-            self._cut_off = False
+            self._cancelling = False
 
     def close(self) -> None:
-        """For good: a thread that a second Ctrl-C has left behind must not start another engine."""
+        """Close the pool permanently: a thread that outlives a second Ctrl-C must not start another engine."""
         with self._lock:
             self._closed = True
             self._end_all()
@@ -142,7 +143,10 @@ class Workers:
 
 
 def expose_difftest(folder: Path, plugins: Mapping[str, Mapping[str, str]]) -> None:
-    """Only the package goes on a worker's path. The driver's site-packages would shadow the engine's torch."""
+    """Make difftest and its plugin entry points importable from `folder`, which goes on a worker's path.
+
+    The driver's site-packages cannot go there, because it would shadow the engine's torch.
+    """
     (folder / "difftest").symlink_to(Path(difftest.__file__).parent)
     metadata = folder / "difftest_hooks-0.dist-info"
     metadata.mkdir()

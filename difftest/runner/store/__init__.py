@@ -1,4 +1,4 @@
-"""Traces of earlier runs, each under a digest of everything that could have changed it. See docs/store.md."""
+"""Stored traces of earlier runs, keyed by a digest of everything that could affect them. See docs/store.md."""
 
 from difftest.runner.store.entries import Entry, Store
 from difftest.runner.store.key import Key, Keys

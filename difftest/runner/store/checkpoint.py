@@ -1,4 +1,4 @@
-"""A checkpoint's files, and those elsewhere that they lead a loader to."""
+"""Fingerprint a checkpoint's files, and any files elsewhere that its configs and index point to."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from difftest.runner.store.fingerprint import Fingerprint
 
 _OTHER_REPOSITORY = re.compile(r'"[\w.-]+/[\w.-]+--[\w.]+"')
 _PATH_SETTING = re.compile(r'"(?!_?name_or_path")(\w*(?:path|file|dir|model|tower|encoder)\w*)"\s*:\s*"([^"]*/[^"]*)"')
-"""`name_or_path` says where a checkpoint once lay, and loading overwrites it."""
+"""A config entry that may hold a path. `name_or_path` is excluded, because loading overwrites it."""
 _FETCHES = re.compile(r"from_pretrained|\w*download\w*|cached_files?|urlopen|urlretrieve|\w+_from_url|get_kernel")
 
 
 def fingerprint(folder: Path, *, with_code: bool) -> Fingerprint:
-    """`with_code`: the checkpoint's own code may run."""
+    """Fingerprint the checkpoint in `folder`. `with_code` means that its remote code may run."""
     found = Fingerprint()
     found.add_folder(folder, lambda path: not re.fullmatch(r"\..*|reports", Path(path).name))
     try:
@@ -29,18 +29,18 @@ def fingerprint(folder: Path, *, with_code: bool) -> Fingerprint:
                 for place in dict.fromkeys([value, str(folder / value)]):
                     named.add(found, name, place)
             if with_code and _OTHER_REPOSITORY.search(text):
-                found.blind = "the checkpoint takes code from another repository"
+                found.incomplete = "the checkpoint takes code from another repository"
         if with_code and (fetching := [path for path in sorted(folder.rglob("*.py")) if _fetches(path)]):
-            found.blind = f"the checkpoint's {fetching[0].name} may load files from elsewhere"
+            found.incomplete = f"the checkpoint's {fetching[0].name} may load files from elsewhere"
     except OSError as error:
-        found.blind = f"{error.filename} cannot be read"
+        found.incomplete = f"{error.filename} cannot be read"
     if (folder / "adapter_config.json").exists():
-        found.blind = "the checkpoint is an adapter, whose base model lies elsewhere"
+        found.incomplete = "the checkpoint is an adapter, whose base model is elsewhere"
     return found
 
 
 def _shards(folder: Path) -> list[str]:
-    """An index may name a file in a hidden folder, or outside the checkpoint."""
+    """Return the indexed shards outside the top folder. They may be in a hidden folder or outside the checkpoint."""
     names: set[str] = set()
     for index in folder.glob("*.index.json"):
         try:
@@ -52,7 +52,10 @@ def _shards(folder: Path) -> list[str]:
 
 
 def _fetches(file: Path) -> bool:
-    """By its calls and imports, since nearly every model's docstring shows `from_pretrained`."""
+    """Return whether a Python file may load files from elsewhere.
+
+    Only attributes and imports are checked, because nearly every model's docstring mentions `from_pretrained`.
+    """
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
     except (SyntaxError, ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""The store on disk: one compressed file a trace, named for its key, and the least recently used go first."""
+"""The store on disk: one compressed file per trace, named after its key, with least-recently-used eviction."""
 
 from __future__ import annotations
 
@@ -17,28 +17,28 @@ from difftest.environments import cache_dir
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.findings import Gap
 from difftest.judge import Evidence
-from difftest.runner.store.key import Key, of_reads
+from difftest.runner.store.key import Key, fingerprint_reads
 from difftest.trace import records
 
 FOLDER_VARIABLE, SIZE_VARIABLE = "DIFFTEST_STORE_DIR", "DIFFTEST_STORE_GB"
 _DEFAULT_GB = 2.0
-_WHOLE = re.compile(r"[0-9a-f]{64}\.json\.gz")
-_PARTIAL = re.compile(rf"\.{_WHOLE.pattern}\.\d+\.partial")
+_COMPLETE = re.compile(r"[0-9a-f]{64}\.json\.gz")
+_PARTIAL = re.compile(rf"\.{_COMPLETE.pattern}\.\d+\.partial")
 _ABANDONED_SECONDS = 3600
 
 
 @dataclass(kw_only=True)
 class Entry:
-    """All that it takes to judge one engine on one case again."""
+    """Everything needed to judge one engine on one case again."""
 
     evidence: Evidence
     checked: int
     gaps: list[Gap]
-    """Like `checked`, of the `checkpoint` stage."""
+    """The gaps of the `checkpoint` stage. `checked` is that stage's coverage."""
     captured: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
-    def lack(self) -> str | None:
-        """A part that failed without failing the run. That may have been the machine's doing."""
+    def missing_part(self) -> str | None:
+        """Describe a step that failed without failing the run, if any. The machine may have caused the failure."""
         evidence = self.evidence
         if not (evidence.plan.reference or evidence.plan.peer):
             return "transformers did not run the model"
@@ -56,7 +56,7 @@ class _File:
 
 
 class Store:
-    """Any number of runs may share it: a file is written whole or not at all, and one that fails to open is a miss."""
+    """The trace store. Concurrent runs may share it: writes are atomic, and an unreadable file is a miss."""
 
     def __init__(self) -> None:
         chosen = os.environ.get(FOLDER_VARIABLE)
@@ -67,24 +67,25 @@ class Store:
         self.cap = int(float(asked) * 1e9)
 
     def get(self, key: Key) -> Entry | None:
-        if key.covered.blind:
+        """Return the stored entry, unless it is missing or a file that its run opened has changed."""
+        if key.covered.incomplete:
             return None
         path = self._path(key)
         try:
             file = records.loads(gzip.decompress(path.read_bytes()).decode(), _File, path)
         except (OSError, EOFError, zlib.error, ValueError, CouldNotTest):
             return None
-        if file.key != key.digest or of_reads(file.reads).digest != file.reads_digest:
+        if file.key != key.digest or fingerprint_reads(file.reads).digest != file.reads_digest:
             return None
         with contextlib.suppress(OSError):
             path.touch()
         return file.entry
 
     def put(self, key: Key, entry: Entry, reads: Iterable[str] = ()) -> str | None:
-        """Returns why it was not stored, if so."""
+        """Store the entry, with `reads`, the files that its run opened. Return None, or why it was not stored."""
         paths = sorted(reads)
-        read = of_reads(paths)
-        if reason := key.covered.blind or entry.lack():
+        read = fingerprint_reads(paths)
+        if reason := key.covered.incomplete or entry.missing_part():
             return reason
         if changed := read.changed_since(key.made) or key.covered.changed():
             return f"{changed} changed during the run"
@@ -102,12 +103,12 @@ class Store:
         return None
 
     def sizes(self) -> list[int]:
-        return [found.st_size for _, found in self._files(_WHOLE)]
+        return [found.st_size for _, found in self._files(_COMPLETE)]
 
     def clear(self) -> None:
-        """Only its own files, since the user chose the folder."""
+        """Delete the traces only. The user may have chosen a folder that holds other files."""
         try:
-            for path, _ in (*self._files(_WHOLE), *self._files(_PARTIAL)):
+            for path, _ in (*self._files(_COMPLETE), *self._files(_PARTIAL)):
                 path.unlink(missing_ok=True)
         except OSError as error:
             raise CouldNotTest(f"{error.filename} cannot be removed: {error.strerror}.") from None
@@ -119,7 +120,7 @@ class Store:
         for path, found in self._files(_PARTIAL):
             if found.st_mtime < time.time() - _ABANDONED_SECONDS:
                 path.unlink(missing_ok=True)
-        for path, found in sorted(self._files(_WHOLE), key=lambda file: -file[1].st_mtime_ns):
+        for path, found in sorted(self._files(_COMPLETE), key=lambda file: -file[1].st_mtime_ns):
             size -= found.st_size
             if size < 0:
                 path.unlink(missing_ok=True)

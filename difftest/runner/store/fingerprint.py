@@ -1,4 +1,7 @@
-"""A digest of values and files. In doubt it changes: that costs a run, while the opposite could pass a fault."""
+"""Digests of values and files.
+
+When in doubt, a digest changes: a false miss costs one run, while a false hit could hide a fault.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 READ_UP_TO = 16 << 20
-"""Bytes. A larger file counts by its `Stamp` and a sample, so that no run waits for a terabyte to be read."""
+"""The largest file, in bytes, that is hashed in full. Larger ones use a `Stamp` and a sample, for speed."""
 _SAMPLES, _SAMPLE_BYTES = 16, 16 << 10
 _SECOND, _TICK = 10**9, 20 * 10**6
 _INSTALLED = struct.Struct("QQqq")
@@ -22,12 +25,14 @@ _CACHES = {"__pycache__", ".hypothesis", ".pytest_cache", ".mypy_cache", ".ruff_
 
 
 class Stamp(NamedTuple):
+    """The fields of `os.stat` that show whether a file has changed."""
+
     mode: int
     inode: int
     size: int
     modified: int
     changed: int
-    """The kernel sets this at every write, and no call sets it back."""
+    """The ctime. The kernel updates it on every write, and no system call can set it back."""
     links: int
 
 
@@ -39,8 +44,8 @@ def stamp(path: str) -> Stamp | None:
     return Stamp(found.st_mode, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_nlink)
 
 
-def _settled(path: str) -> Stamp | None:
-    """Two writes in one tick of the file system's clock leave the same stamp, so a tick is waited out."""
+def _settled_stamp(path: str) -> Stamp | None:
+    """Return the stamp once the file system's clock has ticked, since two writes in one tick give the same stamp."""
     if (found := stamp(path)) is not None:
         tick = _TICK if found.changed % _SECOND else 2 * _SECOND
         if 0 <= (age := time.time_ns() - found.changed) < tick:
@@ -50,14 +55,14 @@ def _settled(path: str) -> Stamp | None:
 
 
 def walk(root: str, enter: Callable[[str], bool], seen: set[str] | None = None) -> Iterator[str]:
-    """Each folder's files, in one order. Follows links, and goes into the subfolders whose path `enter` accepts."""
+    """Yield the files under `root` in a fixed order, following links, and entering subfolders that `enter` accepts."""
     seen = {os.path.realpath(root)} if seen is None else seen
     try:
         with os.scandir(root) as listing:
             entries = sorted(listing, key=attrgetter("name"))
         folders = [entry for entry in entries if entry.is_dir()]
     except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return  # nor can an engine list it
+        return  # an engine could not list it either
     yield from [entry.path for entry in entries if not entry.is_dir()]
     for folder in folders:
         if folder.name == "__pycache__" or not enter(folder.path):
@@ -69,7 +74,10 @@ def walk(root: str, enter: Callable[[str], bool], seen: set[str] | None = None) 
 
 
 def _content(path: str, size: int) -> bytes:
-    """A digest. The sample tells two mounted images apart, whose files can agree in every part of a stamp."""
+    """Return a digest of the file, or of samples of a large one.
+
+    The samples distinguish two mounted images whose files have identical stamps.
+    """
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         if size <= READ_UP_TO:
             return hashlib.sha256(file.read()).digest()
@@ -85,9 +93,11 @@ def _names(folder: str) -> set[str] | None:
 
 
 class Fingerprint:
+    """A running digest, which also remembers the files that went into it, to detect later changes."""
+
     def __init__(self) -> None:
-        self.blind: str | None = None
-        """Why it does not cover all that it should, and so cannot vouch for a trace."""
+        self.incomplete: str | None = None
+        """Why the digest misses something that could affect a trace. If set, no trace is stored or reused."""
         self._hash = hashlib.sha256()
         self._watched: dict[str, Stamp | None] = {}
         self._listed: dict[str, set[str]] = {}
@@ -103,13 +113,13 @@ class Fingerprint:
     def include(self, *parts: Fingerprint) -> None:
         for part in parts:
             self.add(part.digest)
-            self.blind = self.blind or part.blind
+            self.incomplete = self.incomplete or part.incomplete
         self._parts += parts
 
     def add_file(self, path: str | Path) -> None:
-        """By its content where that is cheap. That it is absent counts too."""
+        """Add a file's content, or its stamp and a sample if it is large. A missing file also affects the digest."""
         path = os.fspath(path)
-        found = self._watched[path] = _settled(path)
+        found = self._watched[path] = _settled_stamp(path)
         if found is None or not stat.S_ISREG(found.mode):
             self._listed[path] = _names(path) or set()
             self.add(path, found and stat.S_IFMT(found.mode))
@@ -122,12 +132,16 @@ class Fingerprint:
             self.add(path, found)
 
     def add_listing(self, folder: str) -> None:
-        """Only which names it holds."""
+        """Add the names in a folder, but not the files' content."""
         self.add(folder, None if (names := _names(folder)) is None else sorted(names - {"__pycache__"}))
 
     def add_installed(self, path: str) -> None:
-        """Unread. Installers share a file among environments by hard links, and each new link moves `changed`."""
-        found = _settled(path)
+        """Add an installed file by its stamp, without reading it.
+
+        The ctime is ignored if the file has hard links: installers link files between environments, and each new link
+        updates it.
+        """
+        found = _settled_stamp(path)
         numbers = _INSTALLED.pack(*found[1:4], found.changed * (found.links == 1)) if found else b"absent"
         self._hash.update(b"%s\0%s" % (os.fsencode(path), numbers))
 

@@ -1,4 +1,4 @@
-"""The name that one engine's trace of one case is stored under."""
+"""Compute the key under which one engine's trace of one case is stored."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from difftest.runner.store.fingerprint import Fingerprint
 
 _IMPORTED = time.time_ns()
 _NOT_IN_A_TRACE = {"name", "source", "dtypes", "engines", "reference", "expect", "tolerance", "requires", "tags"}
-"""Of a case's keys. Some count in another way, and the judge applies the rest afresh. A new key counts by default."""
+"""Case keys left out of the digest: they are added separately or only affect judging. New keys are included."""
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 
 
@@ -28,7 +28,7 @@ _SYSTEM = ("/proc/", "/sys/", "/dev/")
 class Key:
     covered: Fingerprint
     made: int
-    """In nanoseconds."""
+    """When the key was computed, in nanoseconds since the epoch."""
 
     @property
     def digest(self) -> str:
@@ -36,7 +36,11 @@ class Key:
 
 
 class Keys:
-    """Looks at code before a worker imports it, and at a checkpoint before the reference loads it: they keep that."""
+    """A factory of keys, which caches their shared parts.
+
+    Code is fingerprinted before a worker imports it, and a checkpoint before the reference loads it, because those
+    processes keep using the version that they loaded.
+    """
 
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
@@ -44,35 +48,35 @@ class Keys:
         self._shared: WeakKeyDictionary[ReferenceClient, Key] = WeakKeyDictionary()
 
     def of(self, reference: ReferenceClient, setups: Iterable[Setup], options: RunOptions) -> list[Key]:
-        """One for each set-up. The reference has located its checkpoints."""
+        """Return one key per setup. `reference.locate` must have been called."""
         if reference not in self._shared:
-            self._shared[reference] = self._of_case(reference, options)
+            self._shared[reference] = self._case_key(reference, options)
         shared = self._shared[reference]
-        return [Key(self._setup(setup, reference.case, shared.covered), shared.made) for setup in setups]
+        return [Key(self._setup_fingerprint(setup, reference.case, shared.covered), shared.made) for setup in setups]
 
     @cached_property
     def _own_code(self) -> Fingerprint:
         found = Fingerprint()
         found.add_folder(Path(difftest.__file__).parent)
         if found.changed_since(_IMPORTED):
-            found.blind = "difftest's own code has changed since it was imported"
+            found.incomplete = "difftest's own code has changed since it was imported"
         return found
 
-    def _of_case(self, reference: ReferenceClient, options: RunOptions) -> Key:
+    def _case_key(self, reference: ReferenceClient, options: RunOptions) -> Key:
         made, case, found = time.time_ns(), reference.case, Fingerprint()
         found.include(self._own_code)
         found.add(case.model_dump(exclude=_NOT_IN_A_TRACE), reference.asked_dtype, shortest_context(case))
-        found.add(replace(options, install=False, require_gpu=False, reuse=False))  # a new option counts by default
-        found.include(self._setup(reference.setup, case))
+        found.add(replace(options, install=False, require_gpu=False, reuse=False))  # new options are included
+        found.include(self._setup_fingerprint(reference.setup, case))
         if case.reference is not reference.setup:
-            found.include(self._setup(case.reference, case))
+            found.include(self._setup_fingerprint(case.reference, case))
         for folder in reference.folders.values():
             found.include(checkpoint.fingerprint(folder, with_code=case.trust_remote_code))
         for file in (file for given in case.inputs or () for file in given.files):
             found.add_file(file)
         return Key(found, made)
 
-    def _setup(self, setup: Setup, case: Case, *shared: Fingerprint) -> Fingerprint:
+    def _setup_fingerprint(self, setup: Setup, case: Case, *shared: Fingerprint) -> Fingerprint:
         found, python = Fingerprint(), self._resources.python(setup)
         where = (python, setup.engine, *(item for item in sorted(setup.env.items()) if item[0].startswith("PYTHON")))
         if where not in self._sources:
@@ -83,12 +87,12 @@ class Keys:
         return found
 
 
-def of_reads(paths: Iterable[str]) -> Fingerprint:
-    """What `engines.reads` noted once a patch had been loaded. It is known only after the run."""
+def fingerprint_reads(paths: Iterable[str]) -> Fingerprint:
+    """Fingerprint the paths that `observe.reads` recorded after a patch loaded. They are known only after the run."""
     found = Fingerprint()
     for path in (path for path in paths if not path.startswith(_SYSTEM)):
         (found.add_listing if path.endswith("/") else found.add_file)(path)
-        if path.endswith("config.json"):  # transformers loads the weights beside it where Python does not see
+        if path.endswith("config.json"):  # transformers opens the weights beside it in native code, unrecorded
             for weights in sorted(Path(path).parent.glob("*.safetensors")):
                 found.add_file(weights)
     return found

@@ -1,4 +1,4 @@
-"""The hardware, the system's libraries and the environment variables, as far as a run can feel them."""
+"""Fingerprint the hardware, system libraries and environment variables that can affect a run."""
 
 from __future__ import annotations
 
@@ -24,15 +24,18 @@ _IRRELEVANT = re.compile(
     """,
     re.VERBOSE,
 )
-"""All others count, since a plugin or a patch can read any. The interpreter that one names counts by itself."""
+"""The variables that are ignored. All others count, since a plugin or a patch can read any of them.
+
+The interpreter that a ``DIFFTEST_*_PYTHON`` variable names is fingerprinted separately.
+"""
 _PROCESSOR = re.compile(r"^(?:model name|flags|Features|CPU part)\s*:.*$", re.MULTILINE)
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++", "nvcc", "ptxas", "hipcc")
-"""Engines build kernels as they run."""
+"""The compilers that engines may use to build kernels at run time."""
 _DRIVERS = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version", "/opt/rocm/.info/version")
 
 
 def variables(env: Mapping[str, str]) -> dict[str, str]:
-    """Of a process that gets `env` on top of this one's."""
+    """Return the relevant variables of a child process that gets `env` on top of this process's environment."""
     inherited = {name: value for name, value in os.environ.items() if not _IRRELEVANT.fullmatch(name)}
     return dict(sorted((inherited | dict(env)).items()))
 

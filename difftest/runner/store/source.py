@@ -1,4 +1,4 @@
-"""All the code that an interpreter could import, found without importing any of it."""
+"""Fingerprint all the code that an interpreter could import, without importing any of it."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from difftest.runner.store.fingerprint import Fingerprint, walk
 
 _INSTALLED = ("site-packages", "dist-packages")
 _CODE = re.compile(r".*\.(py|pyc|pyx|pth|c|cc|cpp|cu|cuh|h|hpp|hip|inl|ptx|cubin|dylib|so(\.\d+)*)")
-"""With what an engine compiles as it runs."""
+"""Code files, including the sources that an engine compiles at run time."""
 _LIBRARY = re.compile(r".*\.(dylib|so(\.\d+)*)")
-_ABOUT_A_PACKAGE = (".dist-info", ".egg-info")
+_METADATA_FOLDERS = (".dist-info", ".egg-info")
 
-# An editable install can be found through an import hook, and then lies under no entry of sys.path.
-_QUESTION = """
+# An editable install may be found through an import hook, in which case it is not under any sys.path entry.
+_QUERY_SCRIPT = """
 import glob, json, os, sys, sysconfig
 from importlib import util
 from urllib.parse import unquote, urlparse
@@ -38,11 +38,11 @@ print("\\n" + json.dumps([sys.version, sysconfig.get_path("stdlib"), path, prefi
 
 
 def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerprint:
-    """Checkouts and the Python files of `package` count by content, and other installed files by their stamps."""
+    """Fingerprint checkouts and the Python files of `package` by content, and other installed files by stamp."""
     found = Fingerprint()
     try:
         answer = subprocess.run(
-            [python, "-c", _QUESTION, package],
+            [python, "-c", _QUERY_SCRIPT, package],
             env={**os.environ, **env, "PYTHONSAFEPATH": "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -52,11 +52,11 @@ def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerpri
         version, standard, path, prefixes, projects, packages = json.loads(answer.stdout.splitlines()[-1])
         found.add(str(python), version, path)
         found.add_installed(str(python))
-        for prefix in prefixes:  # where conda keeps what its packages link to
+        for prefix in prefixes:  # conda keeps its packages' shared libraries here
             for file in walk(f"{prefix}/lib", lambda folder: False):
                 found.add_installed(file)
         if not any(Path(location).exists() for location in packages):
-            found.blind = f"{python} does not say where {package} lies"
+            found.incomplete = f"{python} cannot locate {package}"
         for location in packages:
             found.add_file(location)
             installed = Path(location).parent.name in _INSTALLED
@@ -67,34 +67,34 @@ def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerpri
             installed = Path(root).name in _INSTALLED or Path(root).is_relative_to(standard)
             (_add_installed if installed else _add_checkout)(found, root, set(packages))
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
-        found.blind = f"the packages of {python} could not be listed"
+        found.incomplete = f"the packages of {python} could not be listed"
     return found
 
 
 def _add_installed(found: Fingerprint, root: str, done: set[str]) -> None:
     for path in walk(root, lambda folder: folder not in done and not folder.endswith(_INSTALLED)):
-        # The installer's own hashes tell two builds apart where an image gives every file the same times.
+        # RECORD's hashes distinguish two builds even if an image gives every file the same timestamps.
         (found.add_file if path.endswith(".dist-info/RECORD") else found.add_installed)(path)
 
 
 def _add_checkout(found: Fingerprint, root: str, done: set[str]) -> None:
-    """Its packages whole, and only the code of the rest, where reports and logs come and go."""
+    """Add every file of the checkout's packages, but only code files elsewhere, where reports and logs may appear."""
 
-    def of_the_project(folder: str) -> bool:
+    def in_project(folder: str) -> bool:
         return not Path(folder).name.startswith(".") and not Path(folder, "pyvenv.cfg").exists()
 
     def enter(folder: str) -> bool:
-        if folder in done or not of_the_project(folder):
+        if folder in done or not in_project(folder):
             return False
-        if not (Path(folder).name.isidentifier() or folder.endswith(_ABOUT_A_PACKAGE)):
-            # No import leads here, but an extension's link or a build tool's hook can, as to build/lib.linux-x86_64.
-            for path in filter(_LIBRARY.fullmatch, walk(folder, of_the_project)):
+        if not (Path(folder).name.isidentifier() or folder.endswith(_METADATA_FOLDERS)):
+            # Not importable, but a linked extension or a build hook may load from here, as in build/lib.linux-x86_64.
+            for path in filter(_LIBRARY.fullmatch, walk(folder, in_project)):
                 found.add_file(path)
             return False
-        whole = folder.endswith(_ABOUT_A_PACKAGE) or Path(folder, "__init__.py").exists()
-        if whole:
+        is_package = folder.endswith(_METADATA_FOLDERS) or Path(folder, "__init__.py").exists()
+        if is_package:
             found.add_folder(folder)
-        return not whole
+        return not is_package
 
     for path in filter(_CODE.fullmatch, walk(root, enter)):
         found.add_file(path)

@@ -1,4 +1,4 @@
-"""A stored trace stands in for a run only while nothing that it depends on has changed."""
+"""A stored trace replaces a run only while nothing that it depends on has changed."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def difftest(*arguments):
 
 
 def editable_copy(engine, folder):
-    """An interpreter that imports the engine from a checkout, whose files are links until one is replaced."""
+    """Create an interpreter that imports the engine from a checkout of symlinks. Return it and the package."""
     python = environments.find(Setup(name=engine, engine=engine), consent=lambda question: False, progress=print).python
     question = f"import importlib.util; print(importlib.util.find_spec('{engine}').origin)"
     package = Path(subprocess.check_output([python, "-c", question], text=True).strip()).parent
@@ -36,7 +36,7 @@ def editable_copy(engine, folder):
     return folder / "venv/bin/python", folder / "checkout" / engine
 
 
-def test_an_edit_to_an_engines_source_ends_its_cached_pass_and_no_other(tmp_path):
+def test_an_edit_to_an_engines_source_invalidates_only_its_trace(tmp_path):
     python, package = editable_copy("vllm", tmp_path)
     model = package / "model_executor/models/qwen3.py"
     text = model.read_text()

@@ -31,7 +31,7 @@ def entry():
     return Entry(evidence=trace.evidence, checked=3, gaps=[])
 
 
-def test_a_trace_comes_back_whole_and_only_under_its_key(entry):
+def test_a_trace_is_read_back_unchanged_and_only_under_its_key(entry):
     assert Store().put(key("one"), entry) is None
     assert records.dumps(Store().get(key("one"))) == records.dumps(entry)
     assert Store().get(key("two")) is None
@@ -61,12 +61,12 @@ def test_a_file_under_another_keys_name_is_a_miss(entry):
     assert store.get(key("two")) is None
 
 
-def test_a_key_that_cannot_vouch_is_neither_stored_nor_found(entry):
-    store, blind = Store(), key("one")
-    blind.covered.blind = "it cannot see"
-    assert (store.put(blind, entry), store.sizes()) == ("it cannot see", [])
+def test_an_incomplete_key_is_neither_stored_nor_found(entry):
+    store, partial_key = Store(), key("one")
+    partial_key.covered.incomplete = "it cannot see"
+    assert (store.put(partial_key, entry), store.sizes()) == ("it cannot see", [])
     store.put(key("one"), entry)
-    assert store.get(blind) is None
+    assert store.get(partial_key) is None
 
 
 def test_a_trace_that_lacks_its_reference_or_its_default_loader_is_not_stored(entry):
@@ -88,7 +88,7 @@ def test_nothing_is_stored_if_a_file_was_edited_during_the_run_and_put_back(entr
     assert Store().get(key("one", file)) is None
 
 
-def test_the_least_recently_used_go_first(entry, monkeypatch):
+def test_the_least_recently_used_are_evicted_first(entry, monkeypatch):
     store = Store()
     for age, name in enumerate(("newer", "older"), 1):
         store.put(key(name), entry)
@@ -106,7 +106,7 @@ def test_the_least_recently_used_go_first(entry, monkeypatch):
         Store()
 
 
-def test_a_full_disk_costs_only_the_entry(entry):
+def test_a_full_disk_loses_only_the_entry(entry):
     store, name = Store(), f"{key('one').digest}.json.gz"
     (store.folder / f".{name}.{os.getpid()}.partial").symlink_to("/dev/full")
     assert "No space left on device" in store.put(key("one"), entry)

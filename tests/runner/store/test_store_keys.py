@@ -19,7 +19,7 @@ from difftest.runner.store import key as key_module
 
 
 def edit(path, text):
-    """As slyly as it can be done: in place, at the same length, and with the old times put back."""
+    """Make an edit that is hard to detect: in place, at the same length, and with the old timestamps restored."""
     before = path.stat()
     assert len(text) == before.st_size
     path.write_text(text)
@@ -89,7 +89,7 @@ def key(keys, tmp_path, monkeypatch):
     ids=str,
 )
 def test_what_the_case_asks_for_counts(key, change):
-    assert key().covered.blind is None
+    assert key().covered.incomplete is None
     assert key().digest == key().digest != key(**change).digest
 
 
@@ -104,7 +104,7 @@ def test_what_the_case_asks_for_counts(key, change):
     ],
     ids=str,
 )
-def test_what_only_the_judge_or_another_engine_uses_does_not(key, change):
+def test_what_only_the_judge_or_another_engine_uses_does_not_count(key, change):
     assert key().digest == key(**change).digest
 
 
@@ -163,7 +163,7 @@ def test_a_compiler_counts(key, tmp_path, monkeypatch):
     assert key().digest != before
 
 
-def test_a_key_that_cases_gain_later_counts(keys, tmp_path):
+def test_a_case_key_added_in_future_counts(keys, tmp_path):
     class Later(Case):
         novelty: int
 
@@ -209,7 +209,7 @@ def test_what_a_checkpoint_points_at_counts(key, tmp_path, name, content, target
 
 
 def test_large_files_with_one_stamp_differ_by_their_content(key, tmp_path, monkeypatch):
-    """As in two images that are built to be reproducible, and mounted at one place in turn."""
+    """This happens when two reproducibly built images are mounted at the same path in turn."""
     weights, real = str(tmp_path / "model/model.safetensors"), fingerprint.stamp
     fixed = real(weights)
     monkeypatch.setattr(fingerprint, "READ_UP_TO", 0)
@@ -225,19 +225,19 @@ def test_difftests_own_code_counts(keys, key, tmp_path, monkeypatch):
     before = key(runner=Keys(keys[0]))
     edit(module, "two")
     assert key(runner=Keys(keys[0])).digest != before.digest
-    assert "own code has changed since it was imported" in before.covered.blind
+    assert "own code has changed since it was imported" in before.covered.incomplete
 
 
 @pytest.mark.parametrize(
     "args", [{"tokenizer": "gpt2"}, {"speculative_config": {"model": "a/b"}}, {"extra": {"uri": "s3://bucket/weights"}}]
 )
-def test_what_lies_elsewhere_cannot_be_vouched_for(key, args):
-    assert "not on this disk" in key({"args": args}).covered.blind
+def test_remote_files_in_args_make_the_key_incomplete(key, args):
+    assert "not on this disk" in key({"args": args}).covered.incomplete
 
 
-def test_nor_can_code_from_another_repository(key, tmp_path):
+def test_code_from_another_repository_makes_the_key_incomplete(key, tmp_path):
     write(tmp_path / "model/config.json", '{"auto_map": {"AutoModel": "owner/other--modeling.Model"}}')
-    assert "another repository" in key(trust_remote_code=True).covered.blind
+    assert "another repository" in key(trust_remote_code=True).covered.incomplete
 
 
 @pytest.mark.parametrize(
@@ -248,15 +248,15 @@ def test_nor_can_code_from_another_repository(key, tmp_path):
         ('def load(cls, path):\n    """>>> Model.from_pretrained(path)"""\n    super().from_pretrained(path)', False),
     ],
 )
-def test_nor_can_code_that_loads_from_elsewhere(key, tmp_path, code, fetches):
+def test_code_that_loads_from_elsewhere_makes_the_key_incomplete(key, tmp_path, code, fetches):
     write(tmp_path / "model/modeling.py", code)
-    assert key().covered.blind is None
-    assert ("modeling.py may load" in str(key(trust_remote_code=True).covered.blind)) is fetches
+    assert key().covered.incomplete is None
+    assert ("modeling.py may load" in str(key(trust_remote_code=True).covered.incomplete)) is fetches
 
 
-def test_nor_can_an_adapter(key, tmp_path):
+def test_an_adapter_makes_the_key_incomplete(key, tmp_path):
     write(tmp_path / "model/adapter_config.json", '{"base_model_name_or_path": "owner/base"}')
-    assert "base model lies elsewhere" in key().covered.blind
+    assert "base model is elsewhere" in key().covered.incomplete
 
 
 @pytest.fixture
@@ -281,7 +281,7 @@ sys.meta_path.append(Finder)
 
     def look():
         found = source.fingerprint(tmp_path / "venv/bin/python", {"PYTHONPATH": str(tmp_path / "path")}, "engine")
-        assert found.blind is None
+        assert found.incomplete is None
         return found
 
     return look, [*files, "site/library/ops.so"]
@@ -296,7 +296,7 @@ def test_an_edit_anywhere_that_the_interpreter_imports_from_counts(environment, 
     assert len(set(digests)) == len(files) + 1
 
 
-def test_byte_code_reports_and_another_environments_links_do_not(environment, tmp_path):
+def test_byte_code_reports_and_another_environments_links_do_not_count(environment, tmp_path):
     look, _ = environment
     (tmp_path / "in-the-installers-cache").hardlink_to(tmp_path / "site/library/ops.so")
     before = look().digest
@@ -336,6 +336,6 @@ def test_a_new_cache_or_link_does_not_hide_an_edit_that_was_put_back(environment
     assert before.changed() == str(file)
 
 
-def test_an_interpreter_that_does_not_answer_cannot_be_vouched_for():
-    assert "could not be listed" in source.fingerprint(Path("/bin/false"), {}, "engine").blind
-    assert "does not say where" in source.fingerprint(Path(sys.executable), {}, "no_such_engine").blind
+def test_an_interpreter_that_does_not_answer_makes_the_key_incomplete():
+    assert "could not be listed" in source.fingerprint(Path("/bin/false"), {}, "engine").incomplete
+    assert "cannot locate" in source.fingerprint(Path(sys.executable), {}, "no_such_engine").incomplete

@@ -1,4 +1,4 @@
-"""Each way in which a patch can read a file ends the trace when that file changes."""
+"""However a patch reads a file, a change to that file invalidates the trace."""
 
 import importlib.util
 import os
@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from difftest.observe import reads
 from difftest.observe.crash_dump import LOG_VARIABLE
-from difftest.runner.store.key import of_reads
+from difftest.runner.store.key import fingerprint_reads
 
 LOAD = """
 import runpy, safetensors.numpy
@@ -51,9 +51,9 @@ def test_a_change_to_what_a_patch_read_is_seen(tmp_path, patch, changed):
     subprocess.run([sys.executable, "-c", LOAD], cwd=tmp_path, env=env, check=True)
 
     noted = sorted(path for path in reads.take(tmp_path / "log") if path.startswith(str(tmp_path)))
-    before = of_reads(noted).digest
+    before = fingerprint_reads(noted).digest
     (tmp_path / "report.json").touch()
-    assert of_reads(noted).digest == before
+    assert fingerprint_reads(noted).digest == before
     with (data / changed).open("ab") as file:
         file.write(b" ")
-    assert of_reads(noted).digest != before
+    assert fingerprint_reads(noted).digest != before
