@@ -60,14 +60,12 @@ class EngineRun:
 
     def run_as_reference(self) -> None:
         """Capture this engine into the reference's folder, so that the other engines can be compared with it."""
-        reference = self._reference
+        reference, engine = self._reference, self._setup.engine
         self._require_disk_space(captures=2)
         capture, crash = self._capture(launch_for(reference, self._setup), "peer")
         if crash is not None:
-            raise CouldNotTest(
-                f"The reference, {self._setup.engine}, failed: {crash.exception} See {self._resources.logs}"
-            )
-        reference.plan.peer, reference.peer_ids = f"{self._setup.engine} {self._version}", capture.processed().ids
+            raise CouldNotTest(f"The reference, {engine}, failed: {crash.exception} See {self._resources.logs}")
+        reference.plan.peer, reference.peer_ids = f"{engine} {self._version}", capture.processed().ids
         reference.opened_files |= self.reads
         records.write(reference.plan_file, reference.plan)
 
