@@ -32,10 +32,8 @@ def with_faults(result: EngineResult, plan: Plan, blames: list[Blame]) -> None:
 def with_skipped_blocks(result: EngineResult, plan: Plan, examined: Collection[str]) -> None:
     """One gap in place of one for each part that was not asked for."""
     skipped = {point.name for point in plan.points if point.kind == "block"} - set(examined)
-    by_value = (Stage.ACTIVATIONS, Stage.CACHE)
-    result.gaps = [
-        g for g in result.gaps if not (g.stage in by_value and judging.block_of(plan, g.location) in skipped)
-    ]
+    stages = (Stage.ACTIVATIONS, Stage.CACHE)
+    result.gaps = [g for g in result.gaps if not (g.stage in stages and judging.block_of(plan, g.location) in skipped)]
     if skipped:
         reason = f"In {len(skipped)} blocks only the output was compared. difftest run compares their parts and caches."
         result.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=reason))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from difftest.findings import CaseResult, Phase
+from difftest.findings import CaseResult, Finding, Phase
 
 FORMAT = 1
 
@@ -30,6 +30,10 @@ class Fault:
     """Its block diverges as earlier ones do, and was mended as they were, with no look inside."""
     confirmed: bool = False
     proof: str = ""
+
+    def seen_at(self, finding: Finding) -> Fault:
+        """Return a copy with the layer, input, phase and position of `finding`."""
+        return replace(self, layer=finding.layer, input=finding.input, phase=finding.phase, position=finding.position)
 
 
 @dataclass(kw_only=True)

@@ -8,6 +8,7 @@ and "it matches" only from a trace of everything, since a block's sum can cover 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from difftest.bisect import confirm, judging, localise
 from difftest.bisect.journal import Journal
@@ -56,8 +57,8 @@ class LayerSearch:
         ]
 
     def _survey(self, *, whole: bool) -> None:
-        boundaries = Question(asked="Block boundaries")
-        look = self._prober.everything(self._where) if whole else self._prober.look([boundaries], self._where)[0]
+        boundaries, words = Question(asked="Block boundaries"), partial(summary, self._plan)
+        look = self._prober.everything(words) if whole else self._prober.look([boundaries], words)[0]
         self.evidence, self.whole = look.evidence, whole
         # A run that is held to a disk budget has not traced everything.
         closed = [*self.evidence.plan.closed_blocks()] if self.evidence.replay.series else []
@@ -81,8 +82,8 @@ class LayerSearch:
 
     def _examine(self, blocks: list[str]) -> None:
         def words(look: ProbeResult) -> str:
-            found = localise.blames(look.evidence, judging.observed(look.evidence, blocks), look.insides)
-            return "; ".join(f"{b.fault.part} of {b.fault.within} is wrong" for b in found) or "its parts agree"
+            wrong = (f"{blame.fault.part} of {blame.fault.within} is wrong" for blame in look.blames(blocks))
+            return "; ".join(wrong) or "its parts agree"
 
         asked = f"Inside {', '.join(blocks[:_FIRST])}" + (f" and {len(blocks) - _FIRST} more" * (len(blocks) > _FIRST))
         (look,) = self._prober.look([Question(asked=asked, blocks=blocks, doubtful=self.doubtful())], words)
@@ -121,48 +122,32 @@ class LayerSearch:
         first = {judging.block_of(self._plan, finding.location): finding for finding in reversed(findings)}
         moved = [_moved(blame, batch[0], block, first[block]) for block in rest for blame in found[0]]
         points = {point.name for point in self._plan.points if not point.tower}
-        return (
-            moved
-            if all(intervention.site.point in points for blame in moved for intervention in blame.interventions)
-            else []
-        )
-
-    def _where(self, look: ProbeResult) -> str:
-        return summary(self._plan, look.evidence)
+        needed = {intervention.site.point for blame in moved for intervention in blame.interventions}
+        return moved if needed <= points else []
 
 
-def summary(plan: Plan, evidence: Evidence) -> str:
-    findings = judging.observed(evidence)
+def summary(plan: Plan, look: ProbeResult) -> str:
+    findings = judging.observed(look.evidence)
     blocks = [plan.point_of(judging.block_of(plan, finding.location) or "") for finding in findings]
     layers = [block.layer for block in blocks if block and not block.tower and block.layer is not None]
     places = [f"layer{'s' * (len(set(layers)) > 1)} {spans(layers)}"] if layers else []
     others = [f.location or f.stage for f, block in zip(findings, blocks, strict=True) if not block or block.tower]
     places += [*dict.fromkeys(others)][:3]
     text = f"a difference at {', '.join(places)}" if places else "no difference"
-    if evidence.crash is None:
+    if look.evidence.crash is None:
         return text
-    return (f"{text}, then " if places else "") + evidence.crash.exception.partition("\n")[0]
+    return (f"{text}, then " if places else "") + look.evidence.crash.exception.partition("\n")[0]
 
 
 def _moved(blame: Blame, source: str, block: str, finding: Finding) -> Blame:
     def move(name: str | None) -> str:
         return block + name.removeprefix(source) if name and within(name, source) else block
 
-    fault = replace(
-        blame.fault,
-        location=move(blame.fault.location),
-        within=move(blame.fault.within),
-        layer=finding.layer,
-        input=finding.input,
-        phase=finding.phase,
-        position=finding.position,
-        evidence=[f"Its block diverges too, and was mended in the same place as {source}, with no look inside."],
-        inferred=True,
-    )
-    interventions = [
-        Intervention(
-            site=Site(point=move(m.site.point), module=move(m.site.module), side=m.site.side), partial=m.partial
-        )
-        for m in blame.interventions
-    ]
+    def move_site(site: Site) -> Site:
+        return replace(site, point=move(site.point), module=move(site.module))
+
+    note = f"Its block diverges too, and was mended in the same place as {source}, with no look inside."
+    fault = blame.fault.seen_at(finding)
+    fault = replace(fault, location=move(fault.location), within=move(fault.within), evidence=[note], inferred=True)
+    interventions = [Intervention(site=move_site(old.site), partial=old.partial) for old in blame.interventions]
     return Blame(fault=fault, interventions=interventions)

@@ -48,21 +48,12 @@ def _as_found(plan: Plan, finding: Finding) -> Blame:
     elif finding.location == plan.embedding:
         first = next(point.name for point in plan.points if point.kind == "block" and not point.tower)
         site = Site(point=first, module=first, side="in")
-    whole_block = point is not None and point.kind == "block"
-    fault = Fault(
-        location=finding.location,
-        part="block" if whole_block else _short(finding.location or finding.stage),
-        within=finding.location,
-        layer=finding.layer,
-        input=finding.input,
-        phase=finding.phase,
-        position=finding.position,
-        evidence=finding.message.splitlines(),
-    )
+    part = "block" if point is not None and point.kind == "block" else _short(finding.location or finding.stage)
+    fault = Fault(location=finding.location, part=part, within=finding.location, evidence=finding.message.splitlines())
     starts = {finding.input: finding.position or 0} if finding.input else {}
     interventions = [Intervention(site=site)] if site and starts else []
     return Blame(
-        fault=fault,
+        fault=fault.seen_at(finding),
         interventions=interventions,
         starts=starts,
         finite=finding.code != Code.NOT_FINITE,

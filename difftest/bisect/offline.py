@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from difftest.bisect import annotate, judging, localise
-from difftest.bisect.answer import Answer, Details, Shrunk
+from difftest.bisect.answer import Answer, Details
+from difftest.bisect.shrink import Cut
 from difftest.errors import BadUsage
 from difftest.judge import saved
 
@@ -47,12 +48,7 @@ def _answer(case: saved.SavedCase, folder: Path, name: str) -> Answer:
     details.notes.append(_LIMITS)
     first = details.faults[0]
     if first.input is not None and first.position is not None and not (planned := evidence.input(first.input)).media:
-        ids = planned.all_ids[: first.position + 1]
-        details.shrunk = Shrunk(
-            input=planned.name,
-            tokens_before=len(planned.all_ids),
-            token_ids=ids[: len(planned.ids)],
-            completion_ids=ids[len(planned.ids) :],
-        )
+        end = first.position + 1
+        details.shrunk = Cut(0, min(len(planned.ids), end), end).apply(planned)
         details.notes.append(_UNTRIED)
     return Answer(result=result, details=details)

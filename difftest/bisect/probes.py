@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from difftest.bisect import judging
+from difftest.bisect import judging, localise
 from difftest.bisect.engine import Engine, Ran
 from difftest.bisect.journal import Journal
 from difftest.findings import Finding
@@ -30,6 +30,13 @@ class ProbeResult:
     insides: dict[str, SubmoduleTrace] = field(default_factory=dict)
     """For each part that diverges."""
 
+    def blames(self, blocks: Sequence[str]) -> list[localise.Blame]:
+        return localise.blames(self.evidence, judging.observed(self.evidence, blocks), self.insides)
+
+
+Describe = Callable[[ProbeResult], str]
+"""A function that summarises a probe's result in one line, for the user."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Question:
@@ -49,7 +56,7 @@ class Prober:
         self._reference, self._journal, self._circumstances = reference, journal, circumstances
         self._plans = 0
 
-    def look(self, questions: Sequence[Question], words: Callable[[ProbeResult], str]) -> list[ProbeResult]:
+    def look(self, questions: Sequence[Question], words: Describe) -> list[ProbeResult]:
         """The engine runs them all before the reference measures any, which on a GPU takes one start."""
         keys = [[self._circumstances, question] for question in questions]
         recalled = [self._journal.recall(key, ProbeResult) for key in keys]
@@ -62,7 +69,7 @@ class Prober:
             looks.append(self._note(key, question.asked, look, words, resumed=ran is None))
         return looks
 
-    def everything(self, words: Callable[[ProbeResult], str]) -> ProbeResult:
+    def everything(self, words: Describe) -> ProbeResult:
         key, asked = [self._circumstances, "everything"], "Every module, as difftest run compares them"
         recalled = self._journal.recall(key, ProbeResult)
         look = recalled or ProbeResult(evidence=self.engine.as_run_does())
@@ -88,9 +95,7 @@ class Prober:
         self._journal.keep(key, measured)
         return records.build(list[list[Series]], measured), False
 
-    def _note(
-        self, key: Any, asked: str, look: ProbeResult, words: Callable[[ProbeResult], str], *, resumed: bool
-    ) -> ProbeResult:
+    def _note(self, key: Any, asked: str, look: ProbeResult, words: Describe, *, resumed: bool) -> ProbeResult:
         crash = look.evidence.crash
         if not resumed and (crash is None or crash.kind == "raised"):  # a full disk or a kill need not happen again
             self._journal.keep(key, look)

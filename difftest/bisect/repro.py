@@ -25,17 +25,14 @@ _COPIED = (
 
 def candidates(case: Case, shrunk: Shrunk | None) -> Iterator[Case]:
     """Smallest first. A fault may need a serving path, or the company of other inputs. The last is `case` itself."""
+    choices = [(), *((path,) for path in case.paths)]
     if shrunk is not None:
         given = Input(
             name="shrunk", token_ids=tuple(shrunk.token_ids), completion_ids=tuple(shrunk.completion_ids) or None
         )
         small = case.model_copy(update={"inputs": (given,), "decode_steps": 0})
-        yield small.model_copy(update={"paths": ()})
-        yield from (small.model_copy(update={"paths": (path,)}) for path in case.paths)
-    if case.paths:
-        yield case.model_copy(update={"paths": ()})
-    if len(case.paths) > 1:
-        yield from (case.model_copy(update={"paths": (path,)}) for path in case.paths)
+        yield from (small.model_copy(update={"paths": paths}) for paths in choices)
+    yield from (case.model_copy(update={"paths": paths}) for paths in choices if len(paths) < len(case.paths))
     yield case
 
 

@@ -61,9 +61,8 @@ def subject_of(request: Request, overrides: Overrides) -> Subject:
     if len(case.candidates) != 1:
         raise BadUsage("--engine names one engine or set-up.")
     (setup,) = case.candidates
-    if request.over != "versions":
-        return Subject(case=case, setup=setup)
-    return Subject(case=case, setup=setup, releases=releases.bounds(request.good or "", request.bad or ""))
+    bounds = releases.bounds(request.good or "", request.bad or "") if request.over == "versions" else None
+    return Subject(case=case, setup=setup, releases=bounds)
 
 
 def _one_case(target: str, overrides: Overrides) -> Case:

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from difftest.bisect import annotate, arguments, judging, releases, repro, runs
-from difftest.bisect.answer import Answer, Details, Fault
+from difftest.bisect.answer import Answer, Details
 from difftest.bisect.engine import Engine
 from difftest.bisect.journal import Journal, circumstances
 from difftest.bisect.layers import LayerSearch
@@ -29,21 +29,16 @@ class Search:
         return self._narrow(setup, Details(over="layers"))
 
     def over_arguments(self, good: Setup, bad: Setup) -> Answer:
-        arguments.differences(good, bad)
         if (reference := self._reference(bad)) is None:
             return self._as_run(bad, Details(over="args"))
         smallest, found = arguments.search(runs.Runs(self._runner.resources, reference, self._journal), good, bad)
         return self._narrow(smallest, Details(over="args", arguments=found))
 
     def over_releases(self, setup: Setup, good: str, bad: str) -> Answer:
-        good, bad = releases.bounds(good, bad)
         if (reference := self._reference(releases.at(setup, bad))) is None:
             return self._as_run(releases.at(setup, bad), Details(over="versions"))
-        history, log = (
-            runs.Runs(self._runner.resources, reference, self._journal),
-            self._runner.resources.log("uv", "releases"),
-        )
-        first, found = releases.search(history, setup, good, bad, log)
+        history = runs.Runs(self._runner.resources, reference, self._journal)
+        first, found = releases.search(history, setup, good, bad, self._runner.resources.log("uv", "releases"))
         return self._narrow(first, Details(over="versions", releases=found))
 
     def _reference(self, setup: Setup) -> ReferenceClient | None:
@@ -88,10 +83,9 @@ class Search:
             return self._case
         for case in repro.candidates(self._case, details.shrunk):
             (again,) = self._run(case, setup).engines
-            details.reproduced = _shows(again, details.faults[0])
+            details.reproduced = details.faults[0].within in {f.location for f in again.findings if judging.by_value(f)}
             inputs = "the shrunk input" if case.inputs != self._case.inputs else "the case's inputs"
-            paths = f"paths: [{', '.join(case.paths)}]"
-            self._journal.tell(f"difftest run on {inputs}, {paths}", runs.in_words(again))
+            self._journal.tell(f"difftest run on {inputs}, paths: [{', '.join(case.paths)}]", runs.in_words(again))
             if details.reproduced:
                 break
         if case.inputs == self._case.inputs:
@@ -111,10 +105,6 @@ class Search:
 
     def _run(self, case: Case, setup: Setup) -> CaseResult:
         return self._runner.run(case.model_copy(update={"engines": (setup,)}), self._dtype)
-
-
-def _shows(result: EngineResult, fault: Fault) -> bool:
-    return any(judging.by_value(finding) and finding.location == fault.within for finding in result.findings)
 
 
 def _result(search: LayerSearch, reference: ReferenceClient, setup: Setup, log: str) -> EngineResult:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from difftest.bisect import judging, localise
+from difftest.bisect import judging
 from difftest.bisect.answer import Shrunk
 from difftest.bisect.localise import Blame
 from difftest.bisect.probes import Prober, ProbeResult, Question
@@ -23,6 +23,11 @@ class Cut:
     decode: int
     end: int
 
+    def apply(self, source: PlannedInput) -> Shrunk:
+        ids = source.all_ids
+        prompt, completion = ids[self.start : self.decode], ids[self.decode : self.end]
+        return Shrunk(input=source.name, tokens_before=len(ids), token_ids=prompt, completion_ids=completion)
+
 
 Shows = Callable[[Sequence[Cut]], list[bool]]
 
@@ -38,8 +43,7 @@ def shrink(prober: Prober, blame: Blame, doubtful: Sequence[str]) -> Shrunk | No
     blocks, ids = [block] if block else [], source.all_ids
 
     def same(look: ProbeResult) -> bool:
-        found = localise.blames(look.evidence, judging.observed(look.evidence, blocks), look.insides)
-        return any((b.fault.location, b.fault.part) == (fault.location, fault.part) for b in found)
+        return any((b.fault.location, b.fault.part) == (fault.location, fault.part) for b in look.blames(blocks))
 
     def question(cut: Cut) -> Question:
         planned = PlannedInput(name="shrunk", ids=ids[cut.start : cut.decode], decode_ids=ids[cut.decode : cut.end])
@@ -53,14 +57,7 @@ def shrink(prober: Prober, blame: Blame, doubtful: Sequence[str]) -> Shrunk | No
 
     width = _FOR_ONE_START if prober.engine.holds_gpu else 1
     cut = shortest(Cut(0, len(source.ids), len(ids)), blame.starts[source.name], shows, width)
-    if cut is None:
-        return None
-    return Shrunk(
-        input=source.name,
-        tokens_before=len(ids),
-        token_ids=ids[cut.start : cut.decode],
-        completion_ids=ids[cut.decode : cut.end],
-    )
+    return None if cut is None else cut.apply(source)
 
 
 def shortest(whole: Cut, first_bad: int, shows: Shows, width: int = 1) -> Cut | None:

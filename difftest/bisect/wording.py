@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from difftest import __version__
 from difftest.bisect import annotate
 from difftest.bisect.answer import Answer, Details, Releases
+from difftest.report.markdown import code_block, code_span
 from difftest.report.screen import escaped
 
 FILE_NAME = "issue.md"
@@ -50,13 +50,7 @@ def issue(answer: Answer, repro: str | None) -> str:
     assert first is not None
 
     def block(lines: list[str], language: str = "text") -> str:
-        body = "\n".join(escaped(line) for text in lines for line in text.split("\n"))
-        fence = _fence(body, 3)
-        return f"{fence}{language}\n{body}\n{fence}"
-
-    def code(text: str) -> str:
-        fence = _fence(text := escaped(text), 1)
-        return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
+        return code_block("\n".join(escaped(line) for text in lines for line in text.split("\n")), language)
 
     release = f"{engine.engine} {engine.version or ''}".strip()
     facts = {
@@ -71,9 +65,9 @@ def issue(answer: Answer, repro: str | None) -> str:
         "substituted by difftest": "; ".join(engine.substitutes),
         "difftest": __version__,
     }
-    place = code(first.location) if first.location else f"the {first.stage} stage"
-    sections = [f"# {code(release)} on {code(result.model)}: {engine.verdict} at {place}"]
-    sections += ["## Finding", block([first.message])]
+    place = code_span(first.location, limit=None) if first.location else f"the {first.stage} stage"
+    title = f"# {code_span(release, limit=None)} on {code_span(result.model, limit=None)}: {engine.verdict} at {place}"
+    sections = [title, "## Finding", block([first.message])]
     if narrowed_down := [*conclusions(answer.details)]:
         sections += ["## Narrowed down", block(narrowed_down)]
     sections += ["## Versions", block([f"{name}: {value}" for name, value in facts.items() if value])]
@@ -83,7 +77,3 @@ def issue(answer: Answer, repro: str | None) -> str:
     elif shrunk := answer.details.shrunk:
         sections += ["## Input", block([f"token_ids: {shrunk.token_ids}", f"completion_ids: {shrunk.completion_ids}"])]
     return "\n\n".join(sections) + "\n"
-
-
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

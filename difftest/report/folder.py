@@ -4,7 +4,7 @@ import fcntl
 import itertools
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -53,12 +53,10 @@ def make_folder(out: Path | None, base: Path) -> Path:
 def _claim(parent: Path, name: str) -> Path:
     folder, numbers = parent / name, itertools.count(2)
     while True:
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            folder = parent / f"{name}-{next(numbers)}"
-        else:
             return folder
+        folder = parent / f"{name}-{next(numbers)}"
 
 
 def write_text(path: Path, text: str) -> Path:

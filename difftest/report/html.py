@@ -12,7 +12,7 @@ from difftest.findings import CaseResult, EngineResult, Stage, Verdict
 from difftest.report import figures, wording
 from difftest.report.results import GateOutcome
 from difftest.report.screen import escaped
-from difftest.report.stage_table import VERDICT_SYMBOLS, mark
+from difftest.report.stage_table import VERDICT_LOOKS, mark
 
 _GRAVITY = (Verdict.CRASHED, Verdict.DIVERGED, Verdict.ERROR, Verdict.EXPECTED, Verdict.SKIPPED, Verdict.MATCH)
 
@@ -40,7 +40,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.globals |= {"wording": wording, "figures": figures, "figures_of": _figures_of, "mark": mark}
-    environment.globals |= {"stages": list(Stage), "symbols": VERDICT_SYMBOLS, "version": __version__}
+    environment.globals |= {"stages": list(Stage), "looks": VERDICT_LOOKS, "version": __version__}
     return environment.get_template("report.html")
 
 

@@ -1,7 +1,7 @@
 """``junit.xml``: one test for each case, dtype and engine. Under the gate, a test fails only if the gate says so."""
 
 from collections.abc import Sequence
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from difftest.findings import CaseResult, Verdict
 from difftest.report import wording
@@ -18,8 +18,8 @@ _OUTCOMES = {
 
 
 def document(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> str:
-    root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", name="difftest")
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name="difftest")
     objections: dict[tuple[str, str], tuple[str, list[str]]] = {}
     for change in gate.changes if gate else ():
         if change.level in ("failure", "error"):
@@ -35,20 +35,18 @@ def document(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> 
             test = _add(suite, result.id, engine.name, outcome, lines)
             test.set("time", str(engine.seconds or 0))
             for line in wording.reuse(engine):
-                ElementTree.SubElement(test, "system-out").text = escaped(line)
+                SubElement(test, "system-out").text = escaped(line)
     for (case, name), (level, lines) in objections.items():
         _add(suite, case, name, level, lines)
     suite.set("tests", str(len(suite)))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
-    ElementTree.indent(root)
-    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
+    indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode") + "\n"
 
 
-def _add(
-    suite: ElementTree.Element, case: str, name: str, outcome: str | None, lines: list[str]
-) -> ElementTree.Element:
-    test = ElementTree.SubElement(suite, "testcase", classname=escaped(case), name=escaped(name))
+def _add(suite: Element, case: str, name: str, outcome: str | None, lines: list[str]) -> Element:
+    test = SubElement(suite, "testcase", classname=escaped(case), name=escaped(name))
     if outcome:
-        ElementTree.SubElement(test, outcome, message=escaped(lines[0])).text = "\n".join(map(escaped, lines))
+        SubElement(test, outcome, message=escaped(lines[0])).text = "\n".join(map(escaped, lines))
     return test

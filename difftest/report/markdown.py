@@ -7,7 +7,7 @@ from difftest.findings import CaseResult, EngineResult, Verdict
 from difftest.report import wording
 from difftest.report.results import GateOutcome
 from difftest.report.screen import escaped
-from difftest.report.stage_table import VERDICT_SYMBOLS
+from difftest.report.stage_table import VERDICT_LOOKS
 
 MAX_CHARACTERS = 200_000
 """GitHub drops a step's summary that is over 1 MiB, and a character takes up to four bytes."""
@@ -26,45 +26,47 @@ def summary(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> s
 def _blocks(results: Sequence[CaseResult], gate: GateOutcome | None) -> Iterator[str]:
     yield f"## difftest: {wording.summary(results)}\n"
     if gate:
-        yield f"**{wording.gate_headline(gate).removesuffix(gate.baseline).strip()}** {_code(gate.baseline)}\n"
+        yield f"**{wording.gate_headline(gate).removesuffix(gate.baseline).strip()}** {code_span(gate.baseline)}\n"
         for level, *texts in wording.gate_rows(gate):
-            yield f"- **{level}** " + " ".join(map(_code, texts))
+            yield f"- **{level}** " + " ".join(map(code_span, texts))
         yield ""
     names = list(dict.fromkeys(engine.name for result in results for engine in result.engines))
     yield "| Case |" + "".join(f" {_cell(name)} |" for name in names) + "\n|---|" + "---|" * len(names)
     for result in sorted(results, key=lambda result: not any(e.verdict in wording.FAILING for e in result.engines)):
-        verdicts = {
-            engine.name: f"{VERDICT_SYMBOLS[engine.verdict]} {wording.verdict(engine)}" for engine in result.engines
-        }
+        verdicts = {e.name: f"{VERDICT_LOOKS[e.verdict].symbol} {wording.verdict(e)}" for e in result.engines}
         yield f"| {_cell(result.id)} |" + "".join(f" {verdicts.get(name, '')} |" for name in names)
     ran = (f"{wording.release(e)} on {e.device}" for result in results for e in result.engines if e.device)
     versions = dict.fromkeys([*ran, *(result.reference for result in results if result.reference)])
     if versions:
-        yield "\nRan " + ", ".join(map(_code, versions)) + "."
+        yield "\nRan " + ", ".join(map(code_span, versions)) + "."
     for result in results:
         yield from (_details(result, engine) for engine in result.engines if engine.verdict is not Verdict.MATCH)
         if notes := wording.case_notes(result):
-            yield f"\n{_code(result.id)} {_code(' '.join(notes))}"
+            yield f"\n{code_span(result.id)} {code_span(' '.join(notes))}"
 
 
 def _details(result: CaseResult, engine: EngineResult) -> str:
     lines = [*wording.answer(engine), *wording.other_findings(engine)][:_MAX_LINES]
     if command := wording.run_command(result):
         lines.append(f"Reproduce: {command}")
-    body = "\n".join(escaped(line)[:_MAX_LINE] for line in lines)
+    block = code_block("\n".join(escaped(line)[:_MAX_LINE] for line in lines))
+    return f"\n### {code_span(f'{result.id}: {wording.headline(engine)}')}\n\n{block}"
+
+
+def code_block(body: str, language: str = "text") -> str:
     fence = _fence(body, 3)
-    return f"\n### {_code(f'{result.id}: {wording.headline(engine)}')}\n\n{fence}text\n{body}\n{fence}"
+    return f"{fence}{language}\n{body}\n{fence}"
 
 
-def _code(text: str) -> str:
-    text = escaped(text)[:_MAX_LINE]
+def code_span(text: str, limit: int | None = _MAX_LINE) -> str:
+    text = escaped(text)[:limit]
     fence, pad = _fence(text, 1), " " if "`" in text or not text else ""
     return f"{fence}{pad}{text}{pad}{fence}"
 
 
 def _cell(text: str) -> str:
     """A bar ends a cell even inside code, and renderers disagree on a backslash before an escaped one."""
-    return _code(text.replace("|", r"\x7c"))
+    return code_span(text.replace("|", r"\x7c"))
 
 
 def _fence(text: str, least: int) -> str:

@@ -1,6 +1,6 @@
 """The table of engines by stage."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rich.text import Text
 
@@ -9,8 +9,7 @@ from difftest.report.screen import escaped
 from difftest.report.wording import release, verdict
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(NamedTuple):
     symbol: str
     ascii: str
     style: str
@@ -25,22 +24,19 @@ DIFFERS = Mark("✗", "X", "bold red", "differs")
 MINOR = Mark("!", "!", "yellow", "a consequence or a warning")
 NOTHING = Mark("·", ".", "dim", "nothing compared")
 
-VERDICT_STYLES = {
-    Verdict.MATCH: "green",
-    Verdict.EXPECTED: "yellow",
-    Verdict.SKIPPED: "dim",
-    Verdict.DIVERGED: "bold red",
-    Verdict.CRASHED: "bold red",
-    Verdict.ERROR: "bold yellow",
-}
 
-VERDICT_SYMBOLS = {
-    Verdict.MATCH: "✓",
-    Verdict.EXPECTED: "≈",
-    Verdict.SKIPPED: "○",
-    Verdict.DIVERGED: "✗",
-    Verdict.CRASHED: "✗",
-    Verdict.ERROR: "?",
+class Look(NamedTuple):
+    symbol: str
+    style: str
+
+
+VERDICT_LOOKS = {
+    Verdict.MATCH: Look("✓", "green"),
+    Verdict.EXPECTED: Look("≈", "yellow"),
+    Verdict.SKIPPED: Look("○", "dim"),
+    Verdict.DIVERGED: Look("✗", "bold red"),
+    Verdict.CRASHED: Look("✗", "bold red"),
+    Verdict.ERROR: Look("?", "bold yellow"),
 }
 
 _NEED_A_LOADED_MODEL = (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)
@@ -74,7 +70,7 @@ def stage_table(engines: list[EngineResult], unicode: bool) -> list[Text]:
         line.align("left", width)
         for stage, cell in zip(stages, row, strict=True):
             line.append("  " + cell.shown(unicode).center(len(stage)), cell.style)
-        lines.append(line.append(f"  {verdict(engine)}", VERDICT_STYLES[engine.verdict]))
+        lines.append(line.append(f"  {verdict(engine)}", VERDICT_LOOKS[engine.verdict].style))
     if legend := [f"{cell.shown(unicode)} {cell.meaning}" for cell in (MINOR, NOTHING) if cell in used]:
         lines.append(Text(" " * (width + 2) + "   ".join(legend), "dim"))
     return lines

@@ -8,7 +8,7 @@ from difftest.findings import CaseResult, EngineResult, Verdict
 from difftest.report import wording
 from difftest.report.results import GateOutcome
 from difftest.report.screen import escaped
-from difftest.report.stage_table import VERDICT_STYLES, stage_table
+from difftest.report.stage_table import VERDICT_LOOKS, stage_table
 
 _LEVEL_STYLES = {"failure": "bold red", "error": "bold yellow", "warning": "yellow"}
 
@@ -29,7 +29,7 @@ def case_view(result: CaseResult, *, unicode: bool = True) -> list[Text]:
 def engine_view(result: CaseResult, engine: EngineResult, above: Sequence[EngineResult] = ()) -> list[Text]:
     answer = wording.answer(engine)
     twin = next((other for other in above if len(answer) > 1 and wording.answer(other) == answer), None)
-    lines = [Text(escaped(wording.headline(engine)), VERDICT_STYLES[engine.verdict])]
+    lines = [Text(escaped(wording.headline(engine)), VERDICT_LOOKS[engine.verdict].style)]
     lines += _indented([f"As for {twin.name}."] if twin else answer)
     lines += _indented(wording.other_findings(engine))
     if command := wording.bisect_command(result, engine):
@@ -43,7 +43,7 @@ def engine_view(result: CaseResult, engine: EngineResult, above: Sequence[Engine
 def failures(results: Sequence[CaseResult]) -> list[Text]:
     """One line for each engine that fails the run, to close a long one."""
     return [
-        Text(escaped(f"{result.id}: {wording.headline(engine)}"), VERDICT_STYLES[engine.verdict])
+        Text(escaped(f"{result.id}: {wording.headline(engine)}"), VERDICT_LOOKS[engine.verdict].style)
         for result in results
         for engine in result.engines
         if engine.verdict in wording.FAILING and not engine.unfinished
