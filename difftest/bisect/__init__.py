@@ -1,1 +1,1 @@
-"""Ask again, more narrowly: from "it differs" to the operation, the proof and a small reproduction."""
+"""`difftest bisect`: narrow a divergence down to one operation, confirm it, and write a small reproduction."""

@@ -12,25 +12,26 @@ from difftest.findings import Code, EngineResult, Finding, Gap, Stage
 from difftest.trace.plan import Plan, within
 
 
-def with_faults(result: EngineResult, plan: Plan, blames: list[Blame]) -> None:
+def add_faults(result: EngineResult, plan: Plan, blames: list[Blame]) -> None:
+    """Replace each of the result's value findings with the narrower faults that were found inside its module."""
     faults = [blame.fault for blame in blames]
     findings: list[Finding] = []
     placed: list[int] = []
     for finding in result.findings:
-        if not judging.by_value(finding):
+        if not judging.is_value_finding(finding):
             findings.append(_as_cause(finding, faults))
             continue
-        own = [index for index, fault in enumerate(faults) if _stands_for(plan, fault, finding)]
-        if fresh := [index for index in own if index not in placed]:
+        matching = [index for index, fault in enumerate(faults) if _explains(plan, fault, finding)]
+        if fresh := [index for index in matching if index not in placed]:
             findings += [_as_finding(finding, blames[index]) for index in fresh]
             placed += fresh
         else:
-            findings.append(replace(finding, consequence=finding.consequence or bool(own)))
+            findings.append(replace(finding, consequence=finding.consequence or bool(matching)))
     result.findings = findings
 
 
-def with_skipped_blocks(result: EngineResult, plan: Plan, examined: Collection[str]) -> None:
-    """One gap in place of one for each part that was not asked for."""
+def merge_skipped_gaps(result: EngineResult, plan: Plan, examined: Collection[str]) -> None:
+    """Report the blocks that were not examined as one gap, instead of one gap for each of their parts and caches."""
     skipped = {point.name for point in plan.points if point.kind == "block"} - set(examined)
     stages = (Stage.ACTIVATIONS, Stage.CACHE)
     result.gaps = [g for g in result.gaps if not (g.stage in stages and judging.block_of(plan, g.location) in skipped)]
@@ -45,7 +46,7 @@ def headline(fault: Fault) -> str:
     return f"The fault is in {fault.within}: {fault.part}."
 
 
-def _stands_for(plan: Plan, fault: Fault, finding: Finding) -> bool:
+def _explains(plan: Plan, fault: Fault, finding: Finding) -> bool:
     return finding.location in (fault.within, *([judging.block_of(plan, fault.within)] if fault.inferred else []))
 
 
@@ -53,7 +54,7 @@ def _as_finding(finding: Finding, blame: Blame) -> Finding:
     fault = blame.fault
     if blame.restates == finding:
         return replace(finding, message=f"{finding.message}\n{fault.proof}")
-    clean = "" if fault.inferred else " Given the same input, it gives another output than the reference."
+    clean = "" if fault.inferred else " Given the same input, its output differs from the reference's."
     built = [f"Built by {finding.built_by}"] if finding.built_by else []
     return replace(
         finding,
@@ -69,7 +70,7 @@ def _as_finding(finding: Finding, blame: Blame) -> Finding:
 
 
 def _as_cause(finding: Finding, faults: list[Fault]) -> Finding:
-    """A wrong setting or weight stays the first divergence, and says what it was seen to spoil."""
+    """Add the fault that a wrong setting or weight causes to its finding, which stays the first divergence."""
     place = finding.location
     if finding.stage not in (Stage.SETTINGS, Stage.WEIGHTS) or place is None:
         return finding

@@ -1,4 +1,4 @@
-"""What a search concludes. `Details` is the ``bisect`` key of report.json."""
+"""The results of a search. `Details` is the ``bisect`` key of report.json."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from difftest.findings import CaseResult, Finding, Phase
 FORMAT = 1
 
 Outcome = Literal["good", "bad", "refused", "skipped"]
-"""``bad`` shows the finding that is searched for. ``refused`` crashed in another way. ``skipped`` was not tested."""
+"""``bad`` has the target finding. ``refused`` crashed in another way. ``skipped`` could not be tested."""
 
 
 @dataclass(kw_only=True)
 class Fault:
     location: str | None
-    """The smallest module that holds it, under its transformers name."""
+    """The smallest module that contains the fault, under its transformers name."""
     part: str
-    """What is wrong there, such as ``k_proj``, ``rotary`` or ``expert 3``."""
+    """The faulty operation, such as ``k_proj``, ``rotary`` or ``expert 3``."""
     within: str | None
     """The module that `difftest run` names."""
     layer: int | None = None
@@ -27,7 +27,7 @@ class Fault:
     position: int | None = None
     evidence: list[str] = field(default_factory=list)
     inferred: bool = False
-    """Its block diverges as earlier ones do, and was mended as they were, with no look inside."""
+    """Whether the fault was inferred from earlier blocks and confirmed by intervention, without tracing its block."""
     confirmed: bool = False
     proof: str = ""
 
@@ -38,8 +38,10 @@ class Fault:
 
 @dataclass(kw_only=True)
 class Shrunk:
+    """The shortest input found that still shows the first fault."""
+
     input: str
-    """The one that it was cut from."""
+    """The name of the original input."""
     tokens_before: int
     token_ids: list[int]
     completion_ids: list[int]
@@ -51,7 +53,7 @@ class Arguments:
     bad: str
     differences: list[str]
     cause: list[str]
-    """Applied to the good set-up, these give the finding. Without any one of them it goes away."""
+    """The differences that give the finding when applied to the good setup. None of them can be dropped."""
 
 
 @dataclass(kw_only=True)
@@ -60,11 +62,13 @@ class Releases:
     bad: str
     outcomes: dict[str, Outcome]
     first_bad: list[str]
-    """More than one where releases could not be tested: the first bad one is among them."""
+    """The candidates for the first bad release. There are several if some releases could not be tested."""
 
 
 @dataclass(kw_only=True)
 class Probe:
+    """One experiment of a search and its result, as shown to the user."""
+
     asked: str
     result: str
     resumed: bool = False
@@ -77,14 +81,14 @@ class Details:
     faults: list[Fault] = field(default_factory=list)
     shrunk: Shrunk | None = None
     reproduced: bool | None = None
-    """Whether repro.yaml was run and gave the finding. None if it was not run."""
+    """Whether running repro.yaml gave the finding. None if it was not run."""
     arguments: Arguments | None = None
     releases: Releases | None = None
     notes: list[str] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
     starts: int = 0
     trace_bytes: int = 0
-    """These two count the work of finding and proving the faults."""
+    """Bytes of traces written. Like `starts` (engine starts), it covers only locating and confirming the faults."""
 
 
 @dataclass(kw_only=True)
@@ -92,4 +96,4 @@ class Answer:
     result: CaseResult
     details: Details
     repro: dict[str, Any] | None = None
-    """A case file's content."""
+    """The content of repro.yaml."""

@@ -1,4 +1,4 @@
-"""The search over arguments: the fewest differences between two set-ups that bring a finding about."""
+"""The search over arguments: find a minimal set of differences between two setups that causes a finding."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from difftest.bisect.answer import Arguments
-from difftest.bisect.runs import Runs, Wanted, in_words
+from difftest.bisect.runs import Runs, Target, describe
 from difftest.case import Setup
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.findings import Verdict
@@ -20,13 +20,14 @@ class Difference(NamedTuple):
     section: str
     key: str
 
-    def in_words(self, bad: Setup) -> str:
+    def describe(self, bad: Setup) -> str:
         values = getattr(bad, self.section)
         value = f" = {json.dumps(values[self.key], default=str)}" if self.key in values else " unset"
         return f"{self.section}.{self.key}{value}"
 
 
 def differences(good: Setup, bad: Setup) -> list[Difference]:
+    """Return the keys of `args` and `env` in which the setups differ. Raise if none does, or if anything else does."""
     for key in ("engine", "python", "version", "packages", "patch"):
         if getattr(good, key) != getattr(bad, key):
             raise BadUsage(f'"{good.name}" and "{bad.name}" differ in "{key}". They may differ only in args and env.')
@@ -41,7 +42,7 @@ def differences(good: Setup, bad: Setup) -> list[Difference]:
 
 
 def applied(good: Setup, bad: Setup, chosen: Sequence[Difference]) -> Setup:
-    """The good set-up, with these differences taken from the bad one."""
+    """Return the good setup with the `chosen` differences taken from the bad one."""
     update: dict[str, Any] = {"name": bad.name}
     for section in ("args", "env"):
         keys = {key for where, key in chosen if where == section}
@@ -50,34 +51,37 @@ def applied(good: Setup, bad: Setup, chosen: Sequence[Difference]) -> Setup:
     return good.model_copy(update=update)
 
 
-def search(trials: Runs, good: Setup, bad: Setup) -> tuple[Setup, Arguments | None]:
-    """The smallest bad set-up. With None, `bad` matches."""
+def search(runs: Runs, good: Setup, bad: Setup) -> tuple[Setup, Arguments | None]:
+    """Return the minimal bad setup and its differences, or `bad` and None if `bad` has no divergence."""
     every = differences(good, bad)
-    of_bad = trials.run(bad, f'The bad set-up, "{bad.name}"')
-    if of_bad.first_divergence is None:
+    bad_result = runs.run(bad, f'The bad setup, "{bad.name}"')
+    if bad_result.first_divergence is None:
         return bad, None
-    of_good = trials.run(good, f'The good set-up, "{good.name}"')
-    if of_good.verdict is Verdict.ERROR:
-        raise CouldNotTest(f'The good set-up, "{good.name}", could not be tested. {of_good.reason}')
-    if (wanted := Wanted.of(of_bad, of_good)) is None:
-        raise BadUsage(f'"{good.name}" is not good: like "{bad.name}", it {in_words(of_good)}.')
+    good_result = runs.run(good, f'The good setup, "{good.name}"')
+    if good_result.verdict is Verdict.ERROR:
+        raise CouldNotTest(f'The good setup, "{good.name}", could not be tested. {good_result.reason}')
+    if (target := Target.of(bad_result, good_result)) is None:
+        raise BadUsage(f'"{good.name}" is not good: like "{bad.name}", it {describe(good_result)}.')
 
     @cache
     def shows(chosen: tuple[Difference, ...]) -> bool:
-        asked = "With " + ", ".join(difference.in_words(bad) for difference in chosen)
-        return wanted.outcome(trials.run(applied(good, bad, chosen), asked)) == "bad"
+        asked = "With " + ", ".join(difference.describe(bad) for difference in chosen)
+        return target.outcome(runs.run(applied(good, bad, chosen), asked)) == "bad"
 
     cause = minimise(tuple(every), shows)
     return applied(good, bad, cause), Arguments(
         good=good.name,
         bad=bad.name,
-        differences=[difference.in_words(bad) for difference in every],
-        cause=[difference.in_words(bad) for difference in cause],
+        differences=[difference.describe(bad) for difference in every],
+        cause=[difference.describe(bad) for difference in cause],
     )
 
 
 def minimise(items: tuple[T, ...], shows: Callable[[tuple[T, ...]], bool]) -> tuple[T, ...]:
-    """Delta debugging: a subset that shows it, and does not without any one of its items. All of `items` show it."""
+    """Return a subset of `items` that shows the finding, and from which no single item can be dropped.
+
+    This is delta debugging. It assumes that the full set shows the finding.
+    """
     pieces = 2
     while len(items) > 1:
         bounds = [(len(items) * index // pieces, len(items) * (index + 1) // pieces) for index in range(pieces)]

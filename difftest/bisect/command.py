@@ -1,4 +1,4 @@
-"""Carry out one `difftest bisect`: choose the search, run it, and write its answer. It prints nothing."""
+"""Run one `difftest bisect`: choose the search, run it, and write the results. Output goes through a `Listener`."""
 
 import json
 from dataclasses import replace
@@ -8,7 +8,7 @@ from difftest.bisect import git, offline, repro, wording
 from difftest.bisect.answer import Answer, Probe
 from difftest.bisect.journal import Journal
 from difftest.bisect.request import Request, Subject, subject_of
-from difftest.bisect.runs import Wanted
+from difftest.bisect.runs import Target
 from difftest.bisect.search import Search
 from difftest.case import Overrides
 from difftest.case.text_file import shown
@@ -38,14 +38,14 @@ class Bisection:
         else:
             self._subject = subject = subject_of(request, overrides)
             bad_report = request.bad if request.git_bisect else None
-            self._wanted, cases = _wanted(Path(bad_report), subject.setup.name) if bad_report else None, [subject.case]
+            self._target, cases = _target(Path(bad_report), subject.setup.name) if bad_report else None, [subject.case]
         self.writer = ReportWriter(out, Secrets(cases))
 
     def run(self, listener: Listener) -> int:
-        """Return the exit code."""
+        """Run the search, write its files, and return the exit code."""
         self._listener, subject = listener, self._subject
         with self.writer as writer:
-            # An earlier search's files would pass for this one's.
+            # Files left by an earlier search could be mistaken for the results of this one.
             for file in (writer.folder / repro.FILE_NAME, writer.folder / wording.FILE_NAME):
                 if file.resolve() != Path(self._request.target).resolve():
                     file.unlink(missing_ok=True)
@@ -58,7 +58,7 @@ class Bisection:
                 return (self._test_commit if self._request.git_bisect else self._search)(runner, subject)
 
     def _search(self, runner: Runner, subject: Subject) -> int:
-        """Go through the case's dtypes until one does not match."""
+        """Search each of the case's dtypes in turn, and stop at the first that does not match."""
         journal, case, results = Journal(self.writer.folder, self.writer.secrets.redact, self._show), subject.case, []
         for dtype in case.dtypes:
             search = Search(runner, case, dtype, journal)
@@ -78,9 +78,10 @@ class Bisection:
         return code
 
     def _test_commit(self, runner: Runner, subject: Subject) -> int:
+        """Run the case once, and return the exit code for `git bisect run`."""
         case = subject.case.model_copy(update={"expect": ()})
         self._report([named(runner.run(case, dtype), case) for dtype in case.dtypes])
-        codes = {git.exit_code(result.engines[0], self._wanted) for result in self.writer.results}
+        codes = {git.exit_code(result.engines[0], self._target) for result in self.writer.results}
         return git.BAD if git.BAD in codes else max(codes)
 
     def _conclude(self, earlier: list[CaseResult], answer: Answer) -> int:
@@ -99,17 +100,18 @@ class Bisection:
         return int(self.writer.exit_code)
 
     def _report(self, results: list[CaseResult]) -> None:
-        masked = [self.writer.add(result, index) for index, result in enumerate(results)]
+        redacted = [self.writer.add(result, index) for index, result in enumerate(results)]
         self.writer.write()
-        for result in masked:
+        for result in redacted:
             self._listener.result(result)
 
     def _show(self, probe: Probe) -> None:
         self._listener.log(f"{probe.asked}: {probe.result}" + " (from the interrupted search)" * probe.resumed)
 
 
-def _wanted(report: Path, name: str) -> Wanted:
+def _target(report: Path, name: str) -> Target:
+    """Return the finding to look for: the first divergence of the setup `name` in a bad commit's report."""
     results = (engine for case in read_report(report) for engine in case.engines if engine.name == name)
-    if wanted := next(filter(None, map(Wanted.of, results)), None):
-        return wanted
+    if target := next(filter(None, map(Target.of, results)), None):
+        return target
     raise BadUsage(f'{report} has no divergence of "{name}". Give the report of difftest run on a bad commit.')

@@ -1,4 +1,4 @@
-"""The engine under study: started when a job needs it, and kept running for as long as its device allows."""
+"""The engine under test. It starts on demand, and keeps running between jobs unless the reference needs its GPU."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _EXTENSION = "difftest.observe.submodules.extension:install"
 
 
 @dataclass(frozen=True)
-class Ran:
+class JobResult:
     capture: Capture
     crash: Crash | None
     plan_file: Path
@@ -37,7 +37,7 @@ class Engine:
         self.version: str | None = None
         self.log = resources.log(reference.id, setup.name)
         self.folder = Path(tempfile.mkdtemp(dir=reference.scratch))
-        self.holds_gpu = devices.gpu_count(setup.env) > 0
+        self.uses_gpu = devices.gpu_count(setup.env) > 0
         self.other_loader = default_loader.applies(setup)
         self._resources, self._reference, self._setup = resources, reference, setup
         self._open = ExitStack()
@@ -45,19 +45,20 @@ class Engine:
         self._default_root: Path | None = None
         self._jobs = 0
 
-    def run(self, watch: RecordSpec, plan_file: Path | None = None) -> Ran:
+    def run(self, spec: RecordSpec, plan_file: Path | None = None) -> JobResult:
+        """Run one job that records what `spec` specifies. The default plan is the case's."""
         engine, plan_file = self._running(), plan_file or self._reference.plan_file
         self._jobs += 1
         engine.renew_timeout()
-        extension = {"function": _EXTENSION, "watch": dataclasses.asdict(watch)}
+        extension = {"function": _EXTENSION, "watch": dataclasses.asdict(spec)}
         capture = engine.capture(plan_file, f"job-{self._jobs}", extension)
         self.trace_bytes += sum(path.stat().st_size for path in capture.step_files())
         if engine.crash is not None:
             self.stop()
-        return Ran(capture, engine.crash, plan_file)
+        return JobResult(capture, engine.crash, plan_file)
 
-    def as_run_does(self) -> Evidence:
-        """In an engine of its own, by the very code of `difftest run`."""
+    def full_trace(self) -> Evidence:
+        """Capture and replay everything with the code of `difftest run`, in a newly started engine."""
         self.stop()
         self.starts += 1
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
@@ -66,12 +67,12 @@ class Engine:
         return evidence
 
     def release_gpu(self) -> None:
-        """Before the reference is asked for anything, since it needs the same GPU."""
-        if self.holds_gpu:
+        """Stop the engine if it uses a GPU. Call this before each job of the reference, which needs the same GPU."""
+        if self.uses_gpu:
             self.stop()
 
-    def forget(self, ran: Ran) -> None:
-        shutil.rmtree(ran.capture.folder, ignore_errors=True)
+    def delete_capture(self, job: JobResult) -> None:
+        shutil.rmtree(job.capture.folder, ignore_errors=True)
 
     def stop(self) -> None:
         self._started = None
@@ -84,7 +85,7 @@ class Engine:
     def _running(self) -> StartedEngine:
         if self._started is None:
             launch = launch_for(self._reference, self._setup)
-            if self.other_loader:  # only the default one shows which tensor goes where
+            if self.other_loader:  # provenance can only be traced under the default loader
                 self._default_root = self._default_root or self._start(default_loader.without_loader_args(launch)).root
                 launch.default_loader_root = str(self._default_root)
             self._started = self._start(launch)

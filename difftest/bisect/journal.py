@@ -1,4 +1,4 @@
-"""Show each probe as it ends, and keep it, so that an interrupted search need not make it again."""
+"""Show each probe when it finishes, and save its result so that an interrupted search can resume."""
 
 from __future__ import annotations
 
@@ -23,24 +23,24 @@ class Journal:
         self.probes: list[Probe] = []
         self._folder, self._redact, self._show = out / FOLDER, redact, show
 
-    def recall(self, key: Any, kind: Any) -> Any:
-        """None if there is no such probe, or its file is damaged."""
+    def load(self, key: Any, kind: Any) -> Any:
+        """Return the saved result as type `kind`, or None if there is none or its file is damaged."""
         with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
             return records.build(kind, json.loads(self._path(key).read_bytes()))
         return None
 
-    def keep(self, key: Any, value: Any) -> None:
+    def save(self, key: Any, value: Any) -> None:
+        content = self._redact(json.loads(json.dumps(value, default=records.plain)))
         with records.atomically(self._path(key)) as partial:
-            partial.write_text(
-                json.dumps(self._redact(json.loads(json.dumps(value, default=records.plain)))), encoding="ascii"
-            )
+            partial.write_text(json.dumps(content), encoding="ascii")
 
-    def tell(self, asked: str, result: str, *, resumed: bool = False) -> None:
+    def announce(self, asked: str, result: str, *, resumed: bool = False) -> None:
+        """Add a probe to the report's list, and show it to the user."""
         self.probes.append(Probe(asked=asked, result=result, resumed=resumed))
         self._show(self.probes[-1])
 
     def discard(self) -> None:
-        """A finished search leaves nothing to resume: by the next one, the engine's code may have changed."""
+        """Delete the saved probes once a search has finished, since the engine's code may change before the next."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _path(self, key: Any) -> Path:
@@ -48,12 +48,12 @@ class Journal:
         return self._folder / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.json"
 
 
-def circumstances(case: Case, dtype: str | None, setup: Setup, checkpoint: Path) -> Any:
-    """Part of every key: a probe counts again only if none of this has changed."""
+def base_key(case: Case, dtype: str | None, setup: Setup, checkpoint: Path) -> Any:
+    """Return the part of the key that all probes share. A saved probe is reused only if none of it has changed."""
     named = case.model_copy(update={"engines": (setup,)}).files
     named += [checkpoint] if isinstance(case.model, str) else []
     files = [file for path in named for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
-    # The first layers of a checkpoint are copied anew for each search, so their times say nothing.
+    # With `layers`, the truncated checkpoint is copied for each search, so its modification times always differ.
     stamps = [_stamp(path, timed=case.layers is None or path.parent != checkpoint) for path in files]
     return [case.model_dump(mode="json", exclude={"engines", "tags", "expect"}), dtype, setup, stamps]
 

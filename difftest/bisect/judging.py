@@ -1,4 +1,4 @@
-"""Read partial traces with the judge of `difftest run`."""
+"""Judge partial traces with the judge of `difftest run`."""
 
 from __future__ import annotations
 
@@ -10,34 +10,36 @@ from difftest.judge import Evidence, conclude
 from difftest.trace import keys
 from difftest.trace.plan import Plan
 
-BY_VALUE = (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)
+_VALUE_STAGES = (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)
 
 
-def judged(evidence: Evidence, name: str = "", engine: str = "") -> EngineResult:
-    """A case's `expect` plays no part: a known divergence is still one to narrow down."""
+def judge(evidence: Evidence, name: str = "", engine: str = "") -> EngineResult:
+    """Judge `evidence`, ignoring the case's `expect`: a known divergence can still be narrowed down."""
     result = EngineResult(name=name, engine=engine, verdict=Verdict.ERROR)
     conclude(evidence, result)
     return result
 
 
-def by_value(finding: Finding) -> bool:
-    return finding.stage in BY_VALUE and finding.severity == "error" and finding.code not in CRASH_CODES
+def is_value_finding(finding: Finding) -> bool:
+    """Return whether `finding` is an error found by comparing activations, caches or logits."""
+    return finding.stage in _VALUE_STAGES and finding.severity == "error" and finding.code not in CRASH_CODES
 
 
-def observed(evidence: Evidence, blocks: Collection[str] = ()) -> list[Finding]:
-    """What the values show: in `blocks`, if any are given."""
-    findings = filter(by_value, judged(evidence).findings)
+def value_findings(evidence: Evidence, blocks: Collection[str] = ()) -> list[Finding]:
+    """Return the value findings in `evidence`, restricted to `blocks` if any are given."""
+    findings = filter(is_value_finding, judge(evidence).findings)
     return [finding for finding in findings if not blocks or block_of(evidence.plan, finding.location) in blocks]
 
 
 def block_of(plan: Plan, location: str | None) -> str | None:
+    """Return the name of the block that is or contains `location`, if there is one."""
     point = plan.point_of(location or "")
     return None if point is None else point.name if point.kind == "block" else point.block
 
 
-def merged(boundaries: Evidence, closer: Evidence, blocks: Collection[str]) -> Evidence:
-    """`boundaries`, with all that concerns `blocks` taken from a closer look at them."""
-    plan, old, new = boundaries.plan, boundaries.replay, closer.replay
+def merged(boundaries: Evidence, detailed: Evidence, blocks: Collection[str]) -> Evidence:
+    """Return `boundaries`, with everything about `blocks` taken from `detailed`, a full trace of those blocks."""
+    plan, old, new = boundaries.plan, boundaries.replay, detailed.replay
     inputs = {planned.name: index for index, planned in enumerate(plan.inputs)}
 
     def inside(point: str) -> bool:
@@ -53,6 +55,6 @@ def merged(boundaries: Evidence, closer: Evidence, blocks: Collection[str]) -> E
         | {p: w for p, w in new.silent.items() if inside(p)},
         gaps=[*dict.fromkeys([*old.gaps, *new.gaps])],
     )
-    misaligned = [key for key in boundaries.misaligned if not inside(key)] + [*filter(inside, closer.misaligned)]
+    misaligned = [key for key in boundaries.misaligned if not inside(key)] + [*filter(inside, detailed.misaligned)]
     plan = replace(plan, left_out=[part for part in plan.left_out if not inside(part)])
     return replace(boundaries, plan=plan, replay=replay, misaligned=misaligned)

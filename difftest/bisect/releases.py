@@ -1,4 +1,4 @@
-"""The search over releases: the first that shows a finding, each in an environment that difftest manages."""
+"""The search over releases: find the first that shows a finding. Each runs in a managed environment."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from difftest import registry
 from difftest.bisect.answer import Outcome, Releases
-from difftest.bisect.runs import Runs, Wanted, in_words
+from difftest.bisect.runs import Runs, Target, describe
 from difftest.case import Setup
 from difftest.environments.recipe import NEWEST_PYTHON
 from difftest.environments.uv_process import Uv
@@ -21,6 +21,7 @@ from difftest.findings import Verdict
 
 
 def bounds(good: str, bad: str) -> tuple[str, str]:
+    """Check that `good` and `bad` are versions in the right order, and return them normalised."""
     try:
         first, last = Version(good), Version(bad)
     except InvalidVersion as error:
@@ -34,22 +35,22 @@ def at(setup: Setup, version: str) -> Setup:
     return setup.model_copy(update={"version": version, "python": None})
 
 
-def search(trials: Runs, setup: Setup, good: str, bad: str, log: Path) -> tuple[Setup, Releases | None]:
-    """The set-up at the first release that is known to be bad. With None, `bad` matches or cannot be tested."""
-    of_bad = trials.run(at(setup, bad), f"{setup.engine} {bad}")
-    if of_bad.first_divergence is None:
+def search(runs: Runs, setup: Setup, good: str, bad: str, log: Path) -> tuple[Setup, Releases | None]:
+    """Return the setup at the first known bad release, and the outcomes (None if `bad` matches or is untestable)."""
+    bad_result = runs.run(at(setup, bad), f"{setup.engine} {bad}")
+    if bad_result.first_divergence is None:
         return at(setup, bad), None
-    of_good = trials.run(at(setup, good), f"{setup.engine} {good}")
-    if of_good.verdict is Verdict.ERROR:
-        raise CouldNotTest(f"The good release, {good}, could not be tested. {of_good.reason}")
-    wanted = Wanted.of(of_bad, of_good)
-    if wanted is None:
-        raise BadUsage(f"{setup.engine} {good} is not good: like {bad}, it {in_words(of_good)}. Try an older one.")
+    good_result = runs.run(at(setup, good), f"{setup.engine} {good}")
+    if good_result.verdict is Verdict.ERROR:
+        raise CouldNotTest(f"The good release, {good}, could not be tested. {good_result.reason}")
+    target = Target.of(bad_result, good_result)
+    if target is None:
+        raise BadUsage(f"{setup.engine} {good} is not good: like {bad}, it {describe(good_result)}. Try an older one.")
     versions = [good, *between(setup.engine, good, bad, log), bad]
-    outcomes: dict[str, Outcome] = {good: wanted.outcome(of_good), bad: "bad"}
+    outcomes: dict[str, Outcome] = {good: target.outcome(good_result), bad: "bad"}
 
     def test(version: str) -> Outcome:
-        outcomes[version] = wanted.outcome(trials.run(at(setup, version), f"{setup.engine} {version}"))
+        outcomes[version] = target.outcome(runs.run(at(setup, version), f"{setup.engine} {version}"))
         return outcomes[version]
 
     found = first_bad(versions, test)
@@ -58,12 +59,12 @@ def search(trials: Runs, setup: Setup, good: str, bad: str, log: Path) -> tuple[
 
 
 def first_bad(versions: list[str], test: Callable[[str], Outcome]) -> list[str]:
-    """The releases among which the first bad one is. The first of `versions` is not bad, and the last is.
+    """Return the candidates for the first bad release. The first of `versions` must not be bad, and the last must be.
 
-    One that refuses the model is not bad itself, but says nothing of those before it, so the search steps around it.
+    A release that refuses the model is not bad, but says nothing about earlier ones, so the binary search skips it.
     """
-    low, high, aside = 0, len(versions) - 1, dict[int, Outcome]()
-    while untested := [index for index in range(low + 1, high) if index not in aside]:
+    low, high, set_aside = 0, len(versions) - 1, dict[int, Outcome]()
+    while untested := [index for index in range(low + 1, high) if index not in set_aside]:
         index = untested[len(untested) // 2]
         outcome = test(versions[index])
         if outcome == "good":
@@ -71,21 +72,25 @@ def first_bad(versions: list[str], test: Callable[[str], Outcome]) -> list[str]:
         elif outcome == "bad":
             high = index
         else:
-            aside[index] = outcome
-    return [versions[index] for index in range(low + 1, high + 1) if aside.get(index) != "refused"]
+            set_aside[index] = outcome
+    return [versions[index] for index in range(low + 1, high + 1) if set_aside.get(index) != "refused"]
 
 
 def between(engine: str, good: str, bad: str, log: Path) -> list[str]:
-    """uv lists no releases, so its resolver is asked for the newest below each in turn. That honours its index."""
+    """Return the releases strictly between `good` and `bad`, oldest first.
+
+    uv cannot list releases, so its resolver is asked repeatedly for the next older one. This respects the package index
+    that uv is configured to use.
+    """
     distribution, uv = registry.spec(engine).distribution, Uv(f"the releases of {engine}", log, lambda line: None)
     python = "{}.{}".format(*min(sys.version_info[:2], NEWEST_PYTHON))
     options = ["--python", sys.executable, "--python-version", python, "--no-deps", "--no-header", "--no-annotate"]
     found: list[str] = []
     with tempfile.TemporaryDirectory(prefix="difftest-") as folder:
-        wanted = Path(folder, "wanted.txt")
+        requirements = Path(folder, "wanted.txt")
         while True:
-            wanted.write_text(f"{distribution}>={good},<{found[0] if found else bad}\n", encoding="utf-8")
-            pinned = re.search(r"==(\S+)", uv.run("pip", "compile", *options, "--only-binary=:all:", str(wanted)))
+            requirements.write_text(f"{distribution}>={good},<{found[0] if found else bad}\n", encoding="utf-8")
+            pinned = re.search(r"==(\S+)", uv.run("pip", "compile", *options, "--only-binary=:all:", str(requirements)))
             if pinned is None or Version(pinned[1]) <= Version(good):
                 return found
             found.insert(0, pinned[1])

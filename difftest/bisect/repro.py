@@ -24,7 +24,10 @@ _COPIED = (
 
 
 def candidates(case: Case, shrunk: Shrunk | None) -> Iterator[Case]:
-    """Smallest first. A fault may need a serving path, or the company of other inputs. The last is `case` itself."""
+    """Yield possible reproductions, from the smallest up to `case` itself.
+
+    The smallest may not be enough, since a fault can need a serving path or other inputs in the same batch.
+    """
     choices = [(), *((path,) for path in case.paths)]
     if shrunk is not None:
         given = Input(
@@ -37,7 +40,7 @@ def candidates(case: Case, shrunk: Shrunk | None) -> Iterator[Case]:
 
 
 def content(case: Case, dtype: str | None, setup: Setup) -> dict[str, Any]:
-    """Every path in a loaded case is absolute."""
+    """Return the keys of repro.yaml. They work from any folder, since the paths in a loaded case are absolute."""
     plain = case.model_dump(mode="json", exclude_defaults=True)
     keys = {"model": plain["model"], "dtype": dtype, **{key: plain.get(key) for key in _COPIED}}
     keys |= {"engines": {setup.name: _setup(setup)}, "reference": _setup(case.reference), "inputs": plain.get("inputs")}
@@ -46,7 +49,7 @@ def content(case: Case, dtype: str | None, setup: Setup) -> dict[str, Any]:
 
 
 def text(keys: dict[str, Any], redact: Callable[[Any], Any]) -> str:
-    """A variable that holds a secret is left out, so that the engine inherits it from the shell."""
+    """Return repro.yaml's text. Variables with secrets are left out, so the engine inherits them from the shell."""
     left_out: list[str] = []
 
     def without_secrets(setup: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +62,7 @@ def text(keys: dict[str, Any], redact: Callable[[Any], Any]) -> str:
     public = keys | {"engines": engines, "reference": without_secrets(keys["reference"])}
     notes = [f"# Left out, as it may be a secret. Set it in your shell: {name!a}\n" for name in left_out]
     if redact(public) != public:
-        notes.append("# Secrets are masked below. Put their values back before you run this.\n")
+        notes.append("# Secrets are redacted below. Put their values back before you run this.\n")
     return "".join(notes) + yaml.safe_dump(redact(public), sort_keys=False, default_flow_style=None, width=110)
 
 

@@ -1,4 +1,4 @@
-"""What the user asks to have searched, checked and resolved into a case and its set-ups."""
+"""The arguments of `difftest bisect`, checked and resolved into a case and its setups."""
 
 from __future__ import annotations
 
@@ -30,13 +30,15 @@ class Request:
         elif self.over == "layers" and (self.good or self.bad):
             raise BadUsage("--good and --bad go with --over args or --over versions.")
         elif self.over == "args" and not (self.good and (self.bad or self.engine)):
-            raise BadUsage("--over args needs --good and --bad: the names of two set-ups of the case.")
+            raise BadUsage("--over args needs --good and --bad: the names of two setups of the case.")
         elif self.over == "versions" and not (self.good and self.bad):
             raise BadUsage("--over versions needs --good and --bad: two releases, such as 0.33.0 and 0.35.0.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
+    """What to search. `good` is set for a search over arguments, and `releases` for one over versions."""
+
     case: Case
     setup: Setup
     good: Setup | None = None
@@ -48,18 +50,18 @@ def subject_of(request: Request, overrides: Overrides) -> Subject:
     if request.over == "args":
         assert request.good is not None
         if request.good == (bad := request.bad or _name(listed, request.engine)):
-            raise BadUsage(f'The good and the bad set-up are both "{bad}".')
+            raise BadUsage(f'The good and the bad setup are both "{bad}".')
         case = _one_case(request.target, replace(overrides, engines=[request.good, bad]))
         if len(case.candidates) != 2:
-            raise BadUsage("--good and --bad each name one set-up.")
+            raise BadUsage("--good and --bad each name one setup.")
         good, setup = case.candidates
         if request.engine not in (None, setup.name, setup.engine):
-            raise BadUsage(f'--engine is "{request.engine}", and "{setup.name}" is a set-up of {setup.engine}.')
+            raise BadUsage(f'--engine is "{request.engine}", and "{setup.name}" is a setup of {setup.engine}.')
         arguments.differences(good, setup)
         return Subject(case=case, setup=setup, good=good)
     case = _one_case(request.target, replace(overrides, engines=[_name(listed, request.engine)]))
     if len(case.candidates) != 1:
-        raise BadUsage("--engine names one engine or set-up.")
+        raise BadUsage("--engine names one engine or setup.")
     (setup,) = case.candidates
     bounds = releases.bounds(request.good or "", request.bad or "") if request.over == "versions" else None
     return Subject(case=case, setup=setup, releases=bounds)
@@ -68,12 +70,12 @@ def subject_of(request: Request, overrides: Overrides) -> Subject:
 def _one_case(target: str, overrides: Overrides) -> Case:
     cases = load_targets([target], overrides)
     if len(cases) > 1:
-        raise BadUsage(f"{target} holds {len(cases)} cases, and bisect takes one. Name its file.")
+        raise BadUsage(f"{target} has {len(cases)} cases, and bisect takes one. Name its file.")
     return cases[0]
 
 
 def _name(listed: tuple[Setup, ...], asked: str | None) -> str:
-    """An engine's name stands for the case's set-up of that engine, if it has just one."""
+    """Return the name of the setup to search. An engine's name selects the case's only setup of that engine."""
     if any(setup.name == asked for setup in listed):
         return asked or ""
     fitting = [setup.name for setup in listed if asked is None or setup.engine == asked.lower()]

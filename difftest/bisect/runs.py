@@ -1,4 +1,4 @@
-"""Whole runs of one set-up after another against one reference, sorted by whether they show the same finding."""
+"""Full runs of several setups against one reference, classified by whether they show the same finding."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from difftest.bisect import judging
 from difftest.bisect.answer import Outcome
-from difftest.bisect.journal import Journal, circumstances
+from difftest.bisect.journal import Journal, base_key
 from difftest.case import Setup
 from difftest.errors import CouldNotTest
 from difftest.findings import CRASH_CODES, EngineResult, Finding, Verdict
@@ -21,20 +21,20 @@ Signature = tuple[str, str, str | None, str]
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The finding that is searched for. Its consequences at the same place count, since a release may hide a cause."""
+class Target:
+    """The finding to search for. Later value findings at its location count too: a release may not expose the cause."""
 
     signatures: frozenset[Signature]
 
     @classmethod
-    def of(cls, bad: EngineResult, good: EngineResult | None = None) -> Wanted | None:
-        """The first finding of `bad` that `good` does not have."""
+    def of(cls, bad: EngineResult, good: EngineResult | None = None) -> Target | None:
+        """Return the first finding of `bad` that `good` does not have, or None."""
         shared = {signature(finding) for finding in _errors(good)} if good else set()
-        own = [finding for finding in _errors(bad) if signature(finding) not in shared]
-        if not own:
+        new = [finding for finding in _errors(bad) if signature(finding) not in shared]
+        if not new:
             return None
-        alike = [f for f in own[1:] if f.location and f.location == own[0].location and judging.by_value(f)]
-        return cls(frozenset(map(signature, [own[0], *alike])))
+        alike = [f for f in new[1:] if f.location and f.location == new[0].location and judging.is_value_finding(f)]
+        return cls(frozenset(map(signature, [new[0], *alike])))
 
     def outcome(self, result: EngineResult) -> Outcome:
         if any(signature(finding) in self.signatures for finding in _errors(result)):
@@ -45,11 +45,11 @@ class Wanted:
 
 
 def signature(finding: Finding) -> Signature:
-    """Crashes share a code, and often have no location, so the kind of exception tells them apart."""
+    """Identify a finding across runs. Crashes share a code and often lack a location, so the exception type counts."""
     return str(finding.stage), finding.code, finding.location or finding.key, finding.exception_type or ""
 
 
-def in_words(result: EngineResult) -> str:
+def describe(result: EngineResult) -> str:
     first = result.first_divergence
     if result.verdict is Verdict.CRASHED:
         crash = next((f for f in result.findings if f.code in CRASH_CODES), first)
@@ -67,22 +67,22 @@ class Runs:
 
     def run(self, setup: Setup, asked: str) -> EngineResult:
         reference = self._reference
-        key = circumstances(reference.case, reference.dtype, setup, reference.checkpoint)
-        recalled = self._journal.recall(key, EngineResult)
-        result = recalled or self._run(setup)
-        if recalled is None and result.verdict is not Verdict.ERROR:  # what was in the way may be gone next time
-            self._journal.keep(key, result)
-        self._journal.tell(asked, in_words(result), resumed=recalled is not None)
+        key = base_key(reference.case, reference.dtype, setup, reference.checkpoint)
+        saved = self._journal.load(key, EngineResult)
+        result = saved or self._run(setup)
+        if saved is None and result.verdict is not Verdict.ERROR:  # an error may be temporary
+            self._journal.save(key, result)
+        self._journal.announce(asked, describe(result), resumed=saved is not None)
         return result
 
     def _run(self, setup: Setup) -> EngineResult:
         try:
             with tempfile.TemporaryDirectory(dir=self._reference.scratch) as folder:
-                trial = EngineRun(self._resources, self._reference, setup, Path(folder))
-                result = judging.judged(trial.run(RunOptions()), setup.name, setup.engine)
+                engine_run = EngineRun(self._resources, self._reference, setup, Path(folder))
+                result = judging.judge(engine_run.run(RunOptions()), setup.name, setup.engine)
         except (CouldNotTest, OSError) as error:
             return EngineResult(name=setup.name, engine=setup.engine, verdict=Verdict.ERROR, reason=str(error))
-        result.log = str(trial.log)
+        result.log = str(engine_run.log)
         return result
 
 

@@ -1,4 +1,4 @@
-"""One search, from a case to its answer."""
+"""Run one search on a case in one dtype."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 from difftest.bisect import annotate, arguments, judging, releases, repro, runs
 from difftest.bisect.answer import Answer, Details
 from difftest.bisect.engine import Engine
-from difftest.bisect.journal import Journal, circumstances
+from difftest.bisect.journal import Journal, base_key
 from difftest.bisect.layers import LayerSearch
 from difftest.bisect.probes import Prober
 from difftest.bisect.shrink import shrink
@@ -42,7 +42,7 @@ class Search:
         return self._narrow(first, Details(over="versions", releases=found))
 
     def _reference(self, setup: Setup) -> ReferenceClient | None:
-        """None where `difftest run` would not start this engine either, and can say why."""
+        """Return the prepared reference, or None if the engine cannot be started. `difftest run` then reports why."""
         gpus, case = devices.gpu_count(setup.env), self._case
         if gpus < max(case.requires.gpus, self._runner.options.require_gpu) or 0 < gpus < case.parallel.ranks:
             return None
@@ -54,21 +54,22 @@ class Search:
             return None
 
     def _narrow(self, setup: Setup, details: Details) -> Answer:
+        """Search over layers, shrink the input, and build the reproduction."""
         reference, case = self._reference(setup), self._case
         if reference is None or reference.plan.reference is None:
             return self._as_run(setup, details)
         with closing(Engine(self._runner.resources, reference, setup)) as engine:
-            known = circumstances(case, reference.dtype, setup, reference.checkpoint)
+            known = base_key(case, reference.dtype, setup, reference.checkpoint)
             prober = Prober(reference, engine, self._journal, known)
             search = LayerSearch(prober, self._journal)
-            # A tolerance is on every position's logits, and another loader is held against the default one.
-            search.run(whole=case.tolerance is not None or engine.other_loader)
+            # A tolerance needs every position's logits, and another loader needs comparing with the default one.
+            search.run(full=case.tolerance is not None or engine.other_loader)
             details.starts, details.trace_bytes = engine.starts, engine.trace_bytes
             result = _result(search, reference, setup, str(engine.log))
             first = result.first_divergence
             # Token ids would bypass the processor that is at fault.
             if search.blames and first is not None and first.stage is not Stage.PROCESSOR:
-                details.shrunk = shrink(prober, search.blames[0], search.doubtful())
+                details.shrunk = shrink(prober, search.blames[0], search.diverging())
         if self._runner.options.require_gpu and result.device == "cpu" and result.verdict is Verdict.MATCH:
             result.verdict, result.reason = Verdict.ERROR, "--require-gpu is set, and the engine ran on the CPU."
         details.faults = [blame.fault for blame in search.blames]
@@ -78,29 +79,30 @@ class Search:
         return answer
 
     def _smallest(self, setup: Setup, result: EngineResult, details: Details) -> Case:
-        """Each candidate goes through `difftest run` itself, in an engine that is started for it alone."""
+        """Return the smallest case that reproduces the first fault under `difftest run`, each in a new engine."""
         if not details.faults or (result.first_divergence and result.first_divergence.stage is Stage.PROCESSOR):
             return self._case
         for case in repro.candidates(self._case, details.shrunk):
             (again,) = self._run(case, setup).engines
-            details.reproduced = details.faults[0].within in {f.location for f in again.findings if judging.by_value(f)}
+            details.reproduced = details.faults[0].within in {
+                f.location for f in again.findings if judging.is_value_finding(f)
+            }
             inputs = "the shrunk input" if case.inputs != self._case.inputs else "the case's inputs"
-            self._journal.tell(f"difftest run on {inputs}, paths: [{', '.join(case.paths)}]", runs.in_words(again))
+            self._journal.announce(f"difftest run on {inputs}, paths: [{', '.join(case.paths)}]", runs.describe(again))
             if details.reproduced:
                 break
         if case.inputs == self._case.inputs:
             details.shrunk = None
-            details.notes.append("No shorter input of text showed the fault, so repro.yaml has the case's inputs.")
+            details.notes.append("No shorter text input showed the fault, so repro.yaml has the case's inputs.")
         return case
 
     def _as_run(self, setup: Setup, details: Details) -> Answer:
+        """Return the plain result of `difftest run`, for when nothing can be narrowed down."""
         result = self._run(self._case, setup)
-        self._journal.tell("difftest run", runs.in_words(result.engines[0]))
+        self._journal.announce("difftest run", runs.describe(result.engines[0]))
         if result.engines[0].first_divergence is None:
             return Answer(result=result, details=details)
-        details.notes.append(
-            "Without a replay in transformers, nothing can be narrowed further than difftest run does."
-        )
+        details.notes.append("Without a replay in transformers, bisect cannot narrow down what difftest run finds.")
         return Answer(result=result, details=details, repro=repro.content(self._case, result.dtype, setup))
 
     def _run(self, case: Case, setup: Setup) -> CaseResult:
@@ -109,14 +111,14 @@ class Search:
 
 def _result(search: LayerSearch, reference: ReferenceClient, setup: Setup, log: str) -> EngineResult:
     evidence = search.evidence
-    if not search.whole:  # figures from a row or two of logits would pass for those of all
+    if not search.full:  # figures from a few rows of logits could be mistaken for figures over all rows
         evidence = replace(evidence, replay=replace(evidence.replay, agreements=[]))
-    result = replace(judging.judged(evidence, setup.name, setup.engine), log=log)
+    result = replace(judging.judge(evidence, setup.name, setup.engine), log=log)
     result.coverage = {Stage.CHECKPOINT: reference.checked} | result.coverage
     result.gaps = [*reference.gaps, *result.gaps]
-    annotate.with_faults(result, reference.plan, search.blames)
-    if not search.whole:
-        annotate.with_skipped_blocks(result, reference.plan, search.examined)
+    annotate.add_faults(result, reference.plan, search.blames)
+    if not search.full:
+        annotate.merge_skipped_gaps(result, reference.plan, search.examined)
     return result
 
 

@@ -1,4 +1,4 @@
-"""Cut an input down to the shortest stretch of its tokens that shows the same fault."""
+"""Shrink an input to the shortest span of its tokens that shows the same fault."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from difftest.bisect.localise import Blame
 from difftest.bisect.probes import Prober, ProbeResult, Question
 from difftest.trace.plan import PlannedInput
 
-_FOR_ONE_START = 12
-"""Where each round of probes costs a start of the engine."""
+_GPU_ROUND = 12
+"""The number of cuts to try in each round on a GPU, where every round costs an engine start."""
 
 
 @dataclass(frozen=True)
 class Cut:
-    """Of an input's tokens, those from `start` up to `end`. From `decode` on they go through decode."""
+    """The span `start:end` of an input's tokens. Tokens before `decode` are prefilled, and the rest are decoded."""
 
     start: int
     decode: int
@@ -32,37 +32,39 @@ class Cut:
 Shows = Callable[[Sequence[Cut]], list[bool]]
 
 
-def shrink(prober: Prober, blame: Blame, doubtful: Sequence[str]) -> Shrunk | None:
-    """None if no input of text shows the fault when it runs alone."""
-    fault, inputs = blame.fault, {planned.name: planned for planned in prober.plan.inputs}
+def shrink(prober: Prober, blame: Blame, diverging: Sequence[str]) -> Shrunk | None:
+    """Return the shortest input for the fault, or None if no text input shows it when run alone."""
+    inputs = {planned.name: planned for planned in prober.plan.inputs}
     names = [name for name in blame.starts if not inputs[name].media]
     if not names:
         return None
     source = inputs[min(names, key=lambda name: (blame.starts[name], inputs[name].derived))]
-    block = judging.block_of(prober.plan, fault.within)
+    block = judging.block_of(prober.plan, blame.fault.within)
     blocks, ids = [block] if block else [], source.all_ids
 
-    def same(look: ProbeResult) -> bool:
-        return any((b.fault.location, b.fault.part) == (fault.location, fault.part) for b in look.blames(blocks))
+    def same(probed: ProbeResult) -> bool:
+        return any(found.place == blame.place for found in probed.blames(blocks))
 
     def question(cut: Cut) -> Question:
         planned = PlannedInput(name="shrunk", ids=ids[cut.start : cut.decode], decode_ids=ids[cut.decode : cut.end])
         decoded = f", the last {cut.end - cut.decode} in decode" if cut.decode < cut.end else ""
         asked = f'Tokens {cut.start}-{cut.end - 1} of "{source.name}" alone{decoded}'
-        return Question(asked=asked, blocks=blocks, doubtful=doubtful, inputs=[planned])
+        return Question(asked=asked, blocks=blocks, diverging=diverging, inputs=[planned])
 
     def shows(cuts: Sequence[Cut]) -> list[bool]:
-        looks = prober.look([*map(question, cuts)], lambda look: "the same fault" if same(look) else "not that fault")
-        return [*map(same, looks)]
+        results = prober.ask(
+            [*map(question, cuts)], lambda probed: "the same fault" if same(probed) else "the fault does not show"
+        )
+        return [*map(same, results)]
 
-    width = _FOR_ONE_START if prober.engine.holds_gpu else 1
+    width = _GPU_ROUND if prober.engine.uses_gpu else 1
     cut = shortest(Cut(0, len(source.ids), len(ids)), blame.starts[source.name], shows, width)
     return None if cut is None else cut.apply(source)
 
 
-def shortest(whole: Cut, first_bad: int, shows: Shows, width: int = 1) -> Cut | None:
-    """First from the end, then from the front. What it returns was seen to show the fault."""
-    ends = [Cut(0, min(whole.decode, end), end) for end in range(first_bad + 1, whole.end + 1)]
+def shortest(full: Cut, first_bad: int, shows: Shows, width: int = 1) -> Cut | None:
+    """Cut from the end, then from the front, trying `width` cuts per round. The result was seen to show the fault."""
+    ends = [Cut(0, min(full.decode, end), end) for end in range(first_bad + 1, full.end + 1)]
     cut = _first_showing(ends, shows, width, last_shows=False)
     if cut is None:
         return None
@@ -73,7 +75,10 @@ def shortest(whole: Cut, first_bad: int, shows: Shows, width: int = 1) -> Cut | 
 
 
 def _first_showing(cuts: list[Cut], shows: Shows, width: int, *, last_shows: bool) -> Cut | None:
-    """`cuts` grow in length. Most faults show in the shortest, or else need all of the longest, so those go first."""
+    """Return the first of `cuts`, which grow in length, that shows the fault. `last_shows` means the last is known to.
+
+    Most faults either show in the shortest cut or need the longest, so those are tried before bisecting.
+    """
     below, found = -1, len(cuts) - last_shows
     likely = [0, found - 1]
     while between := range(below + 1, found):

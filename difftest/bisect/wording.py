@@ -1,4 +1,4 @@
-"""A search's answer as plain lines, and as ``issue.md``: a text to file with the engine's makers."""
+"""Render a search's answer as plain lines, and as ``issue.md``, a bug report to file upstream."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ def conclusions(details: Details) -> Iterator[str]:
         yield from (f"   {line}" for line in (*fault.evidence, fault.proof))
     if inferred := [fault for fault in details.faults if fault.inferred]:
         places = ", ".join(dict.fromkeys(fault.within or "" for fault in inferred))
-        yield f"Their blocks diverge too, and were mended in the same place, with no look inside: {places}."
+        yield f"The same fault is inferred in other diverging blocks, which were not traced: {places}."
     if shrunk := details.shrunk:
         tokens = len(shrunk.token_ids) + len(shrunk.completion_ids)
         decoded = f", the last {len(shrunk.completion_ids)} in decode" if shrunk.completion_ids else ""
         yield f'Input "{shrunk.input}" shrinks from {shrunk.tokens_before} tokens to {tokens}{decoded}.'
     if details.reproduced is False:
-        yield "When the case was run again, the fault did not show. It may come and go."
+        yield "When the case was run again, the fault did not show. It may be intermittent."
     yield from details.notes
 
 
@@ -40,11 +40,11 @@ def _releases(found: Releases) -> Iterator[str]:
     else:
         yield f"The first bad release is one of {', '.join(found.first_bad)}. All but the last could not be tested."
     if refused := [version for version, outcome in found.outcomes.items() if outcome == "refused"]:
-        yield f"Refused the model or crashed, which is another outcome: {', '.join(refused)}."
+        yield f"These releases refused the model or crashed, and count as neither good nor bad: {', '.join(refused)}."
 
 
 def issue(answer: Answer, repro: str | None) -> str:
-    """All text from a case or an engine stands in code, where Markdown and HTML mean nothing."""
+    """Return issue.md. All text from a case or an engine goes in code spans or blocks, so it cannot inject markup."""
     result, (engine,) = answer.result, answer.result.engines
     first = engine.first_divergence
     assert first is not None

@@ -1,4 +1,4 @@
-"""From an engine's `measures` to the shapes and cells of the page's figures."""
+"""Turn an engine's `measures` into the SVG shapes and table cells of report.html."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from difftest.findings import EngineResult, Stage
 from difftest.trace.ranges import ranges
 
 WIDTH, LEFT, RIGHT = 520, 62, 508
-"""Of both charts, in SVG units."""
+"""The width of both charts and the edges of their plot area, in SVG units."""
 _TOP, _BOTTOM = 10, 200
 _FLOOR_DECADE, _LAST_DECADE = -3, 6
 _MAX_TICKS = 8
@@ -22,14 +22,14 @@ def figures(engine: EngineResult) -> dict[str, Any]:
     return {
         "depth": _depth(profile["depth"]) if profile.get("depth") else None,
         "heat": _heat(profile["heat"]) if profile.get("heat") else None,
-        "tokens": [_tokens(stretch) for stretch in profile.get("tokens", ())],
+        "tokens": [_tokens(span) for span in profile.get("tokens", ())],
         "settings": _table(engine.measures.get(Stage.SETTINGS, {}).get("table", [])),
         "caches": _table(engine.measures.get(Stage.CACHE, {}).get("shapes", [])),
     }
 
 
 def _depth(marks: list[dict[str, Any]]) -> dict[str, Any]:
-    """On a logarithmic axis. A figure that is not finite is drawn at the top."""
+    """Lay out the chart of error by depth, on a logarithmic axis. Non-finite values are drawn at the top."""
     shares = [float(mark["share"]) for mark in marks]
     decades = [math.log10(share) for share in shares if 0 < share < math.inf]
     low = max(_FLOOR_DECADE, math.floor(min([*decades, -1])))
@@ -44,7 +44,7 @@ def _depth(marks: list[dict[str, Any]]) -> dict[str, Any]:
         {"x": round(LEFT + (index + 0.5) * step, 1), "y": height(share), "over": not share <= 1, "tip": _tip(mark)}
         for index, (mark, share) in enumerate(zip(marks, shares, strict=True))
     ]
-    # The reference's own rounding can overflow too, and then says nothing.
+    # The rounding baseline can overflow too, and is then meaningless.
     noises = [noise if math.isfinite(noise := float(mark["noise"])) else 0.0 for mark in marks]
     band = "".join(f"V{height(noise)}H{LEFT + (index + 1) * step:.1f}" for index, noise in enumerate(noises))
     middles: dict[int, float] = {}
@@ -70,7 +70,7 @@ def _tip(mark: dict[str, Any]) -> str:
 
 
 def _heat(heat: dict[str, Any]) -> dict[str, Any]:
-    """One path for each level, since a page may hold hundreds of these maps."""
+    """Lay out the heat map as one SVG path per level, which keeps a page with hundreds of maps small."""
     rows, columns = heat["rows"], len(heat["rows"][0]["cells"])
     width, height = (RIGHT - LEFT) / columns, (_BOTTOM - _TOP) / len(rows)
     paths: dict[int, str] = {}
@@ -96,16 +96,16 @@ def _heat(heat: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _tokens(stretch: dict[str, Any]) -> dict[str, Any]:
+def _tokens(span: dict[str, Any]) -> dict[str, Any]:
     def cell(token: int | None) -> dict[str, Any] | None:
-        return None if token is None else {"id": token, "text": stretch["text"].get(str(token), "")}
+        return None if token is None else {"id": token, "text": span["text"].get(str(token), "")}
 
-    pairs = itertools.zip_longest(stretch["reference"], stretch["engine"])
+    pairs = itertools.zip_longest(span["reference"], span["engine"])
     columns = [
         {"position": position, "reference": cell(ours), "engine": cell(theirs), "differs": ours != theirs}
-        for position, (ours, theirs) in enumerate(pairs, stretch["start"])
+        for position, (ours, theirs) in enumerate(pairs, span["start"])
     ]
-    return {name: stretch[name] for name in ("input", "differs_at", "lengths")} | {"columns": columns}
+    return {name: span[name] for name in ("input", "differs_at", "lengths")} | {"columns": columns}
 
 
 def _table(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -118,4 +118,5 @@ def _table(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _spread(items: Sequence[Any]) -> Sequence[Any]:
+    """Return evenly spaced items, few enough to label an axis."""
     return items[:: max(1, math.ceil(len(items) / _MAX_TICKS))]

@@ -20,7 +20,7 @@ def timestamp() -> str:
 
 @contextmanager
 def locked_folder(out: Path | None, base: Path) -> Iterator[Path]:
-    """As `make_folder`, and no other run may write to it until this one leaves it or dies."""
+    """Create the folder as `make_folder` does, and lock it against other runs until the context or process ends."""
     folder = make_folder(out, base)
     with ExitStack() as held:
         try:
@@ -39,7 +39,7 @@ def locked_folder(out: Path | None, base: Path) -> Iterator[Path]:
 
 
 def make_folder(out: Path | None, base: Path) -> Path:
-    """``out`` itself, or else a new folder under ``base`` that no other run shares."""
+    """Create and return `out`, relative to `base`. With no `out`, create a new timestamped folder for this run."""
     folder = base / (out or DEFAULT_PARENT)
     try:
         folder.mkdir(parents=True, exist_ok=True)

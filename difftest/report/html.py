@@ -1,4 +1,4 @@
-"""``report.html``: one file with no script, and nothing to fetch."""
+"""``report.html``: a single file with no scripts and no external resources."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -14,20 +14,21 @@ from difftest.report.results import GateOutcome
 from difftest.report.screen import escaped
 from difftest.report.stage_table import VERDICT_LOOKS, mark
 
-_GRAVITY = (Verdict.CRASHED, Verdict.DIVERGED, Verdict.ERROR, Verdict.EXPECTED, Verdict.SKIPPED, Verdict.MATCH)
+_WORST_FIRST = (Verdict.CRASHED, Verdict.DIVERGED, Verdict.ERROR, Verdict.EXPECTED, Verdict.SKIPPED, Verdict.MATCH)
 
 
 def page(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> str:
-    def gravity(result: CaseResult) -> int:
-        return min((_GRAVITY.index(engine.verdict) for engine in result.engines), default=0)
-
     names = list(dict.fromkeys(engine.name for result in results for engine in result.engines))
     return _template().render(
-        results=sorted(results, key=gravity),
+        results=sorted(results, key=lambda result: min(map(_rank, result.engines), default=0)),
         names=names,
         gate=gate,
-        by_gravity=lambda engines: sorted(engines, key=lambda engine: _GRAVITY.index(engine.verdict)),
+        worst_first=lambda engines: sorted(engines, key=_rank),
     )
+
+
+def _rank(engine: EngineResult) -> int:
+    return _WORST_FIRST.index(engine.verdict)
 
 
 @cache
@@ -45,7 +46,7 @@ def _template() -> jinja2.Template:
 
 
 def _figures_of(engine: EngineResult) -> dict[str, Any]:
-    """`measures` is free-form, and a merged report may come from another release. The verdict is shown regardless."""
+    """Return the figures, or mark them unreadable: `measures` is free-form, and may come from another release."""
     try:
         return figures.figures(engine)
     except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError):

@@ -1,9 +1,9 @@
-"""``report.json``, and results to and from JSON."""
+"""Write and read ``report.json``, and convert results to and from JSON."""
 
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,20 @@ from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult, Finding, Gap
 from difftest.report.folder import write_text
 from difftest.report.results import GateOutcome, ReportedCase, merge_reports
-from difftest.report.shards import FinishedShard, Shard, check_whole, finished
+from difftest.report.shards import FinishedShard, Shard, check_complete, finished
 from difftest.trace import format1
 
 FORMAT = 1
 FILE_NAME = "report.json"
 _IMPLIED = {Finding: format1.finding, Gap: format1.gap, EngineResult: format1.engine_result}
+_adapter: Callable[[type], TypeAdapter[CaseResult]] = cache(TypeAdapter)
 
 
 def to_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, and null would read as "does not apply", so those become text."""
+    """Convert a result to plain JSON values, omitting each optional key whose value `format1` would infer.
+
+    NaN and infinity become strings, because JSON lacks them and null means "does not apply".
+    """
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(float(value))
     if value is None or isinstance(value, int):
@@ -45,24 +49,20 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(data: dict[str, Any]) -> CaseResult:
-    adapter = _adapter(isinstance(data, dict) and "arguments" in data)
-    adapter.validate_python(data)  # first, so that a malformed report is refused with the place of the fault
+    adapter = _adapter(ReportedCase if isinstance(data, dict) and "arguments" in data else CaseResult)
+    adapter.validate_python(data)  # validated first, so that the error names the malformed key
     return adapter.validate_python(data | {"engines": [*map(_filled_in, data.get("engines", ()))]})
 
 
 def _filled_in(engine: dict[str, Any]) -> dict[str, Any]:
+    """Return an engine's record with the omitted optional keys restored."""
     findings = [format1.finding(finding) | finding for finding in engine.get("findings", ())]
     gaps = [format1.gap(gap) | gap for gap in engine.get("gaps", ())]
     return format1.engine_result(engine) | engine | {"findings": findings, "gaps": gaps}
 
 
-@cache
-def _adapter(has_arguments: bool) -> TypeAdapter[CaseResult]:
-    return TypeAdapter(ReportedCase if has_arguments else CaseResult)
-
-
 class RunningReport:
-    """Written again after every case. Encoding all the cases each time would take minutes for a few hundred."""
+    """A report.json that is rewritten after every case. It caches each case's text: encoding hundreds takes minutes."""
 
     def __init__(self) -> None:
         self._encoded: dict[int, tuple[CaseResult, str]] = {}
@@ -70,7 +70,7 @@ class RunningReport:
     def write(
         self, folder: Path, results: Iterable[CaseResult], gate: GateOutcome | None = None, shard: Shard | None = None
     ) -> Path:
-        """A result that has changed since the last call is a new object."""
+        """Write the file. A result that has changed since the last call must be a new object, not a mutated one."""
         cases = ",".join(self._case(index, result) for index, result in enumerate(results))
         head = _text({"format": FORMAT, "difftest": __version__, "gate": gate, "shard": shard}).removesuffix("\n}")
         return write_text(folder / FILE_NAME, f'{head},\n  "cases": [{cases}\n  ]\n}}\n')
@@ -88,17 +88,17 @@ def _text(value: Any) -> str:
 def read_reports(paths: Sequence[Path]) -> list[CaseResult]:
     """Read the reports of a CI matrix as one run. Refuse a set of shards that is not complete."""
     parts = {path: read_part(path) for path in paths}
-    check_whole([(path, shard) for path in paths if (shard := parts[path][1])])
+    check_complete([(path, shard) for path in paths if (shard := parts[path][1])])
     return merge_reports([(path, results) for path, (results, _) in parts.items()])
 
 
 def read_report(path: Path) -> list[CaseResult]:
-    """Of a run that finished. `path` is the file or its folder."""
+    """Read the report of a finished run. `path` is the file or its folder."""
     return read_part(path)[0]
 
 
 def read_part(path: Path) -> tuple[list[CaseResult], FinishedShard | None]:
-    """As `read_report`, with the shard that it is, if it is one."""
+    """Read a report as `read_report` does, and also return its shard, if it has one."""
     path = path / FILE_NAME if path.is_dir() else path
     try:
         content = json.loads(path.read_bytes())
@@ -119,6 +119,6 @@ def read_part(path: Path) -> tuple[list[CaseResult], FinishedShard | None]:
         if not case.engines or any(engine.unfinished for engine in case.engines):
             raise BadUsage(f"{path}: its run ended before {case.id} was tested. Run it again.")
     if shard and not (1 <= shard.index <= shard.count and len(results) == shard.size):
-        raise BadUsage(f"{path}: its {len(results)} runs are not the whole of shard {shard}. Run it again.")
+        raise BadUsage(f"{path}: its {len(results)} runs are not all of shard {shard}. Run it again.")
     arguments = next((case.arguments for case in results if isinstance(case, ReportedCase)), [])
     return results, finished(shard, arguments) if shard else None

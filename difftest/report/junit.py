@@ -20,23 +20,23 @@ _OUTCOMES = {
 def document(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> str:
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name="difftest")
-    objections: dict[tuple[str, str], tuple[str, list[str]]] = {}
+    rejections: dict[tuple[str, str], tuple[str, list[str]]] = {}
     for change in gate.changes if gate else ():
         if change.level in ("failure", "error"):
-            objections.setdefault((change.case, change.engine), (change.level, []))[1].append(change.message)
+            rejections.setdefault((change.case, change.engine), (change.level, []))[1].append(change.message)
     for result in results:
         for engine in result.engines:
             outcome = _OUTCOMES.get(engine.verdict)
             lines = [wording.headline(engine), *wording.answer(engine), *wording.other_findings(engine)]
-            if objection := objections.pop((result.id, engine.name), None):
-                outcome, lines = objection[0], objection[1] + lines
+            if rejection := rejections.pop((result.id, engine.name), None):
+                outcome, lines = rejection[0], rejection[1] + lines
             elif gate and outcome == "failure":
                 outcome, lines = "skipped", [f"Known to the baseline: {lines[0]}", *lines[1:]]
             test = _add(suite, result.id, engine.name, outcome, lines)
             test.set("time", str(engine.seconds or 0))
             for line in wording.reuse(engine):
                 SubElement(test, "system-out").text = escaped(line)
-    for (case, name), (level, lines) in objections.items():
+    for (case, name), (level, lines) in rejections.items():
         _add(suite, case, name, level, lines)
     suite.set("tests", str(len(suite)))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):

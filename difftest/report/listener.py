@@ -1,25 +1,25 @@
-"""How a run talks to its caller."""
+"""The callbacks through which a run reports to its caller."""
 
 from difftest.findings import CaseResult
 
 
 class Listener:
-    """This base class shows nothing, allows no install and raises each error. The command line overrides it."""
+    """A listener that shows nothing, refuses installs and raises every error. The command line subclasses it."""
 
     def consent(self, question: str) -> bool:
         return False
 
     def progress(self, line: str) -> None:
-        """Take what the run is doing now. The next line replaces it."""
+        """Show what the run is doing now. The next line replaces this one."""
 
     def log(self, line: str) -> None:
-        """Take a line of progress that should stay visible."""
+        """Show a line of progress that should stay visible."""
 
     def say(self, line: str) -> None:
-        """Take a line of the answer."""
+        """Show a line of the final answer."""
 
     def result(self, result: CaseResult) -> None:
-        """Take the result of one case in one dtype."""
+        """Show the result of one case in one dtype."""
 
     def error(self, error: Exception) -> None:
         raise error

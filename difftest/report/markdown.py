@@ -1,4 +1,4 @@
-"""``summary.md``. All text from a case or an engine stands in code, where Markdown and HTML mean nothing."""
+"""``summary.md``. All text from a case or an engine goes in code spans or blocks, so it cannot inject markup."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -49,8 +49,8 @@ def _details(result: CaseResult, engine: EngineResult) -> str:
     lines = [*wording.answer(engine), *wording.other_findings(engine)][:_MAX_LINES]
     if command := wording.run_command(result):
         lines.append(f"Reproduce: {command}")
-    block = code_block("\n".join(escaped(line)[:_MAX_LINE] for line in lines))
-    return f"\n### {code_span(f'{result.id}: {wording.headline(engine)}')}\n\n{block}"
+    body = "\n".join(escaped(line)[:_MAX_LINE] for line in lines)
+    return f"\n### {code_span(f'{result.id}: {wording.headline(engine)}')}\n\n{code_block(body)}"
 
 
 def code_block(body: str, language: str = "text") -> str:
@@ -65,9 +65,14 @@ def code_span(text: str, limit: int | None = _MAX_LINE) -> str:
 
 
 def _cell(text: str) -> str:
-    """A bar ends a cell even inside code, and renderers disagree on a backslash before an escaped one."""
+    """Return a code span for a table cell.
+
+    ``|`` is written as a hex escape: it ends a cell even inside code, and renderers disagree on a backslash before an
+    escaped one.
+    """
     return code_span(text.replace("|", r"\x7c"))
 
 
 def _fence(text: str, least: int) -> str:
+    """Return at least `least` backticks, and more than any run of them in `text`."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -1,4 +1,4 @@
-"""What a run is doing now: one live line on a terminal, plain lines elsewhere."""
+"""Show a run's progress: as one live line on a terminal, and as plain lines elsewhere."""
 
 from typing import TextIO
 

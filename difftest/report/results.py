@@ -1,4 +1,4 @@
-"""Results as a report holds them, whether a case ran whole, one engine at a time, or not at all."""
+"""Build and merge the results in a report, whether a case ran at once, one engine at a time, or not at all."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ _UNFINISHED = "The run ended before this was tested."
 @dataclass(kw_only=True)
 class ReportedCase(CaseResult):
     arguments: list[str] = field(default_factory=list)
-    """What `difftest run` takes to repeat it."""
+    """The arguments of `difftest run` that repeat this case."""
 
 
 Level = Literal["failure", "error", "warning", "note"]
@@ -37,14 +37,14 @@ class GateOutcome:
     baseline: str
     exit_code: ExitCode
     action: Literal["weighed", "recorded", "refused"]
-    """The last two are what came of --update."""
+    """``weighed`` means compared with the baseline. The other two are the outcomes of --update."""
     changes: Sequence[Change]
 
 
 def untested(
     case: Case, dtype: str | None, reason: str = "", only: str | None = None, verdict: Verdict = Verdict.ERROR
 ) -> CaseResult:
-    """Return a placeholder. With no `reason` it is unfinished, so a run that is killed never reads as a pass."""
+    """Return a placeholder result. With no `reason` it is unfinished, so a killed run never looks like a pass."""
     why: dict[str, Any] = {"verdict": verdict, "reason": reason or _UNFINISHED, "unfinished": not reason}
     engines = [EngineResult(name=s.name, engine=s.engine, **why) for s in case.candidates if only in (None, s.name)]
     return CaseResult(id=case.run_id(dtype), name=case.name, model=case.model_name, dtype=dtype, engines=engines)
@@ -57,7 +57,7 @@ def reported(
 
 
 def named(result: CaseResult, case: Case) -> CaseResult:
-    """A report names a case by its file's stem. Only the id needs what tells two such files apart."""
+    """Name the result after its case file's stem. Only the id has to distinguish two files with the same stem."""
     return replace(result, name=case.source.stem) if case.source else result
 
 
@@ -66,14 +66,14 @@ def with_arguments(result: CaseResult, arguments: Iterable[str]) -> ReportedCase
 
 
 def merge(parts: Sequence[CaseResult]) -> CaseResult:
-    """One case in one dtype, from runs of its engines one at a time."""
+    """Merge the results of one case and dtype whose engines ran separately."""
     fullest = max(parts, key=lambda part: (part.reference is not None, part.dtype is not None))
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
     return replace(fullest, notes=notes, engines=[engine for part in parts for engine in part.engines])
 
 
 def merge_reports(reports: Sequence[tuple[Path, Sequence[CaseResult]]]) -> list[CaseResult]:
-    """The jobs of a CI matrix as one run. What one job skipped, another may have run."""
+    """Merge the reports of a CI matrix into one run. A real result replaces another job's skipped one."""
     parts = [(path, replace(case, engines=[e])) for path, cases in reports for case in cases for e in case.engines]
     chosen: dict[str, dict[str, tuple[Path, CaseResult]]] = {}
     for path, part in (item for item in parts if not _skipped(item[1])):
@@ -84,7 +84,7 @@ def merge_reports(reports: Sequence[tuple[Path, Sequence[CaseResult]]]) -> list[
             if part.revision and other.revision and part.revision != other.revision:
                 raise BadUsage(f'{other_path} and {path} ran {part.id} at two revisions. Set "revision" in the case.')
         chosen[part.id][engine.name] = path, part
-    # A case that was skipped never learnt its checkpoint's dtype, so its id lacks one.
+    # A skipped case never read its checkpoint's dtype, so its id has none.
     ran = {(p.id.removesuffix(f"-{p.dtype}"), name) for runs in chosen.values() for name, (_, p) in runs.items()}
     for path, part in (item for item in parts if _skipped(item[1])):
         if part.dtype or (part.id, part.engines[0].name) not in ran:

@@ -1,4 +1,4 @@
-"""Write to a terminal or a pipe so that text stays text."""
+"""Write to a terminal or a pipe, without letting the text act as markup or control sequences."""
 
 import os
 import re
@@ -9,18 +9,18 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-# Controls, line separators, direction overrides, surrogates, and the two characters that XML forbids besides.
+# Control characters, line separators, direction overrides, surrogates, and two more characters that XML forbids.
 _ACTIVE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def escaped(text: str, *, keep: str = "") -> str:
-    """Spells out each character that a terminal would act on, except those in ``keep``."""
+    """Escape each character that a terminal would interpret, except those in `keep`."""
     return _ACTIVE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit with 1, which means "diverged"."""
+        """Raise, because Rich's default is to exit with 1, which means "diverged"."""
         raise BrokenPipeError
 
 
@@ -47,6 +47,6 @@ class Screen:
             self._discard_output()
 
     def _discard_output(self) -> None:
-        """The reader has gone, as after `| head`. The report and the exit code still count."""
+        """Discard further output once the pipe is closed, as by `| head`, so the run can still write its report."""
         with suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
             os.dup2(nowhere.fileno(), self.console.file.fileno())

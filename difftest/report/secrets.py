@@ -1,4 +1,4 @@
-"""Keep secrets out of what a run writes, wherever an engine echoes them."""
+"""Redact secrets from everything that a run writes, including text in which an engine echoes them."""
 
 import json
 import os
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 class Secrets:
     def __init__(self, cases: Iterable[Case], inherited: Mapping[str, str] = os.environ) -> None:
-        # A short value from the shell is more likely a setting, and masking it would garble tensor names.
+        # A short value from the shell is more likely a setting, and redacting it would garble tensor names.
         values = set(_secrets_in(inherited, shortest=8))
         for case in cases:
             for setup in (*case.candidates, case.reference):
@@ -44,11 +44,11 @@ class Secrets:
         self._pattern = re.compile("|".join(map(re.escape, spellings))) if spellings else None
 
     def redact(self, value: T) -> T:
-        """A copy of some text or of a result, with each secret masked."""
+        """Return a copy of a string or a result with every secret redacted."""
         return map_text(value, partial(self._pattern.sub, MASK), _VOCABULARY) if self._pattern else value
 
     def redact_logs(self, out: Path) -> None:
-        """Logs are uploaded with the report that they lie beside."""
+        """Redact the logs under `out` in place, since they are usually uploaded with the report."""
         if not self._pattern:
             return
         for log in (path for path in (out / "logs").rglob("*") if path.is_file() and not path.is_symlink()):
@@ -57,7 +57,7 @@ class Secrets:
                 if self._pattern.search(text):
                     log.write_bytes(self.redact(text).encode(errors="surrogateescape"))
             except OSError as error:
-                raise CouldNotTest(f"{log}: cannot mask the secrets that it may hold: {error.strerror}.") from None
+                raise CouldNotTest(f"{log}: cannot redact the secrets that it may contain: {error.strerror}.") from None
 
 
 def _secrets_in(variables: Mapping[str, str], shortest: int) -> Iterator[str]:
@@ -70,6 +70,6 @@ def _secrets_in(variables: Mapping[str, str], shortest: int) -> Iterator[str]:
 
 
 def _spellings(value: str) -> set[str]:
-    """As it may stand in a repr, in JSON or in a URL."""
+    """Return the forms that `value` can take in a repr, in JSON or in a URL."""
     encoded = quote(value, safe="", errors="replace")
     return {value, repr(value)[1:-1], json.dumps(value)[1:-1], encoded, unquote(value)}

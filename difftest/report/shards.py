@@ -1,4 +1,4 @@
-"""A batch's runs divided among the jobs of a CI matrix, and the proof that a set of reports holds them all."""
+"""Divide a batch's runs among the jobs of a CI matrix, and check that a set of reports covers them all."""
 
 import hashlib
 import json
@@ -15,20 +15,20 @@ Run = tuple[str, str | None]
 """A case's name and a dtype. Neither depends on where the repository is checked out."""
 _LISTED = 10
 _MAY_DIFFER = ("--dtype", "--engines", "--timeout", "--inputs", "--reference-model")
-"""The first two are compared in another way, and the last two take paths, which differ between machines."""
+"""Flags that shards need not share. The first two are checked separately, and the last two take local paths."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
     index: int
-    """From 1."""
+    """The shard's number, counted from 1."""
     count: int
     runs: int
-    """In all the shards together."""
+    """The number of runs in all shards together."""
     digest: str
-    """Of the list of those runs, and of difftest's version."""
+    """A hash of the list of those runs and of difftest's version."""
     engines: list[str]
-    """The set-ups of those runs. A matrix may hold one whole set of shards for each choice of them."""
+    """The setups of those runs. A matrix may have a complete set of shards for each choice of setups."""
 
     def __str__(self) -> str:
         return f"{self.index}/{self.count}"
@@ -46,11 +46,11 @@ class Shard:
 @dataclass(frozen=True, kw_only=True)
 class FinishedShard(Shard):
     flags: list[str] | None
-    """Those that it ran with, and that every shard must share. None if its report does not say."""
+    """The flags that the shard ran with and that all shards must share. None if its report does not record them."""
 
 
 def finished(shard: Shard, arguments: Sequence[str]) -> FinishedShard:
-    """`arguments` repeat any one of its runs: a target, and then flags."""
+    """Add the flags to `shard`. `arguments` are those of any one of its runs: a target, then flags."""
     flags = [word for before, word in pairwise(arguments) if before not in _MAY_DIFFER and word not in _MAY_DIFFER]
     return FinishedShard(**vars(shard), flags=flags if arguments else None)
 
@@ -63,15 +63,15 @@ def parse(text: str, flag: str) -> tuple[int, int]:
 
 
 def divide(runs: Iterable[Run], engines: Iterable[str], index: int, count: int) -> tuple[Shard, set[Run]]:
-    """Dealt out in turn by name, so that neighbours, which tend to cost alike, are spread."""
+    """Return a shard and its runs. Sorted runs are assigned round-robin, since neighbours tend to cost the same."""
     ordered = sorted(set(runs), key=lambda run: (run[0], run[1] or ""))
     digest = hashlib.sha256(json.dumps([__version__, ordered]).encode()).hexdigest()[:16]
     shard = Shard(index=index, count=count, runs=len(ordered), digest=digest, engines=sorted(set(engines)))
     return shard, set(ordered[index - 1 :: count])
 
 
-def check_whole(reports: Sequence[tuple[Path, FinishedShard]]) -> None:
-    """Raises unless these are all the shards of one batch, each once."""
+def check_complete(reports: Sequence[tuple[Path, FinishedShard]]) -> None:
+    """Raise unless the reports are exactly the shards of one batch, each given once."""
     sets: dict[tuple[str, ...], dict[int, Path]] = {}
     asked: dict[tuple[str, ...], tuple[Path, list[str]]] = {}
     for path, shard in reports:

@@ -10,6 +10,8 @@ from difftest.report.wording import release, verdict
 
 
 class Mark(NamedTuple):
+    """A cell of the table."""
+
     symbol: str
     ascii: str
     style: str
@@ -26,6 +28,8 @@ NOTHING = Mark("·", ".", "dim", "nothing compared")
 
 
 class Look(NamedTuple):
+    """The symbol and Rich style of a verdict."""
+
     symbol: str
     style: str
 
@@ -53,7 +57,7 @@ def mark(engine: EngineResult, stage: Stage) -> Mark:
 
 
 def stage_table(engines: list[EngineResult], unicode: bool) -> list[Text]:
-    """Empty if no engine compared anything. The checkpoint's own files get a column only when they are at issue."""
+    """Return the table's lines, or none if nothing was compared. The checkpoint column appears only with findings."""
     stages = [
         stage
         for stage in Stage

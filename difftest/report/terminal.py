@@ -1,4 +1,4 @@
-"""The answer on a terminal: the first divergence first, then what else bears on trusting it."""
+"""The terminal view: the first divergence, then other findings, gaps and details of the run."""
 
 from collections.abc import Iterable, Sequence
 
@@ -27,21 +27,22 @@ def case_view(result: CaseResult, *, unicode: bool = True) -> list[Text]:
 
 
 def engine_view(result: CaseResult, engine: EngineResult, above: Sequence[EngineResult] = ()) -> list[Text]:
+    """Return the lines for one engine. An answer that repeats one of the engines `above` is not printed again."""
     answer = wording.answer(engine)
-    twin = next((other for other in above if len(answer) > 1 and wording.answer(other) == answer), None)
+    same = next((other for other in above if len(answer) > 1 and wording.answer(other) == answer), None)
     lines = [Text(escaped(wording.headline(engine)), VERDICT_LOOKS[engine.verdict].style)]
-    lines += _indented([f"As for {twin.name}."] if twin else answer)
+    lines += _indented([f"Same as {same.name}."] if same else answer)
     lines += _indented(wording.other_findings(engine))
     if command := wording.bisect_command(result, engine):
         lines.append(Text(escaped(f"  Narrow it down:  {command}")))
     if engine.log and engine.verdict in (Verdict.CRASHED, Verdict.ERROR):
         lines += _indented([f"Log: {engine.log}"])
     lines += _indented(f"Note: {note}" for note in engine.notes)
-    return lines + _indented([*wording.gaps(engine.gaps), *wording.circumstances(engine)], "dim")
+    return lines + _indented([*wording.gaps(engine.gaps), *wording.run_details(engine)], "dim")
 
 
 def failures(results: Sequence[CaseResult]) -> list[Text]:
-    """One line for each engine that fails the run, to close a long one."""
+    """Return one line for each failing engine, as a recap at the end of a long run."""
     return [
         Text(escaped(f"{result.id}: {wording.headline(engine)}"), VERDICT_LOOKS[engine.verdict].style)
         for result in results

@@ -1,4 +1,4 @@
-"""A result in plain words, the same in every report. Each report does its own escaping."""
+"""The wording of results that all reports share. Each report does its own escaping."""
 
 import re
 import shlex
@@ -33,7 +33,7 @@ def verdict(engine: EngineResult) -> str:
 
 
 def reuse(engine: EngineResult) -> list[str]:
-    text = f"Reused the trace of {engine.reused}, since nothing that it depends on has changed. --no-cache runs afresh."
+    text = f"Reused the trace of {engine.reused}, since nothing that it depends on has changed. --no-cache reruns it."
     return [text] if engine.reused else []
 
 
@@ -47,7 +47,7 @@ def gate_headline(gate: GateOutcome) -> str:
 
 
 def gate_rows(gate: GateOutcome) -> Iterator[tuple[str, str, str, str]]:
-    """Level, case, engine and message. A note that many cases share, such as a new version, is given once."""
+    """Yield each change's level, case, engine and message. A note shared by many cases is given once."""
     alike: dict[tuple[str, str, str], list[str]] = {}
     for change in gate.changes:
         alike.setdefault((change.level, change.engine, change.message), []).append(change.case)
@@ -71,7 +71,7 @@ def headline(engine: EngineResult) -> str:
         Verdict.MATCH: "matches",
         Verdict.EXPECTED: f"diverges as expected{place}",
         Verdict.SKIPPED: "was skipped",
-        Verdict.DIVERGED: f"first diverges{place}" if first else "does not do as the case expects",
+        Verdict.DIVERGED: f"first diverges{place}" if first else "does not behave as the case expects",
         Verdict.CRASHED: f"crashed, and first diverges{place}" if cause else f"crashed{place}",
         Verdict.ERROR: "could not be tested" + (f" in full, and first diverges{place}" if first else ""),
     }
@@ -79,7 +79,7 @@ def headline(engine: EngineResult) -> str:
 
 
 def answer(engine: EngineResult) -> list[str]:
-    """What stands under the headline: the first divergence, and the reason for the verdict."""
+    """Return the lines under the headline: the first divergence, and the reason for the verdict."""
     first = engine.first_divergence
     texts = [first.message, _origin(first), _AT_FAULT.get(first.at_fault)] if first else []
     if engine.reason and engine.reason not in texts:
@@ -97,18 +97,19 @@ def where(finding: Finding) -> str:
 
 
 def other_findings(engine: EngineResult) -> Iterator[str]:
+    """Yield a summary of the findings other than the first divergence, grouping those with the same first line."""
     others = [finding for finding in engine.findings if finding is not engine.first_divergence]
     crashes = [finding for finding in others if finding.code in CRASH_CODES]
     others = [finding for finding in others if finding not in crashes]
     for crash in crashes:
-        yield f"{'Then it' if crash.consequence else 'It also'} crashed {where(crash)}: {_gist(crash)}"
+        yield f"{'Then it' if crash.consequence else 'It also'} crashed {where(crash)}: {_first_line(crash)}"
     for severity, lead in (("error", "Also"), ("warning", "Warning")):
         alike: dict[tuple[str, str], list[Finding]] = {}
         for finding in (finding for finding in others if finding.severity == severity and not finding.consequence):
-            alike.setdefault((_gist(finding), "" if finding.location else where(finding)), []).append(finding)
-        for (gist, place), group in list(alike.items())[:_MAX_FINDINGS]:
-            gist = " ".join(filter(None, (gist, _AT_FAULT.get(group[0].at_fault))))
-            yield f"{lead} {place or 'at ' + _listed([finding.location or '' for finding in group])}: {gist}"
+            alike.setdefault((_first_line(finding), "" if finding.location else where(finding)), []).append(finding)
+        for (text, place), group in list(alike.items())[:_MAX_FINDINGS]:
+            text = " ".join(filter(None, (text, _AT_FAULT.get(group[0].at_fault))))
+            yield f"{lead} {place or 'at ' + _listed([finding.location or '' for finding in group])}: {text}"
         if len(alike) > _MAX_FINDINGS:
             yield f"{len(alike) - _MAX_FINDINGS} more of severity {severity} in the report."
     if consequences := [finding for finding in others if finding.consequence]:
@@ -127,7 +128,8 @@ def gaps(found: Sequence[Gap]) -> Iterator[str]:
         yield f"Not compared: {what}. {reason}"
 
 
-def circumstances(engine: EngineResult) -> Iterator[str]:
+def run_details(engine: EngineResult) -> Iterator[str]:
+    """Yield what was compared and what ran: device, implementation, model class and substitutes."""
     yield from reuse(engine)
     if counts := [f"{stage} {count}" for stage, count in engine.coverage.items() if count]:
         yield f"Compared: {', '.join(counts)}."
@@ -158,7 +160,7 @@ def run_command(result: CaseResult) -> str | None:
 
 
 def bisect_command(result: CaseResult, engine: EngineResult) -> str | None:
-    """Only where there are values to narrow: not for a crash, the checkpoint's files, or the run as served."""
+    """Return the bisect command, if there are values to narrow down: not for crashes, checkpoints or the served run."""
     first, arguments = engine.first_divergence, getattr(result, "arguments", None)
     if not arguments or engine.verdict is not Verdict.DIVERGED or first is None:
         return None
@@ -169,7 +171,7 @@ def bisect_command(result: CaseResult, engine: EngineResult) -> str | None:
 
 
 def _listed(locations: Sequence[str]) -> str:
-    """The same module of several layers is named once."""
+    """Join the first few locations, merging the same module of several layers, as in ``layers.{1-3}.mlp``."""
     layers: dict[tuple[str, str | None], list[int]] = {}
     for location in dict.fromkeys(locations):
         if parts := re.fullmatch(r"(.*?\.)([0-9]{1,6})(\..*|)", location):
@@ -184,7 +186,7 @@ def _listed(locations: Sequence[str]) -> str:
     return ", ".join(names[:_MAX_LOCATIONS]) + (f" and {more} more" if more > 0 else "")
 
 
-def _gist(finding: Finding) -> str:
+def _first_line(finding: Finding) -> str:
     return finding.message.strip().partition("\n")[0]
 
 
@@ -193,6 +195,7 @@ def _file_and_key(finding: Finding) -> str:
 
 
 def _origin(finding: Finding) -> str:
+    """Return the line that gives a finding's stage, code and place, without repeating what its message says."""
     parts = [f"Stage {finding.stage} ({finding.code})"]
     if not finding.quotes_input:
         parts += [f'input "{finding.input}"'] if finding.input else []

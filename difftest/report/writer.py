@@ -1,4 +1,4 @@
-"""Write a run's reports: lock the folder, mask secrets, and keep report.json current."""
+"""Write a run's reports: lock the folder, redact secrets, and keep report.json current."""
 
 import os
 from contextlib import ExitStack
@@ -16,12 +16,12 @@ from difftest.report.shards import Shard
 
 
 class ReportWriter:
-    """While it is entered, no other run can write to its `folder`."""
+    """A context manager that writes reports to `folder`, and locks it against other runs."""
 
     def __init__(
         self, out: Path | None, secrets: Secrets | None = None, shard: Shard | None = None, base: Path | None = None
     ) -> None:
-        """With no `secrets`, the results are taken to be masked already. `base` is as for `make_folder`."""
+        """Without `secrets`, the results must be redacted already. `out` and `base` are passed to `make_folder`."""
         self.secrets, self.shard = secrets or Secrets([], {}), shard
         self.results: list[CaseResult] = []
         self.gate: GateOutcome | None = None
@@ -37,7 +37,7 @@ class ReportWriter:
 
     @property
     def empty_shard(self) -> bool:
-        """A CI matrix may have more jobs than there are runs."""
+        """Whether this shard has no runs, as when a CI matrix has more jobs than runs."""
         return self.shard is not None and not self.shard.size
 
     @property
@@ -45,7 +45,7 @@ class ReportWriter:
         return ExitCode.OK if self.empty_shard and not self.results else exit_code(self.results)
 
     def add(self, result: CaseResult, index: int | None = None) -> CaseResult:
-        """Mask `result`, put it at `index` or else at the end, and return it. Nothing is written yet."""
+        """Redact `result`, put it at `index` or else at the end, and return it. Nothing is written yet."""
         index = len(self.results) if index is None else index
         self.results[index : index + 1] = [self.secrets.redact(result)]
         return self.results[index]
@@ -62,7 +62,7 @@ class ReportWriter:
         return write_text(self.folder / "report.html", html.page(self.results, self.gate))
 
     def finish(self) -> Path:
-        """As `write`, and append the summary to the GitHub Actions job, if this is one."""
+        """Call `write`, and append the summary to the GitHub Actions step summary, if there is one."""
         page = self.write()
         if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
             try:

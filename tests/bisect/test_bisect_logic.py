@@ -10,7 +10,7 @@ from difftest.bisect import arguments, confirm, git, localise, releases, repro, 
 from difftest.bisect.answer import Answer, Details
 from difftest.bisect.journal import Journal
 from difftest.bisect.request import Request, subject_of
-from difftest.bisect.runs import Wanted
+from difftest.bisect.runs import Target
 from difftest.bisect.shrink import Cut, shortest
 from difftest.case import Overrides, Setup, load_case
 from difftest.errors import BadUsage
@@ -28,20 +28,20 @@ def wrong_output(location, message="It differs."):
 
 
 def crash(message):
-    return Finding(code="exception", stage=Stage.LOAD, message=message)
+    return Finding(code="exception", stage=Stage.LOAD, message=message, exception_type=message.partition(":")[0])
 
 
-def test_the_smallest_set_of_differences_is_found_wherever_it_lies():
+def test_the_smallest_set_of_differences_is_found_at_any_position():
     for size in (1, 2, 3):
         for cause in itertools.combinations(range(7), size):
             assert arguments.minimise(tuple(range(7)), set(cause).issubset) == cause
 
 
-def test_a_difference_can_be_an_argument_that_the_bad_set_up_lacks():
+def test_a_difference_can_be_an_argument_that_the_bad_setup_lacks():
     good = Setup(name="good", engine="vllm", args={"a": 1, "b": None}, env={"X": "1"})
     bad = Setup(name="bad", engine="vllm", args={"a": 2}, env={"X": "1", "Y": "2"})
     found = arguments.differences(good, bad)
-    assert [difference.in_words(bad) for difference in found] == ["args.a = 2", "args.b unset", 'env.Y = "2"']
+    assert [difference.describe(bad) for difference in found] == ["args.a = 2", "args.b unset", 'env.Y = "2"']
     assert arguments.applied(good, bad, found[1:]).args == {"a": 1}
     assert arguments.applied(good, bad, found) == bad
 
@@ -64,30 +64,30 @@ def test_the_first_bad_release(history, expected):
 
 def test_bad_means_the_same_finding_at_the_same_place():
     old, new = wrong_output("layers.0.mlp"), wrong_output("layers.2.self_attn")
-    wanted = Wanted.of(result(Verdict.DIVERGED, old, new), result(Verdict.DIVERGED, old))
+    target = Target.of(result(Verdict.DIVERGED, old, new), result(Verdict.DIVERGED, old))
     runs = [
         result(Verdict.DIVERGED, new),
         result(Verdict.DIVERGED, old),
         result(Verdict.CRASHED, crash("ValueError: unsupported")),
         result(Verdict.ERROR),
     ]
-    assert [*map(wanted.outcome, runs)] == ["bad", "good", "refused", "skipped"]
-    assert [git.exit_code(run, wanted) for run in runs] == [1, 0, 125, 125]
+    assert [*map(target.outcome, runs)] == ["bad", "good", "refused", "skipped"]
+    assert [git.exit_code(run, target) for run in runs] == [1, 0, 125, 125]
     assert [git.exit_code(run, None) for run in (*runs, result(Verdict.MATCH))] == [1, 1, 125, 125, 0]
 
 
 def test_a_crash_can_be_what_is_searched_for():
-    wanted = Wanted.of(result(Verdict.CRASHED, crash("KeyError: 'w1'")))
-    assert wanted.outcome(result(Verdict.CRASHED, crash("KeyError: 'w1'"))) == "bad"
-    assert wanted.outcome(result(Verdict.CRASHED, crash("ImportError: no kernel"))) == "refused"
+    target = Target.of(result(Verdict.CRASHED, crash("KeyError: 'w1'")))
+    assert target.outcome(result(Verdict.CRASHED, crash("KeyError: 'w1'"))) == "bad"
+    assert target.outcome(result(Verdict.CRASHED, crash("ImportError: no kernel"))) == "refused"
 
 
 @pytest.mark.parametrize("width", [1, 12])
-def test_an_input_shrinks_to_the_least_that_the_fault_needs(width):
+def test_an_input_shrinks_to_the_fewest_tokens_that_the_fault_needs(width):
     seeded = random.Random(0)
     for _ in range(50):
         prompt = seeded.randint(2, 300)
-        needed, whole = seeded.randint(2, prompt), Cut(0, prompt, prompt + 8)
+        needed, full = seeded.randint(2, prompt), Cut(0, prompt, prompt + 8)
 
         def long_enough(cuts, needed=needed):
             return [cut.end - cut.start >= needed for cut in cuts]
@@ -95,32 +95,32 @@ def test_an_input_shrinks_to_the_least_that_the_fault_needs(width):
         def in_decode(cuts, needed=needed):
             return [cut.end - cut.start >= needed and cut.decode < cut.end for cut in cuts]
 
-        assert shortest(whole, needed - 1, long_enough, width) == Cut(0, needed, needed)
-        assert shortest(whole, prompt, in_decode, width) == Cut(prompt + 1 - needed, prompt, prompt + 1)
-    assert shortest(whole, 0, lambda cuts: [False] * len(cuts), width) is None
+        assert shortest(full, needed - 1, long_enough, width) == Cut(0, needed, needed)
+        assert shortest(full, prompt, in_decode, width) == Cut(prompt + 1 - needed, prompt, prompt + 1)
+    assert shortest(full, 0, lambda cuts: [False] * len(cuts), width) is None
 
 
-def passage(module, side, *after):
+def measured(module, side, *after):
     return SiteMeasurement(site=Site(point="attn", module=module, side=side), after=list(after))
 
 
 @pytest.mark.parametrize(
     ("bad", "unseen", "expected"),
     [
-        (passage("attn.q_norm", "out"), [], ("attn.q_norm", "q_norm")),
-        (passage("attn", "query"), [], ("attn", "rotary")),
-        (passage("attn", "query"), [passage("attn.q_norm", "out")], ("attn", "q_norm or rotary")),
-        (passage("attn", "attended"), [passage("attn", "key")], ("attn", "rotary or attention core")),
-        (passage("attn.o_proj", "in"), [passage("attn", "attended")], ("attn", "attention core")),
-        (passage("attn.down", "in", "attn.act_fn"), [], ("attn.act_fn", "activation")),
-        (passage("attn", "out"), [], ("attn", "attn")),
+        (measured("attn.q_norm", "out"), [], ("attn.q_norm", "q_norm")),
+        (measured("attn", "query"), [], ("attn", "rotary")),
+        (measured("attn", "query"), [measured("attn.q_norm", "out")], ("attn", "q_norm or rotary")),
+        (measured("attn", "attended"), [measured("attn", "key")], ("attn", "rotary or attention core")),
+        (measured("attn.o_proj", "in"), [measured("attn", "attended")], ("attn", "attention core")),
+        (measured("attn.down", "in", "attn.act_fn"), [], ("attn.act_fn", "activation")),
+        (measured("attn", "out"), [], ("attn", "attn")),
     ],
 )
-def test_what_is_fused_away_is_named_together(bad, unseen, expected):
+def test_fused_operations_are_named_together(bad, unseen, expected):
     assert localise.name(SubmoduleTrace(rotary=True), bad, unseen) == expected
 
 
-def test_a_fault_is_confirmed_only_if_mending_it_was_needed_and_enough():
+def test_a_fault_is_confirmed_only_if_its_intervention_was_necessary_and_sufficient():
     off, less, right = confirm.Logits(0.3, False), confirm.Logits(0.1, False), confirm.Logits(1e-6, True)
     assert [confirm.verdict({0: off, 1: less, 2: right}, n)[0] for n in (1, 2)] == [True, True]
     assert [confirm.verdict({0: off, 1: right, 2: right}, n)[0] for n in (1, 2)] == [True, False]
@@ -148,7 +148,7 @@ def case_file(tmp_path):
     return tmp_path / "case.yaml"
 
 
-def test_a_reproduction_loads_from_another_folder_and_holds_no_secret(case_file, tmp_path):
+def test_a_reproduction_loads_from_another_folder_and_contains_no_secret(case_file, tmp_path):
     case = load_case(case_file)
     (setup,) = (setup for setup in case.engines if setup.name == "mine")
     text = repro.text(repro.content(case, "float32", setup), Secrets([case], {}).redact)
@@ -160,14 +160,14 @@ def test_a_reproduction_loads_from_another_folder_and_holds_no_secret(case_file,
     assert (again.model, again.inputs, again.layers, again.dtypes) == (case.model, case.inputs, 2, ("float32",))
 
 
-def test_the_journal_holds_no_secret_and_passes_over_a_damaged_probe(case_file, tmp_path):
+def test_the_journal_contains_no_secret_and_ignores_a_damaged_probe(case_file, tmp_path):
     journal = Journal(tmp_path, Secrets([load_case(case_file)], {}).redact, print)
-    journal.keep("key", result(Verdict.CRASHED, crash("Bad token hunter2hunter2")))
-    assert journal.recall("key", EngineResult).findings[0].message == "Bad token [redacted]"
-    assert journal.recall("another", EngineResult) is None
+    journal.save("key", result(Verdict.CRASHED, crash("Bad token hunter2hunter2")))
+    assert journal.load("key", EngineResult).findings[0].message == "Bad token [redacted]"
+    assert journal.load("another", EngineResult) is None
     (kept,) = tmp_path.rglob("*.json")
     kept.write_text("{", encoding="ascii")
-    assert journal.recall("key", EngineResult) is None
+    assert journal.load("key", EngineResult) is None
 
 
 def test_text_cannot_leave_its_code_block():
@@ -192,7 +192,7 @@ def test_text_cannot_leave_its_code_block():
         ({"over": "versions", "engine": "mine", "good": "old", "bad": "0.34.0"}, "take releases"),
     ],
 )
-def test_bad_usage_is_told_before_anything_runs(case_file, asked, complaint):
+def test_bad_usage_is_reported_before_anything_runs(case_file, asked, complaint):
     with pytest.raises(BadUsage, match=complaint):
         request = Request(target=str(case_file), **asked)
         request.check()

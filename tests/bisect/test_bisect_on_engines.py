@@ -1,4 +1,4 @@
-"""Faults planted in the real engines, narrowed down, proved and shrunk."""
+"""Faults planted in the real engines, narrowed down, confirmed and shrunk."""
 
 import json
 import textwrap
@@ -19,7 +19,7 @@ from difftest.report.json_file import from_json
 SHORT = {"inputs": [{"token_ids": list(range(5, 29)), "completion_ids": [7, 8]}], "paths": []}
 
 PLANTING = """
-def spoil(module, change, columns=slice(None)):
+def corrupt(module, change, columns=slice(None)):
     def hook(module, args, output):
         tensor = output[0] if isinstance(output, tuple) else output
         tensor[..., columns] = change(tensor[..., columns])
@@ -56,8 +56,8 @@ def search(runner, tmp_path):
 @pytest.fixture
 def narrow(search, write_case):
     def over_layers(model, engine, **keys):
-        begun, (setup,), _ = search(write_case(model, engine, **(SHORT | keys)))
-        return begun.over_layers(setup)
+        searcher, (setup,), _ = search(write_case(model, engine, **(SHORT | keys)))
+        return searcher.over_layers(setup)
 
     return over_layers
 
@@ -72,19 +72,19 @@ def test_every_part_of_attention_and_mlp_is_named_in_order_and_confirmed(narrow,
         head, half = attention[0].head_dim, layers[0].mlp.down_proj.weight.shape[1]
         queries = attention[0].o_proj.weight.shape[1]
         keys = (len(attention[0].qkv_proj.weight) - queries) // 2
-        spoil(attention[0].qkv_proj, shifted, slice(0, queries))
-        spoil(attention[0].qkv_proj, reversed_, slice(queries + keys, None))
-        spoil(layers[0].mlp.gate_up_proj, scaled, slice(0, half))
-        spoil(attention[1].qkv_proj, shifted, slice(queries, queries + keys))
-        spoil(attention[1].o_proj, scaled)
-        spoil(layers[1].mlp.gate_up_proj, scaled, slice(half, None))
-        spoil(attention[2].q_norm, scaled)
-        spoil(attention[2].k_norm, scaled)
-        spoil(attention[2].attn, torch.zeros_like, slice(head, 2 * head))
-        spoil(layers[2].mlp.act_fn, scaled)
+        corrupt(attention[0].qkv_proj, shifted, slice(0, queries))
+        corrupt(attention[0].qkv_proj, reversed_, slice(queries + keys, None))
+        corrupt(layers[0].mlp.gate_up_proj, scaled, slice(0, half))
+        corrupt(attention[1].qkv_proj, shifted, slice(queries, queries + keys))
+        corrupt(attention[1].o_proj, scaled)
+        corrupt(layers[1].mlp.gate_up_proj, scaled, slice(half, None))
+        corrupt(attention[2].q_norm, scaled)
+        corrupt(attention[2].k_norm, scaled)
+        corrupt(attention[2].attn, torch.zeros_like, slice(head, 2 * head))
+        corrupt(layers[2].mlp.act_fn, scaled)
         attention[3].rotary_emb = copy.deepcopy(attention[3].rotary_emb)
         attention[3].rotary_emb.register_forward_pre_hook(lambda module, args: (args[0] * 2, *args[1:]))
-        spoil(layers[3].mlp.down_proj, shifted, slice(3, 5))
+        corrupt(layers[3].mlp.down_proj, shifted, slice(3, 5))
     """)
     answer = narrow("qwen3", engine, config={"num_hidden_layers": 4}, patch=patch)
     assert places(answer) == [
@@ -102,19 +102,19 @@ def test_every_part_of_attention_and_mlp_is_named_in_order_and_confirmed(narrow,
         ("3.mlp.down_proj", "down_proj"),
     ]
     assert [fault.confirmed for fault in answer.details.faults] == [True] * 12
-    said = {fault.part: " ".join(fault.evidence) for fault in answer.details.faults}
-    assert "constant offset of 0.25" in said["q_proj"]
-    assert "permutation" in said["v_proj"]
-    assert "1.5 times" in said["gate_proj"]
-    assert "head 1 of" in said["attention core"] and "zeros" in said["attention core"]
-    assert "channels 3-4 of" in said["down_proj"]
+    evidence = {fault.part: " ".join(fault.evidence) for fault in answer.details.faults}
+    assert "constant offset of 0.25" in evidence["q_proj"]
+    assert "permutation" in evidence["v_proj"]
+    assert "1.5 times" in evidence["gate_proj"]
+    assert "head 1 of" in evidence["attention core"] and "zeros" in evidence["attention core"]
+    assert "channels 3-4 of" in evidence["down_proj"]
     assert answer.result.engines[0].first_divergence.location == "model.layers.0.self_attn.q_proj"
 
 
 def test_a_router_and_one_expert_are_told_apart(narrow, engine):
     patch = planted("""
         mixtures = [getattr(layer, "mlp", None) or layer.block_sparse_moe for layer in layers]
-        spoil(mixtures[0].gate, reversed_)
+        corrupt(mixtures[0].gate, reversed_)
         next(value for name, value in mixtures[1].named_parameters() if "w2" in name)[2] *= 1.5
     """)
     answer = narrow("mixtral", engine, config={"num_hidden_layers": 2}, patch=patch)
@@ -122,29 +122,29 @@ def test_a_router_and_one_expert_are_told_apart(narrow, engine):
     assert all(fault.confirmed for fault in answer.details.faults)
 
 
-def test_a_fault_that_cannot_be_mended_leaves_the_others_unconfirmed(narrow):
+def test_a_fault_with_no_possible_intervention_leaves_the_others_unconfirmed(narrow):
     patch = planted("""
-        spoil(layers[1].mlp.down_proj, scaled)
-        spoil(model.logits_processor, scaled)
+        corrupt(layers[1].mlp.down_proj, scaled)
+        corrupt(model.logits_processor, scaled)
     """)
     answer = narrow("llama", "vllm", config={"num_hidden_layers": 2}, patch=patch)
     assert places(answer) == [("1.mlp.down_proj", "down_proj"), ("lm_head", "lm_head")]
     assert [fault.proof.partition(":")[0] for fault in answer.details.faults] == ["Not confirmed"] * 2
 
 
-def test_an_interrupted_search_resumes_and_blames_no_rounding(search, write_case):
-    patch = planted("spoil(attention[1].o_proj, scaled)")
+def test_an_interrupted_search_resumes_and_does_not_blame_rounding(search, write_case):
+    patch = planted("corrupt(attention[1].o_proj, scaled)")
     path = write_case("qwen3", "sglang", config={"num_hidden_layers": 2}, patch=patch, dtype="bfloat16", **SHORT)
 
     def interrupt(probe):
         if probe.asked.startswith("Inside"):
             raise KeyboardInterrupt
 
-    begun, (setup,), _ = search(path, interrupt)
+    searcher, (setup,), _ = search(path, interrupt)
     with pytest.raises(KeyboardInterrupt):
-        begun.over_layers(setup)
-    begun, (setup,), journal = search(path)
-    answer = begun.over_layers(setup)
+        searcher.over_layers(setup)
+    searcher, (setup,), journal = search(path)
+    answer = searcher.over_layers(setup)
     assert [probe.resumed for probe in journal.probes[:3]] == [True, True, False]
     assert places(answer) == [("1.self_attn.o_proj", "o_proj")]
     assert answer.details.faults[0].confirmed
@@ -162,8 +162,8 @@ def test_the_one_argument_of_six_that_matters_is_found(search, tmp_path):
         "paths": [],
     }
     (tmp_path / "case.yaml").write_text(yaml.safe_dump(content), encoding="utf-8")
-    begun, setups, _ = search(tmp_path / "case.yaml")
-    answer = begun.over_arguments(*sorted(setups, key=lambda setup: setup.name == "bad"))
+    searcher, setups, _ = search(tmp_path / "case.yaml")
+    answer = searcher.over_arguments(*sorted(setups, key=lambda setup: setup.name == "bad"))
     assert len(answer.details.arguments.differences) == 6
     assert answer.details.arguments.cause == ['args.attention_backend = "triton"']
     fault = answer.details.faults[0]
@@ -171,9 +171,9 @@ def test_the_one_argument_of_six_that_matters_is_found(search, tmp_path):
     assert answer.repro["engines"]["bad"]["args"] == {"attention_backend": "triton"}
 
 
-def test_a_fault_in_every_layer_takes_three_starts_where_the_engine_must_make_way(narrow, monkeypatch):
+def test_a_fault_in_every_layer_takes_three_starts_when_the_gpu_is_shared(narrow, monkeypatch):
     monkeypatch.setattr("difftest.bisect.engine.devices", SimpleNamespace(gpu_count=lambda env: 1))
-    patch = planted("for layer in layers: spoil(layer.mlp.down_proj, scaled)")
+    patch = planted("for layer in layers: corrupt(layer.mlp.down_proj, scaled)")
     details = narrow("llama", "vllm", config={"num_hidden_layers": 7}, patch=patch).details
     assert [(f.layer, f.part, f.inferred, f.confirmed) for f in details.faults] == [
         (layer, "down_proj", layer > 2, True) for layer in range(7)
@@ -183,17 +183,17 @@ def test_a_fault_in_every_layer_takes_three_starts_where_the_engine_must_make_wa
 
 @pytest.fixture
 def command(runner, monkeypatch):
-    """In this process, and with the session's runner, which has the engines imported already."""
+    """Run the command in this process, with the session's runner, which has already imported the engines."""
     monkeypatch.setattr("difftest.bisect.command.Runner", lambda *args, **kwargs: nullcontext(runner))
 
-    def carry_out(target, out, **asked):
+    def invoke(target, out, **asked):
         flags = [
             word for name, value in asked.items() for word in (f"--{name.replace('_', '-')}", value) if word is not True
         ]
         code = app(["bisect", str(target), "--out", str(out), *map(str, flags)], standalone_mode=False)
         return code, json.loads((out / "report.json").read_text(encoding="utf-8"))
 
-    return carry_out
+    return invoke
 
 
 def test_the_command_shrinks_an_ignored_window_to_one_token_past_it(command, write_case, tmp_path, capsys):
@@ -211,7 +211,7 @@ def test_the_command_shrinks_an_ignored_window_to_one_token_past_it(command, wri
     assert "Block boundaries: a difference at layers 0-1" in capsys.readouterr().err
 
 
-def test_a_match_rests_on_a_trace_of_everything(command, write_case, tmp_path):
+def test_a_match_requires_a_full_trace(command, write_case, tmp_path):
     code, report = command(write_case("llama", "vllm", config={"num_hidden_layers": 2}, **SHORT), tmp_path / "out")
     (result,) = report["cases"][0]["engines"]
     assert (code, result["verdict"], report["bisect"]["faults"]) == (0, "match", [])
@@ -222,7 +222,7 @@ def test_a_match_rests_on_a_trace_of_everything(command, write_case, tmp_path):
 def test_a_commit_is_tested_for_git_and_its_capture_is_narrowed_offline(
     command, runner, write_case, tmp_path, monkeypatch
 ):
-    patch = planted("spoil(layers[1].mlp, scaled)")
+    patch = planted("corrupt(layers[1].mlp, scaled)")
     path = write_case("llama", "vllm", config={"num_hidden_layers": 2}, patch=patch, **SHORT)
     saver = Saver(tmp_path / "capture", lambda value: value)
     monkeypatch.setattr(runner, "on_evidence", saver.see)

@@ -29,7 +29,7 @@ def test_the_first_release_to_ignore_a_layers_window_is_found(installing_runner,
 
 @pytest.mark.parametrize(("name", "version"), [("vllm", "0.33.0"), ("vllm", "0.34.0"), ("sglang", "0.5.23")])
 @pytest.mark.parametrize("model", ["llama", "gemma3_text"])
-def test_an_older_release_is_read_in_full(installing_runner, write_case, name, version, model):
+def test_an_older_release_is_fully_observed(installing_runner, write_case, name, version, model):
     config = {"sliding_window": 8} if model == "gemma3_text" else {}
     case = load_case(write_case(model, name, config=config, setup={"version": version}))
     (result,) = installing_runner.run(case, "float32").engines

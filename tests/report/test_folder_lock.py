@@ -46,7 +46,7 @@ def is_free(folder):
 
 @pytest.fixture
 def project(pytester, monkeypatch):
-    """Every case matches, provided that its run holds the folder."""
+    """A project in which every case matches, provided that its run has locked the folder."""
 
     def matching(runner, case, dtype, only=None):
         verdict = Verdict.ERROR if is_free(runner.resources.logs.parent) else Verdict.MATCH
@@ -109,7 +109,7 @@ def test_a_pytest_with_no_case_needs_no_folder(project, busy, workers):
     assert project.runpytest_subprocess("-k", "test_other", "-n", workers, "--difftest-out", "busy").ret == 0
 
 
-def test_each_run_holds_the_folder_and_leaves_it_to_the_next(project):
+def test_each_run_locks_the_folder_and_releases_it(project):
     for _ in range(2):
         assert api.run("cases", out="out").passed
         assert project.runpytest("cases", "--difftest-out", "out").ret == 0
@@ -118,19 +118,19 @@ def test_each_run_holds_the_folder_and_leaves_it_to_the_next(project):
     assert api.run("cases").passed
 
 
-def test_a_run_that_fails_leaves_it_too(project, monkeypatch):
+def test_a_failed_run_releases_the_lock(project, monkeypatch):
     monkeypatch.setenv("DIFFTEST_JOBS", "many")
     with pytest.raises(BadUsage, match="DIFFTEST_JOBS"):
         api.run("cases", out="out")
     assert is_free(project.path / "out")
 
 
-def test_a_process_that_outlives_the_run_does_not_keep_it(tmp_path, monkeypatch):
+def test_a_process_that_outlives_the_run_does_not_keep_the_lock(tmp_path, monkeypatch):
     descriptors, lock = [], fcntl.flock
     monkeypatch.setattr(fcntl, "flock", lambda descriptor, how: (descriptors.append(descriptor), lock(descriptor, how)))
     with locked_folder(tmp_path, tmp_path):
         assert not os.get_inheritable(descriptors[0])
-        # It has a copy of the descriptor, as a forked process would.
+        # The child has a copy of the descriptor, as a forked process would.
         child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=descriptors)
     with child:
         assert is_free(tmp_path)

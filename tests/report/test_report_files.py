@@ -27,7 +27,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 def result(text="plain", error=0.5):
-    """Every free text in it is `text`. Of three layers, the middle one has this error."""
+    """Return a result with `text` in every free-text field, and `error` in the second of three layers."""
     points = [Point(name=f"{text}.{layer}", kind="block", layer=layer) for layer in range(3)]
     rows = {
         "input": text,
@@ -55,8 +55,10 @@ def result(text="plain", error=0.5):
     wrong = EngineResult(
         name=text, verdict=Verdict.DIVERGED, findings=[finding, replace(finding)], measures=measures, **facts
     )
-    sound = EngineResult(name="sound", verdict=Verdict.MATCH, gaps=[Gap(stage=Stage.CACHE, reason=text)], **facts)
-    case = CaseResult(id=text, name=text, model=text, dtype=text, reference=text, notes=[text], engines=[sound, wrong])
+    matching = EngineResult(name="matching", verdict=Verdict.MATCH, gaps=[Gap(stage=Stage.CACHE, reason=text)], **facts)
+    case = CaseResult(
+        id=text, name=text, model=text, dtype=text, reference=text, notes=[text], engines=[matching, wrong]
+    )
     return with_arguments(case, [text])
 
 
@@ -127,20 +129,20 @@ def test_a_hundred_cases_are_readable_on_a_narrow_screen(show, scheme):
     assert page.locator(":target h2").inner_text().startswith("case-98")
 
 
-def test_text_stays_text_in_the_page(show):
+def test_text_is_escaped_in_the_page(show):
     page = show([result(ODD)], gate(ODD, ODD))
     assert page.locator("u, script").count() == 0
     assert page.locator("article .line").first.inner_text() == SHOWN
     assert page.locator(".depth .over").text_content().startswith(SHOWN)
 
 
-def test_figures_of_another_release_do_not_cost_the_verdict(show):
+def test_the_verdict_is_shown_when_the_figures_are_unreadable(show):
     case = result()
     case.engines[1].measures = {"profile": {"depth": [1]}}
     assert "cannot draw the figures" in show([case]).locator("article.diverged").inner_text()
 
 
-def test_text_stays_text_in_markdown():
+def test_text_is_escaped_in_markdown():
     def tokens(text):
         parsed = MarkdownIt().enable("table").parse(markdown.summary([result(text)], gate(text, text)))
         return [token for block in parsed for token in (block, *(block.children or ()))]
@@ -149,7 +151,7 @@ def test_text_stays_text_in_markdown():
     assert next(token.content for token in tokens(ODD) if token.type == "fence").startswith(SHOWN)
 
 
-def test_the_step_summary_is_added_to_and_stays_within_its_limit(tmp_path, monkeypatch):
+def test_the_step_summary_is_appended_to_and_stays_within_its_limit(tmp_path, monkeypatch):
     step = tmp_path / "step.md"
     step.write_text("Earlier.")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(step))

@@ -70,7 +70,7 @@ def test_the_view_puts_the_divergence_first():
     ]
 
 
-def test_a_crash_names_its_log_and_earns_no_tick():
+def test_a_crash_names_its_log_and_marks_no_stage_as_agreeing():
     crash = Finding(code="exception", stage=Stage.LOAD, message="KeyError: 'x'")
     text = printed(result(verdict=Verdict.CRASHED, findings=[crash], coverage={}, log="logs/q.log"))
     assert "chunked crashed in the load stage\n  KeyError: 'x'" in text
@@ -78,17 +78,17 @@ def test_a_crash_names_its_log_and_earns_no_tick():
     assert "✓" not in next(line for line in text.splitlines() if line.startswith("chunked (vllm 1)"))
 
 
-def test_what_repeats_is_said_once_and_a_later_crash_is_not_lost():
+def test_repeated_findings_are_grouped_and_a_later_crash_is_not_lost():
     alike = [Finding(code="out", stage=Stage.ACTIVATIONS, location=f"l.{n}.mlp", message="Off.") for n in (0, 1, 2, 5)]
     crash = Finding(code="exception", stage=Stage.ACTIVATIONS, message="KeyError: 'x'\nRaised.", consequence=True)
     case = result(verdict=Verdict.CRASHED, findings=[*alike, crash])
     case.engines[0] = dataclasses.replace(case.engines[1], name="first")
     text = printed(case)
     assert "  Then it crashed in the activations stage: KeyError: 'x'\n  Also at l.{1-2,5}.mlp: Off.\n" in text
-    assert "chunked crashed, and first diverges at l.0.mlp\n  As for first.\n" in text
+    assert "chunked crashed, and first diverges at l.0.mlp\n  Same as first.\n" in text
 
 
-def test_text_stays_text_even_on_an_ascii_terminal():
+def test_text_is_escaped_even_on_an_ascii_terminal():
     text = printed(result("[bold]a[/] :smile: \x1b[2J\r\u202e\ud800 世"), "ascii")
     assert r"[bold]a[/] :smile: \x1b[2J\r\u202e\ud800 \u4e16" in text
     assert " X " in text
@@ -117,13 +117,15 @@ def test_report_is_strict_json_with_every_field(tmp_path):
     report = json.loads(path.read_text(), parse_constant=pytest.fail)
     good, bad = report["cases"][0]["engines"]
     assert report["format"] == 1
-    assert set(bad) == {field.name for field in dataclasses.fields(EngineResult)} | {"first_divergence"}
+    assert set(bad) == ({field.name for field in dataclasses.fields(EngineResult)} - {"unfinished"}) | {
+        "first_divergence"
+    }
     assert (good["first_divergence"], bad["first_divergence"]) == (None, bad["findings"][1])
     assert bad["measures"] == {"worst": "nan", "all": ["inf", 1.5]}
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_results_survive_the_trip_between_processes():
+def test_results_survive_a_json_round_trip():
     assert from_json(json.loads(json.dumps(to_json(result("\ud800"))))) == result("\ud800")
 
 
@@ -156,11 +158,11 @@ def secrets(env, inherited=None):
         ("ANYTHING", "hf_" + "x" * 30, "x" * 30),
     ],
 )
-def test_secrets_are_masked_in_results_and_logs(tmp_path, name, value, secret):
+def test_secrets_are_redacted_in_results_and_logs(tmp_path, name, value, secret):
     echoed = f"ValueError: {value} {value!r} {json.dumps(value)}"
-    hidden = secrets({name: value}).redact(result(echoed, reason=echoed, notes=[echoed], measures={"a": [echoed]}))
-    assert secret not in write_report(tmp_path, [hidden]).read_text() + printed(hidden)
-    assert hidden.engines[1].first_divergence.message.startswith("ValueError: ")
+    redacted = secrets({name: value}).redact(result(echoed, reason=echoed, notes=[echoed], measures={"a": [echoed]}))
+    assert secret not in write_report(tmp_path, [redacted]).read_text() + printed(redacted)
+    assert redacted.engines[1].first_divergence.message.startswith("ValueError: ")
     log = tmp_path / "logs/q/v.log"
     log.parent.mkdir(parents=True)
     log.write_bytes(b"\xff" + echoed.encode())
@@ -171,5 +173,5 @@ def test_secrets_are_masked_in_results_and_logs(tmp_path, name, value, secret):
 
 def test_settings_are_not_secrets():
     env = {"TOKENIZERS_PARALLELISM": "false", "MAX_TOKENS": "8192", "USE_AUTH": "true", "BACKEND": "FLASH_ATTN"}
-    hidden = secrets(env, {"HF_TOKEN": "from-the-shell"}).redact("false 8192 true FLASH_ATTN from-the-shell")
-    assert hidden == "false 8192 true FLASH_ATTN [redacted]"
+    redacted = secrets(env, {"HF_TOKEN": "from-the-shell"}).redact("false 8192 true FLASH_ATTN from-the-shell")
+    assert redacted == "false 8192 true FLASH_ATTN [redacted]"

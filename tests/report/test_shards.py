@@ -1,4 +1,4 @@
-"""Shards, through the commands and pytest. The runner's verdicts are given, since only their division is at stake."""
+"""Shards, through the commands and pytest. The runner is stubbed, since only the division of runs is tested."""
 
 import json
 import shutil
@@ -68,11 +68,11 @@ def ids(folder):
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 14, 20])
-def test_every_run_is_in_one_shard_whatever_the_order(count):
+def test_every_run_is_in_one_shard_in_any_order(count):
     runs, random = {(name, dtype) for name in "abcdeAé" for dtype in (None, "float32")}, Random(0)
     parts = [divide(random.sample(list(runs), len(runs)), [], index + 1, count) for index in range(count)]
-    sizes = [len(own) for _, own in parts]
-    assert (set().union(*(own for _, own in parts)), sum(sizes)) == (runs, len(runs))
+    sizes = [len(assigned) for _, assigned in parts]
+    assert (set().union(*(assigned for _, assigned in parts)), sum(sizes)) == (runs, len(runs))
     assert max(sizes) - min(sizes) <= 1
     assert sizes == [shard.size for shard, _ in parts]
     assert len({shard.digest for shard, _ in parts}) == 1
@@ -80,7 +80,7 @@ def test_every_run_is_in_one_shard_whatever_the_order(count):
 
 @pytest.mark.parametrize("command", [("run",), GATE])
 @pytest.mark.parametrize("count", [1, 3, 6])
-def test_shards_merge_into_the_whole(project, command, count):
+def test_shards_merge_into_the_full_run(project, command, count):
     folders = shards(count, command=command)
     assert difftest("gate", "--baseline", "merged.json", "--update", "--out", "all", "--from", *folders).exit_code == 0
     assert (sorted(ids("all")), report("all")["shard"]) == (IDS, None)
@@ -88,7 +88,7 @@ def test_shards_merge_into_the_whole(project, command, count):
 
 
 @pytest.mark.parametrize("update", [(), ("--update",)])
-def test_anything_but_one_whole_set_is_refused(project, update, monkeypatch):
+def test_anything_but_one_complete_set_is_refused(project, update, monkeypatch):
     shards(6)
     shards(2, name="half")
     shards(2, "--dtype", "fp16", name="other")
@@ -113,7 +113,7 @@ def test_anything_but_one_whole_set_is_refused(project, update, monkeypatch):
         "half1 short2": "half1 ran with no flags, and short2 with --layers 1[.]",
         "served1 half2": "served1 ran with --served, and half2 with no flags",
         "half1 vllm2": "lacks shard 2/2 for sglang, vllm",
-        "half1 cut": "not the whole of shard 2/2",
+        "half1 cut": "not all of shard 2/2",
     }
     for folders, message in refused.items():
         with pytest.raises(BadUsage, match=message):
@@ -135,7 +135,7 @@ def test_the_gate_says_which_results_were_reused(project):
     assert [(change["level"], change["code"]) for change in report("all")["gate"]["changes"]] == [("note", "reused")]
 
 
-def test_a_gate_on_one_shard_misses_its_own_and_what_was_deleted(project):
+def test_a_gate_on_one_shard_reports_its_missing_runs_and_deleted_cases(project):
     def missed(*arguments):
         assert difftest(*GATE, "cases", "--shard", "1/2", "--out", "o", *arguments).exit_code == 1
         return [(change["case"], change["engine"]) for change in report("o")["gate"]["changes"]]
@@ -186,7 +186,7 @@ def test_pytest_divides_as_the_command_does(project, monkeypatch):
     assert difftest(*GATE, "--from", "p1", "p2", "p3", "p4", "p5").exit_code == 0
 
 
-def test_only_what_may_reuse_traces_does(project, monkeypatch):
+def test_only_run_the_api_and_pytest_reuse_traces(project, monkeypatch):
     asked, opened = [], Runner.__init__
 
     def recording(runner, out, options, **callbacks):
