@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
@@ -82,14 +81,14 @@ def unique_names(paths: Sequence[PurePath]) -> list[str]:
 
 def _numbered(names: list[str]) -> list[str]:
     reserved = {name.casefold() for name in names}
-    seen: Counter[str] = Counter()
+    seen: set[str] = set()
     unique = []
     for name in names:
-        seen[name.casefold()] += 1
         candidate, number = name, 1
-        while seen[name.casefold()] > 1 and candidate.casefold() in reserved:
+        while name.casefold() in seen and candidate.casefold() in reserved:
             number += 1
             candidate = f"{name}-{number}"
+        seen.add(name.casefold())
         reserved.add(candidate.casefold())
         unique.append(candidate)
     return unique

@@ -26,8 +26,12 @@ _TEXT_KEYS |= {"prompt", "content", "text", "file", "images", "location", "reaso
 
 
 class _Refused(Exception):
-    def __init__(self, mark: Any, problem: str) -> None:
-        self.line, self.problem = mark.line + 1, problem
+    def __init__(self, line: int, problem: str) -> None:
+        self.line, self.problem = line, problem
+
+
+def _line(node: Any) -> int:
+    return node.start_mark.line + 1
 
 
 class _Composer(yaml.SafeLoader):
@@ -36,7 +40,7 @@ class _Composer(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
         if self.depth > MAX_DEPTH:
-            raise _Refused(self.peek_event().start_mark, f"nested deeper than the limit of {MAX_DEPTH} levels.")
+            raise _Refused(_line(self.peek_event()), f"nested deeper than the limit of {MAX_DEPTH} levels.")
         node = super().compose_node(parent, index)
         self.depth -= 1
         if isinstance(node, yaml.ScalarNode):
@@ -50,7 +54,7 @@ def _whole_characters(node: yaml.ScalarNode) -> str:
         return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
     except UnicodeDecodeError:
         raise _Refused(
-            node.start_mark, "an escape from \\ud800 to \\udfff is half a character. Give both halves."
+            _line(node), "an escape from \\ud800 to \\udfff is half a character. Give both halves."
         ) from None
 
 
@@ -92,42 +96,42 @@ class _Builder:
 
     def build(self, node: yaml.Node, keys: Keys = ()) -> Any:
         self._admit(node, len(keys))
-        self.lines.setdefault(keys, node.start_mark.line + 1)
+        self.lines.setdefault(keys, _line(node))
         if isinstance(node, yaml.ScalarNode):
             return _scalar(node, keys)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, (*keys, index)) for index, item in enumerate(node.value)]
         entries = self._entries(node, len(keys))
-        self.lines.update({(*keys, name): key.start_mark.line + 1 for name, (key, _) in entries.items()})
+        self.lines.update({(*keys, name): _line(key) for name, (key, _) in entries.items()})
         return {name: self.build(value, (*keys, name)) for name, (_, value) in entries.items()}
 
     def _admit(self, node: yaml.Node, depth: int) -> None:
         self.count += 1
         if self.count > MAX_VALUES:
-            raise _Refused(node.start_mark, f"more than the limit of {MAX_VALUES} values, with aliases expanded.")
+            raise _Refused(_line(node), f"more than the limit of {MAX_VALUES} values, with aliases expanded.")
         if depth > MAX_DEPTH:
-            raise _Refused(node.start_mark, f"aliases nest deeper than the limit of {MAX_DEPTH} levels.")
+            raise _Refused(_line(node), f"aliases nest deeper than the limit of {MAX_DEPTH} levels.")
         plain = ("null", "bool", "int", "float", "str", "seq", "map", "timestamp", "value", "merge")
         if node.tag.removeprefix(_TAG) not in plain:
-            raise _Refused(node.start_mark, f'a case takes no YAML tag. Quote text that starts with "!": {node.tag}')
+            raise _Refused(_line(node), f'a case takes no YAML tag. Quote text that starts with "!": {node.tag}')
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if not isinstance(node, yaml.MappingNode):
-            raise _Refused(node.start_mark, '"<<" merges only mappings.')
+            raise _Refused(_line(node), '"<<" merges only mappings.')
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in node.value:
             self._admit(key, depth)
             if not isinstance(key, yaml.ScalarNode):
-                raise _Refused(key.start_mark, 'a key must be text. Quote a value that starts with "{" or "[".')
+                raise _Refused(_line(key), 'a key must be text. Quote a value that starts with "{" or "[".')
             if key.tag == _TAG + "merge":
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     self._admit(source, depth + 1)
                     for name, entry in self._entries(source, depth + 1).items():
                         merged.setdefault(name, entry)
             elif key.value in own:
-                first = own[key.value][0].start_mark.line + 1
-                raise _Refused(key.start_mark, f"duplicate key {quote(key.value)}, also on line {first}. Keep one.")
+                first = _line(own[key.value][0])
+                raise _Refused(_line(key), f"duplicate key {quote(key.value)}, also on line {first}. Keep one.")
             else:
                 own[key.value] = key, value
         return merged | own
@@ -138,17 +142,15 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> _Refused:
     mark = error.problem_mark or error.context_mark
     assert mark is not None
     if text[mark.index : mark.index + 1] == "\t":
-        return _Refused(mark, "found a tab, which YAML does not allow here. Use spaces.")
+        return _Refused(mark.line + 1, "found a tab, which YAML does not allow here. Use spaces.")
     lines = enumerate(text.split("\n")[: mark.line + 1], start=1)
     if number := next((n for n, line in lines if re.match(r" *(-|[\w.-]+:)?\xa0", line)), None):
-        return _Refused(
-            yaml.Mark("", 0, number - 1, 0, None, 0), "found a no-break space, as web pages have. Use a plain space."
-        )
+        return _Refused(number, "found a no-break space, as web pages have. Use a plain space.")
     if error.context and error.context_mark and error.context_mark.line != mark.line:
         problem = f"{error.context} (line {error.context_mark.line + 1}), {error.problem}"
     else:
         problem = str(error.problem)
-    return _Refused(mark, f'not valid YAML: {problem}. Check the indentation, and quote text that holds ": " or "*".')
+    return _Refused(mark.line + 1, f'not valid YAML: {problem}. Check indentation, and quote text with ": " or "*".')
 
 
 def _only_document(text: str) -> yaml.Node | None:
@@ -157,7 +159,7 @@ def _only_document(text: str) -> yaml.Node | None:
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
     if len(nodes) > 1:
-        raise _Refused(nodes[1].start_mark, "a second YAML document. Give each case a file of its own.")
+        raise _Refused(_line(nodes[1]), "a second YAML document. Give each case a file of its own.")
     return nodes[0] if nodes else None
 
 

@@ -13,7 +13,7 @@ from difftest.errors import BadUsage
 
 
 def load_case(path: Path | str, overrides: Overrides | None = None, *, name: str | None = None) -> Case:
-    source = Place(str(path), Path.cwd()).path(path)
+    source = Place(str(path)).path(path)
     draft = Draft()
     for file in (*discovery.defaults_files(source), source):
         draft = read_case_file(file, draft)
@@ -45,7 +45,7 @@ def _expand(target: str) -> Iterable[Path | str]:
     """Case files as paths, and models as text."""
     if not target.strip():
         raise BadUsage("a target is empty. Give a case file, a folder of cases, a checkpoint folder or a hub id.")
-    place = Place(target, Path.cwd())
+    place = Place(target)
     path = place.path(target)
     if is_folder(path):
         if discovery.is_checkpoint(path):

@@ -148,8 +148,10 @@ class Options(Frozen):
     paths: values.Paths = OPTIONAL
     tolerance: Tolerance | None = None
     requires: Requires = Requires()
-    timeout: values.Seconds = 900
-    disk_budget: values.Gigabytes = 20
+    timeout: values.Limit = 900
+    """Seconds, per engine."""
+    disk_budget: values.Limit = 20
+    """GB, for one engine's capture and its replay."""
     tags: values.Tags = ()
     trust_remote_code: bool = False
 

@@ -66,16 +66,12 @@ def apply_overrides(case: Case, draft: Draft, overrides: Overrides) -> Case:
     update = _plain(overrides) | _inputs(overrides)
     if overrides.engines:
         flag = f"--engines, for {case.name}" if case.source else "--engines"
-        update["engines"] = read_engines(",".join(overrides.engines), _flag(flag), draft.setups)
+        update["engines"] = read_engines(",".join(overrides.engines), Place(flag), draft.setups)
     if overrides.reference_model is not None:
-        model = locations.checkpoint(overrides.reference_model, _flag("--reference-model"))
+        model = locations.checkpoint(overrides.reference_model, Place("--reference-model"))
         update["reference"] = case.reference.model_copy(update={"model": model})
     case = case.model_copy(update=update)
     return _with_args(case, overrides) if overrides.args else case
-
-
-def _flag(name: str) -> Place:
-    return Place(name, Path.cwd())
 
 
 def _plain(overrides: Overrides) -> dict[str, Any]:
@@ -84,16 +80,16 @@ def _plain(overrides: Overrides) -> dict[str, Any]:
     update: dict[str, Any] = {}
     for key, flag in _PLAIN_FLAGS.items():
         if given[key] is not None:
-            update |= read_plain({key: given[key]}, _flag(flag))
+            update |= read_plain({key: given[key]}, Place(flag))
     return update
 
 
 def _inputs(overrides: Overrides) -> dict[str, Any]:
     entries: list[Entry] = [
-        ({"prompt": text}, _flag("--prompt"), f"prompt-{number}") for number, text in enumerate(overrides.prompts, 1)
+        ({"prompt": text}, Place("--prompt"), f"prompt-{number}") for number, text in enumerate(overrides.prompts, 1)
     ]
     if overrides.inputs is not None:
-        entries += file_entries(locations.existing_file(overrides.inputs, _flag("--inputs")))
+        entries += file_entries(locations.existing_file(overrides.inputs, Place("--inputs")))
     return {"inputs": build_inputs(entries)} if entries else {}
 
 
@@ -118,12 +114,12 @@ def _parse_arg(text: str, setups: dict[str, Setup]) -> tuple[list[str], list[str
     target = max((name for name in setups if address.startswith(name + ".")), key=len, default=address.split(".")[0])
     keys = address[len(target) + 1 :].split(".")
     if not equals or not all(keys):
-        raise _flag("--arg").error(f"expected ENGINE.KEY=VALUE, such as vllm.block_size=16, found {quote(address)}.")
+        raise Place("--arg").error(f"expected ENGINE.KEY=VALUE, such as vllm.block_size=16, found {quote(address)}.")
     engine = known_engines().get(target.lower())
     names = [name for name, setup in setups.items() if name == setup_name(target) or setup.engine == engine]
     if not names:
         problem = f"{quote(target)} is not among the engines of this run: {', '.join(setups)}."
-        raise _flag("--arg").error(problem if engine else unknown("engine", target, setups))
+        raise Place("--arg").error(problem if engine else unknown("engine", target, setups))
     if len(names) > 1 and REFERENCE in names:
         names.remove(REFERENCE)
     parsed = parse_yaml(value, f"--arg {address}")[0] if value else ""

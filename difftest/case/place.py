@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,7 +35,7 @@ _BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less tha
 class Place:
     origin: str
     """A file as the user knows it, or a flag."""
-    folder: Path
+    folder: Path = field(default_factory=Path.cwd)
     lines: Mapping[Keys, int] = field(default_factory=dict)
     keys: Keys = ()
 
@@ -58,14 +58,13 @@ class Place:
         # pathlib's forms either follow symbolic links or raise on an unknown "~user".
         return Path(os.path.normpath(self.folder / os.path.expanduser(text)))  # noqa: PTH111
 
-    def mapping(self, value: Any, known: Iterable[str]) -> dict[str, Any]:
+    def mapping(self, value: Any, known: Collection[str]) -> dict[str, Any]:
         """The entries of ``value``, less those that were left empty."""
         if not isinstance(value, dict):
             raise self.invalid(f"expected a mapping of keys to values, found {describe(value)}.")
-        names = list(known)
         for key in value:
-            if key not in names:
-                raise (self / key).error(unknown("key", key, names))
+            if key not in known:
+                raise (self / key).error(unknown("key", key, known))
         return {key: item for key, item in value.items() if item is not None}
 
     def parse(self, model: type[Model], value: Any) -> Model:

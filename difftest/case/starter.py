@@ -87,10 +87,9 @@ def _ignore_reports(path: Path) -> Iterator[str]:
     text = _read(path) if path.exists() else ""
     # Anything there but the folders of difftest's runs is the user's, and may be tracked.
     folder = path.parent / "reports"
-    ours = (
-        all(_RUN_FOLDER.fullmatch(entry.name) for entry in folder.iterdir()) if folder.is_dir() else not folder.exists()
-    )
-    if ours and not re.search(r"^/?reports\b", text, re.MULTILINE):
+    if folder.exists() and not (folder.is_dir() and all(_RUN_FOLDER.fullmatch(run.name) for run in folder.iterdir())):
+        return
+    if not re.search(r"^/?reports\b", text, re.MULTILINE):
         text += "\n" if text and not text.endswith("\n") else ""
         path.write_bytes(f"{text}/reports/\n".encode(errors="surrogateescape"))
         yield f"Added /reports/ to {path}."

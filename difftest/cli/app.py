@@ -5,12 +5,13 @@ from typing import Annotated
 import typer
 
 from difftest import __version__
-from difftest.cli import bisect, cache, checkpoint, engines, gate, init, run, traces
+from difftest.cli import bisect, cache, engines, gate, init, run
+from difftest.cli.checkpoint import check, tiny
 from difftest.cli.exits import Commands
+from difftest.cli.traces import capture, compare
 
 app = typer.Typer(
     cls=Commands,
-    help="Load one checkpoint into transformers, vLLM and SGLang, and name the first divergence.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -31,16 +32,10 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    pass
+    """Load one checkpoint into transformers, vLLM and SGLang, and name the first divergence."""
 
 
-app.command()(run.run)
-app.command()(bisect.bisect)
-app.command()(gate.gate)
-app.command()(traces.capture)
-app.command()(traces.compare)
-app.command()(checkpoint.check)
-app.command()(checkpoint.tiny)
-app.command()(init.init)
+for command in (run.run, bisect.bisect, gate.gate, capture, compare, check, tiny, init.init):
+    app.command()(command)
 app.add_typer(engines.app, name="engines")
 app.add_typer(cache.app, name="cache")

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from difftest.cli.flags import say
 from difftest.errors import BadUsage
 
 Checkpoint = Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint folder or a hub id.")]
@@ -42,7 +43,7 @@ def check(
     if as_json:
         typer.echo(json.dumps(to_json(result), indent=2))
     else:
-        _say(summary(checkpoint, result))
+        say(*summary(checkpoint, result))
     raise typer.Exit(result.exit_code)
 
 
@@ -54,7 +55,7 @@ def tiny(
     from difftest.checkpoint.tiny import shrink
 
     losses = shrink(checkpoint, out)
-    _say([f"Wrote {out}: the layout of {checkpoint}, with seeded random weights.", *(f"  {loss}" for loss in losses)])
+    say(f"Wrote {out}: the layout of {checkpoint}, with seeded random weights.", *(f"  {loss}" for loss in losses))
 
 
 def _modalities(listed: str | None) -> list[str] | None:
@@ -64,9 +65,3 @@ def _modalities(listed: str | None) -> list[str] | None:
     if unknown := [name for name in names if name not in _MODALITIES]:
         raise BadUsage(f'--modalities: unknown modality "{unknown[0]}". Choose from {", ".join(_MODALITIES)}.')
     return names
-
-
-def _say(lines: list[str]) -> None:
-    """Names come from strangers' files, so control characters are shown, not obeyed."""
-    for line in lines:
-        typer.echo("".join(character if character.isprintable() else repr(character)[1:-1] for character in line))

@@ -4,13 +4,11 @@ from typing import Annotated
 
 import typer
 
+from difftest.cli.flags import say
+
 app = typer.Typer(help="List the engines' environments, or install or remove those that difftest manages.")
 
 Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="An engine, as vllm or vllm==0.34.0.")]
-
-
-def _say(line: str) -> None:
-    typer.echo("".join(character if character.isprintable() else repr(character)[1:-1] for character in line))
 
 
 @app.callback(invoke_without_command=True)
@@ -19,7 +17,7 @@ def show(context: typer.Context) -> None:
 
     if context.invoked_subcommand is None:
         for line in commands.listing():
-            _say(line)
+            say(line)
 
 
 @app.command()
@@ -27,7 +25,7 @@ def install(names: Names) -> None:
     """Install engines into difftest's cache."""
     from difftest.environments import commands
 
-    commands.install_named(names, _say)
+    commands.install_named(names, say)
 
 
 @app.command()
@@ -35,4 +33,4 @@ def remove(names: Names) -> None:
     """Remove environments from difftest's cache. A name without a version removes all of that engine's."""
     from difftest.environments import commands
 
-    commands.remove_named(names, _say)
+    commands.remove_named(names, say)

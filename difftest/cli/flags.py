@@ -18,6 +18,12 @@ def option(name: str, metavar: str, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=text, show_default=False)
 
 
+def say(*lines: str) -> None:
+    """Print lines with non-printable characters escaped, since they may quote names from untrusted files."""
+    for line in lines:
+        typer.echo("".join(character if character.isprintable() else repr(character)[1:-1] for character in line))
+
+
 Targets = Annotated[
     list[str], typer.Argument(metavar="TARGET", help="A case file, a folder of cases, a checkpoint folder or a hub id.")
 ]
@@ -34,19 +40,19 @@ class CaseFlags:
         list[str] | None,
         option("--engines", "NAME,...", "Engines or set-ups. Default: those of vllm and sglang that are available."),
     ] = None
-    dtype: Annotated[
+    dtypes: Annotated[
         list[str] | None,
         option("--dtype", "DTYPE,...", "float32, bfloat16 or float16, one run each. Default: the checkpoint's."),
     ] = None
     layers: Annotated[int | None, option("--layers", "N", "Load only the first N layers, on every side.")] = None
-    tp: Annotated[int | None, option("--tp", "N", "Tensor-parallel size.")] = None
-    prompt: Annotated[
+    tensor_parallel: Annotated[int | None, option("--tp", "N", "Tensor-parallel size.")] = None
+    prompts: Annotated[
         list[str] | None, option("--prompt", "TEXT", "A prompt, in place of the case's inputs. Repeatable.")
     ] = None
     inputs: Annotated[
         Path | None, option("--inputs", "FILE", "A JSON Lines file of inputs, in place of the case's.")
     ] = None
-    arg: Annotated[
+    args: Annotated[
         list[str] | None, option("--arg", "ENGINE.KEY=VALUE", "An argument to an engine's constructor. Repeatable.")
     ] = None
     reference_model: Annotated[
@@ -70,20 +76,9 @@ class CaseFlags:
         # Imported here, so that --help stays quick.
         from difftest.case import Overrides
 
-        return Overrides(
-            engines=self.engines or (),
-            dtypes=self.dtype or (),
-            layers=self.layers,
-            tensor_parallel=self.tp,
-            prompts=self.prompt or (),
-            inputs=self.inputs,
-            args=self.arg or (),
-            reference_model=self.reference_model,
-            revision=self.revision,
-            trust_remote_code=self.trust_remote_code or None,
-            decode_steps=self.decode_steps,
-            timeout=self.timeout,
-        )
+        # `Overrides` takes a flag that was not given as None or empty, never as False.
+        given = {key: value for key, value in vars(self).items() if value is not None and value is not False}
+        return Overrides(**{field.name: given[field.name] for field in fields(Overrides) if field.name in given})
 
 
 def with_case_flags(command: Callable[..., None]) -> Callable[..., None]:

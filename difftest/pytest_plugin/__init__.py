@@ -34,15 +34,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(parser: pytest.Parser) -> Generator[None]:
     """A project may have a --require-gpu of its own. Ours is added last, and gives way to it."""
     yield
-    if not any("--require-gpu" in option.names() for group in _groups(parser) for option in group.options):
+    # pytest has no public way to ask whether an option exists before it parses the command line.
+    groups = [*parser._groups, parser._anonymous]
+    if not any("--require-gpu" in option.names() for group in groups for option in group.options):
         parser.getgroup("difftest").addoption(
             "--require-gpu", action="store_true", help="Fail difftest's cases rather than run them on a CPU."
         )
-
-
-def _groups(parser: pytest.Parser) -> list[pytest.OptionGroup]:
-    # pytest has no public way to ask whether an option exists before it parses the command line.
-    return [*parser._groups, parser._anonymous]
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -59,12 +56,15 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(str(error)) from None
 
 
+def _argument_paths(config: pytest.Config) -> list[Path]:
+    return [config.invocation_params.dir / argument.partition("::")[0] for argument in config.args]
+
+
 def _case_folders(config: pytest.Config) -> list[Path]:
     folders = [config.rootpath / name for name in config.getini("difftest_cases")]
     if config.inipath is None and config.getini("difftest_cases") == [_DEFAULT_FOLDER]:
         # With no configuration file, pytest's root follows the arguments, and may be the cases' folder itself.
-        given = (config.invocation_params.dir / argument.partition("::")[0] for argument in config.args)
-        near = (path for start in given for path in (start, *start.parents))
+        near = (path for start in _argument_paths(config) for path in (start, *start.parents))
         folders += [path for path in near if path.name == _DEFAULT_FOLDER and _no_project_between(path, config)]
     return list(dict.fromkeys(Path(os.path.normpath(folder)) for folder in folders))
 
@@ -78,13 +78,8 @@ def _no_project_between(folder: Path, config: pytest.Config) -> bool:
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> Any:
     """A session that reaches no case, or that chose another way to distribute, keeps pytest-xdist's own."""
-    given = [config.invocation_params.dir / argument.partition("::")[0] for argument in config.args]
-    reached = (
-        folder
-        for folder in config.stash[_FOLDERS]
-        for path in (Path(os.path.normpath(path)) for path in given)
-        if path.is_relative_to(folder) or folder.is_relative_to(path)
-    )
+    given = [Path(os.path.normpath(path)) for path in _argument_paths(config)]
+    reached = (f for f in config.stash[_FOLDERS] if any(p.is_relative_to(f) or f.is_relative_to(p) for p in given))
     if config.getoption("dist") not in ("load", "loadgroup") or not any(any(f.rglob("*.y*ml")) for f in reached):
         return None
     from difftest.pytest_plugin.scheduling import CaseScheduling

@@ -12,11 +12,11 @@ _VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 def share(gpus: Sequence[str], worker: int, workers: int, needed: int) -> list[str]:
     """An equal part, or as many neighbours as are `needed`. With too few, all, so that the runner says how many."""
-    size = max(1, needed, len(gpus) // workers)
+    usual = max(1, len(gpus) // workers)
+    size = max(usual, needed)
     if size >= len(gpus):
         return list(gpus)
     # Starting from the worker's usual part keeps a wide case out of the way of most others.
-    usual = max(1, len(gpus) // workers)
     start = min(worker % (len(gpus) // usual) * usual // size * size, len(gpus) - size)
     return list(gpus[start : start + size])
 
@@ -25,17 +25,16 @@ def on_own_gpus(case: Case, worker: int, workers: int) -> Case:
     count = devices.gpu_count()
     if count < 2:
         return case
-    variable = next((name for name in _VARIABLES if name in os.environ), _VARIABLES[-1])
+    variables = [name for name in _VARIABLES if name in os.environ]
     # The user's own spelling is kept, since not every engine takes a UUID.
-    listed = os.environ[variable].split(",") if variable in os.environ else map(str, range(count))
+    listed = os.environ[variables[0]].split(",") if variables else map(str, range(count))
     gpus = [name.strip() for name in listed][:count]
 
     def placed(setup: Setup) -> Setup:
         if any(name in setup.env for name in (*_VARIABLES, "ROCR_VISIBLE_DEVICES")):
             return setup
         own = ",".join(share(gpus, worker, workers, case.gpus_needed(setup)))
-        names = {variable, *(name for name in _VARIABLES if name in os.environ)}
-        return setup.model_copy(update={"env": setup.env | dict.fromkeys(names, own)})
+        return setup.model_copy(update={"env": setup.env | dict.fromkeys(variables or ["CUDA_VISIBLE_DEVICES"], own)})
 
     setups = case.engines or [setup for setup in case.candidates if environments.available(setup)] or case.candidates
     return case.model_copy(update={"engines": setups}).map_setups(placed)
