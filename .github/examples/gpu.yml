@@ -2,7 +2,7 @@
 # Set the repository variable DIFFTEST_SOURCE to what pip should install: a git+https URL with a commit, or a path.
 name: difftest on GPUs
 
-# Not pull_request: a case can run code, and these runners are yours.
+# Not pull_request: a case can run code, and these runners are self-hosted.
 on:
   workflow_dispatch:
     inputs:
@@ -39,7 +39,7 @@ jobs:
           python -m venv "$RUNNER_TEMP/difftest"
           "$RUNNER_TEMP/difftest/bin/pip" install "${SOURCE:?Set the repository variable DIFFTEST_SOURCE}"
           echo "$RUNNER_TEMP/difftest/bin" >> "$GITHUB_PATH"
-      # Exit codes 1 and 3 are verdicts, which the gate weighs. It refuses a shard that did not finish.
+      # Exit codes 1 and 3 are verdicts, which the gate job checks. It rejects a shard that did not finish.
       - name: Cases
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}

@@ -1,3 +1,3 @@
-# Sandwich norms, and sliding layers with a rotary table of their own.
+# Sandwich norms, and sliding layers with a separate rotary table.
 model: {tiny: gemma3_text}
 dtype: bfloat16

@@ -1,4 +1,4 @@
-# Sigmoid routing with a correction bias. vLLM needs head_dim spelt out.
+# Sigmoid routing with a correction bias. vLLM needs an explicit head_dim.
 model:
   tiny: glm4_moe
   config: {head_dim: 64}

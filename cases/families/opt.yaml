@@ -1,3 +1,3 @@
-# The MLP's two linears sit directly in the block.
+# The MLP's two linears are direct children of the block.
 model: {tiny: opt}
 dtype: float16

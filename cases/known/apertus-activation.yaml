@@ -4,7 +4,7 @@ expect:
   - engine: vllm
     versions: "<=0.35.0"
     location: "model.layers.*.mlp"
-    reason: Holds the activation's parameters in bfloat16, whatever the dtype.
+    reason: Stores the activation's parameters in bfloat16, whatever the dtype.
   - engine: sglang
     versions: "<=1.0.1"
     location: "model.layers.*.mlp"

@@ -8,4 +8,4 @@ expect:
   - engine: sglang
     versions: "<=1.0.1"
     location: "model.layers.*.self_attn"
-    reason: Sees one key more than the window.
+    reason: Attends to one key more than the window.

@@ -5,4 +5,4 @@ expect:
   - engine: vllm
     versions: "<=0.35.0"
     location: "model.layers.*.self_attn"
-    reason: Always takes the rotary pairs as interleaved.
+    reason: Always treats the rotary pairs as interleaved.

@@ -1,4 +1,4 @@
-# What vLLM falls back to when a config has no scoring_func, as one saved by transformers has not.
+# vLLM falls back to softmax when a config has no scoring_func, and transformers does not save that key.
 model: {tiny: deepseek_v3, config: {scoring_func: softmax}}
 engines: [vllm]
 paths: []

@@ -10,4 +10,4 @@ expect:
   - engine: sglang
     versions: "<=1.0.1"
     location: "model.layers.*.self_attn"
-    reason: In decode, the Triton backend sees one key too few of a window.
+    reason: In decode, the Triton backend attends to one key fewer than the window.

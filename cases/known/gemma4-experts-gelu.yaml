@@ -1,4 +1,4 @@
-# Its router stands beside the experts. vLLM's returns logits and transformers' probabilities, which is no divergence.
+# The router is a sibling of the experts. It returns logits in vLLM and probabilities in transformers: not a divergence.
 model:
   tiny: gemma4_text
   config: {enable_moe_block: true, num_experts: 8, top_k_experts: 2, moe_intermediate_size: 64}

@@ -3,4 +3,4 @@ expect:
   - engine: sglang
     versions: "<=1.0.1"
     location: "model.layers.*.self_attn.sinks"
-    reason: Holds the attention sinks in bfloat16, whatever the dtype.
+    reason: Stores the attention sinks in bfloat16, whatever the dtype.

@@ -8,4 +8,4 @@ expect:
   - engine: sglang
     versions: "<=1.0.1"
     location: model.layers.1.self_attn
-    reason: Builds no layer with a window.
+    reason: Builds all layers without a window.

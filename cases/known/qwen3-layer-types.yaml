@@ -9,5 +9,5 @@ expect:
   - engine: vllm
     versions: "<=0.35.0"
     location: model.layers.1.self_attn
-    reason: Builds no layer with a window.
-  - {engine: one-pool, location: model.layers.1.self_attn, reason: Builds no layer with a window.}
+    reason: Builds all layers without a window.
+  - {engine: one-pool, location: model.layers.1.self_attn, reason: Builds all layers without a window.}
