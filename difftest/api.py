@@ -1,4 +1,4 @@
-"""difftest from Python. What `__all__` lists is public; every other module of the package is not."""
+"""The Python API. Only the names in `__all__` are public; the package's other modules are private."""
 
 import os
 from collections.abc import Iterable
@@ -18,18 +18,21 @@ __all__ = ["DifftestError", "Report", "run"]
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """The outcome of `run`."""
+
     exit_code: int
-    """As `difftest run` would end."""
+    """The exit code that `difftest run` would return."""
     cases: list[dict[str, Any]]
-    """As in report.json."""
+    """The ``cases`` list of report.json."""
     folder: Path
+    """The folder with the reports and logs."""
 
     @property
     def passed(self) -> bool:
         return self.exit_code == ExitCode.OK
 
     def __bool__(self) -> bool:
-        """Otherwise ``assert run(...)`` could never fail."""
+        """Return `passed`, so that ``assert run(...)`` can fail."""
         return self.passed
 
 
@@ -39,7 +42,10 @@ def run(
     out: str | os.PathLike[str] | None = None,
     cache: bool = True,
 ) -> Report:
-    """As `difftest run`, but it prints and installs nothing. A bad target or case raises `DifftestError`."""
+    """Run the targets like `difftest run`, but print nothing and install nothing.
+
+    A bad target or case raises `DifftestError`.
+    """
     overrides = Overrides(engines=[engines] if isinstance(engines, str) else list(engines))
     paths = [os.fspath(target) for target in targets]
     suite = Suite(paths, overrides, RunOptions(reuse=cache), None if out is None else Path(out))

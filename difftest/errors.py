@@ -1,4 +1,4 @@
-"""The situations that difftest reports to its user as a message, never as a traceback."""
+"""Errors that difftest reports as a message, never as a traceback, and the exit codes."""
 
 import errno
 import os
@@ -6,7 +6,7 @@ import re
 from enum import IntEnum
 
 _EXHAUSTED = (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT)
-# Allocators, safetensors and the engines' own checks raise no type of their own for these.
+# Allocators, safetensors and the engines' memory checks raise generic exception types, so the message is matched.
 _EXHAUSTION = re.compile(
     "|".join(map(os.strerror, _EXHAUSTED))
     + r"|out of memory|bad_alloc|ALLOC_FAILED|(not enough|insufficient|no available) (\w+ )?memory|free memory on"
@@ -23,7 +23,7 @@ class ExitCode(IntEnum):
 
 
 class DifftestError(Exception):
-    """Its text names the place, the problem and the fix."""
+    """An expected error, whose message names the place, the problem and the fix."""
 
     exit_code = ExitCode.COULD_NOT_TEST
 
@@ -35,7 +35,7 @@ class BadUsage(DifftestError):
 
 
 class CouldNotTest(DifftestError):
-    """Something outside the checkpoint and the engine is in the way: a missing engine, the disk, the hub."""
+    """A failure outside the checkpoint and the engine, such as a missing engine, a disk error or a hub error."""
 
 
 class Exhausted(CouldNotTest):
@@ -43,7 +43,7 @@ class Exhausted(CouldNotTest):
 
 
 class Unreadable(DifftestError):
-    """This release of an engine keeps something where difftest does not look. Never a divergence."""
+    """difftest cannot read the internals of this engine release. This is never reported as a divergence."""
 
 
 def exit_code_of(error: Exception) -> ExitCode:
@@ -51,6 +51,7 @@ def exit_code_of(error: Exception) -> ExitCode:
 
 
 def is_exhaustion(error: BaseException) -> bool:
+    """Return whether `error` itself, ignoring its causes, means that memory or disk space ran out."""
     if isinstance(error, OSError) and error.errno is not None:
         return error.errno in _EXHAUSTED
     named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
@@ -58,12 +59,12 @@ def is_exhaustion(error: BaseException) -> bool:
 
 
 def exhaustion_in(error: BaseException | None) -> Exhausted | None:
-    """Also where a library has wrapped it in an exception of its own."""
+    """Return an `Exhausted` if `error`, or any exception that it wraps, means that memory or disk space ran out."""
     seen: list[BaseException] = []
     while error is not None and error not in seen:
         if isinstance(error, Exhausted):
             return Exhausted(str(error))
-        # What difftest has put in words may quote the user's.
+        # difftest's own messages may quote user text, which could match the pattern by accident.
         if not isinstance(error, DifftestError) and is_exhaustion(error):
             cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
             return Exhausted(f"Out of memory or disk: {cause}. Free some, and run it again.")
@@ -73,6 +74,9 @@ def exhaustion_in(error: BaseException | None) -> Exhausted | None:
 
 
 def stop_if_exhausted(error: BaseException) -> None:
-    """For every handler that would otherwise blame the user or the checkpoint, or go on with less."""
+    """Raise `Exhausted` if `error` was caused by running out of memory or disk space.
+
+    Call this in every handler that would otherwise blame the user or the checkpoint, or continue with fewer checks.
+    """
     if exhausted := exhaustion_in(error):
         raise exhausted from error

@@ -1,4 +1,4 @@
-"""``python -m benchmarks.detection``: do the runs that have no result yet, and print the tables."""
+"""``python -m benchmarks.detection``: execute the runs that have no result yet, and print the tables."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ from difftest.runner import Runner
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.detection", description=__doc__)
     parser.add_argument("runs", nargs="*", default=["*"], help="globs, such as 'fault/*/bfloat16/*' or 'clean/opt/*'")
-    parser.add_argument("--out", type=Path, default=Path("reports/detection"), help="for results, cases and logs")
+    parser.add_argument(
+        "--out", type=Path, default=Path("reports/detection"), help="folder for results, cases and logs"
+    )
     parser.add_argument("--again", action="store_true", help="repeat the runs that have a result")
     options = parser.parse_args()
     results, workspace = Results(options.out / "results.jsonl"), Workspace(options.out)

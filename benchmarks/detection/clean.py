@@ -1,4 +1,4 @@
-"""The clean runs: no fault is planted, so an alarm is either false or a bug that the engine ships."""
+"""The clean runs. No fault is planted, so an alarm is either false or a real bug in the engine."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 DTYPES = ("float32", "bfloat16", "float16")
 SEEN = ("llama", "gpt2", "mixtral", "qwen3_moe", "deepseek_v3")
-"""The rule's constants were chosen on these architectures, though not on these weights."""
+"""The architectures on which the divergence rule's constants were chosen, with other weights."""
 UNSEEN = (
     "qwen2",
     "qwen3",
@@ -44,20 +44,20 @@ _LONG = 4096
 
 @dataclass(frozen=True)
 class Clean:
-    """One case, for both engines."""
+    """One clean case, which runs on both engines."""
 
     family: str
     dtype: str
     seed: int
-    """0 is the tiny builder's own weights, with default inputs."""
+    """The seed for shuffling the weights. 0 keeps the tiny builder's weights."""
     label: str
     config: dict[str, Any] = field(default_factory=dict)
     keys: dict[str, Any] = field(default_factory=dict)
-    """Further keys of the case file."""
+    """Extra keys of the case file."""
 
 
 def cases() -> Iterator[Clean]:
-    """Ordered so that a run that is cut short has still seen every family and dtype."""
+    """Yield the clean cases, ordered so that an interrupted benchmark has still covered every family and dtype."""
     for dtype in DTYPES[:2]:
         for family in ("qwen3", "llama"):
             inputs = [{"name": "long", "token_ids": random.Random(family).choices(_IDS, k=_LONG)}]
@@ -72,14 +72,14 @@ def cases() -> Iterator[Clean]:
 
 
 def seeded(family: str, dtype: str, seed: int) -> Clean:
-    """Other weights and other tokens. One repeated token is the hardest prompt for the rule."""
-    chance = random.Random(f"{family}-{seed}")
+    """Return a case with shuffled weights and random tokens. One repeated token is the hardest prompt for the rule."""
+    rng = random.Random(f"{family}-{seed}")
     prompts = {
-        "short": chance.choices(_IDS, k=chance.randint(2, 20)),
-        "long": chance.choices(_IDS, k=chance.randint(88, 140)),
-        "repeated": [chance.choice(_IDS)] * chance.randint(21, 40),
+        "short": rng.choices(_IDS, k=rng.randint(2, 20)),
+        "long": rng.choices(_IDS, k=rng.randint(88, 140)),
+        "repeated": [rng.choice(_IDS)] * rng.randint(21, 40),
     }
     inputs = [
-        {"name": name, "token_ids": ids, "completion_ids": chance.choices(_IDS, k=3)} for name, ids in prompts.items()
+        {"name": name, "token_ids": ids, "completion_ids": rng.choices(_IDS, k=3)} for name, ids in prompts.items()
     ]
     return Clean(family, dtype, seed, f"seed{seed}", keys={"inputs": inputs})

@@ -14,7 +14,7 @@ class EngineBug:
     family: str
     code: str
     location: str
-    """A glob."""
+    """A glob over the finding's location."""
     evidence: str
 
 
@@ -75,7 +75,10 @@ BUGS = (
 
 
 def bugs_behind(result: Result) -> list[EngineBug]:
-    """None unless they account for every cause, so that a false alarm cannot hide behind a real one."""
+    """Return the known bugs that explain `result`.
+
+    The list is empty unless they explain every cause, so that a real bug cannot mask a false alarm.
+    """
     known = [bug for bug in BUGS if (bug.engine, bug.family) == (result.engine, result.subject)]
     found = [
         [bug for bug in known if cause.code == bug.code and fnmatchcase(cause.location or "", bug.location)]

@@ -1,4 +1,7 @@
-"""The faults, and where each must be named. The list was fixed before any was scored: do not fit it to a result."""
+"""The faults, and the location that each must be reported at.
+
+The list was fixed before any fault was scored. Do not adjust it to fit a result.
+"""
 
 from __future__ import annotations
 
@@ -25,17 +28,17 @@ MODELS: dict[str, dict[str, Any]] = {
 class Fault:
     name: str
     stage: Stage
-    """Where it is planted. Only the processor's faults, which have no module, must also be named by stage."""
+    """The stage of the fault. Only processor faults, which have no module, must be reported at their stage."""
     module: str | None
-    """What the first divergence must name, or one of whose tensors it must name."""
+    """The module that the first divergence must name, either directly or through one of its tensors."""
     what: str
     model: str = "qwen3"
     args: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By engine. With none, it is planted by the function of its name in `planted`, or in `tokenizers`."""
+    """The arguments that plant the fault, by engine. If empty, function `name` in `planted` or `tokenizers` does."""
     engines: tuple[str, ...] = ENGINES
     dtypes: tuple[str, ...] = DTYPES
     raises: bool = False
-    """In a running engine. Otherwise only a fault of the load stage may crash it."""
+    """Whether the fault raises in a running engine. Otherwise only a load-stage fault may crash the engine."""
 
     @property
     def layer(self) -> int | None:
@@ -84,7 +87,7 @@ FAULTS = (
     Fault("unused_embedding_zeroed", _W, "model.embed_tokens", "The embedding of the last token id is zero"),
     Fault("expert_weight_scaled", _W, _MLP, "One expert's down projection x1.25", "mixtral"),
     Fault("mlp_cut_short", _W, _FIRST_MLP, "The loader takes part of the MLP", args=_misread(intermediate_size=64)),
-    # vLLM sees that the checkpoint's head differs, and unties it again.
+    # vLLM detects that the checkpoint's head differs, and unties it again.
     Fault("head_tied", _W, _HEAD, "An untied head is tied", args=_TIED, engines=("sglang",)),
     Fault("down_proj_kernel_scaled", _A, _MLP, "down_proj's result x1.02, with the right weight"),
     Fault("down_proj_input_fp8", _A, _MLP, "down_proj's input through FP8"),

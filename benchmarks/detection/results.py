@@ -1,4 +1,4 @@
-"""What is kept of each run: one line of JSON, appended as soon as the run ends."""
+"""The stored result of each run: one line of JSON, appended as soon as the run ends."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ class Result:
     verdict: Verdict
     reason: str | None
     causes: list[Finding]
-    """The errors that no earlier one accounts for, in order."""
+    """The error findings that are not consequences of an earlier one, in order."""
     top5: float | None
     gap: float | None
     layer_error: float | None
     margins: dict[str, Any]
-    """Stage -> its worst clean point, as shares of the limits."""
+    """Stage -> the errors of its worst passing point, as fractions of the limits."""
     paths: list[str]
     seconds: float | None
 
@@ -53,7 +53,7 @@ class Result:
 
 
 class Results:
-    """By id. Where a run was repeated, the later line counts."""
+    """The results file, indexed by run id. If a run was repeated, the later line is used."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

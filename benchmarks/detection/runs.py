@@ -12,7 +12,7 @@ from benchmarks.detection.workspace import Workspace
 from difftest.runner import Runner
 
 Wanted = Callable[[str], bool]
-"""Given a run's id."""
+"""A filter on run ids."""
 
 
 def fault_id(fault: Fault, dtype: str, engine: str) -> str:

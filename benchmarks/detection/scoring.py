@@ -1,4 +1,4 @@
-"""What each of the four rules makes of a run."""
+"""Score a run by difftest's rule and by the three common rules."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ def alarmed(result: Result) -> bool:
 
 
 def named(fault: Fault, result: Result) -> bool:
-    """Whether difftest's first divergence is where the fault was planted."""
-    # A patch that fails by itself is also blamed on its module, and must not pass for a catch.
+    """Return whether difftest's first divergence is where the fault was planted."""
+    # A buggy patch that crashes is also blamed on its module, and must not count as a catch.
     crashes = fault.raises or fault.stage is Stage.LOAD
     if result.verdict is not (Verdict.CRASHED if crashes else Verdict.DIVERGED):
         return False
@@ -25,7 +25,7 @@ def named(fault: Fault, result: Result) -> bool:
     if fault.module is None:
         return first.stage is fault.stage
     location = first.location or ""
-    # A block's name begins those of all its parts, so only a tensor or a crash may be named inside the module.
+    # A block's name is a prefix of all its parts' names, so a prefix match is accepted only for a tensor or a crash.
     inside = (crashes or fault.stage is Stage.WEIGHTS) and location.startswith(f"{fault.module}.")
     return first.layer == fault.layer and (location == fault.module or inside)
 

@@ -1,4 +1,4 @@
-"""The results as Markdown tables."""
+"""Render the results as Markdown tables."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def render(results: Results) -> str:
 
 
 def _score(results: Results, counted: Sequence[Result]) -> str:
-    """A fault counts as caught only if it is caught on every engine that it was planted in."""
+    """Return the summary table. A fault counts as caught only if it is caught on every engine it was planted in."""
     rows = []
     for dtype in faults.DTYPES:
         scored = [(fault, runs) for fault in FAULTS if (runs := _runs_of(fault, dtype, results))]
@@ -115,7 +115,7 @@ def _unmatched(unplanted: Sequence[Result]) -> str:
 
 
 def _runs_of(fault: Fault, dtype: str, results: Results) -> list[Result]:
-    """None until every engine has a result."""
+    """Return the fault's result on each engine, or an empty list unless every engine has one."""
     ids = [fault_id(fault, dtype, engine) for engine in fault.engines if dtype in fault.dtypes]
     return [results[run] for run in ids] if all(run in results for run in ids) else []
 

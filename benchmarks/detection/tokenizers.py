@@ -1,4 +1,4 @@
-"""The processor's faults. Each spoils a copy of the checkpoint, from which only the engine takes its tokenizer."""
+"""Processor faults. Each corrupts a copy of the checkpoint, from which only the engine loads its tokenizer."""
 
 from __future__ import annotations
 

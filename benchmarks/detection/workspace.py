@@ -28,7 +28,10 @@ class Workspace:
         self._folder = folder.absolute()
 
     def planted(self, model: str, dtype: str, faults: Sequence[Fault]) -> Case:
-        """One set-up, named ``FAULT-ENGINE``, for each. They share a reference, and have the default inputs."""
+        """Return a case with default inputs and one setup per fault and engine, named ``FAULT-ENGINE``.
+
+        The setups share one reference.
+        """
         checkpoint = self._tiny(model, MODELS[model])
         setups = {
             f"{fault.name}-{engine}": {"engine": engine, **self._planting(fault, engine, checkpoint)}
@@ -50,7 +53,7 @@ class Workspace:
             shutil.copytree(checkpoint, folder, dirs_exist_ok=True)
             getattr(tokenizers, fault.name)(folder)
             return {"args": {tokenizers.ARGUMENT[engine]: str(folder)}}
-        # A patch is run as a lone file, in an interpreter that does not know this package.
+        # A patch runs as a standalone file, in an interpreter that does not have this package on its path.
         path = self._path("patches", f"{fault.name}.py")
         module = f"{__package__}.planted.{fault.stage}"
         lines = ["import sys", f"sys.path.append({str(_ROOT)!r})", f"from {module} import {fault.name}", ""]
@@ -72,13 +75,13 @@ class Workspace:
         return folder
 
     def _reseeded(self, checkpoint: Path, seed: int) -> Path:
-        """The builder has one seed. Shuffling each tensor gives other weights from the same distribution."""
+        """Shuffle each tensor, to get new weights from the same distribution. The tiny builder has only one seed."""
         if not seed:
             return checkpoint
         folder = shutil.copytree(checkpoint, f"{checkpoint}-seed{seed}", dirs_exist_ok=True)
-        path, chance = Path(folder, "model.safetensors"), np.random.default_rng(seed)
+        path, rng = Path(folder, "model.safetensors"), np.random.default_rng(seed)
         tensors = {
-            name: chance.permutation(values.ravel()).reshape(values.shape) if values.dtype.kind == "f" else values
+            name: rng.permutation(values.ravel()).reshape(values.shape) if values.dtype.kind == "f" else values
             for name, values in sorted(load_file(path).items())
         }
         save_file(tensors, path, metadata={"format": "pt"})

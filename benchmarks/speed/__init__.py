@@ -1,1 +1,1 @@
-"""What difftest costs, against what people do without it. See docs/speed.md."""
+"""difftest's time and memory, compared with testing without it. See docs/speed.md."""

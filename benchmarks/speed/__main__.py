@@ -16,7 +16,7 @@ _PARTS = ("one_model", "many_cases", "judging", "scaling", "starting", "large")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(_PARTS)}; by default all")
-    parser.add_argument("--out", type=Path, default=Path("reports"), help="where a folder of cases and logs is made")
+    parser.add_argument("--out", type=Path, default=Path("reports"), help="parent folder for the cases and logs")
     options = parser.parse_args()
     if unknown := [part for part in options.parts if part not in _PARTS]:
         parser.error(f'there is no part "{unknown[0]}". The parts are {", ".join(_PARTS)}.')

@@ -1,4 +1,4 @@
-"""What people do without difftest: for each checkpoint, a fresh process of each of the three, one after another."""
+"""The baseline: for each checkpoint, run transformers, vLLM and SGLang in turn, each in a fresh process."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _CPU_PLUGIN_ALONE = PLUGINS | {
 
 
 def prepare(cases: list[Case], work: Path) -> list[Path]:
-    """A job file for each case, with its checkpoint on disk and its inputs as ids. None of this is timed."""
+    """Write a job file for each case, with its checkpoint on disk and its inputs as ids. This is not timed."""
     jobs = []
     with Runner(work) as runner:
         for case in cases:
@@ -42,7 +42,7 @@ def prepare(cases: list[Case], work: Path) -> list[Path]:
                 "model": str(shutil.copytree(reference.checkpoint, folder) if tiny else reference.checkpoint),
                 "dtype": reference.dtype,
                 "length": launch_for(reference, case.reference).max_length,
-                # The inputs that difftest adds for the serving paths are its own cost.
+                # The inputs that difftest adds for the serving paths count only towards difftest's time.
                 "requests": [[p.ids, len(p.decode_ids or ()) + 1] for p in reference.plan.inputs if not p.derived],
             }
             jobs.append(work / f"{case.name}.json")
@@ -51,7 +51,7 @@ def prepare(cases: list[Case], work: Path) -> list[Path]:
 
 
 def seconds(jobs: list[Path]) -> dict[str, float]:
-    """For each of the three, in all."""
+    """Return the total time of all jobs, for each of transformers, vLLM and SGLang."""
     return {engine: sum(_time(engine, job) for job in jobs) for engine in _VARIABLES}
 
 

@@ -1,4 +1,4 @@
-"""Time `difftest run` as a user starts it, from the shell's point of view."""
+"""Measure the wall time of `difftest run` in a subprocess."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Timed:
 
 
 def run(target: Path, out: Path, store: Path, *flags: str) -> Timed:
-    """Raises unless everything matched: a run that fails early is no quick run."""
+    """Time one run. Raise unless everything matched, since a run that fails early would look fast."""
     command = [sys.executable, "-m", "difftest", "run", str(target), "--out", str(out), *flags]
     started = time.perf_counter()
     ended = subprocess.run(command, env=os.environ | {"DIFFTEST_STORE_DIR": str(store)}, capture_output=True, text=True)
@@ -35,4 +35,5 @@ def run(target: Path, out: Path, store: Path, *flags: str) -> Timed:
 
 
 def shares(seconds: dict[str, float]) -> str:
+    """Format the baseline's time per engine."""
     return "Baseline: " + ", ".join(f"{engine} {share:.0f} s" for engine, share in seconds.items())

@@ -1,4 +1,4 @@
-"""``generate.py ENGINE JOB``: the baseline. In the engine's interpreter, start it as its users do, and generate."""
+"""``generate.py ENGINE JOB``: the baseline. Start the engine through its public API, and generate."""
 
 import json
 import sys
@@ -48,4 +48,4 @@ if __name__ == "__main__":
     asked = json.loads(Path(sys.argv[2]).read_text())
     counts = {"hf": with_transformers, "vllm": with_vllm, "sglang": with_sglang}[sys.argv[1]](asked)
     if counts != [count for _, count in asked["requests"]]:
-        sys.exit(f"It generated {counts} tokens, which is not what was asked for.")
+        sys.exit(f"The engine generated {counts} tokens, which differs from the request.")

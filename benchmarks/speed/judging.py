@@ -1,9 +1,9 @@
-"""Judging a gigabyte of saved tensors, against reading them and against SGLang's comparator.
+"""Time judging 1 GB of saved tensors, compared with reading them and with SGLang's comparator.
 
-One engine's capture is held against another's, as with ``reference: {engine: ...}``, since that is all of judging with
-none of a model's arithmetic. A replay reads, reassembles and measures its tensors with the same code. Timed: the
-reference's job from step files to replay.json, reading that back, and `conclude`. All three sides find the files in the
-page cache, except in the row that says otherwise.
+One engine's capture is compared with another's, as with ``reference: {engine: ...}``, because that exercises all of
+judging without running a model. A replay reads, reassembles and measures its tensors with the same code. The timing
+covers the reference's job from step files to replay.json, reading that file back, and `conclude`. All three
+measurements find the files in the page cache, except in the row that says otherwise.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ def measure(work: Path) -> Iterator[Row]:
         for path in files:
             path.read_bytes()
 
-    # Turn about, so that neither side gets the quieter moments.
+    # The two alternate, so that background load affects both equally.
     times = [(_seconds(read), _seconds(lambda: _judge(work, size))) for _ in range(_REPEATS)]
     reading, judging = (min(side) for side in zip(*times, strict=True))
     name = "Judging 1 GB of saved tensors"
@@ -113,7 +113,7 @@ def _judge(work: Path, size: int) -> None:
 
 
 def _write(work: Path) -> int:
-    """Each side as difftest's step files and as SGLang's dumps. Returns how many tensors a side has."""
+    """Write both sides as difftest's step files and as SGLang's dumps. Return the number of tensors per side."""
     ids, prompt = [*range(sum(_STEPS))], sum(rows for rows in _STEPS if rows > 1)
     planned = PlannedInput(name="long", ids=ids[:prompt], decode_ids=ids[prompt:])
     records.write(work / "plan.json", Plan(dtype="bfloat16", inputs=[planned], peer="sglang", layers=_LAYERS))
@@ -142,7 +142,7 @@ def _write(work: Path) -> int:
 
 
 def _tensors(rows: int) -> Iterator[tuple[str, torch.Tensor, float]]:
-    """With how far apart the two sides are."""
+    """Yield each tensor of a step: its key, its value, and the relative noise between the two sides."""
     for block in _BLOCKS:
         yield f"{block}|out|0", 0.3 * torch.randn(rows, _WIDTH), 0.012
         yield f"{block}|out.residual|0", torch.randn(rows, _WIDTH), 0.006
@@ -150,7 +150,7 @@ def _tensors(rows: int) -> Iterator[tuple[str, torch.Tensor, float]]:
 
 
 def _comparator(work: Path, pairs: int) -> float:
-    """With its default settings, in SGLang's own interpreter, which does not come with polars."""
+    """Time SGLang's comparator with default settings, in SGLang's interpreter. polars is installed separately."""
     python = environments.find(Setup(name="sglang", engine="sglang"), consent=lambda _: False, progress=print).python
     extra, report = work / "polars", work / "comparator.jsonl"
     subprocess.run([find_uv_bin(), "pip", "install", "-q", "--python", python, "--target", extra, "polars"], check=True)

@@ -1,4 +1,4 @@
-"""A real checkpoint of 3.4 GB, with a prompt of 1,000 tokens, on both engines: what the judge needs at its peak."""
+"""Measure the judge's peak memory on a real 3.4 GB checkpoint, with a 1,000-token prompt, on both engines."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Twenty of the project's own cases, each another architecture: afresh, unchanged, and with one engine changed."""
+"""Time twenty cases of different architectures: with an empty store, unchanged, and with one engine changed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _COUNT = 20
 def measure(work: Path) -> Iterator[Row]:
     folder, store = work / "cases", work / "store"
     folder.mkdir()
-    # The first by name of those that match on both engines and take no image, which the baseline does not send.
+    # Only cases that match on both engines qualify. Vision models are left out, as the baseline sends no images.
     cases = [load_case(path) for path in sorted((_CASES / "families").glob("*.yaml"))]
     for case in [case for case in cases if not case.expect and "-vl" not in case.name][:_COUNT]:
         content = yaml.safe_load(Path(str(case.source)).read_bytes()) | {"dtype": case.dtypes[0]}

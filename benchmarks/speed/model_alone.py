@@ -1,4 +1,4 @@
-"""``python -m benchmarks.speed.model_alone FOLDER TOKENS``: what the model needs with no difftest, as JSON."""
+"""``python -m benchmarks.speed.model_alone FOLDER TOKENS``: print the bare model's time and memory as JSON."""
 
 from __future__ import annotations
 

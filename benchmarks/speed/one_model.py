@@ -1,4 +1,4 @@
-"""A real model, all stages, with nothing stored. It is already downloaded."""
+"""Time all stages on a real model that is already downloaded, with an empty store."""
 
 from __future__ import annotations
 

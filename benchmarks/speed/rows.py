@@ -1,4 +1,4 @@
-"""One line of the table. Each part of the benchmark is a module with ``measure(work: Path) -> Iterator[Row]``."""
+"""The rows of the results table. Each benchmark part is a module with ``measure(work: Path) -> Iterator[Row]``."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ class Row:
     work: str
     figure: float
     against: str
-    """What `baseline` is a figure of."""
+    """A description of what `baseline` measures."""
     baseline: float
     unit: str
     limit: float

@@ -1,4 +1,4 @@
-"""Ten times the tokens, and ten times the layers, of a narrow Llama on vLLM, where most of the work is difftest's."""
+"""Scale the tokens and the layers tenfold, on a narrow Llama in vLLM, where most of the work is difftest's."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ _LAYERS, _TOKENS, _REPEATS = 8, 400, 3
 
 
 @dataclass(frozen=True)
-class _Own:
+class _Overhead:
     seconds: float
     megabytes: float
     engine_megabytes: float
-    """The engine's whole process, with the model, its cache and the capture."""
+    """The peak memory of the engine's process, including the model, its cache and the capture."""
 
 
 def measure(work: Path) -> Iterator[Row]:
-    small = _own(work, _LAYERS, _TOKENS)
+    small = _overhead(work, _LAYERS, _TOKENS)
     for more, layers, tokens in (("tokens", _LAYERS, 10 * _TOKENS), ("layers", 10 * _LAYERS, _TOKENS)):
-        large, against = _own(work, layers, tokens), f"{_LAYERS} layers and {_TOKENS} tokens"
+        large, against = _overhead(work, layers, tokens), f"{_LAYERS} layers and {_TOKENS} tokens"
         name = f"10 times the {more}: own"
         yield Row(
             work=f"{name} time", figure=large.seconds, against=against, baseline=small.seconds, unit="s", limit=12
@@ -47,8 +47,8 @@ def measure(work: Path) -> Iterator[Row]:
         )
 
 
-def _own(work: Path, layers: int, tokens: int) -> _Own:
-    """The least of a few runs, less what the model needs."""
+def _overhead(work: Path, layers: int, tokens: int) -> _Overhead:
+    """Return difftest's overhead: the best of a few runs, minus the time and memory of the model itself."""
     model, case = work / f"llama-{layers}", work / f"{layers}-{tokens}.yaml"
     if not model.exists():
         tiny.build("llama", {"num_hidden_layers": layers, "max_position_embeddings": 16 * _TOKENS}, model)
@@ -58,9 +58,9 @@ def _own(work: Path, layers: int, tokens: int) -> _Own:
     runs = [watched.run(case, case.with_suffix("")) for _ in range(_REPEATS)]
     command = [sys.executable, "-m", f"{__package__}.model_alone", str(model), str(tokens)]
     needs = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    # The engine makes one pass. The reference makes two in each dtype: alone, and with the engine's values put in.
+    # The engine makes one pass. The reference makes two in each dtype: alone, and with the engine's values substituted.
     passes = 3 * needs["bfloat16"] + 2 * needs["float32"]
-    return _Own(
+    return _Overhead(
         seconds=min(map(_seconds, runs)) - passes,
         megabytes=(min(run.peaks["driver"] + run.peaks["reference"] for run in runs) - needs["bytes"]) / 1e6,
         engine_megabytes=min(run.peaks["vllm"] for run in runs) / 1e6,
@@ -68,5 +68,5 @@ def _own(work: Path, layers: int, tokens: int) -> _Own:
 
 
 def _seconds(run: watched.Watched) -> float:
-    """Imports and the engine's start are left out: they are the same at any size, and would flatter the ratio."""
+    """Return the run's time without imports and engine start-up, which are constant and would lower the ratio."""
     return run.when(": starting") - run.when(": reference pass") + run.when("ended") - run.when(": running")

@@ -1,4 +1,4 @@
-"""How long the command takes to start, and pytest to collect cases, against importing torch."""
+"""Time the command's start-up and pytest's collection of cases, compared with importing torch."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def measure(work: Path) -> Iterator[Row]:
         # pytest ends with 5 when it has found no test.
         "bare": ((*_COLLECT, "-p", "no:difftest"), empty, 5),
     }
-    # In turns, so that a busy moment falls on all alike. The first round writes the bytecode, and is dropped.
+    # Interleaved, so that background load affects all equally. The first round writes bytecode, and is dropped.
     rounds = [{name: _seconds(*command) for name, command in commands.items()} for _ in range(ROUNDS + 1)][1:]
     median = {name: statistics.median(times[name] for times in rounds) for name in commands}
 
@@ -46,7 +46,7 @@ def measure(work: Path) -> Iterator[Row]:
 
 
 def _project(folder: Path, count: int) -> Path:
-    """Copies of this repository's own cases, under its difftest.yaml."""
+    """Create a project with `count` copies of this repository's cases, and its difftest.yaml."""
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "cases").mkdir(parents=True)
     (folder / ".git").mkdir()

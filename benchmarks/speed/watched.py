@@ -1,4 +1,4 @@
-"""Run `difftest run` as a user does, and watch from outside when it does what, and what memory and disk it takes."""
+"""Run `difftest run` in a subprocess, and record its progress times, peak memory and disk use."""
 
 from __future__ import annotations
 
@@ -16,24 +16,24 @@ from pathlib import Path
 import psutil
 
 _EVERY = 0.1
-"""Seconds. The kernel keeps each process's peak, so only the last moment of a process can be missed."""
+"""The polling interval in seconds. The kernel tracks each process's peak, so only its last interval can be missed."""
 
 
 @dataclass
 class Watched:
     lines: list[tuple[float, str]] = field(default_factory=list)
-    """What it said of its progress, and when. The last is its end."""
+    """Each output line, with its time in seconds. The last entry marks the exit."""
     peaks: dict[str, int] = field(default_factory=dict)
     """Peak resident bytes: of the ``driver``, and of the largest process that wrote to each log, by the log's name."""
     disk: int = 0
-    """The most by which the free space fell."""
+    """The largest drop in free disk space, in bytes."""
 
     def when(self, words: str) -> float:
         return next(moment for moment, line in self.lines if words in line)
 
 
 def run(case: Path, out: Path) -> Watched:
-    """One thing at a time, with nothing stored. Raises unless everything matched."""
+    """Run `case` with one job at a time and without the store. Raise unless everything matched."""
     command = [sys.executable, "-m", "difftest", "run", str(case), "--out", str(out), "--no-cache"]
     watched, free, started = Watched(), _free_disk(), time.perf_counter()
     env = os.environ | {"DIFFTEST_JOBS": "1", "COLUMNS": "500"}
@@ -60,6 +60,7 @@ def run(case: Path, out: Path) -> Watched:
 
 
 def memory(pid: int, figure: str) -> int:
+    """Return a field of /proc/PID/status, such as VmHWM, in bytes."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{figure}:"))
 

@@ -1,4 +1,4 @@
-"""One YAML file's keys, laid over the defaults above it."""
+"""Read one case file, and merge its keys over the defaults."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +16,8 @@ FORMAT = 1
 
 
 class _Plain(Options):
+    """The keys that can be validated without a file's folder or other keys."""
+
     dtype: values.Dtypes = (None,)
 
 
@@ -24,13 +26,16 @@ _KEYS = ("format", "model", "engines", "reference", "inputs", "expect", *_Plain.
 
 @dataclass(frozen=True)
 class Draft:
+    """The merged contents of the files read so far, before flags are applied."""
+
     fields: dict[str, Any] = field(default_factory=dict)
-    """Those of a case that some file gave."""
+    """The `Case` fields that some file has set."""
     setups: dict[str, Setup] = field(default_factory=dict)
-    """Every set-up that was defined on the way, by name."""
+    """Every setup that any of the files defined, by name."""
 
 
 def read_plain(data: dict[str, Any], place: Place) -> dict[str, Any]:
+    """Validate the `_Plain` keys in `data`, and return them by `Case` field name. Other keys are ignored."""
     data = {key: value for key, value in data.items() if key in _Plain.model_fields}
     for key, model in (("tolerance", Tolerance), ("requires", Requires)):
         if key in data:
@@ -40,6 +45,7 @@ def read_plain(data: dict[str, Any], place: Place) -> dict[str, Any]:
 
 
 def read_case_file(path: Path, defaults: Draft) -> Draft:
+    """Return `defaults` with the keys of the file at `path` merged over them."""
     document, place = read_document(path)
     if document is None:
         return defaults
@@ -87,5 +93,5 @@ def _expectation(value: Any, place: Place, setups: dict[str, Setup]) -> Expectat
     names = [name for name in setups if name != REFERENCE]
     name = setup_name(expectation.engine)
     if name not in names and name not in known_engines():
-        raise (place / "engine").error(unknown("engine or set-up", name, [*names, *known_engines()]))
+        raise (place / "engine").error(unknown("engine or setup", name, [*names, *known_engines()]))
     return expectation.model_copy(update={"engine": name if name in names else known_engines()[name]})

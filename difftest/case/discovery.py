@@ -1,4 +1,4 @@
-"""Find case files and their defaults, and give each case a name of its own."""
+"""Find case files and their defaults, and give each case a unique name."""
 
 import os
 import re
@@ -23,14 +23,14 @@ def is_defaults(path: Path) -> bool:
 
 def is_checkpoint(folder: Path) -> bool:
     try:
-        names = os.listdir(folder)  # noqa: PTH208 (this is asked once for each case, and a glob costs ten times as much)
+        names = os.listdir(folder)  # noqa: PTH208 (called once per case, and a glob is ten times slower)
     except OSError:
         names = []
     return is_file(folder / "config.json") or any(name.endswith(".safetensors") for name in names)
 
 
 def is_case_file(path: Path, folder: Path) -> bool:
-    """Whether ``path`` is one of the cases of ``folder``. A checkpoint kept among them may have YAML of its own."""
+    """Return whether `path` is a case under `folder`. YAML files in hidden folders and checkpoints are not cases."""
     if not is_yaml(path) or is_defaults(path) or not path.is_relative_to(folder):
         return False
     inside = path.relative_to(folder)
@@ -40,6 +40,8 @@ def is_case_file(path: Path, folder: Path) -> bool:
 
 
 def case_files(folder: Path) -> list[Path]:
+    """Return the case files under `folder`, sorted. Symbolic links are followed, except those that form a loop."""
+
     def refuse(error: OSError) -> None:
         raise BadUsage(f"{error.filename}: cannot be read: {error.strerror}.")
 
@@ -53,7 +55,10 @@ def case_files(folder: Path) -> list[Path]:
 
 
 def defaults_files(case: Path) -> list[Path]:
-    """Farthest first. The search ends at a repository's root, since these files can run code."""
+    """Return the difftest.yaml files that apply to `case`, outermost first.
+
+    The search stops at the repository's root, because these files can run code.
+    """
     found: list[Path] = []
     for folder in case.parents:
         here = [path for suffix in _SUFFIXES if is_file(path := folder / (_DEFAULTS + suffix))]
@@ -66,20 +71,21 @@ def defaults_files(case: Path) -> list[Path]:
 
 
 def unique_names(paths: Sequence[PurePath]) -> list[str]:
-    """Each path's last part, led by as many of its folders as tell it from the others."""
+    """Return a unique name for each path: its last component, prefixed with as many parent folders as needed."""
     names = [_safe(path.name) for path in paths]
     for depth in range(2, max((len(path.parts) for path in paths), default=0) + 1):
-        rivals: dict[str, set[PurePath]] = {}
+        parents_by_name: dict[str, set[PurePath]] = {}
         for name, path in zip(names, paths, strict=True):
-            rivals.setdefault(name.casefold(), set()).add(PurePath(*path.parts[-depth:]).parent)
+            parents_by_name.setdefault(name.casefold(), set()).add(PurePath(*path.parts[-depth:]).parent)
         names = [
-            _safe("-".join(path.parts[-depth:])) if len(rivals[name.casefold()]) > 1 else name
+            _safe("-".join(path.parts[-depth:])) if len(parents_by_name[name.casefold()]) > 1 else name
             for name, path in zip(names, paths, strict=True)
         ]
     return _numbered(names)
 
 
 def _numbered(names: list[str]) -> list[str]:
+    """Append a number to each name that repeats an earlier one, ignoring letter case."""
     reserved = {name.casefold() for name in names}
     seen: set[str] = set()
     unique = []
@@ -95,5 +101,6 @@ def _numbered(names: list[str]) -> list[str]:
 
 
 def _safe(name: str) -> str:
+    """Return `name` in a form that is safe as a file name."""
     printable = "".join(char if char.isprintable() else "_" for char in re.sub(r"[/\\]", "_", name))
     return printable.encode()[-_MAX_NAME_BYTES:].decode(errors="ignore").lstrip(".") or "case"

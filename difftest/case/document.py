@@ -1,4 +1,4 @@
-"""YAML to plain values and the line of each, within limits that a broken file cannot pass."""
+"""Parse YAML into plain values and their line numbers, with limits on size, depth and alias expansion."""
 
 import copy
 import re
@@ -18,14 +18,14 @@ MAX_DEPTH = 32
 MAX_VALUES = 200_000
 
 _TAG = "tag:yaml.org,2002:"
-# YAML 1.1 reads 1e-3 as text, 010 as 8 and 1:30 as 90. People mean what YAML 1.2 reads.
+# YAML 1.1 reads 1e-3 as text, 010 as 8 and 1:30 as 90. Users expect YAML 1.2's numbers.
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _TEXT_KEYS = {"model", "revision", "version", "versions", "packages", "python", "patch", "engine", "engines", "name"}
 _TEXT_KEYS |= {"prompt", "content", "text", "file", "images", "location", "reason", "tags", "tiny"}
 
 
-class _Refused(Exception):
+class _YamlError(Exception):
     def __init__(self, line: int, problem: str) -> None:
         self.line, self.problem = line, problem
 
@@ -35,31 +35,31 @@ def _line(node: Any) -> int:
 
 
 class _Composer(yaml.SafeLoader):
+    """A YAML loader that limits the nesting depth."""
+
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
         if self.depth > MAX_DEPTH:
-            raise _Refused(_line(self.peek_event()), f"nested deeper than the limit of {MAX_DEPTH} levels.")
+            raise _YamlError(_line(self.peek_event()), f"nested deeper than the limit of {MAX_DEPTH} levels.")
         node = super().compose_node(parent, index)
         self.depth -= 1
         if isinstance(node, yaml.ScalarNode):
-            node.value = _whole_characters(node)
+            node.value = _join_surrogates(node)
         return node
 
 
-def _whole_characters(node: yaml.ScalarNode) -> str:
-    """JSON spells an emoji as two escapes, which PyYAML leaves apart."""
+def _join_surrogates(node: yaml.ScalarNode) -> str:
+    """Join surrogate pairs in a scalar's text. JSON escapes an emoji as a pair, and PyYAML does not join it."""
     try:
         return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
     except UnicodeDecodeError:
-        raise _Refused(
-            _line(node), "an escape from \\ud800 to \\udfff is half a character. Give both halves."
-        ) from None
+        raise _YamlError(_line(node), "an escape from \\ud800 to \\udfff is half a pair. Give both halves.") from None
 
 
-def _keeps_its_spelling(keys: Keys) -> bool:
-    """Whether the value is text whatever it looks like: ``version: 0.30`` is not 0.3, nor ``prompt: no`` false."""
+def _is_text_key(keys: Keys) -> bool:
+    """Return whether the value at `keys` is always text: ``version: 0.30`` is not 0.3, ``prompt: no`` not false."""
     names = [key for key in keys if isinstance(key, str)]
     if names[:1] == ["engines"] and len(names) > 1:
         names = names[2:]
@@ -74,7 +74,7 @@ def _scalar(node: yaml.ScalarNode, keys: Keys) -> Any:
     text, kind = node.value, node.tag.removeprefix(_TAG)
     if kind == "null":
         return None
-    if node.style or _tagged_as_text(node) or _keeps_its_spelling(keys) or len(text) > 100:
+    if node.style or _tagged_as_text(node) or _is_text_key(keys) or len(text) > 100:
         return text
     if kind == "bool":
         return text.lower() in ("true", "yes", "on")
@@ -90,12 +90,14 @@ def _tagged_as_text(node: yaml.Node) -> bool:
 
 
 class _Builder:
+    """A converter from YAML nodes to plain values, which records the line of each key."""
+
     def __init__(self) -> None:
         self.lines: dict[Keys, int] = {}
         self.count = 0
 
     def build(self, node: yaml.Node, keys: Keys = ()) -> Any:
-        self._admit(node, len(keys))
+        self._check_node(node, len(keys))
         self.lines.setdefault(keys, _line(node))
         if isinstance(node, yaml.ScalarNode):
             return _scalar(node, keys)
@@ -105,52 +107,53 @@ class _Builder:
         self.lines.update({(*keys, name): _line(key) for name, (key, _) in entries.items()})
         return {name: self.build(value, (*keys, name)) for name, (_, value) in entries.items()}
 
-    def _admit(self, node: yaml.Node, depth: int) -> None:
+    def _check_node(self, node: yaml.Node, depth: int) -> None:
         self.count += 1
         if self.count > MAX_VALUES:
-            raise _Refused(_line(node), f"more than the limit of {MAX_VALUES} values, with aliases expanded.")
+            raise _YamlError(_line(node), f"more than the limit of {MAX_VALUES} values, with aliases expanded.")
         if depth > MAX_DEPTH:
-            raise _Refused(_line(node), f"aliases nest deeper than the limit of {MAX_DEPTH} levels.")
+            raise _YamlError(_line(node), f"aliases nest deeper than the limit of {MAX_DEPTH} levels.")
         plain = ("null", "bool", "int", "float", "str", "seq", "map", "timestamp", "value", "merge")
         if node.tag.removeprefix(_TAG) not in plain:
-            raise _Refused(_line(node), f'a case takes no YAML tag. Quote text that starts with "!": {node.tag}')
+            raise _YamlError(_line(node), f'a case takes no YAML tag. Quote text that starts with "!": {node.tag}')
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        """Return a mapping's key and value nodes by name, with ``<<`` merges applied."""
         if not isinstance(node, yaml.MappingNode):
-            raise _Refused(_line(node), '"<<" merges only mappings.')
-        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+            raise _YamlError(_line(node), '"<<" merges only mappings.')
+        explicit: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in node.value:
-            self._admit(key, depth)
+            self._check_node(key, depth)
             if not isinstance(key, yaml.ScalarNode):
-                raise _Refused(_line(key), 'a key must be text. Quote a value that starts with "{" or "[".')
+                raise _YamlError(_line(key), 'a key must be text. Quote a value that starts with "{" or "[".')
             if key.tag == _TAG + "merge":
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    self._admit(source, depth + 1)
+                    self._check_node(source, depth + 1)
                     for name, entry in self._entries(source, depth + 1).items():
                         merged.setdefault(name, entry)
-            elif key.value in own:
-                first = _line(own[key.value][0])
-                raise _Refused(_line(key), f"duplicate key {quote(key.value)}, also on line {first}. Keep one.")
+            elif key.value in explicit:
+                first = _line(explicit[key.value][0])
+                raise _YamlError(_line(key), f"duplicate key {quote(key.value)}, also on line {first}. Keep one.")
             else:
-                own[key.value] = key, value
-        return merged | own
+                explicit[key.value] = key, value
+        return merged | explicit
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> _Refused:
-    # PyYAML's own message quotes the line, which may hold a secret.
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> _YamlError:
+    # PyYAML's own message quotes the line, which may contain a secret.
     mark = error.problem_mark or error.context_mark
     assert mark is not None
     if text[mark.index : mark.index + 1] == "\t":
-        return _Refused(mark.line + 1, "found a tab, which YAML does not allow here. Use spaces.")
+        return _YamlError(mark.line + 1, "found a tab, which YAML does not allow here. Use spaces.")
     lines = enumerate(text.split("\n")[: mark.line + 1], start=1)
     if number := next((n for n, line in lines if re.match(r" *(-|[\w.-]+:)?\xa0", line)), None):
-        return _Refused(number, "found a no-break space, as web pages have. Use a plain space.")
+        return _YamlError(number, "found a no-break space, often pasted from a web page. Use a plain space.")
     if error.context and error.context_mark and error.context_mark.line != mark.line:
         problem = f"{error.context} (line {error.context_mark.line + 1}), {error.problem}"
     else:
         problem = str(error.problem)
-    return _Refused(mark.line + 1, f'not valid YAML: {problem}. Check indentation, and quote text with ": " or "*".')
+    return _YamlError(mark.line + 1, f'not valid YAML: {problem}. Check indentation, and quote text with ": " or "*".')
 
 
 def _only_document(text: str) -> yaml.Node | None:
@@ -159,17 +162,18 @@ def _only_document(text: str) -> yaml.Node | None:
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
     if len(nodes) > 1:
-        raise _Refused(_line(nodes[1]), "a second YAML document. Give each case a file of its own.")
+        raise _YamlError(_line(nodes[1]), "a second YAML document. Put each case in a separate file.")
     return nodes[0] if nodes else None
 
 
 def parse_yaml(text: str, origin: str) -> tuple[Any, dict[Keys, int]]:
+    """Return the value in `text`, and the line number of each key path. `origin` names the source in errors."""
     builder = _Builder()
     try:
         node = _only_document(text)
         return None if node is None else builder.build(node), builder.lines
-    except _Refused as refusal:
-        raise BadUsage(f"{origin}:{refusal.line}: {refusal.problem}") from None
+    except _YamlError as error:
+        raise BadUsage(f"{origin}:{error.line}: {error.problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         code = f"{error.character:04X}"
@@ -179,10 +183,11 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[Keys, int]]:
 
 
 _parsed = lru_cache(maxsize=16)(parse_yaml)
-"""Every case reads the defaults above it. The key is the text, so an edit is always seen."""
+"""A cache, because every case rereads its defaults. It is keyed by the text, so it never hides an edit."""
 
 
 def read_document(path: Path) -> tuple[Any, Place]:
+    """Return the value in the YAML file at `path`, and the `Place` of its root."""
     origin = shown(path)
     value, lines = _parsed(read_text(path, MAX_MIB), origin)
     return copy.deepcopy(value), Place(origin, path.parent.resolve(), {(): 1} | lines)

@@ -1,4 +1,4 @@
-"""The ``inputs`` key, and the JSON Lines files that it names."""
+"""Read the ``inputs`` key, and the JSON Lines files that it names."""
 
 import json
 from collections import Counter
@@ -17,7 +17,7 @@ from difftest.case.wording import describe, quote
 MAX_MIB = 256
 
 Entry = tuple[Any, Place, str]
-"""An input as written, its place, and its name if it gives none."""
+"""An input as written, its place, and its default name."""
 
 
 class _InputFile(Frozen):
@@ -35,6 +35,7 @@ def read_inputs(value: Any, place: Place) -> tuple[Input, ...]:
 
 
 def build_inputs(entries: Iterable[Entry]) -> tuple[Input, ...]:
+    """Validate the entries. A repeated default name gets a number, and a repeated explicit name is an error."""
     parsed = [(_input(value, place, name), place, value.get("name") is not None) for value, place, name in entries]
     taken: set[str] = set()
     for item, place, _ in (entry for entry in parsed if entry[2]):
@@ -54,9 +55,10 @@ def build_inputs(entries: Iterable[Entry]) -> tuple[Input, ...]:
 
 
 def file_entries(path: Path, limit: int | None = None) -> list[Entry]:
+    """Return the first `limit` entries of a JSON Lines file, or all of them."""
     entries = list(islice(_lines(path), limit))
     if not entries:
-        raise Place(shown(path), path.parent).error('holds no inputs. Write one a line, such as {"prompt": "Hello"}.')
+        raise Place(shown(path), path.parent).error('has no inputs. Write one per line, such as {"prompt": "Hello"}.')
     return entries
 
 
@@ -78,7 +80,7 @@ def _lines(path: Path) -> Iterator[Entry]:
             value = json.loads(line.lstrip("\ufeff"), object_pairs_hook=_without_duplicates)
         except (ValueError, RecursionError) as error:
             problem = error.msg if isinstance(error, json.JSONDecodeError) else error
-            raise place.error(f'not valid JSON: {problem}. Write one input a line, as {{"prompt": "Hi"}}.') from None
+            raise place.error(f'not valid JSON: {problem}. Write one per line, such as {{"prompt": "Hi"}}.') from None
         if isinstance(value, dict) and type(value.get("name")) is int:
             value["name"] = str(value["name"])
         yield value, place, f"{path.stem}-{number}"

@@ -1,4 +1,4 @@
-"""From what the user names to cases that are ready to run."""
+"""Turn the targets that the user names into cases that are ready to run."""
 
 from collections.abc import Iterable
 from pathlib import Path, PurePath
@@ -13,6 +13,7 @@ from difftest.errors import BadUsage
 
 
 def load_case(path: Path | str, overrides: Overrides | None = None, *, name: str | None = None) -> Case:
+    """Load one case file, with its difftest.yaml defaults and `overrides` applied."""
     source = Place(str(path)).path(path)
     draft = Draft()
     for file in (*discovery.defaults_files(source), source):
@@ -24,7 +25,7 @@ def load_case(path: Path | str, overrides: Overrides | None = None, *, name: str
 
 
 def load_targets(targets: Iterable[Path | str], overrides: Overrides | None = None) -> list[Case]:
-    """A target is a case file, a folder of cases, a checkpoint folder or a hub id."""
+    """Load the cases of all targets. A target is a case file, a folder of cases, a checkpoint folder or a hub id."""
     found = list(dict.fromkeys(item for target in targets for item in _expand(str(target))))
     if not found:
         raise BadUsage("no case was named: difftest.yaml only holds defaults. Give a case file, or its folder.")
@@ -42,7 +43,7 @@ def _label(item: Path | str) -> PurePath:
 
 
 def _expand(target: str) -> Iterable[Path | str]:
-    """Case files as paths, and models as text."""
+    """Return a target's case files as `Path`s, or its checkpoint folder or hub id as a string."""
     if not target.strip():
         raise BadUsage("a target is empty. Give a case file, a folder of cases, a checkpoint folder or a hub id.")
     place = Place(target)
@@ -56,7 +57,7 @@ def _expand(target: str) -> Iterable[Path | str]:
     if is_file(path):
         if not discovery.is_yaml(path):
             raise place.error("a case file ends in .yaml or .yml. For a checkpoint, give its folder.")
-        # A shell's cases/*.yaml takes in the defaults too.
+        # A shell glob such as cases/*.yaml also matches difftest.yaml.
         return [] if discovery.is_defaults(path) else [path]
     if locations.is_hub_id(target) or "://" in target:
         return [locations.checkpoint(target, place)]

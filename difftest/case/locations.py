@@ -1,4 +1,4 @@
-"""The values of a case that point at something: checkpoints, files, interpreters and packages."""
+"""Resolve the case values that refer to checkpoints, files, interpreters and packages."""
 
 import re
 import shutil
@@ -16,6 +16,7 @@ _FILE_SUFFIXES = (".yaml", ".yml", ".json", ".jsonl", ".safetensors")
 
 
 def missing(kind: str, path: Path) -> str:
+    """Return the message for a missing file or folder, suggesting a similar name in the same folder."""
     match = None
     with suppress(OSError):
         match = closest(path.name, (sibling.name for sibling in path.parent.iterdir() if sibling != path))
@@ -27,6 +28,7 @@ def is_hub_id(text: str) -> bool:
 
 
 def checkpoint(text: str, place: Place) -> str:
+    """Return an absolute folder or a hub id. An existing folder takes precedence."""
     path = place.path(text)
     if text.strip() and is_folder(path):
         return str(path)
@@ -47,6 +49,7 @@ def existing_file(text: str | Path, place: Place) -> Path:
 
 
 def patch(text: str, place: Place) -> str:
+    """Return ``FILE:FUNCTION`` with the file's path made absolute."""
     file, _, function = text.rpartition(":")
     if not file or not function.strip().isidentifier():
         raise place.invalid(f'expected FILE:FUNCTION, such as "fix.py:apply", found {quote(text)}.')
@@ -54,13 +57,17 @@ def patch(text: str, place: Place) -> str:
 
 
 def interpreter(text: str, place: Place) -> Path:
-    """One that is missing is the machine's lack and not the case's fault, so the runner reports it."""
+    """Return the path of an interpreter, looking up a bare name on PATH.
+
+    A missing interpreter is a problem with the machine and not with the case, so the runner reports it later.
+    """
     path = place.path(text)
     on_path = None if "/" in text or is_file(path) else shutil.which(text)
     return Path(on_path).absolute() if on_path else path
 
 
 def package(text: str, place: Place) -> str:
+    """Return a pip requirement with any local path made absolute."""
     if re.match(r"[\w+]+://", text):
         return text
     name, at, target = (part.strip() for part in text.partition("@"))

@@ -1,4 +1,4 @@
-"""A case as the runner takes it: defaults and flags applied, and every path absolute."""
+"""The case as the runner receives it: defaults and flags applied, and every path absolute."""
 
 import re
 from abc import abstractmethod
@@ -25,7 +25,7 @@ class Frozen(BaseModel):
 
 
 class WithFiles(Frozen):
-    """A part of a case that names local files. A new key that holds a path belongs in `map_files`."""
+    """A part of a case that names local files. Any new key with a path must be handled in `map_files`."""
 
     @abstractmethod
     def map_files(self, to: FileMap) -> Self:
@@ -43,20 +43,20 @@ def _map_model(model: Any, to: FileMap) -> Any:
 
 
 class Setup(WithFiles):
-    """One engine, set up one way."""
+    """One engine in one configuration."""
 
     name: str
     engine: str
     args: dict[str, Any] = Field(default_factory=dict)
     env: values.Environment = Field(default_factory=dict, repr=False)
     python: Path | None = None
-    """Symbolic links are kept, since a virtual environment's interpreter is one."""
+    """The engine's interpreter. Symbolic links are not resolved, because a virtual environment's python is one."""
     version: values.Release | None = None
     packages: Annotated[tuple[Text, ...], OneOrMany] = ()
     patch: Text | None = None
-    """``/absolute/file.py:function``"""
+    """The function to call on the engine's model, as ``/absolute/file.py:function``."""
     model: Text | None = None
-    """For the reference only: the original that a quantised upload is held against."""
+    """For the reference only: the original model that a quantised checkpoint is compared with."""
 
     @property
     def patch_file(self) -> Path | None:
@@ -68,7 +68,7 @@ class Setup(WithFiles):
         return next((value for value in given if type(value) is int and value > 0), None)
 
     def map_files(self, to: FileMap) -> Self:
-        """An interpreter cannot be moved, so `python` stays as it is. So do paths in `args` and `env`."""
+        """Map the patch, packages and model. `python` cannot be moved, and paths in `args` and `env` are left as is."""
         patch = self.patch_file and f"{to(self.patch_file)}:{str(self.patch).rpartition(':')[2]}"
         packages = tuple(_FILE_URL.sub(lambda url: to(_path_of(url[0])).as_uri(), text) for text in self.packages)
         return self.model_copy(update={"patch": patch, "packages": packages, "model": _map_model(self.model, to)})
@@ -79,6 +79,8 @@ def _path_of(url: str) -> Path:
 
 
 class Input(WithFiles):
+    """One input: a prompt, a chat or token ids, with optional images."""
+
     name: Text
     prompt: Text | None = None
     messages: values.Messages | None = None
@@ -107,21 +109,23 @@ class Expectation(Frozen):
     """A known divergence."""
 
     engine: Text
-    """A set-up's name, or an engine's."""
+    """The name of a setup or of an engine."""
     versions: values.Releases | None = None
     stage: values.StageName | None = None
     location: Text | None = None
-    """A glob over transformers' names."""
+    """A glob over transformers' module and tensor names."""
     reason: str = ""
 
     @model_validator(mode="after")
     def _names_a_cause(self) -> Self:
         if self.stage is None and self.location is None:
-            raise ValueError('a known divergence needs a "stage", a "location" or both, or it would excuse any fault.')
+            raise ValueError('a known divergence needs a "stage", a "location" or both, or it would match any fault.')
         return self
 
 
 class Tolerance(Frozen):
+    """End-to-end limits for an intended difference: the largest KL divergence and the smallest top-1 agreement."""
+
     kl: values.Amount | None = None
     top1: values.Share | None = None
 
@@ -137,13 +141,13 @@ class Requires(Frozen):
 
 
 class Options(Frozen):
-    """The keys whose meaning does not depend on the file that holds them."""
+    """The keys whose meaning does not depend on which file they are in."""
 
     revision: Text | None = None
     layers: Positive | None = None
     tensor_parallel: Positive = 1
     modalities: values.Modalities | None = None
-    """None: all that the model has."""
+    """The modalities to test. None means all that the model supports."""
     decode_steps: Natural = 8
     paths: values.Paths = OPTIONAL
     tolerance: Tolerance | None = None
@@ -157,18 +161,20 @@ class Options(Frozen):
 
 
 class Case(Options, WithFiles):
+    """A checkpoint, and the engines, reference and inputs to compare it with."""
+
     name: str
-    """Unique within a run, and safe in a file name."""
+    """A name that is unique within a run, and safe in a file name."""
     source: Path | None = None
     model: str | Tiny
     """An absolute folder, a hub id, or a checkpoint to build."""
     dtypes: values.Dtypes = (None,)
-    """None: the checkpoint's."""
+    """The dtypes, one run each. None means the checkpoint's dtype."""
     engines: tuple[Setup, ...] | None = None
-    """None: whichever of vLLM and SGLang are available."""
+    """The setups to test. None means whichever of vLLM and SGLang are available."""
     reference: Setup = Setup(name="reference", engine="hf")
     inputs: tuple[Input, ...] | None = None
-    """None: built from the checkpoint's config."""
+    """The inputs. None means that they are built from the checkpoint's config."""
     expect: tuple[Expectation, ...] = ()
 
     @property
@@ -177,11 +183,11 @@ class Case(Options, WithFiles):
 
     @property
     def parallel(self) -> Parallel:
-        """The sizes that the case's own keys ask for."""
+        """The parallel sizes set by the case's keys, ignoring the setups' `args`."""
         return Parallel(tensor=self.tensor_parallel)
 
     def gpus_needed(self, setup: Setup) -> int:
-        """Count the GPUs that `setup` takes on a machine that has some. Parallel sizes in its `args` count too."""
+        """Return how many GPUs `setup` needs on a GPU machine, counting the parallel sizes in its `args`."""
         sizes = {kind: setup.argument(kind) or size for kind, size in vars(self.parallel).items()}
         return max(self.requires.gpus, self.parallel.ranks, Parallel(**sizes).ranks)
 
@@ -199,5 +205,5 @@ class Case(Options, WithFiles):
 
     @property
     def candidates(self) -> tuple[Setup, ...]:
-        """The set-ups that may run: those named, or else every default engine, available or not."""
+        """The setups that may run: those that the case names, or else every default engine, available or not."""
         return self.engines or tuple(Setup(name=name, engine=name) for name in DEFAULT_ENGINES)

@@ -1,4 +1,4 @@
-"""Flags, which win over what the files say."""
+"""Apply command-line flags, which override the case files."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,25 +29,27 @@ _PLAIN_FLAGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Overrides:
+    """The case keys that flags set. None or empty means that the flag was not given."""
+
     engines: Sequence[str] = ()
-    """Here and in ``dtypes``, an item may hold several names with commas between."""
+    """Engine or setup names. Here and in `dtypes`, an item may be a comma-separated list."""
     dtypes: Sequence[str] = ()
     layers: int | None = None
     tensor_parallel: int | None = None
     prompts: Sequence[str] = ()
     inputs: Path | None = None
     args: Sequence[str] = ()
-    """``ENGINE.KEY=VALUE``"""
+    """Engine arguments, each as ``ENGINE.KEY=VALUE``."""
     reference_model: str | None = None
     revision: str | None = None
     trust_remote_code: bool | None = None
     decode_steps: int | None = None
     timeout: float | None = None
     available: Callable[[Setup], bool] = lambda setup: True
-    """Picks the default engines of a case that names none, when ``args`` forces them to be spelt out."""
+    """The filter for the default engines, when a case names none and `args` requires an explicit list."""
 
     def arguments(self, case: Case, dtype: str | None) -> list[str]:
-        """The target and the flags that give `case` again, in this one dtype."""
+        """Return the `difftest run` arguments that reproduce `case` in this one dtype."""
         target = shown(case.source or Path(str(case.model)))
         if target.startswith("-") or (not case.source and target != case.model):
             target = f"./{target}"
@@ -94,6 +96,7 @@ def _inputs(overrides: Overrides) -> dict[str, Any]:
 
 
 def _with_args(case: Case, overrides: Overrides) -> Case:
+    """Apply each ``--arg`` to the setups that it names."""
     setups = {setup.name: setup for setup in (*case.candidates, case.reference)}
     named: set[str] = set()
     for text in overrides.args:
@@ -109,8 +112,9 @@ def _with_args(case: Case, overrides: Overrides) -> Case:
 
 
 def _parse_arg(text: str, setups: dict[str, Setup]) -> tuple[list[str], list[str], Any]:
+    """Split ``ENGINE.KEY=VALUE`` into the matching setups' names, the key path and the parsed value."""
     address, equals, value = text.partition("=")
-    # A set-up's name may hold dots, as in "vllm-0.34".
+    # A setup's name may contain dots, as in "vllm-0.34".
     target = max((name for name in setups if address.startswith(name + ".")), key=len, default=address.split(".")[0])
     keys = address[len(target) + 1 :].split(".")
     if not equals or not all(keys):
@@ -127,5 +131,6 @@ def _parse_arg(text: str, setups: dict[str, Setup]) -> tuple[list[str], list[str
 
 
 def _assign(args: Any, keys: list[str], value: Any) -> dict[str, Any]:
+    """Return a copy of `args` with `value` set at the nested path `keys`."""
     current = args if isinstance(args, dict) else {}
     return current | {keys[0]: _assign(current.get(keys[0]), keys[1:], value) if keys[1:] else value}

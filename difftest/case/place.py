@@ -1,4 +1,4 @@
-"""Where a value came from, so that its errors name the line and its paths start from the right folder."""
+"""Track where a value came from, to name its line in errors and to resolve its relative paths."""
 
 from __future__ import annotations
 
@@ -33,8 +33,10 @@ _BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less tha
 
 @dataclass(frozen=True)
 class Place:
+    """A position in a file, or a flag. ``place / key`` is the position of a child value."""
+
     origin: str
-    """A file as the user knows it, or a flag."""
+    """The file's path as shown to the user, or the flag's name."""
     folder: Path = field(default_factory=Path.cwd)
     lines: Mapping[Keys, int] = field(default_factory=dict)
     keys: Keys = ()
@@ -43,23 +45,25 @@ class Place:
         return replace(self, keys=(*self.keys, key))
 
     def error(self, problem: str) -> BadUsage:
+        """Return an error prefixed with the origin, and with the line of the nearest key that has one."""
         prefixes = (self.keys[:length] for length in range(len(self.keys), -1, -1))
         line = next((self.lines[keys] for keys in prefixes if keys in self.lines), None)
         return BadUsage(f"{self.origin}:{line}: {problem}" if line else f"{self.origin}: {problem}")
 
     def invalid(self, problem: str) -> BadUsage:
-        """An error that also names the key, for a problem that does not say what it is about."""
+        """Return an error like `error`, which also names the key."""
         names = ".".join(key for key in self.keys if isinstance(key, str))
         return self.error(f"{names}: {problem}" if names else problem)
 
     def path(self, text: str | Path) -> Path:
+        """Return `text` as an absolute path, relative to `folder`."""
         if "\0" in str(text):
-            raise self.invalid("a path cannot hold a NUL character.")
-        # pathlib's forms either follow symbolic links or raise on an unknown "~user".
+            raise self.invalid("a path cannot contain a NUL character.")
+        # pathlib's equivalents either follow symbolic links or raise on an unknown "~user".
         return Path(os.path.normpath(self.folder / os.path.expanduser(text)))  # noqa: PTH111
 
     def mapping(self, value: Any, known: Collection[str]) -> dict[str, Any]:
-        """The entries of ``value``, less those that were left empty."""
+        """Check that `value` is a mapping with only `known` keys, and return the entries that are not null."""
         if not isinstance(value, dict):
             raise self.invalid(f"expected a mapping of keys to values, found {describe(value)}.")
         for key in value:
@@ -68,6 +72,7 @@ class Place:
         return {key: item for key, item in value.items() if item is not None}
 
     def parse(self, model: type[Model], value: Any) -> Model:
+        """Validate `value` as `model`, and report the first error at its line."""
         try:
             return model.model_validate(self.mapping(value, model.model_fields))
         except ValidationError as error:
@@ -77,7 +82,7 @@ class Place:
 
 def _problem(error: ErrorDetails) -> str:
     kind, context = error["type"], error.get("ctx", {})
-    # What stands where "env" wants a mapping is likely NAME=secret.
+    # A bad value under "env" is likely to be NAME=secret, so it is not quoted.
     found = "." if "env" in error["loc"] else f", found {describe(error['input'])}."
     if kind == "value_error":
         return str(context["error"])

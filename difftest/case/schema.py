@@ -1,4 +1,4 @@
-"""The JSON Schema of a case file, for editors. It suggests the usual spellings and leaves checking to the reader."""
+"""The JSON Schema of a case file, for editors. It suggests common spellings; the case reader does the validation."""
 
 from typing import Any
 
@@ -13,22 +13,22 @@ from difftest.trace import paths
 Schema = dict[str, Any]
 
 _TEXT: Schema = {"type": ["string", "number", "boolean"]}
-"""An editor's YAML reads ``version: 0.30`` as a number."""
+"""The schema of a text value. It allows other types, because an editor reads ``version: 0.30`` as a number."""
 
 _DESCRIPTIONS = {
     "model": "A hub id, a folder relative to this file, or {tiny: MODEL_TYPE}.",
     "revision": "A branch, tag or commit on the hub.",
     "dtype": "A list gives one run each. Default: the checkpoint's.",
-    "layers": "Load only the first layers, on every side.",
-    "tensor_parallel": "Passed to each engine in its own spelling.",
-    "modalities": "Default: all that the model has.",
-    "engines": "A list of names, or a mapping of name to set-up.",
-    "reference": "What the engines are held against. Default: transformers.",
+    "layers": "Load only the first layers, in the engines and the reference.",
+    "tensor_parallel": "Tensor-parallel size, for every engine.",
+    "modalities": "Default: all that the model supports.",
+    "engines": "A list of names, or a mapping of name to setup.",
+    "reference": "What the engines are compared with. Default: transformers.",
     "inputs": "Default: built from the checkpoint's config.",
     "decode_steps": "Decode steps per input.",
     "paths": "The serving paths to exercise. Default: all; [] for none.",
-    "tolerance": "Only for differences that are meant, such as quantisation.",
-    "expect": "Known divergences. Any other cause fails, and so does none.",
+    "tolerance": "Only for intended differences, such as quantisation.",
+    "expect": "Known divergences. Any other cause fails, and so does a match.",
     "requires": "The case is skipped where this is not met.",
     "timeout": "Seconds, per engine.",
     "disk_budget": "GB, for one engine's capture. Above it, less is captured, and the result says what.",
@@ -40,8 +40,8 @@ _DESCRIPTIONS = {
     "version": "A release, in an environment that difftest manages.",
     "packages": "pip requirements, in an environment that difftest manages.",
     "patch": "FILE:FUNCTION. The function is given the engine's model.",
-    "completion_ids": "Forced through decode.",
-    "location": "A glob over transformers' names.",
+    "completion_ids": "Token ids to force during decode.",
+    "location": "A glob over transformers' module and tensor names.",
     "versions": 'A range of releases, such as "<=1.0.1".',
 }
 
@@ -70,18 +70,19 @@ def schema() -> Schema:
 
 
 def _object(model: type[BaseModel], /, **given: Schema | None) -> Schema:
-    """The fields of `model`, with those `given` in place of its own. None leaves one out."""
-    own = {name: _as_written(field) for name, field in model.model_json_schema()["properties"].items()}
+    """Return the schema of `model`, with `given` replacing or adding fields. A field given as None is left out."""
+    generated = {name: _as_written(field) for name, field in model.model_json_schema()["properties"].items()}
     properties = {
         name: {"anyOf": [field, {"type": "null"}]}
         | ({"description": _DESCRIPTIONS[name]} if name in _DESCRIPTIONS else {})
-        for name, field in (own | given).items()
+        for name, field in (generated | given).items()
         if field is not None
     }
     return {"type": ["object", "null"], "properties": properties, "additionalProperties": False}
 
 
 def _as_written(field: Schema) -> Schema:
+    """Return the schema of a pydantic field as it appears in YAML."""
     field = field.get("anyOf", [field])[0]
     return _TEXT if field.get("type") == "string" else {key: field[key] for key in field if key != "title"}
 
@@ -91,4 +92,5 @@ def _one_or_many(item: Schema) -> Schema:
 
 
 def _words(*words: str) -> Schema:
+    """Return a schema that suggests `words`, but accepts any string."""
     return {"anyOf": [{"enum": [str(word) for word in words]}, {"type": "string"}]}

@@ -1,4 +1,4 @@
-"""The ``engines`` and ``reference`` keys."""
+"""Read the ``engines`` and ``reference`` keys."""
 
 import re
 from collections.abc import Mapping
@@ -17,17 +17,19 @@ _NAME = re.compile(r"\w[\w.+-]{0,63}")
 
 
 def setup_name(text: str) -> str:
+    """Return `text` in lower case if it names an engine, and otherwise unchanged."""
     return text.lower() if text.lower() in known_engines() else text
 
 
 def read_engines(value: Any, place: Place, defined: Mapping[str, Setup]) -> tuple[Setup, ...]:
+    """Read the ``engines`` key. A setup without ``engine`` extends the one of the same name in `defined`."""
     setups: dict[str, Setup] = {}
     for text, body, at in _entries(value, place):
         name = setup_name(text)
         if name in setups:
-            raise at.error(f"{quote(name)} is listed twice. Give each set-up a name of its own.")
+            raise at.error(f"{quote(name)} is listed twice. Give each setup a unique name.")
         if name == REFERENCE or not _NAME.fullmatch(name):
-            raise at.error(f'{describe(name)} cannot name a set-up. Use letters, digits and _.+-, but not "reference".')
+            raise at.error(f'{describe(name)} cannot name a setup. Use letters, digits and _.+-, but not "reference".')
         setups[name] = _setup(name, name, at.mapping({} if body is None else body, _KEYS), at, defined)
     if not setups:
         raise place.invalid("this cannot be empty. Name an engine, or leave the key out.")
@@ -35,14 +37,14 @@ def read_engines(value: Any, place: Place, defined: Mapping[str, Setup]) -> tupl
 
 
 def read_reference(value: Any, place: Place, defined: Mapping[str, Setup]) -> Setup:
-    """``defined`` may hold the default reference, which a mapping without ``engine`` builds on."""
+    """Read the ``reference`` key. A mapping without ``engine`` extends the default reference in `defined`, if any."""
     if isinstance(value, str):
         setup = _setup(REFERENCE, setup_name(value), {}, place, defined)
     else:
         fallback = REFERENCE if REFERENCE in defined else "transformers"
         setup = _setup(REFERENCE, fallback, place.mapping(value, (*_KEYS, "model")), place, defined)
     if setup.engine != "hf" and setup.model is not None:
-        raise (place / "model").error('only "hf" can hold a checkpoint against another one. Remove "model".')
+        raise (place / "model").error('only an "hf" reference can load another checkpoint. Remove "model".')
     return setup
 
 
@@ -63,7 +65,7 @@ def _setup(name: str, lookup: str, body: dict[str, Any], place: Place, defined: 
     engine = base.engine if base else _engine(lookup, body, place, defined)
     own = _with_absolute_paths(place.parse(Setup, body | {"name": name, "engine": engine}), place)
     if own.python and (own.version or own.packages):
-        raise (place / "python").error('"python" names an environment, and "version" or "packages" another. Keep one.')
+        raise (place / "python").error('"python" cannot be combined with "version" or "packages". Keep one.')
     return _extend(base, own) if base else own
 
 
@@ -74,7 +76,7 @@ def _engine(name: str, body: dict[str, Any], place: Place, defined: Mapping[str,
     if "engine" in body:
         raise (place / "engine").error(unknown("engine", word, known_engines()))
     names = [*known_engines(), *(other for other in defined if other != REFERENCE)]
-    advice = ' A set-up with a name of its own needs the key "engine".' if body else ""
+    advice = ' A setup with a custom name needs the key "engine".' if body else ""
     raise place.error(unknown("engine", word, names) + advice)
 
 
@@ -89,6 +91,7 @@ def _with_absolute_paths(setup: Setup, place: Place) -> Setup:
 
 
 def _extend(base: Setup, own: Setup) -> Setup:
+    """Return `base` with the keys that `own` sets. `args` and `env` are merged."""
     update = {key: getattr(own, key) for key in own.model_fields_set}
     update |= {"args": base.args | own.args, "env": base.env | own.env}
     if own.python:

@@ -1,4 +1,4 @@
-"""What a repository needs for its first case."""
+"""Set up a repository for `difftest init`: a first case, its schema, pytest settings and .gitignore."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _SCHEMA = "difftest.schema.json"
 _CASE = f"""\
 # yaml-language-server: $schema={_SCHEMA}
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id, or a folder relative to this file
-layers: 4                                   # only the first layers, to be quick; remove it for the whole model
+layers: 4                                   # only the first layers, to be quick; remove it to load all layers
 engines: [vllm, sglang]                     # named, so that a missing one is an error
 """
 _SECTIONS = {
@@ -28,11 +28,11 @@ _SECTIONS = {
     "tox.ini": "pytest",
     "setup.cfg": "tool:pytest",
 }
-"""In the order in which pytest looks for its settings."""
+"""The pattern of the pytest section in each settings file, in pytest's search order."""
 
 
 def start(root: Path) -> Iterator[str]:
-    """Yields what it did. Running it again changes only the schema."""
+    """Write the files under `root`, and yield a line about each. A second run changes only the schema."""
     cases = root / "cases"
     try:
         cases.mkdir(parents=True, exist_ok=True)
@@ -54,6 +54,7 @@ def start(root: Path) -> Iterator[str]:
 
 
 def _configure_pytest(root: Path) -> str:
+    """Add `difftest_cases` to the file that pytest reads its settings from, and return a line about it."""
     texts = {name: _read(root / name) for name in _SECTIONS if (root / name).is_file()}
     for name, text in texts.items():
         header = re.search(rf"^[ \t]*\[{_SECTIONS[name]}\][^\r\n]*", text, re.MULTILINE)
@@ -70,6 +71,7 @@ def _configure_pytest(root: Path) -> str:
 
 
 def _insert(path: Path, text: str, at: int, header: str) -> str:
+    """Insert the setting into `text` at offset `at`, after `header` if there is one, and write the file."""
     setting = 'difftest_cases = ["cases"]' if path.suffix == ".toml" else "difftest_cases = cases"
     added = f"\n{header}\n{setting}\n" if header else f"\n{setting}"
     added = added.replace("\n", "\r\n") if "\r\n" in text else added
@@ -85,7 +87,7 @@ def _insert(path: Path, text: str, at: int, header: str) -> str:
 
 def _ignore_reports(path: Path) -> Iterator[str]:
     text = _read(path) if path.exists() else ""
-    # Anything there but the folders of difftest's runs is the user's, and may be tracked.
+    # Anything in reports/ other than difftest's run folders belongs to the user, and may be tracked by git.
     folder = path.parent / "reports"
     if folder.exists() and not (folder.is_dir() and all(_RUN_FOLDER.fullmatch(run.name) for run in folder.iterdir())):
         return

@@ -8,7 +8,7 @@ from difftest.errors import BadUsage
 
 
 def shown(path: Path) -> str:
-    """The path as the user would type it here."""
+    """Return `path` for display: relative to the working directory if it is inside it."""
     try:
         return str(path.relative_to(Path.cwd()))
     except ValueError:
@@ -16,7 +16,7 @@ def shown(path: Path) -> str:
 
 
 def is_file(path: Path) -> bool:
-    """Unlike pathlib's, this never raises on a name that is too long."""
+    """Return whether `path` is a file. Unlike `Path.is_file`, this does not raise on a name that is too long."""
     return os.path.isfile(path)  # noqa: PTH113
 
 
@@ -25,6 +25,7 @@ def is_folder(path: Path) -> bool:
 
 
 def read_text(path: Path, max_mib: int) -> str:
+    """Return the file's text, without a byte-order mark and with line endings normalised."""
     try:
         with path.open("rb") as file:
             raw = file.read(max_mib * 2**20 + 1)

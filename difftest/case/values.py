@@ -1,4 +1,4 @@
-"""The kinds of value that a case holds, with the spellings that each accepts."""
+"""The value types of case keys, with the spellings that each accepts."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -91,7 +91,7 @@ def _tag(text: str) -> str:
 def _environment(variables: Any) -> Any:
     for name, value in variables.items() if isinstance(variables, dict) else ():
         if not name or "=" in name or "\0" in f"{name}{value}":
-            raise ValueError(f"{quote(name.partition('=')[0])} cannot be set like that. Write NAME: value.")
+            raise ValueError(f"{quote(name.partition('=')[0])} is not a valid variable. Write NAME: value.")
     return variables
 
 

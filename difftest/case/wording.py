@@ -1,4 +1,4 @@
-"""The phrases that errors about a case have in common."""
+"""Phrases shared by the error messages about cases."""
 
 import difflib
 import json
@@ -11,6 +11,7 @@ def quote(text: object) -> str:
 
 
 def describe(value: Any) -> str:
+    """Return a short description of `value`, to follow the word "found" in a message."""
     if value is None:
         return "nothing"
     if isinstance(value, dict):
@@ -29,6 +30,7 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 
 
 def unknown(kind: str, word: str, known: Iterable[str]) -> str:
+    """Return the message for an unknown `word`, with the closest known name or else the full list."""
     names = list(dict.fromkeys(known))
     match = closest(word, names)
     advice = f"Did you mean {quote(match)}?" if match else f"Choose from: {', '.join(names)}."

@@ -1,4 +1,4 @@
-"""The ``difftest`` command: arguments in, exit code out."""
+"""The ``difftest`` command line."""
 
 
 def main() -> None:

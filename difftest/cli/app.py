@@ -1,4 +1,4 @@
-"""The commands, by name."""
+"""The Typer app, with every command registered."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`difftest bisect`: its flags."""
+"""`difftest bisect`."""
 
 from typing import Annotated
 
@@ -14,21 +14,21 @@ def bisect(
         str, typer.Argument(metavar="TARGET", help="A case file, a checkpoint folder, a hub id or a saved capture.")
     ],
     flags: CaseFlags,
-    engine: Annotated[str | None, option("--engine", "NAME", "The engine or set-up. Default: the only one.")] = None,
+    engine: Annotated[str | None, option("--engine", "NAME", "The engine or setup. Default: the only one.")] = None,
     over: Annotated[str, option("--over", "layers|args|versions", "What to search. Default: layers.")] = "layers",
-    good: Annotated[str | None, option("--good", "NAME|VERSION", "The set-up or release without the fault.")] = None,
+    good: Annotated[str | None, option("--good", "NAME|VERSION", "A setup or release without the fault.")] = None,
     bad: Annotated[
         str | None,
-        option("--bad", "NAME|VERSION", "The one with it. With --git-bisect: the report.json of a bad commit."),
+        option("--bad", "NAME|VERSION", "A faulty setup or release. With --git-bisect: a bad commit's report.json."),
     ] = None,
     git_bisect: Annotated[
         bool, typer.Option("--git-bisect", help="Run once, and exit 0 (good), 1 (bad) or 125 (cannot test).")
     ] = False,
     out: Out = None,
 ) -> None:
-    """Narrow a divergence down to one operation, prove it, and write a small reproduction.
+    """Narrow a divergence down to one operation, confirm the cause, and write a small reproduction.
 
-    Exit codes are those of run. To resume an interrupted search, repeat the command with the same --out.
+    Exit codes are the same as for run. To resume an interrupted search, repeat the command with the same --out.
     """
     # Imported here, so that --help stays quick.
     from difftest.bisect.command import Bisection, Request
@@ -44,6 +44,6 @@ def bisect(
             code = bisection.run(console)
         except Exception as error:
             console.error(error)
-            # git takes any other code up to 127 for "bad".
+            # git bisect treats every other code from 1 to 127 as "bad".
             code = CANNOT_TEST if git_bisect else int(exit_code_of(error))
     raise typer.Exit(code)

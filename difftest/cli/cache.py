@@ -20,7 +20,7 @@ def show(context: typer.Context) -> None:
 
 @app.command()
 def clear() -> None:
-    """Remove every stored trace. The engines' environments stay."""
+    """Remove every stored trace. Engine environments are kept."""
     from difftest.runner.store import Store
 
     store = Store()

@@ -18,7 +18,7 @@ def check(
     checkpoint: Checkpoint,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     reference_model: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="The original, to list what changed in the small files.")
+        str | None, typer.Option(metavar="MODEL", help="The original model, to diff the non-weight files against.")
     ] = None,
     modalities: Annotated[
         str | None, typer.Option(metavar="LIST", help="'text' accepts a multimodal checkpoint with only its text part.")
@@ -51,7 +51,7 @@ def tiny(
     checkpoint: Checkpoint,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
 ) -> None:
-    """Make a small checkpoint with random weights and the same layout. Reads no weights."""
+    """Write a small checkpoint with the same layout and random weights. Reads no weights."""
     from difftest.checkpoint.tiny import shrink
 
     losses = shrink(checkpoint, out)

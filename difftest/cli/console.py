@@ -15,6 +15,8 @@ from difftest.report.writer import ReportWriter
 
 
 class Console(Listener):
+    """The `Listener` for the command line. It redacts secrets from progress lines and errors."""
+
     def __init__(self, secrets: Secrets) -> None:
         self.secrets = secrets
         self._stdout, self._stderr, self._progress = Screen(sys.stdout), Screen(sys.stderr), Progress(sys.stderr)

@@ -1,4 +1,4 @@
-"""`difftest engines`: list, install and remove the engines' environments."""
+"""`difftest engines`: list, install and remove engine environments."""
 
 from typing import Annotated
 
@@ -6,9 +6,9 @@ import typer
 
 from difftest.cli.flags import say
 
-app = typer.Typer(help="List the engines' environments, or install or remove those that difftest manages.")
+app = typer.Typer(help="List engine environments, or install or remove the ones that difftest manages.")
 
-Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="An engine, as vllm or vllm==0.34.0.")]
+Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="An engine, such as vllm or vllm==0.34.0.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -30,7 +30,7 @@ def install(names: Names) -> None:
 
 @app.command()
 def remove(names: Names) -> None:
-    """Remove environments from difftest's cache. A name without a version removes all of that engine's."""
+    """Remove environments from difftest's cache. A name without a version removes every version."""
     from difftest.environments import commands
 
     commands.remove_named(names, say)

@@ -1,4 +1,4 @@
-"""Every way that a command ends. Exit code 1 means "diverged", so nothing else may end with it."""
+"""Map errors and signals to exit codes. Exit code 1 means "diverged", so no other failure may use it."""
 
 import signal
 import sys
@@ -13,7 +13,7 @@ from difftest.errors import DifftestError, ExitCode, exhaustion_in, exit_code_of
 
 
 class Stopped(KeyboardInterrupt):
-    """Like Ctrl-C, any signal to stop unwinds the stack, so that engines are closed on the way."""
+    """Raised on SIGTERM or SIGHUP. Like Ctrl-C it unwinds the stack, so that running engines are shut down."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -21,7 +21,10 @@ class Stopped(KeyboardInterrupt):
 
 class Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
-        """Typer would end each of these its own way: the last two with exit code 1."""
+        """Run the command, and handle the exceptions for which Typer would choose the exit code.
+
+        Typer would exit with 1 on `EOFError` and `BrokenPipeError`.
+        """
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt as stop:
@@ -31,13 +34,14 @@ class Commands(TyperGroup):
 
 
 def run_and_exit(app: Callable[..., Any]) -> None:
+    """Run `app` with handlers for the stop signals, and turn any exception into a message and an exit code."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
     try:
         app(prog_name="difftest")
     except SystemExit as ended:
-        # A flag that cannot be parsed never reaches the command, and git would call the commit bad.
+        # A bad flag fails before the command runs, and git bisect would treat exit code 2 as a bad commit.
         if ended.code == ExitCode.USAGE and "--git-bisect" in sys.argv:
             from difftest.bisect.git import CANNOT_TEST
 

@@ -1,4 +1,4 @@
-"""The flags that every command which runs cases has in common."""
+"""The flags and helpers that several commands share."""
 
 import functools
 import inspect
@@ -27,7 +27,7 @@ def say(*lines: str) -> None:
 Targets = Annotated[
     list[str], typer.Argument(metavar="TARGET", help="A case file, a folder of cases, a checkpoint folder or a hub id.")
 ]
-Out = Annotated[Path | None, option("--out", "DIR", "Where the results and the logs go. Default: reports/TIMESTAMP.")]
+Out = Annotated[Path | None, option("--out", "DIR", "Folder for the results and logs. Default: reports/TIMESTAMP.")]
 Served = Annotated[bool, typer.Option("--served", help="Also run each engine with its own defaults and no hooks.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither reuse stored traces nor store new ones.")]
 ShardFlag = Annotated[str | None, option("--shard", "I/N", "Run only the I-th of N equal parts, counting from 1.")]
@@ -36,27 +36,27 @@ RayFlag = Annotated[str | None, option("--ray", "ADDRESS", "Run the cases on a R
 
 @dataclass(frozen=True)
 class CaseFlags:
+    """The flags of every command that runs cases. A field named like one of `Overrides` is passed on to it."""
+
     engines: Annotated[
         list[str] | None,
-        option("--engines", "NAME,...", "Engines or set-ups. Default: those of vllm and sglang that are available."),
+        option("--engines", "NAME,...", "Engines or setups. Default: whichever of vllm and sglang are available."),
     ] = None
     dtypes: Annotated[
         list[str] | None,
         option("--dtype", "DTYPE,...", "float32, bfloat16 or float16, one run each. Default: the checkpoint's."),
     ] = None
-    layers: Annotated[int | None, option("--layers", "N", "Load only the first N layers, on every side.")] = None
+    layers: Annotated[int | None, option("--layers", "N", "Load only the first N layers of the model.")] = None
     tensor_parallel: Annotated[int | None, option("--tp", "N", "Tensor-parallel size.")] = None
     prompts: Annotated[
-        list[str] | None, option("--prompt", "TEXT", "A prompt, in place of the case's inputs. Repeatable.")
+        list[str] | None, option("--prompt", "TEXT", "A prompt that replaces the case's inputs. Repeatable.")
     ] = None
-    inputs: Annotated[
-        Path | None, option("--inputs", "FILE", "A JSON Lines file of inputs, in place of the case's.")
-    ] = None
+    inputs: Annotated[Path | None, option("--inputs", "FILE", "JSON Lines that replace the case's inputs.")] = None
     args: Annotated[
         list[str] | None, option("--arg", "ENGINE.KEY=VALUE", "An argument to an engine's constructor. Repeatable.")
     ] = None
     reference_model: Annotated[
-        str | None, option("--reference-model", "MODEL", "The original that a quantised checkpoint is held against.")
+        str | None, option("--reference-model", "MODEL", "The original to compare a quantised checkpoint with.")
     ] = None
     revision: Annotated[str | None, option("--revision", "REF", "A branch, tag or commit on the hub.")] = None
     trust_remote_code: Annotated[
@@ -76,13 +76,13 @@ class CaseFlags:
         # Imported here, so that --help stays quick.
         from difftest.case import Overrides
 
-        # `Overrides` takes a flag that was not given as None or empty, never as False.
+        # A flag that was not given is None or False, and must not override the case.
         given = {key: value for key, value in vars(self).items() if value is not None and value is not False}
         return Overrides(**{field.name: given[field.name] for field in fields(Overrides) if field.name in given})
 
 
 def with_case_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the fields of `CaseFlags` in place of the command's parameter `flags`."""
+    """Expose the fields of `CaseFlags` to Typer as options, and pass them to `command` as its `flags` argument."""
 
     @functools.wraps(command)
     def gathered(**given: Any) -> None:

@@ -12,22 +12,22 @@ from difftest.errors import BadUsage
 @with_case_flags
 def gate(
     flags: CaseFlags,
-    baseline: Annotated[Path, option("--baseline", "FILE", "The results to hold these against.")],
+    baseline: Annotated[Path, option("--baseline", "FILE", "Baseline file to compare the results with.")],
     targets: Annotated[
-        list[str] | None, typer.Argument(metavar="TARGET", help="As for run. With --from, further reports.")
+        list[str] | None, typer.Argument(metavar="TARGET", help="The same as for run. With --from, more reports.")
     ] = None,
     update: Annotated[bool, typer.Option("--update", help="Record these results as the baseline.")] = False,
     reports: Annotated[
-        list[Path] | None, option("--from", "REPORT...", "Weigh finished runs: each a report.json or its folder.")
+        list[Path] | None, option("--from", "REPORT...", "Use finished runs: each a report.json or its folder.")
     ] = None,
     out: Out = None,
     served: Served = False,
     shard: ShardFlag = None,
     ray: RayFlag = None,
 ) -> None:
-    """Run cases, and fail on what is worse than the baseline.
+    """Run cases, and fail on any regression from the baseline.
 
-    Exit codes: 0 nothing is worse, 1 something is, 2 bad usage, 3 could not test.
+    Exit codes: 0 no regression, 1 regression, 2 bad usage, 3 could not test.
     """
     from difftest.case import is_case_file
     from difftest.cli.console import Console
@@ -39,7 +39,7 @@ def gate(
     if not targets and not reports:
         raise BadUsage("difftest gate needs a TARGET to run, or --from and the reports of finished runs.")
     if any(is_case_file(baseline.absolute(), Path(target).absolute()) for target in targets or ()):
-        raise BadUsage(f"{baseline} would be taken for a case. Name the baseline {baseline.stem}.json.")
+        raise BadUsage(f"{baseline} would be read as a case file. Name the baseline {baseline.stem}.json.")
     if update and shard is not None and not reports:
         raise BadUsage("--update with --shard would record only a part. Run the shards, then use --update with --from.")
     known = read_baseline(baseline, may_be_new=update)

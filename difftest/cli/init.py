@@ -9,10 +9,10 @@ import typer
 
 def init(
     folder: Annotated[
-        Path, typer.Argument(metavar="[FOLDER]", help="The repository. Default: here.", show_default=False)
+        Path, typer.Argument(metavar="[FOLDER]", help="Default: the current folder.", show_default=False)
     ] = Path(),
 ) -> None:
-    """Write a first case, its JSON Schema and the pytest settings. Overwrites nothing of yours."""
+    """Write a first case, its JSON Schema and the pytest settings. Existing cases and settings are kept."""
     from difftest.case.starter import start
     from difftest.report.screen import Screen
 

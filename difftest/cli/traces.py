@@ -13,7 +13,7 @@ from difftest.cli.flags import CaseFlags, Out, ShardFlag, Targets, with_case_fla
 def capture(targets: Targets, flags: CaseFlags, out: Out = None, shard: ShardFlag = None) -> None:
     """Run cases and save their traces, for difftest compare to judge on any machine.
 
-    Exit codes: 0 all were captured, whatever they show; 2 bad usage; 3 could not capture.
+    Exit codes: 0 all were captured, even if they diverge; 2 bad usage; 3 could not capture.
     """
     from difftest.case.text_file import shown
     from difftest.cli.console import Console
@@ -32,7 +32,7 @@ def compare(
 ) -> None:
     """Judge saved traces. Needs no checkpoint, engine or GPU.
 
-    Exit codes are those of run. A damaged capture is 3.
+    Exit codes are the same as for run. A damaged capture gives 3.
     """
     from difftest.cli.console import Console
     from difftest.suite import judge_capture

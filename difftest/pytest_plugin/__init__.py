@@ -1,6 +1,6 @@
 """``pytest cases/``: one test per case, dtype and engine.
 
-Every pytest session beside difftest imports this module, so the rest is imported only once a case turns up.
+pytest imports this module wherever difftest is installed, so most imports are deferred until a case is found.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("difftest")
     group.addoption("--difftest-out", metavar="DIR", type=Path, help="Folder for the reports and the logs.")
     group.addoption("--difftest-install", action="store_true", help="Install missing engines.")
-    group.addoption("--difftest-engines", metavar="NAME,...", action="append", help="Engines or set-ups to run.")
+    group.addoption("--difftest-engines", metavar="NAME,...", action="append", help="Engines or setups to run.")
     group.addoption("--difftest-served", action="store_true", help="Also run each engine with its own defaults.")
     group.addoption("--difftest-no-cache", action="store_true", help="Neither reuse stored traces nor store new ones.")
     group.addoption("--difftest-shard", metavar="I/N", help="Run only the I-th of N equal parts of the cases.")
@@ -32,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(parser: pytest.Parser) -> Generator[None]:
-    """A project may have a --require-gpu of its own. Ours is added last, and gives way to it."""
+    """Add --require-gpu after the conftest files have loaded, unless the project defines that option itself."""
     yield
     # pytest has no public way to ask whether an option exists before it parses the command line.
     groups = [*parser._groups, parser._anonymous]
@@ -63,21 +63,24 @@ def _argument_paths(config: pytest.Config) -> list[Path]:
 def _case_folders(config: pytest.Config) -> list[Path]:
     folders = [config.rootpath / name for name in config.getini("difftest_cases")]
     if config.inipath is None and config.getini("difftest_cases") == [_DEFAULT_FOLDER]:
-        # With no configuration file, pytest's root follows the arguments, and may be the cases' folder itself.
+        # With no configuration file, pytest derives its root from the arguments, so it may be cases/ itself.
         near = (path for start in _argument_paths(config) for path in (start, *start.parents))
         folders += [path for path in near if path.name == _DEFAULT_FOLDER and _no_project_between(path, config)]
     return list(dict.fromkeys(Path(os.path.normpath(folder)) for folder in folders))
 
 
 def _no_project_between(folder: Path, config: pytest.Config) -> bool:
-    """A project that merely lies somewhere under a folder named "cases" has none for that reason."""
+    """Return whether no project root is between `folder` and pytest's root directory.
+
+    A project that happens to be checked out under a folder named "cases" must not have its YAML files collected.
+    """
     inside = (path for path in (config.rootpath, *config.rootpath.parents) if path.is_relative_to(folder))
     return not any((path / name).exists() for path in inside if path != folder for name in (".git", "setup.py"))
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> Any:
-    """A session that reaches no case, or that chose another way to distribute, keeps pytest-xdist's own."""
+    """Return difftest's scheduler, or None if the session includes no case or uses another --dist mode."""
     given = [Path(os.path.normpath(path)) for path in _argument_paths(config)]
     reached = (f for f in config.stash[_FOLDERS] if any(p.is_relative_to(f) or f.is_relative_to(p) for p in given))
     if config.getoption("dist") not in ("load", "loadgroup") or not any(any(f.rglob("*.y*ml")) for f in reached):

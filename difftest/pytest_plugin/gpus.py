@@ -1,4 +1,4 @@
-"""Divide the visible GPUs among pytest-xdist's workers. Where two shares overlap, the runner makes them take turns."""
+"""Divide the visible GPUs among pytest-xdist's workers. The runner serialises engines whose shares overlap."""
 
 import os
 from collections.abc import Sequence
@@ -11,22 +11,26 @@ _VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 def share(gpus: Sequence[str], worker: int, workers: int, needed: int) -> list[str]:
-    """An equal part, or as many neighbours as are `needed`. With too few, all, so that the runner says how many."""
+    """Return this worker's GPUs: an equal share, or `needed` adjacent GPUs if that is more.
+
+    If there are too few, return all of them, so that the runner reports the real number.
+    """
     usual = max(1, len(gpus) // workers)
     size = max(usual, needed)
     if size >= len(gpus):
         return list(gpus)
-    # Starting from the worker's usual part keeps a wide case out of the way of most others.
+    # Starting from the worker's usual share keeps a multi-GPU case from blocking most other workers.
     start = min(worker % (len(gpus) // usual) * usual // size * size, len(gpus) - size)
     return list(gpus[start : start + size])
 
 
 def on_own_gpus(case: Case, worker: int, workers: int) -> Case:
+    """Return `case` with each setup restricted to this worker's GPUs, unless its `env` already selects devices."""
     count = devices.gpu_count()
     if count < 2:
         return case
     variables = [name for name in _VARIABLES if name in os.environ]
-    # The user's own spelling is kept, since not every engine takes a UUID.
+    # The user's device names are kept, since not every engine accepts a UUID.
     listed = os.environ[variables[0]].split(",") if variables else map(str, range(count))
     gpus = [name.strip() for name in listed][:count]
 

@@ -1,6 +1,6 @@
 """A case file as a pytest collector, and each of its dtypes and engines as a test.
 
-What words a result is imported once there is one, so that collecting stays quick.
+The modules that format results are imported lazily, so that collection stays fast.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ _SESSION = pytest.StashKey[CaseSession]()
 
 
 def collect(path: Path, parent: pytest.Collector, folders: list[Path]) -> CaseFile | None:
+    """Return a collector if `path` is a case file. The first case also registers the session-wide plugins."""
     if not any(is_case_file(path, folder) for folder in folders):
         return None
     config = parent.config
@@ -34,7 +35,7 @@ def collect(path: Path, parent: pytest.Collector, folders: list[Path]) -> CaseFi
 
 
 def conclude(result: CaseResult) -> None:
-    """Ends the current test as the verdict of the result's one engine says."""
+    """Pass, skip, xfail or fail the current test, according to the verdict of the result's only engine."""
     from difftest.report import wording
     from difftest.report.screen import escaped
     from difftest.report.terminal import case_view
@@ -64,7 +65,7 @@ class CaseFile(pytest.File):
         for dtype in case.dtypes:
             for setup in case.candidates:
                 name = f"{setup.name}[{dtype}]" if dtype else setup.name
-                # Left to itself, pytest 9.2 takes the brackets for part of the name, and --lf then finds no match.
+                # Without an explicit id, pytest 9.2 treats the brackets as part of the name, and --lf finds no match.
                 nodeid = f"{self.nodeid}::{name}"
                 yield CaseTest.from_parent(self, name=name, nodeid=nodeid, case=case, dtype=dtype, engine=setup.name)
 
@@ -81,7 +82,7 @@ class CaseTest(pytest.Item):
         self.result = untested(self.case, self.dtype, only=self.engine)
         try:
             placed = shared.placed(self.case)
-            # A default engine that is not installed has no place, and the runner says why it is left out.
+            # GPU placement drops a default engine that is not installed. The runner must see it, to report why.
             case = placed if any(setup.name == self.engine for setup in placed.candidates) else self.case
             self.result = shared.runner.run(case, self.dtype, only=self.engine)
         except DifftestError as error:
@@ -94,7 +95,7 @@ class CaseTest(pytest.Item):
 
         if excinfo.errisinstance(pytest.fail.Exception):
             return super().repr_failure(excinfo)
-        # The native style leaves out arguments and locals, which hold the case's environment.
+        # The native style leaves out arguments and locals, which contain the case's environment variables.
         text = self.config.stash[_SESSION].secrets.redact(str(excinfo.getrepr(style="native")))
         return escaped(text, keep="\n")
 
@@ -102,6 +103,7 @@ class CaseTest(pytest.Item):
         return self.path, 0, f"{self.case.name} {self.name}"
 
     def entry(self) -> tuple[str, str, Any]:
+        """Return this test's id, its run's id and its result as JSON, for the `Recorder`."""
         from difftest.report.json_file import to_json
 
         run = f"{self.case.name}/{self.dtype}"
@@ -115,7 +117,7 @@ class CaseTest(pytest.Item):
 
 
 class _Messages:
-    """Puts on pytest's reports what the recorder needs."""
+    """A plugin that attaches the data that the `Recorder` needs to pytest's reports."""
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -142,6 +144,7 @@ class _Messages:
         return report
 
     def _plan(self, session: pytest.Session) -> dict[str, Any]:
+        """Return the list of collected tests and the shard on the first call in a process, and nothing afterwards."""
         shared = session.config.stash[_SESSION]
         if shared.plan_sent:
             return {}

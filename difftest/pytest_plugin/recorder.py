@@ -1,6 +1,6 @@
 """Gather results into one report and one exit code.
 
-All it knows comes on test reports, since under pytest-xdist those are all that reaches this process.
+Results arrive attached to test reports, since pytest-xdist forwards those from its workers to this process.
 """
 
 from __future__ import annotations
@@ -26,35 +26,37 @@ if TYPE_CHECKING:
     from difftest.report.writer import ReportWriter
 
 MESSAGE = "difftest_message"
-"""A report's attribute: JSON with any of ``plan``, ``only_cases``, ``shard``, ``result`` and ``bad_usage``."""
+"""The report attribute with JSON for any of ``plan``, ``only_cases``, ``shard``, ``result`` and ``bad_usage``."""
 SHARD = pytest.StashKey[dict[str, Any]]()
 """The fields of the `Shard`, in a process that has collected and divided the cases."""
 
 
 class Recorder:
+    """A plugin in pytest's main process that writes the reports and sets the exit code."""
+
     def __init__(self, config: pytest.Config, folders: list[Path]) -> None:
         self.config, self._folders = config, folders
-        self.asked: Path | None = config.getoption("difftest_out")
+        self.out: Path | None = config.getoption("difftest_out")
         self.tests: dict[str, tuple[str, CaseResult]] = {}
-        """For each test, the run that it belongs to and its result so far."""
+        """The run id and the latest result of each test, by test id."""
         self.only_cases = True
         self.bad_usage = False
         self.report: Path | None = None
-        self.trouble: str | None = None
+        self.write_error: str | None = None
         self.shard: Shard | None = None
 
     @cached_property
     def writer(self) -> ReportWriter:
-        """The folder stays locked until pytest ends, also on behalf of pytest-xdist's workers."""
+        """The report writer. It locks the folder until pytest exits, which also covers pytest-xdist's workers."""
         from difftest.report.writer import ReportWriter
 
-        self.config.add_cleanup((held := ExitStack()).close)
-        base = self.config.invocation_params.dir if self.asked else self.config.rootpath
-        return held.enter_context(ReportWriter(self.asked, base=base))
+        self.config.add_cleanup((stack := ExitStack()).close)
+        base = self.config.invocation_params.dir if self.out else self.config.rootpath
+        return stack.enter_context(ReportWriter(self.out, base=base))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
-        """A worker writes logs without waiting for this process, so the folder is held before it gets a case."""
+        """Lock the folder before a worker gets a case, since workers write logs without waiting for this process."""
         if self.config.getoption("difftest_out") and any(map(self._may_be_case, ids)):
             try:
                 _ = self.writer
@@ -63,21 +65,21 @@ class Recorder:
 
     def _may_be_case(self, nodeid: str) -> bool:
         root, file = self.config.rootpath, nodeid.partition("::")[0]
-        # Outside pytest's root, an id starts from the argument that led to the file, and may not name it at all.
+        # Outside pytest's root, a node id is relative to the command-line argument, and may omit the file name.
         within = ((root / file).is_relative_to(folder) or not folder.is_relative_to(root) for folder in self._folders)
         return (file in ("", ".") or file.lower().endswith((".yaml", ".yml"))) and any(within)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        # The folder cannot be claimed yet, since there may be no case. The process id keeps it apart.
-        self.asked = self.asked or self.config.rootpath / DEFAULT_PARENT / f"{timestamp()}-{os.getpid()}"
-        node.workerinput["difftest_out"] = str(self.config.invocation_params.dir / self.asked)
+        # The folder cannot be created yet, since there may be no case. The process id makes its name unique.
+        self.out = self.out or self.config.rootpath / DEFAULT_PARENT / f"{timestamp()}-{os.getpid()}"
+        node.workerinput["difftest_out"] = str(self.config.invocation_params.dir / self.out)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        self._learn_shard(getattr(node, "workeroutput", {}).get("difftest_shard"))
+        self._set_shard(getattr(node, "workeroutput", {}).get("difftest_shard"))
 
-    def _learn_shard(self, fields: dict[str, Any] | None) -> None:
+    def _set_shard(self, fields: dict[str, Any] | None) -> None:
         if fields:
             from difftest.report.shards import Shard
 
@@ -97,7 +99,7 @@ class Recorder:
         message = json.loads(getattr(report, MESSAGE))
         self.only_cases &= message.get("only_cases", True)
         self.bad_usage |= message.get("bad_usage", False)
-        self._learn_shard(message.get("shard"))
+        self._set_shard(message.get("shard"))
         for test, run, result in message.get("plan", ()):
             self.tests.setdefault(test, (run, from_json(result)))
         if "result" in message:
@@ -113,6 +115,7 @@ class Recorder:
             pytest.exit(str(error), returncode=error.exit_code)
 
     def results(self) -> list[CaseResult]:
+        """Merge the tests' results into one per case and dtype, and add the notes that compare engines."""
         from difftest.judge import cross_engine
         from difftest.report.results import merge
 
@@ -126,28 +129,28 @@ class Recorder:
         return merged
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        self._learn_shard(self.config.stash.get(SHARD, None))
+        self._set_shard(self.config.stash.get(SHARD, None))
         empty_shard = self.shard is not None and not self.shard.size
         if empty_shard and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = exitstatus = pytest.ExitCode.OK
         # pytest-xdist reports -x as an interruption.
         failed_enough = 0 < (self.config.getoption("maxfail") or 0) <= session.testsfailed
         finished = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        ran_its_course = exitstatus in finished or (exitstatus == pytest.ExitCode.INTERRUPTED and failed_enough)
-        if self.bad_usage and (ran_its_course or exitstatus == pytest.ExitCode.USAGE_ERROR):
+        completed = exitstatus in finished or (exitstatus == pytest.ExitCode.INTERRUPTED and failed_enough)
+        if self.bad_usage and (completed or exitstatus == pytest.ExitCode.USAGE_ERROR):
             session.exitstatus = int(ExitCode.USAGE)
-        elif self.tests and self.only_cases and ran_its_course:
+        elif self.tests and self.only_cases and completed:
             session.exitstatus = int(exit_code(self.results())) or exitstatus
-        if self.report or (empty_shard and ran_its_course and not self.config.getoption("collectonly")):
+        if self.report or (empty_shard and completed and not self.config.getoption("collectonly")):
             try:
                 self.writer.results, self.writer.shard = self.results(), self.shard
                 self.report = self.writer.finish()
             except DifftestError as error:
-                self.trouble = str(error)
+                self.write_error = str(error)
                 session.exitstatus = session.exitstatus or int(error.exit_code)
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
-        if self.report or self.trouble:
+        if self.report or self.write_error:
             from difftest.report.screen import escaped
             from difftest.report.terminal import failures
             from difftest.report.wording import summary
@@ -158,4 +161,4 @@ class Recorder:
             for line in failures(self.results()):
                 terminalreporter.write_line(line.plain)
             terminalreporter.write_line(f"In all: {summary(self.results())}.")
-            terminalreporter.write_line(escaped(self.trouble or f"Report: {self.report}"))
+            terminalreporter.write_line(escaped(self.write_error or f"Report: {self.report}"))

@@ -8,7 +8,10 @@ _CASE_TEST = re.compile(r"(.*\.ya?ml)::[\w.+-]+(\[\w+\])?", re.IGNORECASE)
 
 
 class CaseScheduling(LoadGroupScheduling):
-    """The `xdist_group` marker would need --dist loadgroup, and in some releases changes the tests' ids."""
+    """A scheduler that groups tests by case file and dtype.
+
+    The `xdist_group` marker is not used: it needs --dist loadgroup, and in some releases it changes the test ids.
+    """
 
     def _split_scope(self, nodeid: str) -> str:
         if case := _CASE_TEST.fullmatch(nodeid):

@@ -1,4 +1,4 @@
-"""What the cases of one pytest process share: their names, their secrets and the runner."""
+"""State shared by the cases of one pytest process: their names, their secrets and the runner."""
 
 import re
 import signal
@@ -33,7 +33,10 @@ class CaseSession:
         return self.cases[-1]
 
     def placed(self, case: Case) -> Case:
-        """On this worker's GPUs. It is the same object each time, by which the runner knows to keep its reference."""
+        """Return `case` restricted to this worker's GPUs.
+
+        Every call returns the same object, because the runner reuses a reference only for an identical case object.
+        """
         worker = getattr(self.config, "workerinput", None)
         if worker is None:
             return case
@@ -46,13 +49,13 @@ class CaseSession:
 
     @cached_property
     def _names(self) -> dict[Path, str]:
-        """From all cases and not only the selected ones, so that a case keeps its id whatever runs with it."""
+        """The name of each case file, derived from all cases so that it does not depend on which are selected."""
         files = list(dict.fromkeys(file for folder in self.folders if folder.is_dir() for file in case_files(folder)))
         return dict(zip(files, unique_names([file.parent / file.stem for file in files]), strict=True))
 
     @cached_property
     def secrets(self) -> "Secrets":
-        """Read only once collection is over."""
+        """The secrets of all loaded cases. The value is cached, so do not read it before collection ends."""
         from difftest.report.secrets import Secrets
 
         return Secrets(self.cases)
@@ -92,7 +95,7 @@ class CaseSession:
         return self.config.pluginmanager.get_plugin("difftest-recorder").writer.folder  # type: ignore[union-attr]
 
     def _unwind_on_sigterm(self) -> None:
-        """Otherwise a cancelled CI job would leave its engines running."""
+        """Treat SIGTERM like Ctrl-C, so that a cancelled CI job does not leave engines running."""
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             self._cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)

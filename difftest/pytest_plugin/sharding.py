@@ -1,4 +1,4 @@
-"""--difftest-shard: keep this job's part of the selected cases. Other tests are left alone."""
+"""--difftest-shard: keep this job's shard of the selected cases. Other tests are not affected."""
 
 from dataclasses import asdict
 
@@ -13,7 +13,7 @@ class Sharding:
     def __init__(self, index: int, count: int) -> None:
         self._index, self._count = index, count
 
-    # Last, so that what is divided is what -k and -m have left.
+    # Runs last, so that only the tests selected by -k and -m are divided.
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         tests = [item for item in items if isinstance(item, CaseTest)]
@@ -26,5 +26,5 @@ class Sharding:
         config.hook.pytest_deselected(items=list(others))
         config.stash[SHARD] = asdict(shard)
         if hasattr(config, "workeroutput"):
-            # An empty shard has no test report for this to travel on.
+            # An empty shard produces no test report to attach this to.
             config.workeroutput["difftest_shard"] = asdict(shard)

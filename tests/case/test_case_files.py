@@ -37,7 +37,7 @@ def test_encodings_and_line_ends(load, encoding, newline):
     assert load(text, encoding).inputs[0].prompt == "Grüße\n世界\n"
 
 
-def test_values_as_people_type_them(load):
+def test_common_spellings_of_values_are_accepted(load):
     case = load("""
 model: {tiny: llama, config: {rms_norm_eps: 1e-6, version: 2}}
 dtype: [bf16, torch.float32, Half, bfloat16]
@@ -71,9 +71,9 @@ expect: {engine: VLLM, stage: Cache, versions: 0.30}
         ("engines:\n  vllm:\n    arg: {}", '4: unknown key "arg". Did you mean "args"?'),
         ("engines: [vllm, vLLM]", '2: "vllm" is listed twice'),
         ("engines: []", "2: engines: this cannot be empty"),
-        ("engines: {../up: {engine: vllm}}", '2: "../up" cannot name a set-up'),
+        ("engines: {../up: {engine: vllm}}", '2: "../up" cannot name a setup'),
         ("engines: {vllm: {model: a/b}}", '2: unknown key "model"'),
-        ("engines: {vllm: {python: p, version: '1'}}", '2: "python" names an environment'),
+        ("engines: {vllm: {python: p, version: '1'}}", '2: "python" cannot be combined with "version" or "packages"'),
         ("engines: {vllm: {version: latest}}", '2: engines.vllm.version: "latest" is not one release'),
         ("engines: {vllm: {patch: fix.py}}", "2: engines.vllm.patch: expected FILE:FUNCTION"),
         ("engines: {vllm: {patch: 'fix.py:f'}}", "2: engines.vllm.patch: there is no file"),
@@ -97,7 +97,7 @@ expect: {engine: VLLM, stage: Cache, versions: 0.30}
         ("inputs: [{name: x, prompt: a}, {name: x, prompt: b}]", '2: two inputs are named "x"'),
         ("inputs: [{messages: [{content: a}]}]", '2: inputs.messages: a message needs a "role"'),
         ("expect: [{engine: vllm, reason: Known.}]", "2: expect: a known divergence needs"),
-        ("expect: [{engine: vlm, stage: load}]", '2: unknown engine or set-up "vlm". Did you mean "vllm"?'),
+        ("expect: [{engine: vlm, stage: load}]", '2: unknown engine or setup "vlm". Did you mean "vllm"?'),
         ("expect: [{engine: vllm, stage: load, versions: '=<1'}]", '2: expect.versions: "=<1" is not a range'),
         ("novelty: 1\nformat: 2", "3: this file has format 2, and this difftest reads format 1"),
         ("---\nmodel: c/d", "3: a second YAML document"),
@@ -115,7 +115,7 @@ def test_errors_name_the_line(load, text, start):
     assert str(raised.value).startswith(f"a.yaml:{start}")
 
 
-def test_an_emoji_as_json_spells_it(load):
+def test_an_emoji_escaped_as_a_surrogate_pair(load):
     assert load('model: a/b\ninputs: [{prompt: "\\ud83d\\ude00"}]').inputs[0].prompt == "\U0001f600"
 
 
@@ -140,7 +140,7 @@ def test_an_error_in_env_does_not_quote_it(load, env):
     assert "hunter22" not in str(raised.value)
 
 
-def test_a_missing_folder_is_not_taken_for_a_hub_id(load, tmp_path):
+def test_a_missing_folder_is_not_treated_as_a_hub_id(load, tmp_path):
     (tmp_path / "my-model").mkdir()
     assert load("model: my-model").model == str(tmp_path / "my-model")
     with pytest.raises(BadUsage, match=r'a\.yaml:1: model: there is no folder .* Did you mean "my-model"'):

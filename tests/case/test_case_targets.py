@@ -20,7 +20,7 @@ def write(files):
         Path(name).write_text(text)
 
 
-def test_paths_start_from_the_file_that_gives_them(root):
+def test_paths_are_relative_to_the_file_that_contains_them(root):
     write(
         {
             "difftest.yaml": "timeout: 5\nlayers: 1\nengines:\n"
@@ -65,7 +65,7 @@ def test_folders_are_searched_for_cases_only():
     assert [case.name for case in loaded] == ["r", "x-q", "y-q", "cases-m", "org-m", "gpt2"]
 
 
-def test_names_are_distinct_and_stay_in_their_folder():
+def test_names_are_unique_and_safe_as_file_names():
     paths = [PurePath(path) for path in ("/c/q", "/c/q", "/c/q-2", "/c/..", "/c/a\nb", "/c/Q")]
     assert unique_names(paths) == ["q", "q-3", "q-2", "case", "a_b", "Q-4"]
 
@@ -88,7 +88,7 @@ def test_bad_targets(target, message):
         load_targets([target])
 
 
-def test_flags_win():
+def test_flags_override_the_case():
     write(
         {
             "difftest.yaml": "engines: {v-0.3: {engine: vllm, args: {o: {a: 1}}}}",
@@ -112,7 +112,7 @@ def test_flags_win():
     assert (case.reference.model, case.reference.args) == ("c/d", {"attn_implementation": "sdpa"})
 
 
-def test_an_argument_for_one_engine_does_not_demand_the_other():
+def test_an_argument_for_one_engine_does_not_require_the_other():
     (case,) = load_targets(["a/b"], Overrides(args=["vllm.x=1"], available=lambda setup: False))
     assert [setup.name for setup in case.engines] == ["vllm"]
     assert load_targets(["a/b"], Overrides(args=["reference.x=1"]))[0].engines is None

@@ -46,7 +46,7 @@ def test_init_adds_to_the_settings_that_pytest_reads(pytester, name, text):
     assert Path(name).read_text().count("difftest_cases") == 1
 
 
-def test_the_schema_has_every_key_and_takes_the_documented_cases():
+def test_the_schema_has_every_key_and_accepts_the_documented_cases():
     validator = jsonschema.Draft7Validator(schema())
     validator.check_schema(schema())
     assert set(schema()["properties"]) == set(case_file._KEYS)
@@ -79,11 +79,11 @@ def test_the_python_api_raises_on_a_bad_case(tmp_path):
         api.run(tmp_path / "q.yaml", out=tmp_path / "out")
 
 
-@pytest.mark.parametrize("users_own", [False, True])
-def test_init_ignores_reports_after_a_run_but_not_the_users_own(tmp_path, users_own):
+@pytest.mark.parametrize("has_user_files", [False, True])
+def test_init_ignores_reports_after_a_run_unless_the_folder_has_user_files(tmp_path, has_user_files):
     make_folder(None, tmp_path)
-    if users_own:
+    if has_user_files:
         (tmp_path / "reports/results.md").touch()
     assert CliRunner().invoke(app, ["init", str(tmp_path)]).exit_code == 0
     ignore = tmp_path / ".gitignore"
-    assert (ignore.read_text() if ignore.exists() else None) == (None if users_own else "/reports/\n")
+    assert (ignore.read_text() if ignore.exists() else None) == (None if has_user_files else "/reports/\n")

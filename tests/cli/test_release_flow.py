@@ -1,4 +1,4 @@
-"""The commands around a release, on the real engines: the gate, two machines, pytest and the Python API."""
+"""The release workflow on the real engines: the gate, capture and compare, pytest and the Python API."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from difftest.cli.app import app
 
 MLP = "model.layers.1.mlp"
 SECRET = "s3cret-value-of-mine"
-SOUND = "def apply(model):\n    pass\n"
+NO_OP = "def apply(model):\n    pass\n"
 FAULTY = """
 def apply(model):
     model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: output * 1.5)
@@ -30,15 +30,15 @@ decode_steps: 2
 
 @pytest.fixture
 def project(request, runner, monkeypatch):
-    """A user's repository. Commands borrow the session's runner, to save importing the engines for each."""
+    """A user's repository. Commands reuse the session's runner, so that the engines are imported only once."""
     home = str(Path.home())
     pytester = request.getfixturevalue("pytester")
-    monkeypatch.setenv("HOME", home)  # pytester moves it, and with it the cache that holds the engines
+    monkeypatch.setenv("HOME", home)  # pytester changes HOME, which would hide the cached engine environments
 
-    def borrow(*arguments, **options):
+    def shared_runner(*arguments, **options):
         return contextlib.nullcontext(runner)
 
-    monkeypatch.setattr("difftest.suite.Runner", borrow)
+    monkeypatch.setattr("difftest.suite.Runner", shared_runner)
     monkeypatch.setattr(runner, "on_evidence", runner.on_evidence)
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     (pytester.path / ".git").mkdir()
@@ -66,9 +66,9 @@ def verdicts(cases):
     }
 
 
-def test_the_life_of_a_gate(project):
+def test_the_gate_records_a_baseline_and_reports_regressions_and_fixes(project):
     write("cases/q.yaml", CASE + "engines: {vllm: {patch: ../change.py:apply}, sglang: }")
-    write("change.py", SOUND)
+    write("change.py", NO_OP)
     gate = ("gate", "--baseline", "baseline.json")
     assert difftest(*gate, "cases", "--update").exit_code == 0
     recorded = Path("baseline.json").read_bytes()
@@ -84,7 +84,7 @@ def test_the_life_of_a_gate(project):
     assert without.exit_code == 1
     assert "failure: q-float32, vllm: It is in the baseline, and not in this run." in without.stdout
 
-    write("change.py", SOUND)
+    write("change.py", NO_OP)
     assert difftest("run", "cases", "--engines", "vllm", "--out", "vllm").exit_code == 0
     assert difftest(*gate, "--from", "vllm", "sglang/report.json").exit_code == 0
     assert Path("baseline.json").read_bytes() == recorded
@@ -123,7 +123,7 @@ def test_a_capture_is_judged_elsewhere_without_torch_or_secrets(project, monkeyp
 
 def test_pytest_gives_the_same_verdicts_in_parallel_and_one_report(project, monkeypatch):
     write("fault.py", FAULTY)
-    write("cases/q.yaml", CASE + "engines: {vllm: {patch: ../fault.py:apply}, sound: {engine: vllm}}")
+    write("cases/q.yaml", CASE + "engines: {vllm: {patch: ../fault.py:apply}, clean: {engine: vllm}}")
     known = (
         f"engines: {{vllm: {{patch: ../fault.py:apply}}}}\nexpect: {{engine: vllm, location: {MLP}, reason: Known.}}"
     )
@@ -135,7 +135,7 @@ def test_pytest_gives_the_same_verdicts_in_parallel_and_one_report(project, monk
         ("known-float32", "vllm"): ("expected", MLP),
         ("large-float32", "sglang"): ("skipped", None),
         ("q-float32", "vllm"): ("diverged", MLP),
-        ("q-float32", "sound"): ("match", None),
+        ("q-float32", "clean"): ("match", None),
     }
     assert difftest("run", "cases", "--out", "command").exit_code == 1
     assert verdicts(cases_in("command")) == verdicts(report.cases)

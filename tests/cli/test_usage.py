@@ -24,7 +24,7 @@ def test_help_imports_no_model_library():
 
 
 @pytest.mark.parametrize(("flags", "code"), [(["--git-bisect"], 125), ([], 2)])
-def test_an_unknown_flag_makes_no_commit_bad(flags, code):
+def test_an_unknown_flag_does_not_mark_a_commit_as_bad(flags, code):
     done = python("-m", "difftest", "bisect", "case.yaml", *flags, "--nonsense")
     assert done.returncode == code
     assert "nonsense" in done.stderr
@@ -67,7 +67,7 @@ run_and_exit(app)
         ("signal.raise_signal(signal.SIGTERM)", 128 + signal.SIGTERM, "Interrupted."),
     ],
 )
-def test_no_mishap_exits_as_a_pass_or_a_divergence(statement, code, text):
+def test_no_failure_exits_as_a_pass_or_a_divergence(statement, code, text):
     done = python("-c", COMMAND.format(statement=statement), "go")
     assert (done.returncode, done.stdout) == (code, "closed\n")
     assert text in done.stderr

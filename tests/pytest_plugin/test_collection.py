@@ -57,7 +57,7 @@ def test_a_bad_case_is_a_collection_error(project, workers):
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
-def test_a_session_that_compared_nothing_is_no_pass(project, workers):
+def test_a_session_that_compared_nothing_does_not_pass(project, workers):
     project.makeconftest(SKIP_ALL)
     assert project.runpytest_subprocess("cases", "-n", workers).ret == 3
     (report,) = project.path.glob("reports/*/report.json")

@@ -1,1 +1,1 @@
-"""Patches, in one file for each stage. They run inside the engines, and use nothing of difftest's."""
+"""Patches that plant the faults, one file per stage. They run inside the engines, and do not import difftest."""

@@ -1,4 +1,4 @@
-"""A module computes the wrong thing, while its weights and settings are right."""
+"""Faults in a module's computation, with correct weights and settings."""
 
 from __future__ import annotations
 

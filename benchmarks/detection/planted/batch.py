@@ -1,4 +1,4 @@
-"""What the engine's current step holds, for faults that need a particular path."""
+"""Track the requests in the engine's current step, for faults that affect only one serving path."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Request:
 
 
 class Batch:
-    """Follows the steps of `model`. It holds no requests while the engine warms up without a cache."""
+    """The requests in the current step of `model`. There are none while the engine warms up without a cache."""
 
     def __init__(self, model: Any) -> None:
         self.requests: list[Request] = []
@@ -42,18 +42,18 @@ class Batch:
         return [row for row, at in enumerate(self.positions.tolist()) if at == position]
 
     def in_cache(self, slots: torch.Tensor, kind: Literal["key", "value"], change: Change) -> None:
-        """`change` is given the [slots, heads, head_dim] that the layer's cache holds."""
+        """Apply `change` to the layer's cached keys or values at `slots`, shaped [slots, heads, head_dim]."""
         layer = kernel(self._model)
         if not len(slots):
             return
         if is_vllm(self._model):
-            held = layer.kv_cache.chunk(2, -1)[kind == "value"]  # [blocks, heads, tokens, head_dim]
-            where: Any = (slots // held.shape[2], slice(None), slots % held.shape[2])
+            cached = layer.kv_cache.chunk(2, -1)[kind == "value"]  # [blocks, heads, tokens, head_dim]
+            where: Any = (slots // cached.shape[2], slice(None), slots % cached.shape[2])
         else:
             from sglang.srt.model_executor.forward_context import get_kv_layers
 
-            held, where = get_kv_layers().read(layer.layer_id).kv()[kind == "value"], slots
-        held[where] = change(held[where])
+            cached, where = get_kv_layers().read(layer.layer_id).kv()[kind == "value"], slots
+        cached[where] = change(cached[where])
 
     def _begin(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = self._signature.bind(*args, **kwargs).arguments
@@ -66,7 +66,7 @@ class Batch:
         start, single = int(self.positions[first]), stop - first == 1
         if not start:
             return Request(slice(first, stop), start, "lone" if single else "first")
-        # A later chunk goes on where the previous step left off. A prefix hit starts where no step ended.
+        # A later chunk starts where the previous step ended. A prefix hit starts where no step ended.
         return Request(slice(first, stop), start, "decode" if single else "chunk" if start in self._ends else "prefix")
 
     def _of_vllm(self) -> tuple[list[int], torch.Tensor]:
@@ -82,6 +82,8 @@ def _of_sglang(batch: Any) -> tuple[list[int], torch.Tensor]:
 
 
 def in_rows(rows: Callable[[], list[int]], change: Change) -> Change:
+    """Return a function that applies `change` only to the rows that `rows()` returns."""
+
     def changed(tensor: torch.Tensor) -> torch.Tensor:
         result, chosen = tensor.clone(), rows()
         result[chosen] = change(tensor[chosen])

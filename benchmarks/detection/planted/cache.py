@@ -1,4 +1,4 @@
-"""A step computes the right result, and leaves the wrong thing behind for later ones."""
+"""Faults that leave a step's output correct, but corrupt the cache or state that later steps read."""
 
 from __future__ import annotations
 
@@ -67,12 +67,12 @@ def conv_state_fp8(model: Any) -> None:
     around(_conv_source(model), "causal_conv1d_fn", prefill)
 
 
-def _after_attention(model: Any, spoil: Callable[[Batch], None]) -> None:
+def _after_attention(model: Any, corrupt: Callable[[Batch], None]) -> None:
     batch = Batch(model)
-    kernel(model).register_forward_hook(lambda *call: spoil(batch))
+    kernel(model).register_forward_hook(lambda *call: corrupt(batch))
 
 
 def _conv_source(model: Any) -> Any:
-    """The file that calls the convolution's kernels."""
+    """Return the Python module that calls the convolution kernels."""
     first = model.model.layers[0]
     return sys.modules[type(first.short_conv if is_vllm(model) else first.conv).__module__]

@@ -1,4 +1,4 @@
-"""The head is given the right input, and gives the wrong logits."""
+"""Faults that produce wrong logits from a correct input to the LM head."""
 
 from __future__ import annotations
 

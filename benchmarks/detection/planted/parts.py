@@ -1,4 +1,4 @@
-"""The parts of a model that the faults go into, in either engine."""
+"""Find and wrap the modules that faults are planted in, in either engine."""
 
 from __future__ import annotations
 
@@ -21,25 +21,25 @@ def block(model: Any) -> Any:
 
 
 def kernel(model: Any) -> Any:
-    """What takes q, k and v, writes the cache and attends."""
+    """Return the attention layer, which takes q, k and v and writes the KV cache."""
     return block(model).self_attn.attn
 
 
 def router(model: Any) -> Any:
-    """What holds the routing settings."""
+    """Return the object with the MoE routing settings."""
     if is_vllm(model):
         return next(module.router for module in block(model).modules() if hasattr(module, "router"))
     return _top_k(model).topk_config
 
 
 def through_fp8(tensor: torch.Tensor) -> torch.Tensor:
-    """E4M3, with one scale for the tensor."""
+    """Quantise to FP8 E4M3 with a per-tensor scale, and dequantise."""
     scale = tensor.float().abs().max().clamp(min=1e-12) / 448
     return ((tensor.float() / scale).to(torch.float8_e4m3fn).float() * scale).to(tensor.dtype)
 
 
 def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Calls to `owner.name(...)` become `replacement(original, ...)`."""
+    """Replace calls to `owner.name(...)` with `replacement(original, ...)`."""
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
 
@@ -57,7 +57,7 @@ def change_result(owner: Any, change: Change, method: str = "forward") -> None:
 
 
 def change_routing(model: Any, change: Callable[[torch.Tensor, torch.Tensor], object]) -> None:
-    """`change(weights, ids)` works in place, on [tokens, k]."""
+    """Call `change(weights, ids)` on each routing result. It edits both [tokens, k] tensors in place."""
 
     def changed(original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""A module is built with the wrong setting."""
+"""Faults that give a module a wrong setting."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A parameter holds something other than the checkpoint's tensor."""
+"""Faults that make a parameter differ from the checkpoint's tensor."""
 
 from __future__ import annotations
 
