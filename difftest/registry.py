@@ -71,7 +71,7 @@ ENGINES = {
         "difftest.engines.hf.adapter:TransformersAdapter",
         companions=("accelerate", "num2words", "numpy", "pillow", "safetensors", "torch", "torchvision"),
         gigabytes=(7, 7),
-        preloads=(REFERENCE_JOBS, "difftest.checkpoint.check.sequence", "difftest.checkpoint.tiny.fresh"),
+        preloads=(REFERENCE_JOBS, "difftest.checkpoint.check.sequence", "difftest.checkpoint.tiny.from_model_type"),
     ),
 }
 

@@ -62,7 +62,7 @@ class LayerSearch:
         probed = self._prober.full_trace(describe) if full else self._prober.ask([boundaries], describe)[0]
         self.evidence, self.full = probed.evidence, full
         # Under a disk budget, even a full trace leaves out the parts of some blocks.
-        closed = [*self.evidence.plan.closed_blocks()] if self.evidence.replay.series else []
+        closed = [*self.evidence.plan.left_out_parts()] if self.evidence.replay.series else []
         for start in range(0, len(closed), _BATCH):
             self._examine(closed[start : start + _BATCH])
 
@@ -92,7 +92,7 @@ class LayerSearch:
         (probed,) = self._prober.ask([Question(asked=asked, blocks=blocks, diverging=self.diverging())], describe)
         self.examined += blocks
         self._traces |= probed.traces
-        if (not self.full or self.evidence.plan.closed_blocks().keys() & blocks) and probed.evidence.replay.series:
+        if (not self.full or self.evidence.plan.left_out_parts().keys() & blocks) and probed.evidence.replay.series:
             self.evidence = judging.merged(self.evidence, probed.evidence, blocks)
 
     def _suspects(self) -> list[str]:

@@ -71,13 +71,13 @@ def _as_found(plan: Plan, finding: Finding) -> Blame:
 def _within(evidence: Evidence, findings: list[Finding], trace: SubmoduleTrace) -> list[Blame]:
     """Return a fault for each diverging operation inside one part."""
     found: dict[tuple[str | None, str], Blame] = {}
-    for index, measured in enumerate(trace.passages):
+    for index, measured in enumerate(trace.measurements):
         bad = [*_diverging(evidence, trace, measured)]
         if not bad:
             continue
         series, score = min(bad, key=lambda item: _earliest(*item))
         position = series.positions[score.first or 0]
-        unseen = _unseen_before(trace.passages[:index], series.input, position)
+        unseen = _unseen_before(trace.measurements[:index], series.input, position)
         location, part = name(trace, measured, unseen, flipped=any(f.code == Code.ROUTING for f in findings))
         intervention = Intervention(site=measured.site, partial=measured.partial)
         if part == "experts" and (expert := one_expert(trace, measured, evidence.plan.dtype)) is not None:
@@ -111,7 +111,7 @@ def _diverging(
     evidence: Evidence, trace: SubmoduleTrace, measured: SiteMeasurement
 ) -> Iterator[tuple[Series, rule.Score]]:
     dtype, point = evidence.plan.dtype, measured.site.point
-    routes_shown = any(other.site.side == "routes" and other.series for other in trace.passages)
+    routes_shown = any(other.site.side == "routes" and other.series for other in trace.measurements)
     by_choice = measured.site.side == "routes" or (measured.site.module == point and not routes_shown)
     ties = {r.input: routing.ties(r, dtype) for r in evidence.replay.routings if r.point == point and by_choice}
     for series in measured.series:

@@ -31,7 +31,7 @@ def gate(
     """
     from difftest.case import is_case_file
     from difftest.cli.console import Console
-    from difftest.gate import decide, read_baseline, share_of
+    from difftest.gate import decide, read_baseline, entries_for_shard
     from difftest.report.json_file import read_reports
     from difftest.report.writer import ReportWriter
     from difftest.suite import Suite
@@ -50,7 +50,7 @@ def gate(
         writer.results = read_reports([*reports, *map(Path, targets or ())])
     else:
         suite = Suite(targets or [], flags.overrides(), flags.options(served=served), out, shard, ray)
-        writer, known = suite.writer, share_of(known, suite.own, suite.elsewhere)
+        writer, known = suite.writer, entries_for_shard(known, suite.own, suite.elsewhere)
     with writer, Console(writer.secrets) as console:
         if suite:
             suite.run(console)

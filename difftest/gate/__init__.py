@@ -2,6 +2,6 @@
 
 from difftest.gate.baseline import Baseline, read_baseline
 from difftest.gate.decision import decide
-from difftest.gate.shards import share_of
+from difftest.gate.shards import entries_for_shard
 
-__all__ = ["Baseline", "decide", "read_baseline", "share_of"]
+__all__ = ["Baseline", "decide", "read_baseline", "entries_for_shard"]

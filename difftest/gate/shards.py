@@ -7,7 +7,7 @@ from difftest.gate.baseline import Baseline
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
-def share_of(
+def entries_for_shard(
     baseline: Baseline, own: Iterable[tuple[str, str | None]], others: Iterable[tuple[str, str | None]]
 ) -> Baseline:
     """Return the baseline without the entries that only other shards run.

@@ -17,7 +17,7 @@ from difftest.trace.plan import LEFT_OUT
 from difftest.trace.replay import Series
 
 _OUTPUTS = {
-    "part": (Code.OUTPUT, "Given the same input, it gives another output than the reference."),
+    "part": (Code.OUTPUT, "Given the same input, its output differs from the reference's."),
     "block": (Code.BLOCK_OUTPUT, "The block's output differs, by more than the parts that were compared account for."),
 }
 
@@ -77,7 +77,7 @@ def blind_sides(evidence: Evidence) -> dict[str, str]:
     """
     parts = {point: reason for aligned in evidence.aligned for point, reason in aligned.blind.items()}
     sides = {keys.join(point, "out"): reason for point, reason in parts.items()}
-    for block, left_out in evidence.plan.closed_blocks().items():
+    for block, left_out in evidence.plan.left_out_parts().items():
         for name in [name for name in left_out if name in parts][:1]:
             kept = [p.name for p in evidence.plan.points if p.block == block and p.name not in left_out]
             reached = [keys.join(block, "out"), *(keys.join(part, "in") for part in kept)]

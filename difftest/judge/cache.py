@@ -74,7 +74,7 @@ def _harmless(evidence: Evidence, shapes: list[CacheShape], agreeing: set[str]) 
     plan = evidence.plan
     right = [shape for shape in shapes if plan.cache_point(shape.layer, shape.kind) in agreeing]
     forms = [(shape.kind, shape.expected, shape.allocated) for shape in right]
-    unseen = {part for block, parts in plan.closed_blocks().items() if block in agreeing for part in parts}
+    unseen = {part for block, parts in plan.left_out_parts().items() if block in agreeing for part in parts}
     return right + [
         shape
         for shape in shapes

@@ -56,7 +56,7 @@ def _covered(expectation: Expectation, causes: list[Finding], effects: list[Find
 
 def _at_closed_blocks(expectation: Expectation, causes: list[Finding], plan: Plan) -> list[Finding]:
     """Return the causes at blocks where the entry names a part that was left out, and so can only show at its block."""
-    blocks = {block for block, parts in plan.closed_blocks().items() if any(_names(expectation, p) for p in parts)}
+    blocks = {block for block, parts in plan.left_out_parts().items() if any(_names(expectation, p) for p in parts)}
     return [c for c in causes if c.location in blocks and c.code in (Code.BLOCK_OUTPUT, Code.BETWEEN_MODULES)]
 
 

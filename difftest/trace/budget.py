@@ -141,7 +141,7 @@ class _Cost:
         self._plan, self._sizes = plan, sizes
         self._item = 4 if plan.dtype == "float32" else 2
         self._blocks, left_out = plan.layers or 1, set(plan.left_out)
-        closed = plan.closed_blocks()
+        closed = plan.left_out_parts()
         parts = [p for p in plan.points if p.kind == "part" and not p.tower and p.name not in left_out]
         self._parts = sum(2 if part.block in closed else 1 for part in parts)
         self._tower = sum(point.tower for point in plan.points)

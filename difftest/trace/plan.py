@@ -155,7 +155,7 @@ class Plan:
             name = name.rpartition(".")[0]
         return known[2].get(name)
 
-    def closed_blocks(self) -> dict[str, list[str]]:
+    def left_out_parts(self) -> dict[str, list[str]]:
         """Return each block that has parts in `left_out`, with those parts, in model order."""
         closed: dict[str, list[str]] = {}
         for name in self.left_out:

@@ -74,7 +74,7 @@ class SiteMeasurement:
 class SubmoduleTrace:
     """One part's sites, in the order in which the reference reaches them."""
 
-    passages: list[SiteMeasurement] = field(default_factory=list)
+    measurements: list[SiteMeasurement] = field(default_factory=list)
     rotary: bool = False
     router: str | None = None
     experts: str | None = None

@@ -54,7 +54,7 @@ def no_disk_for_tokenizers(*arguments, **options):
     [no_memory, no_memory_for_torch, no_memory_wrapped, no_disk, no_disk_for_safetensors, no_disk_for_tokenizers],
 )
 def test_building_a_tiny_model(tmp_path, monkeypatch, fail):
-    monkeypatch.setattr("difftest.checkpoint.tiny.fresh.reseed", fail)
+    monkeypatch.setattr("difftest.checkpoint.tiny.from_model_type.reseed", fail)
     with pytest.raises(CouldNotTest, match=r"(?i)out of memory|no space left"):
         build("llama", {"num_hidden_layers": 1}, tmp_path)
 

@@ -32,8 +32,12 @@ REWORDED: dict[str, str] = {
     "unless the set-up's args are": "unless the setup's args are",
     "they part from it": "they differ from it",
     "processor makes something else of input": "processor gives a different result for input",
+    "it gives another output than the reference.": "its output differs from the reference's.",
+    "holds attention, MLP and norms as wholes. To look inside them, to prove a fault and to get": (
+        "has only the inputs and outputs of attention, MLP and norms. To trace their submodules, confirm a fault and get"
+    ),
 }
-"""Old phrase -> new phrase, for what is judged afresh. Baselines, and reports that are only read, keep their words."""
+"""Old phrase -> new phrase, for what is judged again. Baselines, and reports that are only read, keep their words."""
 
 ADDED = {"report": {"shard": None}, "case": {}, "engine": {"reused": None}}
 """Keys that report.json has gained, each with the value that it takes where a stored report lacks it."""

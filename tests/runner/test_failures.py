@@ -64,7 +64,7 @@ def test_an_exception_in_prefill_is_traced_to_its_root(one_case, engine):
     crash = crash_of(result, "exception", "prefill")
     assert crash.message.startswith("KeyError: 'planted key'\nIt surfaced as RuntimeError: planted wrapper\n")
     assert re.search(rf"Raised in \S+look_up, \S*failures.py:\d+, called from \S+, {engine}/", crash.message)
-    assert f"Module in hand: {MLP} (" in crash.message
+    assert f"Current module: {MLP} (" in crash.message
     assert (crash.at_fault, crash.layer, crash.position) == ("engine", 1, 0)
     assert "planted wrapper" in log_of(result)
     assert "detached process" in log_of(result)
@@ -75,7 +75,7 @@ def test_what_torch_raises_in_decode_is_blamed_on_the_engine(one_case, engine):
     crash = crash_of(result, "exception", "decode", MLP)
     assert "shapes cannot be multiplied" in crash.message.splitlines()[0]
     assert re.search(rf"Raised in \S+, {engine}/", crash.message)
-    assert f"Module in hand: {MLP}.gate_up_proj" in crash.message
+    assert f"Current module: {MLP}.gate_up_proj" in crash.message
     assert crash.at_fault == "engine"
     assert result.coverage[Stage.ACTIVATIONS] > 0
 
@@ -145,7 +145,7 @@ def test_a_step_after_loading_that_takes_a_convolution_for_a_matrix(runner, tmp_
         assert (crash.stage, crash.at_fault, crash.layer) == (Stage.LOAD, "engine", 0)
         assert crash.message.startswith("ValueError: too many values to unpack")
         assert re.search(rf"repack_linear, \S*failures.py:\d+, called from \S+, {engine}/", crash.message)
-        assert re.search(r"Module in hand: model.layers.0.\S*conv \(", crash.message)
+        assert re.search(r"Current module: model.layers.0.\S*conv \(", crash.message)
         assert re.search(r"its weight \[\d+, 1, 3\]", crash.message)
         assert "transformers loads and runs this checkpoint" in crash.message
 

@@ -10,7 +10,7 @@ from difftest.errors import BadUsage
 
 def build(model_type: str, config: dict[str, Any], out: Path) -> None:
     """Write a small checkpoint of a transformers architecture, offline. ``config`` overrides every default."""
-    from difftest.checkpoint.tiny.fresh import write
+    from difftest.checkpoint.tiny.from_model_type import write
 
     write(model_type, config, out)
 

@@ -90,11 +90,11 @@ class PartReplay:
         inside.rotary, inside.router, inside.experts = walk.rotary, walk.router, walk.experts
         if self._routes:
             inside.routes[name] = self._routes
-        passages = {measurement.site: measurement for measurement in inside.passages}
+        measurements = {measurement.site: measurement for measurement in inside.measurements}
         head_size = _head_size(walk)
         for order, (site, after) in enumerate(walk.sites.items()):
-            if (measurement := passages.get(site)) is None:
-                inside.passages.append(measurement := SiteMeasurement(site=site, after=after))
+            if (measurement := measurements.get(site)) is None:
+                inside.measurements.append(measurement := SiteMeasurement(site=site, after=after))
             if site in seen:
                 by_head = any(later.side == "attended" for later in [*walk.sites][max(0, order - 1) :])
                 self._note(measurement, order, seen[site], rounded.get(site), head_size if by_head else None)
