@@ -1,4 +1,4 @@
-"""What difftest knows about each engine without importing it: how to install it, start it and read its arguments."""
+"""Facts about each engine that need no import of it: how to install it, start it and read its arguments."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -15,7 +15,7 @@ PLUGINS = {
     "sglang.srt.platforms": {"difftest_cpu": "difftest.engines.sglang.cpu:platform_plugin"},
     "sglang.srt.plugins": {"difftest": "difftest.engines.sglang.plugin:register"},
 }
-"""Entry points that only difftest's own workers see, so that hooks reach the processes that an engine spawns."""
+"""Entry points that install the hooks in the processes that an engine spawns. Only difftest's workers see them."""
 
 # Kernels that only a GPU can run. The engines import and run without them, and some have no wheel for other machines.
 _SHARED_KERNELS = (
@@ -45,20 +45,23 @@ _SGLANG_KERNELS = (
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """How to install and start one engine."""
+
     distribution: str
     adapter: str = ""
-    """``module:class``"""
+    """The adapter, as ``module:class``."""
     default_version: str | None = None
     companions: tuple[str, ...] = ()
     """Packages to install beside the engine, which does not require them itself."""
     gpu_only: tuple[str, ...] = ()
+    """Dependencies that are not installed on a machine without a GPU."""
     gigabytes: tuple[int, int] | None = None
-    """The size of its environment, without a GPU and with one."""
+    """The size of the engine's environment, without a GPU and with one."""
     preloads: tuple[str, ...] = ()
-    """Modules that its worker imports before it forks."""
+    """Modules that the engine's worker imports before it forks."""
 
 
-# SmolVLM's processor imports num2words, and no engine asks for it.
+# SmolVLM's processor imports num2words, but no engine depends on it.
 ENGINES = {
     "vllm": EngineSpec(
         "vllm", "difftest.engines.vllm.adapter:VllmAdapter", "0.35.0", ("num2words",), _VLLM_KERNELS, (8, 11)
@@ -85,6 +88,7 @@ ARGUMENTS = {
 
 
 def spec(engine: str) -> EngineSpec:
+    """Return a built-in or registered engine's spec. An unknown name gets a spec without an adapter."""
     return ENGINES.get(engine) or _registered().get(engine) or EngineSpec(engine)
 
 

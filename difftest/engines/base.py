@@ -1,4 +1,4 @@
-"""What an engine's adapter provides in the process that sends the requests."""
+"""The interface of an engine adapter, and the code that adapters share."""
 
 from __future__ import annotations
 
@@ -19,32 +19,40 @@ from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
 
 MediaSink = Callable[[list[Mapping[str, Any]]], None]
-"""Takes the processor's outputs by name, one mapping an image."""
+"""A callback that receives the processor's outputs by name, one mapping per image."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """One input, as it is sent to the engine."""
+
     id: str
     input: PlannedInput
     cache_salt: str
     """Only requests with the same salt may share a prefix cache."""
     keep_media: MediaSink
-    """For an input with media: call this with the processor's tensors before the model runs."""
+    """The callback to give the processor's tensors to before the model runs, if the input has media."""
 
 
 class Adapter(ABC):
-    """Starts the engine when constructed. Its module imports nothing heavy until `preload` or then."""
+    """A running engine, in the process that sends it requests. The constructor starts the engine.
+
+    An adapter's module must defer heavy imports until `preload` or the constructor.
+    """
 
     distribution: ClassVar[str]
 
     @classmethod
     def environment(cls, *, gpu: bool, fork: bool) -> dict[str, str]:
-        """Variables to set before the engine is imported. A case's `env` wins over them."""
+        """Return the environment variables to set before the engine is imported. A case's `env` overrides them."""
         return {}
 
     @classmethod  # noqa: B027
     def preload(cls) -> None:
-        """Import, in a parent that only forks, what every start would import. With a GPU, only for transformers."""
+        """Import the engine in the worker, so that forked sessions start quickly.
+
+        On a GPU, this is called only for transformers.
+        """
 
     @classmethod
     def version(cls) -> str:
@@ -58,7 +66,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def token_ids(self, planned: PlannedInput) -> list[int]:
-        """The ids of a prompt or chat without images, by the path that the engine's users take."""
+        """Tokenise a prompt or a chat without images, through the code path that the engine's users take."""
 
     @abstractmethod
     def generate(self, requests: Sequence[Request]) -> None:
@@ -81,12 +89,12 @@ class SupportsServed(Adapter):
 
 
 def forced_tokens(planned: PlannedInput) -> list[int]:
-    """An engine never feeds back the last token that it emits, so one more follows those that matter."""
+    """Return the tokens to force, plus a final dummy, because an engine never feeds back its last token."""
     return [*(planned.decode_ids or []), planned.all_ids[-1]]
 
 
 def messages_with(planned: PlannedInput, image_part: Callable[[str], dict[str, Any]]) -> list[dict[str, Any]]:
-    """The input's messages, with each image as `image_part` spells its path."""
+    """Return the input's messages, with each image part replaced by `image_part(path)`."""
     paths = iter(planned.images)
     return [
         {**message, "content": [image_part(next(paths)) if part.get("type") == "image" else part for part in content]}
@@ -97,13 +105,13 @@ def messages_with(planned: PlannedInput, image_part: Callable[[str], dict[str, A
 
 
 def data_url(path: str) -> str:
-    """The file as a client sends it, so that the engine does its own decoding."""
+    """Encode an image file as a client would send it, so that the engine decodes the image itself."""
     kind = mimetypes.guess_type(path)[0] or "image/png"
     return f"data:{kind};base64,{base64.b64encode(Path(path).read_bytes()).decode()}"
 
 
 def preload_modules(*modules: str) -> None:
-    """For `preload`. Only a saving, so a module that this release lacks is passed over."""
+    """Import modules ahead of a fork. This only saves time, so modules that this release lacks are skipped."""
     for module in modules:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
@@ -113,12 +121,13 @@ def on_cpu_route() -> bool:
     return os.environ.get("DIFFTEST_CPU_ROUTE") == "1"
 
 
-def other_platform(group: str) -> bool:
-    """Whether the environment has a vendor's platform plugin, which then carries the engine."""
+def has_vendor_platform(group: str) -> bool:
+    """Return whether a vendor's platform plugin is installed. It is then used instead of the CPU route."""
     return any(not entry.value.startswith("difftest.") for entry in importlib.metadata.entry_points(group=group))
 
 
 def describe_processor(tokenizer: Any, processor: Any) -> ProcessorSetup:
+    """Return the classes of the tokenizer and the processor, and the image processor's settings."""
     images = getattr(processor, "image_processor", None)
     settings = images.to_dict() if images is not None and hasattr(images, "to_dict") else {}
     return ProcessorSetup(
@@ -137,7 +146,7 @@ def _plain(value: Any) -> Any:
 
 
 def check_arguments(engine: str, given: Collection[str], known: Collection[str]) -> None:
-    """A misspelt argument is the case's fault, and must not read as a crash of the engine."""
+    """Raise `CouldNotTest` for an unknown argument, so that a typo in a case is not reported as an engine crash."""
     for name in given:
         if name not in known:
             hint = "".join(f' Did you mean "{match}"?' for match in difflib.get_close_matches(name, known, n=1))

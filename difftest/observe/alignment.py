@@ -15,10 +15,10 @@ from difftest.trace.plan import Plan, Point, within
 
 
 class TensorOwners:
-    """Which checkpoint tensors lie in or under each module of an engine's model."""
+    """An index between an engine's modules and the checkpoint tensors that they or their descendants hold."""
 
     def __init__(self, destinations: Mapping[str, list[str]]) -> None:
-        """`destinations`: checkpoint tensor -> every name under which the engine holds it."""
+        """Build the index. `destinations` maps a checkpoint tensor to every name under which the engine holds it."""
         self.tensors: dict[str, set[str]] = defaultdict(set)
         self.modules: dict[str, set[str]] = defaultdict(set)
         for tensor, names in destinations.items():
@@ -29,10 +29,11 @@ class TensorOwners:
 
 
 def align(model: nn.Module, tensor_owners: TensorOwners, plan: Plan) -> Aligned:
+    """Find the engine's module for each point of the plan, or the reason why there is none."""
     modules = dict(model.named_modules(remove_duplicate=False))
     aligned = Aligned()
     if plan.reference is None:
-        aligned.modules = {name: name for name in _own_blocks(model, plan.layers)}
+        aligned.modules = {name: name for name in _blocks_without_reference(model, plan.layers)}
     for point in plan.points:  # a block comes before its parts
         found = _by_weights(point, tensor_owners, plan, modules, aligned) or _by_order(point, plan, modules, aligned)
         if found:
@@ -51,6 +52,7 @@ def align(model: nn.Module, tensor_owners: TensorOwners, plan: Plan) -> Aligned:
 def _by_weights(
     point: Point, tensor_owners: TensorOwners, plan: Plan, modules: Mapping[str, nn.Module], aligned: Aligned
 ) -> str | None:
+    """Return the module that holds exactly the point's checkpoint tensors, inside the point's block, or None."""
     wanted = {tensor for tensor in point.tensors if tensor in tensor_owners.modules}
     if not wanted or not all(tensor in plan.parameters for tensor in wanted):
         return None
@@ -66,7 +68,7 @@ def _by_weights(
     ]
 
     def preference(name: str) -> tuple[bool, int, str]:
-        """Wrappers hold the same weights. A block is a member of a list; a part is the outermost."""
+        """Rank wrappers that hold the same weights: prefer a list's member for a block, and then the outermost."""
         listed = isinstance(modules[name.rpartition(".")[0]], CONTAINERS)
         return point.kind == "block" and not listed, name.count("."), name
 
@@ -74,7 +76,7 @@ def _by_weights(
 
 
 def _by_order(point: Point, plan: Plan, modules: Mapping[str, nn.Module], aligned: Aligned) -> str | None:
-    """Norms without weights pair up in order, where both sides have equally many in the same place."""
+    """Match a norm without weights by its order, if both models have equally many under the same parent."""
     if point.tensors:
         return None
     blocks = [aligned.modules.get(p.name) for p in plan.points if p.kind == "block" and p.tower == point.tower]
@@ -87,7 +89,8 @@ def _by_order(point: Point, plan: Plan, modules: Mapping[str, nn.Module], aligne
     return theirs[ours.index(point.name)] if len(ours) == len(theirs) else None
 
 
-def _own_blocks(model: nn.Module, layers: int | None) -> list[str]:
+def _blocks_without_reference(model: nn.Module, layers: int | None) -> list[str]:
+    """Return the blocks of the last stack that has `layers` of them, for a run without a reference."""
     stacks: dict[str, list[str]] = defaultdict(list)
     for point in find_points(model):
         if point.kind == "block":
@@ -96,7 +99,7 @@ def _own_blocks(model: nn.Module, layers: int | None) -> list[str]:
 
 
 def points_holding(module: str, aligned: Aligned) -> list[str]:
-    """The innermost point around one of the engine's modules, in a list that is empty if there is none."""
+    """Return the innermost point that contains an engine's module, as a list of one point or none."""
     around = [point for point, name in aligned.modules.items() if within(module, name)]
     return sorted(around, key=lambda point: len(aligned.modules[point]))[-1:]
 

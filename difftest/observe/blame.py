@@ -1,4 +1,4 @@
-"""Whose failure an exception is: the engine's, the machine's, or difftest's own."""
+"""Decide whether an exception comes from the engine or from difftest's code."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from types import FrameType, TracebackType
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LIBRARIES = ("torch", "numpy", "safetensors", "pydantic")
-"""They serve both sides, so what they raise is their caller's."""
+"""Libraries that both sides use. An exception from one of them is attributed to its caller."""
 _SUBSTITUTE = re.compile(r"difftest\.(engines\.\w+\.)?cpu\b")
 
 
@@ -31,23 +31,26 @@ def is_library(frame: FrameType) -> bool:
     return standard or file.startswith("<") or package(frame) in _LIBRARIES
 
 
-def own_statement(error: BaseException) -> TracebackType | None:
-    """The statement of difftest's that failed, if one did.
+def difftest_statement(error: BaseException) -> TracebackType | None:
+    """Return the traceback entry of the difftest statement that raised `error`, or None if it is not difftest's.
 
-    difftest's frames lie all through an engine's stack, and most only hand the engine's call on.
+    difftest's frames appear throughout an engine's stack, but most are wrappers that only forward the engine's call.
     """
     if type(error).__name__ == "AcceleratorError" or re.match("(CUDA|HIP) error", str(error)):
-        return None  # a kernel's fault surfaces at the next blocking copy, which is mostly the observer's
+        return None  # a kernel's fault surfaces at the next blocking copy, which is usually the probe's
     entry, caller = error.__traceback__, None
     while entry is not None:
         caller = caller if is_library(entry.tb_frame) else entry
         entry = entry.tb_next
-    return caller if caller is not None and is_ours(caller.tb_frame) and not _hands_on(caller) else None
+    return caller if caller is not None and is_ours(caller.tb_frame) and not _is_forwarding(caller) else None
 
 
 def is_our_bug(error: BaseException) -> bool:
-    """A substitute stands in for a kernel, so where torch rejects its tensors, the engine may have passed bad ones."""
-    entry = own_statement(error)
+    """Return whether `error` is a bug in difftest.
+
+    If torch rejects the tensors inside a substitute, the engine may have passed bad ones, so that does not count.
+    """
+    entry = difftest_statement(error)
     if entry is None:
         return False
     rejected = type(error) in (RuntimeError, IndexError) and not _expression(entry).startswith("raise")
@@ -58,14 +61,14 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def _hands_on(entry: TracebackType) -> bool:
-    """Whether it was calling a function that it had been given, as a wrapper does."""
+def _is_forwarding(entry: TracebackType) -> bool:
+    """Return whether the frame was calling a function passed in as an argument, as a wrapper does."""
     called = re.match(r"(?:await )?(\w+)\(", _expression(entry))
     return called is not None and called[1] in inspect.getargs(entry.tb_frame.f_code).args
 
 
 def _expression(entry: TracebackType) -> str:
-    """The source line, from where the expression in progress starts."""
+    """Return the source line, starting at the expression that was being evaluated."""
     code = entry.tb_frame.f_code
     line, _, column, _ = [*code.co_positions()][entry.tb_lasti // 2]
     return linecache.getline(code.co_filename, line or 0).encode()[column or 0 :].decode(errors="replace")

@@ -18,15 +18,20 @@ from difftest.trace.capture import CacheShape
 
 @dataclass(frozen=True)
 class CacheRead:
+    """One layer's cached values of one kind, for one request."""
+
     layer: int
     kind: str
     values: torch.Tensor
-    """Rows: [tokens, heads, width], for the request's last `tokens` positions. A state: as the engine holds it."""
+    """Rows [tokens, heads, width] for the request's last `tokens` positions, or a state in the engine's layout."""
     rows: bool = True
 
 
+"""Whether `values` holds one row per token rather than a state."""
+
+
 class CacheLayout:
-    """What an engine's cache reader finds out straight after load."""
+    """The base of an engine's cache reader: what it finds out about the caches right after allocation."""
 
     def __init__(self) -> None:
         self.backend: str | None = None
@@ -34,13 +39,15 @@ class CacheLayout:
         self.gaps: list[Gap] = []
         self.blind: dict[str, str] = {}
 
+    """The engine's module -> why its output cannot be held to the rounding baseline."""
+
     def leave_out_quantised(self, module: str) -> None:
         self.blind[module] = reason = "The K/V cache is quantised, and the replay does not model that rounding."
         self.gaps.append(Gap(stage=Stage.CACHE, reason=reason))
 
 
 class CacheRecorder:
-    """Stores each row when it is new, and again whenever it changes, since a row can be spoilt after it is written."""
+    """A recorder that stores each cache row when it is new and whenever it changes, to catch later corruption."""
 
     def __init__(self) -> None:
         self._seen: dict[tuple[str, int, str], tuple[int, torch.Tensor]] = {}
@@ -63,6 +70,7 @@ class CacheRecorder:
         self._seen = {key: seen for key, seen in self._seen.items() if key[0] != input_name}
 
     def _fresh(self, key: tuple[str, int, str], first: int, values: torch.Tensor) -> torch.Tensor:
+        """Return a mask of the rows that are new or have changed. `first` is the position of the first row."""
         prints = _fingerprints(values)
         fresh = torch.ones(len(values), dtype=torch.bool)
         earlier_first, earlier = self._seen.get(key, (0, prints[:0]))
@@ -74,9 +82,10 @@ class CacheRecorder:
 
 
 def _fingerprints(rows: torch.Tensor) -> torch.Tensor:
-    """Eight bytes a row, in place of a second copy of the cache. They are of its bits, as which NaN equals itself.
+    """Return an 8-byte hash of each row, to avoid keeping a second copy of the cache.
 
-    A sum of 32-bit words times random 64-bit odd numbers misses no change of one word, and one in 2**32 of the rest.
+    The hash covers the row's bits, so a NaN equals itself. It is a sum of 32-bit words times random odd 64-bit numbers,
+    which detects every change to one word and misses one in 2**32 of other changes.
     """
     raw = rows.flatten(1).view(torch.uint8)
     words = raw if raw.shape[1] % 4 else raw.view(torch.int32)

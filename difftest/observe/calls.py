@@ -1,13 +1,14 @@
-"""Record what goes into and comes out of one module.
+"""Record the inputs and outputs of one module.
 
-What a second tensor means differs between families of one engine: a residual still to be added, one already added,
-or a stale one. So nothing is decided here. Each is stored under a slot, and the replay sees which reading fits.
+The meaning of a second tensor differs between model families, even in one engine: it can be a residual still to be
+added, one already added, or a stale one. So each tensor is stored under a slot without being interpreted, and the
+replay picks the convention that fits.
 
     in            the first activation among the arguments
     in.added      what a fused add-norm returns as the residual
     out           the first activation returned, or the argument that the module filled
     out.residual  a second one that a block returns
-    out.stream    the residual stream, where the engine keeps that beside the block
+    out.stream    the residual stream, if the engine keeps it outside the block's return value
 """
 
 from __future__ import annotations
@@ -27,15 +28,19 @@ from difftest.trace.plan import Point
 StreamReader = Callable[[Any, Iterable[Any]], torch.Tensor | None]
 
 MAX_TOWER_PART = 1 << 21
-"""Elements. A tiled image passes gigabytes through the parts of a vision tower; its blocks are always kept."""
+"""The most elements in a tower part's input that is recorded.
+
+A tiled image passes gigabytes through the parts of a vision tower. The tower's blocks are always recorded.
+"""
 
 
 def is_activation(value: Any) -> TypeGuard[torch.Tensor]:
-    # One byte wide means quantised, with a scale beside it that is no residual.
+    # A one-byte dtype is quantised, and comes with a scale that must not be mistaken for a residual.
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 1 and value.itemsize > 1
 
 
 def activations_in(args: Iterable[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Return the distinct activations among a call's arguments, with `hidden_states` first."""
     named = sorted(kwargs.items(), key=lambda item: item[0] != "hidden_states")
     values = [*args, *(value for _, value in named)]
     values = values if "hidden_states" not in kwargs else [kwargs["hidden_states"], *values]
@@ -49,14 +54,14 @@ def returned_values(result: Any) -> list[Any]:
 
 
 class Tap:
-    """Sits outside a module's own hooks, so that it sees what the module's caller sees."""
+    """A recorder of one module's calls. It wraps the module's hooks too, so it sees what the caller sees."""
 
     def __init__(
         self, point: Point, module: torch.nn.Module, current: Callable[[], Step | None], stream: StreamReader
     ) -> None:
         self._point, self._current, self._stream = point, current, stream
         self._module, self._inside = module, False
-        # Some models call `module.forward(...)`, which no hook sees.
+        # Some models call `module.forward(...)` directly, which bypasses hooks.
         self._undo = [wrap(module, "_call_impl", self._around), wrap(module, "forward", self._around)]
 
     def remove(self) -> None:
@@ -106,12 +111,12 @@ class Tap:
         return self._point.tower or len(_token_rows(tensor)) >= step.rows
 
     def _keep(self, step: Step, call: int, slot: str, tensor: torch.Tensor) -> None:
-        """Stores [tokens, width] without the padding, or a tower's tensor as it is."""
+        """Store the tensor as [tokens, width] without padding rows. A vision tower's tensor keeps its shape."""
         kept = tensor if self._point.tower else _token_rows(tensor)[: step.rows].flatten(1)
         step.add(keys.join(self._point.name, slot, call), snapshot(kept))
         step.flush_if_large()
 
 
 def _token_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """transformers' modules keep a batch axis of 1, also inside an engine."""
+    """Drop the batch axis of 1 that transformers' modules keep, even inside an engine."""
     return tensor[0] if tensor.ndim > 2 and len(tensor) == 1 else tensor

@@ -1,4 +1,4 @@
-"""Turn an exception into its root, its frame, and the module and tensors that were in hand."""
+"""Describe an exception: its root cause, its frame, and the module and tensors being loaded or run."""
 
 from __future__ import annotations
 
@@ -25,18 +25,18 @@ from difftest.trace.capture import Crash
 _MAX_TEXT = 600
 
 Frames = list[tuple[FrameType, int]]
-"""With their lines, outermost first."""
+"""Frames with their line numbers, outermost first."""
 
 
 @dataclass
 class CrashContext:
-    """What this process is doing, kept up to date for the moment that it fails."""
+    """What this process is doing, kept up to date so that a failure can be described."""
 
     package: str | None = None
     during: Literal["load", "processor", "run"] = "load"
     model: Any = None
     module: Any = None
-    """The innermost of the observed modules that are running."""
+    """The innermost observed module that is running."""
     tensor: str | None = None
     tensors_of: Callable[[Any], list[str]] = field(default=lambda module: [])
     phase: Phase | None = None
@@ -48,13 +48,13 @@ class CrashContext:
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if self.crash_dump is not None:
-            self.crash_dump.note(self._so_far())
+            self.crash_dump.note(self._current_state())
 
     def applied_to(self, crash: Crash) -> Crash:
         step: dict[str, Any] = {"phase": self.phase, "input": self.input, "position": self.position}
         return replace(crash, time=time.time(), during=self.during, tensor=self.tensor, **step)
 
-    def _so_far(self) -> Crash:
+    def _current_state(self) -> Crash:
         crash = self.applied_to(Crash(kind="killed", exception=""))
         if self.module is not None and self.model is not None:
             if id(self.module) not in self._names:
@@ -68,7 +68,7 @@ crash_context = CrashContext()
 
 @contextmanager
 def reported() -> Iterator[None]:
-    """An engine's subprocess tells its parent only that it died, so the facts go to a file first."""
+    """Write any exception to a crash file, because an engine's subprocess tells its parent only that it died."""
     try:
         yield
     except Exception as error:
@@ -77,13 +77,13 @@ def reported() -> Iterator[None]:
 
 
 def reporting(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`reported`, as a wrapper."""
+    """Call `original` under `reported`. Pass this function to `wrap`."""
     with reported():
         return original(*args, **kwargs)
 
 
 def dump_when_hung() -> None:
-    """From now on the driver can learn where this process is, even if it is killed or stuck in a kernel."""
+    """Enable crash dumps, so that the driver can locate this process even if it is killed or stuck in a kernel."""
 
     def answer(frame: FrameType | None) -> None:
         _write(_locate(Crash(kind="hung", exception=""), [*traceback.walk_stack(frame)][::-1]))
@@ -98,6 +98,7 @@ def _write(crash: Crash) -> None:
 
 
 def describe(error: BaseException) -> Crash:
+    """Return the `Crash` for an exception. Failures of difftest or of the machine get the kind "could-not-test"."""
     chain = [error]
     while (cause := _cause(chain[-1])) is not None and cause not in chain:
         chain.append(cause)
@@ -118,7 +119,7 @@ def describe(error: BaseException) -> Crash:
     crash = _locate(crash, [step for link in chain for step in traceback.walk_tb(link.__traceback__)])
     if any(map(is_exhaustion, chain)):
         return replace(crash, kind="could-not-test", exception=f"Out of memory or disk: {crash.exception}")
-    if (own := blame.own_statement(root)) is not None:
+    if (own := blame.difftest_statement(root)) is not None:
         crash.frame, crash.engine_frame = _place(own.tb_frame, own.tb_lineno), crash.frame
     if blame.is_our_bug(root):
         return replace(crash, kind="could-not-test", exception=f"difftest itself failed: {crash.exception}")
@@ -126,7 +127,11 @@ def describe(error: BaseException) -> Crash:
 
 
 def _cause(error: BaseException) -> BaseException | None:
-    """Also what a handler had caught when it raised without `from`, but not what an unrelated fallback had."""
+    """Return the exception's cause, or None.
+
+    Without `raise ... from`, the caught exception counts if the handler's frame raised the new one with a `raise`
+    statement. An exception that an unrelated fallback had caught does not count.
+    """
     context = error.__context__
     if error.__cause__ is not None or error.__suppress_context__ or context is None or not context.__traceback__:
         return error.__cause__
@@ -136,23 +141,24 @@ def _cause(error: BaseException) -> BaseException | None:
 
 
 def _locate(crash: Crash, frames: Frames) -> Crash:
-    telling = [(frame, line) for frame, line in frames if not (blame.is_library(frame) or blame.is_ours(frame))]
-    # A process that the engine spawned was never told the package, and its stack starts in it.
-    package = crash_context.package or next((blame.package(frame) for frame, _ in telling), None)
-    engine = [(frame, line) for frame, line in telling if blame.package(frame) == package]
+    """Return `crash` with the frame, the module and the tensor shapes at which it happened."""
+    relevant = [(frame, line) for frame, line in frames if not (blame.is_library(frame) or blame.is_ours(frame))]
+    # In a process that the engine spawned the package is not set, but the stack starts in that package.
+    package = crash_context.package or next((blame.package(frame) for frame, _ in relevant), None)
+    engine = [(frame, line) for frame, line in relevant if blame.package(frame) == package]
     crash = crash_context.applied_to(crash)
-    crash.frame = _place(*(telling or frames)[-1]) if frames else None
-    crash.engine_frame = _place(*engine[-1]) if engine and engine[-1] != telling[-1] else None
+    crash.frame = _place(*(relevant or frames)[-1]) if frames else None
+    crash.engine_frame = _place(*engine[-1]) if engine and engine[-1] != relevant[-1] else None
     if "torch" in sys.modules:
-        with suppress(Exception):  # half-built modules and tensors must not hide the exception
-            crash.shapes = _shapes(telling[-1][0].f_locals) if telling else {}
+        with suppress(Exception):  # an error from a half-built module or tensor must not hide the exception
+            crash.shapes = _shapes(relevant[-1][0].f_locals) if relevant else {}
             innermost_first = [frame for frame, _ in reversed(frames) if not blame.is_ours(frame)]
             (_add_module_being_built if crash_context.model is None else _add_module)(crash, innermost_first)
     return crash
 
 
 def short_path(file: str) -> str:
-    """A source file from its package down, the same on every machine."""
+    """Return a source file's path relative to `sys.path`, which is the same on every machine."""
     path = Path(file)
     roots = [Path(entry) for entry in sys.path if entry and path.is_relative_to(entry)]
     return str(path.relative_to(max(roots, key=lambda root: len(root.parts)))) if roots else path.name
@@ -165,15 +171,15 @@ def _summary(error: BaseException) -> str:
 
 
 def _statement(error: BaseException) -> str | None:
-    """In the frame that is reported: a line inside torch says little."""
+    """Return the source of the failing statement in the reported frame. A line inside torch would say little."""
     entries = zip(traceback.walk_tb(error.__traceback__), traceback.extract_tb(error.__traceback__), strict=False)
-    own = blame.own_statement(error)
-    telling = [
+    own = blame.difftest_statement(error)
+    relevant = [
         summary
         for (frame, _), summary in entries
         if not blame.is_library(frame) and (own is not None or not blame.is_ours(frame))
     ]
-    if not telling or (last := telling[-1]).lineno is None:
+    if not relevant or (last := relevant[-1]).lineno is None:
         return None
     numbers = range(last.lineno, (last.end_lineno or last.lineno) + 1)
     return " ".join(linecache.getline(last.filename, number).strip() for number in numbers)[:_MAX_TEXT] or None
@@ -209,7 +215,7 @@ def _add_module(crash: Crash, innermost_first: list[FrameType]) -> None:
 
 
 def _add_module_being_built(crash: Crash, innermost_first: list[FrameType]) -> None:
-    """It is in no tree yet, but engines tell each constructor the name that its module will have."""
+    """Name the module under construction. It is in no tree yet, but engines pass its name as `prefix`."""
     import torch
 
     for frame in innermost_first:

@@ -1,10 +1,10 @@
-"""What a process that runs a model leaves for the driver, in case it dies or hangs where Python gets no turn.
+"""Write crash dumps, so that the driver can diagnose a segfault or a hang in native code.
 
-In a folder that lasts as long as the session:
+The files are in a folder that lasts as long as the session:
 
-    PID.json      what it is doing, as a `Crash` that lacks its cause
-    PID.stack     faulthandler's dump, on a fatal signal or when the driver asks
-    PID.answered  it has written a full account of where it hangs
+    PID.json      what the process is doing, as a `Crash` without a cause
+    PID.stack     faulthandler's dump, written on a fatal signal or when the driver asks
+    PID.answered  a marker that the process has written a full report of where it hangs
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from difftest.trace.capture import Crash
 
 LOG_VARIABLE = "DIFFTEST_LOG"
 ASK = signal.SIGUSR1
-"""What the driver sends once the time is up."""
+"""The signal that the driver sends on a timeout."""
 
 
 def folder_for(log: str | Path) -> Path:
@@ -30,6 +30,8 @@ def folder_for(log: str | Path) -> Path:
 
 
 class CrashDump:
+    """The dump files of this process. `answer(frame)` is called when the driver sends `ASK`."""
+
     def __init__(self, answer: Callable[[FrameType | None], None]) -> None:
         self._stem = folder_for(os.environ[LOG_VARIABLE]) / str(os.getpid())
         self._stem.parent.mkdir(exist_ok=True)
@@ -41,11 +43,11 @@ class CrashDump:
         if in_main_thread:
             signal.signal(ASK, self._asked)
         faulthandler.register(ASK, stack, chain=in_main_thread)
-        # Last, since this file tells the driver that the signal is safe to send.
+        # This file comes last, since it tells the driver that the signal is safe to send.
         self._doing = os.open(self._stem.with_suffix(".json"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
 
     def note(self, doing: Crash) -> None:
-        """One write over the last, which a kill cannot cut in two."""
+        """Overwrite the previous note in a single write, so that a kill cannot leave it half written."""
         text = records.dumps(doing).encode().ljust(self._length)
         self._length = os.pwrite(self._doing, text, 0)
 

@@ -1,4 +1,4 @@
-"""All that a loaded model holds, so that two loaders' results can be laid side by side."""
+"""List a loaded model's tensors and attributes, so that the results of two loaders can be compared."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from difftest.trace.capture import Inventory, TensorSummary
 
 
 def add_tensors(inventory: Inventory, model: torch.nn.Module) -> bool:
-    """Those not yet listed, since some buffers are made on first use. Says whether there were any."""
+    """Add the tensors that are not yet listed, and return whether there were any. Some buffers are created lazily."""
     known = len(inventory.tensors)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if name not in inventory.tensors:
@@ -24,12 +24,12 @@ def add_tensors(inventory: Inventory, model: torch.nn.Module) -> bool:
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    """Of the values, so that a cast which changes none of them is no loss."""
+    """Return a checksum of the values, so that a lossless cast does not change it."""
     return Fingerprint.of(tensor.detach().cpu().float() if tensor.is_floating_point() else tensor).checksum
 
 
 def attributes(model: torch.nn.Module) -> dict[str, list[str]]:
-    """By module. A module's quantisation method, where after-loading steps leave their results, counts as its own."""
+    """Return each module's attribute names, including its quantisation method's, where post-load steps put results."""
     found = {}
     for name, module in model.named_modules():
         method = getattr(getattr(module, "quant_method", None), "__dict__", {})

@@ -1,4 +1,4 @@
-"""The observer in one rank of an engine. An adapter's hooks tell it what the engine is doing."""
+"""The probe, which records one rank of an engine. An adapter's hooks tell it what the engine is doing."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ Layout = TypeVar("Layout", bound=CacheLayout)
 
 @dataclass(frozen=True)
 class Router:
-    """`owner.method(...)` chooses the experts for `module`, and `chosen` finds [tokens, k] ids in its result."""
+    """An expert router: `owner.method(...)` routes for `module`, and `chosen(result)` returns the ids [tokens, k]."""
 
     module: str
     owner: Any
@@ -48,16 +48,18 @@ class Router:
 
 @dataclass(frozen=True)
 class Scheduled:
-    """One request of a batch. Requests own consecutive rows, in order."""
+    """One request of a batch. Requests occupy consecutive rows, in order."""
 
     request: str
     end: int
-    """Its length once this step is done."""
+    """The request's length after this step."""
     ids: list[int]
     slot: int
 
 
 class Probe:
+    """The recorder for one rank. docs/adding-an-engine.md lists the calls that an engine's hooks must make."""
+
     def __init__(
         self, rank: int, settings: SettingsReader, stream: StreamReader = lambda output, arguments: None
     ) -> None:
@@ -67,11 +69,11 @@ class Probe:
         self.step: Step | None = None
         self.routers: list[Router] = []
         self._blind: dict[str, str] = {}
-        """The engine's module -> why its output cannot be held to rounding."""
+        """The engine's module -> why its output cannot be held to the rounding baseline."""
         self.tensor_owners = TensorOwners({})
         self.model: Any = None
         self._settings, self._stream = settings, stream
-        self._first_tenants: dict[int, str] = {}
+        self._first_request_in_slot: dict[int, str] = {}
         self._inventory = Inventory()
         self._job: Job | None = None
         self._undo: list[Callable[[], None]] = []
@@ -80,7 +82,10 @@ class Probe:
 
     @contextmanager
     def loading(self, model: torch.nn.Module, implementation: str = "native") -> Iterator[None]:
-        """Around the copying of tensors into `model`. The case's patch runs on the way out, before any repacking."""
+        """Track the weights that are copied into `model` in this block, then apply the case's patch.
+
+        The block must end before the engine repacks any weights.
+        """
         self.model = crash_context.model = model
         loaded = Loaded(
             rank=self.rank,
@@ -127,7 +132,10 @@ class Probe:
             records.write(path, loaded)
 
     def ready(self, device: str, cpu_route: ModuleType | None, open_caches: Callable[[], Layout]) -> Layout | None:
-        """Once the caches are allocated, so that their shapes are on record whatever the first step does."""
+        """Record the device and the cache shapes, and return the cache reader, or None if the caches are unreadable.
+
+        Call this once the caches are allocated, so that their shapes are recorded even if the first step crashes.
+        """
         ready, caches = Ready(rank=self.rank, device=device), None
         if cpu_route is None:
             self._blind |= _quantised_activations(self.model)
@@ -149,6 +157,7 @@ class Probe:
 
     @contextmanager
     def flushing(self) -> Iterator[None]:
+        """Write the step's tensors to disk when the block ends, even if it raises."""
         try:
             yield
         finally:
@@ -156,7 +165,7 @@ class Probe:
                 self.step.flush()
 
     def begin(self, batch: list[Scheduled]) -> None:
-        """Start recording a step, unless it serves no request of difftest's."""
+        """Start recording a step, unless the batch is empty or has a request that difftest did not send."""
         self.end()
         if not batch or not all(self._input_of(item.request) for item in batch):
             return
@@ -164,7 +173,7 @@ class Probe:
         spans, row = [], 0
         for item in batch:
             name = self._job.requests[item.request]
-            used = self._first_tenants.setdefault(item.slot, item.request) != item.request
+            used = self._first_request_in_slot.setdefault(item.slot, item.request) != item.request
             spans.append(Span(input=name, row=row, start=item.end - len(item.ids), ids=item.ids, used_slot=used))
             row += len(item.ids)
         self.step = Step(Path(self._job.folder, "steps", f"{self.rank:03}-{self._steps:06}"), spans, row)
@@ -182,10 +191,13 @@ class Probe:
         self.step = None
 
     def record_logits(self, compute: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
-        """`compute(rows)` gives [rows, vocabulary]. It may run a collective, so every rank calls it."""
+        """Record the logits of up to `Plan.logit_rows` rows of each request.
+
+        `compute(rows)` returns [rows, vocabulary]. It may run a collective, so every rank must call this method.
+        """
         assert self.step is not None
         most = self._plan.logit_rows
-        step, self.step = self.step, None  # an extra call of the head is no part of the model's own pass
+        step, self.step = self.step, None  # the extra calls of the head must not be recorded
         try:
             wanted = torch.cat([span.row + _spread(len(span.ids), most) for span in step.spans])
             with step.reading(Stage.LOGITS):
@@ -197,7 +209,7 @@ class Probe:
             self.step = step
 
     def record_sampled(self, logits: torch.Tensor | None) -> None:
-        """The rows that the sampler is given, one a request, before it changes them."""
+        """Record the sampler's input, one row per request. Call this before the sampler modifies it."""
         if self.step is not None and logits is not None and len(logits) >= len(self.step.spans):
             self.step.add(keys.SAMPLED_LOGITS, snapshot(logits[: len(self.step.spans)]))
             self.step.add(
@@ -206,7 +218,7 @@ class Probe:
             self.step.flush()
 
     def record_caches(self, read: Callable[[int], Iterable[CacheRead]]) -> None:
-        """`read(i)` gives what the caches hold for the step's request `i`."""
+        """Record the caches. `read(i)` yields what they hold for the step's request `i`."""
         assert self.step is not None
         for index, span in enumerate(self.step.spans):
             with self.step.reading(Stage.CACHE):
@@ -227,10 +239,11 @@ class Probe:
         if (self._job is None or request not in self._job.requests) and path.exists():
             job = records.read(path, Job)
             if request in job.requests:
-                self._take(job)
+                self._start_job(job)
         return None if self._job is None else self._job.requests.get(request)
 
-    def _take(self, job: Job) -> None:
+    def _start_job(self, job: Job) -> None:
+        """Start a new job: align the model with the job's plan, and replace the previous job's hooks."""
         plan = records.read(Path(job.plan), Plan)
         self._job, self._steps, self._caches = job, 0, CacheRecorder()
         self._plan, self._left_out = plan, set(plan.left_out)
@@ -261,7 +274,7 @@ class Probe:
 
 
 def _quantised_activations(model: torch.nn.Module) -> Mapping[str, str]:
-    """Modules whose kernels may round their input to eight bits, which the replay does not model."""
+    """Return the modules whose kernels may round their input to eight bits, each with the reason for its gap."""
     reason = "Its kernel may quantise activations as well as weights, which the replay does not model."
     narrow = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
     return {
@@ -272,6 +285,7 @@ def _quantised_activations(model: torch.nn.Module) -> Mapping[str, str]:
 
 
 def apply_patch(patch: str | None, model: torch.nn.Module) -> None:
+    """Load a case's patch, given as ``FILE:FUNCTION``, and call it on `model`."""
     if patch is None:
         return
     reads.note_from_now_on()
@@ -287,4 +301,5 @@ def apply_patch(patch: str | None, model: torch.nn.Module) -> None:
 
 
 def _spread(count: int, most: int) -> torch.Tensor:
+    """Return up to `most` evenly spaced indices below `count`."""
     return torch.arange(count) if count <= most else torch.linspace(0, count - 1, most).long()

@@ -25,6 +25,8 @@ _SHAPE_ONLY = ("empty_like", "zeros_like", "ones_like", "full_like", "new_empty"
 
 
 class Region(NamedTuple):
+    """The position of a strided view within a tensor's storage."""
+
     offset: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -39,6 +41,8 @@ class Region(NamedTuple):
 
 
 class Fingerprint(NamedTuple):
+    """A checksum of a tensor's bytes, and the norm of a sample of its values."""
+
     checksum: int
     norm: float
 
@@ -60,7 +64,7 @@ class Delivery:
 
 
 class Provenance(TorchDispatchMode):
-    """Tags storages with the checkpoint tensors that they derive from. It keeps no tensor alive."""
+    """A dispatch mode that tags storages with their source checkpoint tensors. It keeps no loaded tensor alive."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -81,9 +85,10 @@ class Provenance(TorchDispatchMode):
             self._target_names.setdefault(tensor.untyped_storage(), []).append(name)
 
     def follow(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield a tagged copy of each checkpoint tensor."""
         for name, stored in weights:
             crash_context.tensor = name
-            tensor = stored.clone()  # tensors of one file can share its mapping
+            tensor = stored.clone()  # tensors from one file can share a memory-mapped storage
             dtype = dtype_name(tensor)
             self.arrivals[name] = Arrival(numel=tensor.numel(), dtype=dtype, zero=tensor.ndim == 1 and _is_zero(tensor))
             self._tags[tensor.untyped_storage()] = {name}
@@ -93,8 +98,8 @@ class Provenance(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        # A dispatch mode sees only its own thread, and some loaders copy in a pool.
-        with self, wrapped(ThreadPoolExecutor, "submit", _run_at_once):
+        # A dispatch mode applies to one thread only, and some loaders copy in a thread pool.
+        with self, wrapped(ThreadPoolExecutor, "submit", _run_inline):
             yield
 
     def sources(self, tensor: torch.Tensor) -> set[str]:
@@ -125,6 +130,7 @@ class Provenance(TorchDispatchMode):
         return self._tags.get(tensor.untyped_storage(), set())
 
     def _note_write(self, view: torch.Tensor, tags: set[str]) -> None:
+        """Record a write to `view`, which is part of a parameter or buffer, of values that derive from `tags`."""
         self._tags.setdefault(view.untyped_storage(), {_FROM_PARAMETER}).update(tags)
         names = self._target_names[view.untyped_storage()]
         starts = {name: self.targets[name].data_ptr() for name in names}
@@ -136,13 +142,13 @@ class Provenance(TorchDispatchMode):
         if tags and _FROM_PARAMETER not in tags:
             kept = [d for d in self.deliveries[name] if (d.sources, d.region) != (tags, region) and view is not target]
             self.deliveries[name] = [*kept, Delivery(frozenset(tags), region, Fingerprint.of(view))]
-        elif view.numel():  # the loader's own reworking of what it has loaded, such as A = -exp(A_log)
+        elif view.numel():  # the loader transforms what it has loaded, such as A = -exp(A_log)
             for delivery in self.deliveries[name]:
-                if _concurrency(delivery.region, region):
+                if _overlap(delivery.region, region):
                     delivery.fingerprint = Fingerprint.of(delivery.region.cut_from(target))
 
 
-def _concurrency(first: Region, second: Region) -> bool:
+def _overlap(first: Region, second: Region) -> bool:
     def end(region: Region) -> int:
         return region.offset + sum((size - 1) * step for size, step in zip(region.shape, region.stride, strict=True))
 
@@ -157,7 +163,7 @@ def _is_zero(tensor: torch.Tensor) -> bool:
     return not bool(tensor.contiguous().view(torch.uint8).any())
 
 
-def _run_at_once(original: Any, pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+def _run_inline(original: Any, pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
     future: Future[Any] = Future()
     future.set_result(function(*args, **kwargs))
     return future

@@ -1,4 +1,4 @@
-"""Which files a process opens once a case's patch is loaded. A stored trace holds only while they stay the same."""
+"""Record which files a process opens once a case's patch is loaded. A change to one invalidates the stored trace."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any
 from difftest.observe.crash_dump import LOG_VARIABLE
 
 _INSTALLED = ("/site-packages", "/dist-packages")
-"""The interpreter's own count already."""
+"""Folders of installed packages, which the store's key already covers."""
 _PATCH_MODULE = "difftest_patch"
 
 
@@ -25,7 +25,7 @@ def file_for(log: str | Path) -> Path:
 
 @cache
 def note_from_now_on() -> None:
-    """A folder that the patch lists is noted with a slash at its end."""
+    """Start recording the files that this process reads. A folder that the patch lists gets a trailing slash."""
     if LOG_VARIABLE not in os.environ:
         return
     notes = os.open(file_for(os.environ[LOG_VARIABLE]), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
@@ -43,7 +43,7 @@ def note_from_now_on() -> None:
             seen.add(path)
             os.write(notes, os.fsencode(path) + b"\0")
 
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+    def audit_hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "ctypes.dlopen" or (event == "open" and not arguments[2] & os.O_WRONLY):
             note(arguments[0])
         elif event == "import":
@@ -51,12 +51,12 @@ def note_from_now_on() -> None:
         elif event in ("os.listdir", "os.scandir") and _listed_by_patch():
             note("." if arguments[0] is None else arguments[0], "/")
 
-    sys.addaudithook(hear)
-    _overhear_safetensors(note)
+    sys.addaudithook(audit_hook)
+    _audit_safetensors(note)
 
 
 def _listed_by_patch() -> bool:
-    """Not by an engine or an import, which list folders whose other files come and go."""
+    """Return whether the patch is listing the folder. Engines and imports list folders with unrelated files."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
         if frame.f_globals.get("__name__") == _PATCH_MODULE:
@@ -65,25 +65,25 @@ def _listed_by_patch() -> bool:
     return False
 
 
-def _overhear_safetensors(note: Callable[[Any], None]) -> None:
-    """It opens files in compiled code, which raises no audit event."""
+def _audit_safetensors(note: Callable[[Any], None]) -> None:
+    """Record the files that safetensors opens. It opens them in compiled code, which raises no audit event."""
     with contextlib.suppress(ImportError):
-        unheard = importlib.import_module("safetensors").safe_open
+        safe_open = importlib.import_module("safetensors").safe_open
 
-        class Overheard:
-            """A class, since other modules name `safe_open` in annotations."""
+        class AuditedOpen:
+            """A replacement for `safe_open`. It is a class because other modules use that name in annotations."""
 
             def __new__(cls, filename: Any, *arguments: Any, **options: Any) -> Any:
                 note(filename)
-                return unheard(filename, *arguments, **options)
+                return safe_open(filename, *arguments, **options)
 
         for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
             if name in sys.modules:
-                vars(sys.modules[name])["safe_open"] = Overheard
+                vars(sys.modules[name])["safe_open"] = AuditedOpen
 
 
 def noted(log: Path) -> set[str]:
-    """For the driver."""
+    """Return the paths recorded so far. The driver calls this."""
     try:
         return set(map(os.fsdecode, file_for(log).read_bytes().split(b"\0")[:-1]))
     except FileNotFoundError:
@@ -91,7 +91,7 @@ def noted(log: Path) -> set[str]:
 
 
 def take(log: Path) -> set[str]:
-    """Once the session has ended."""
+    """Return the recorded paths and delete their file. Call this after the session has ended."""
     found = noted(log)
     file_for(log).unlink(missing_ok=True)
     return found

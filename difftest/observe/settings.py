@@ -1,4 +1,4 @@
-"""Read settings from built modules, in the ways that hold for transformers and for every engine."""
+"""Read settings from built modules, with the readers that work for transformers and for every engine."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from difftest.trace.plan import Plan
 from difftest.trace.settings import ACTIVATION_INPUTS, Setting, Settings
 
 PartReader = Callable[[Settings, str, nn.Module], None]
-"""Notes what it finds in one point's module."""
+"""A function that adds the settings of one point's module to a `Settings`."""
 
 _EPSILONS = ("variance_epsilon", "eps", "epsilon", "norm_eps", "layer_norm_eps")
 _ACTIVATIONS = ("act", "act_fn", "activation", "activation_fn", "activation_func")
@@ -37,7 +37,7 @@ _FUSED_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 @contextmanager
 def reading(settings: Settings, point: str, what: str) -> Iterator[None]:
-    """Model code can raise anything, and none of it is the engine's fault here."""
+    """Record an exception in the block as an unread setting. Model code can raise anything, and it is no finding."""
     try:
         yield
     except Exception as error:
@@ -55,7 +55,7 @@ def parts(model: nn.Module, modules: dict[str, str], plan: Plan) -> Iterator[tup
 def read_engine(
     model: nn.Module, modules: dict[str, str], plan: Plan, attention: PartReader, routing: PartReader, head: PartReader
 ) -> dict[str, Any]:
-    """`head` is given the whole model."""
+    """Return an engine's `Settings` as a dict. `head` is called with the model, the other readers with each part."""
     settings = Settings()
     with reading(settings, "", "the settings"), torch.no_grad():
         reference = records.build(Settings, plan.settings)
@@ -73,6 +73,7 @@ def read_engine(
 
 
 def norms(module: nn.Module) -> Iterator[tuple[str, nn.Module, float]]:
+    """Yield (name, norm, epsilon) for each norm in `module` that has an epsilon attribute."""
     for name, inner in module.named_modules():
         if any("norm" in kind.__name__.lower() for kind in type(inner).__mro__):
             values = (getattr(inner, attribute, None) for attribute in _EPSILONS)
@@ -89,7 +90,10 @@ def _read_epsilons(settings: Settings, point: str, module: nn.Module) -> None:
 
 
 def _measured_epsilon(norm: nn.Module, stated: float) -> float | None:
-    """What the kernel really adds: an input of size a comes out a / sqrt(a² + epsilon) as large as a big one does."""
+    """Measure the epsilon that the norm's kernel really adds, or return None if it cannot be measured.
+
+    For an input of magnitude a, the output is a / sqrt(a² + epsilon) times the output for a large input.
+    """
     weight = getattr(norm, "weight", None)
     if not torch.is_tensor(weight) or weight.ndim != 1 or len(weight) % 2 or stated <= 0:
         return None
@@ -101,7 +105,7 @@ def _measured_epsilon(norm: nn.Module, stated: float) -> float | None:
             for scale in (0.0, size, 64 * size)
         )
         ratio = float((small - offset).norm() / (large - offset).norm())
-    except Exception as error:  # a gated or grouped norm wants more than one plain tensor
+    except Exception as error:  # a gated or grouped norm needs more than one plain tensor
         stop_if_exhausted(error)
         return None
     return float(f"{size**2 * (ratio**-2 - 1):.1g}") if 0 < ratio < 1 else None
@@ -114,7 +118,7 @@ def _read_activations(settings: Settings, point: str, module: nn.Module) -> None
 
 
 def _activations(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
-    """The outermost functions of one tensor, without weights, that are named or defined as activations."""
+    """Yield the outermost weightless functions of one tensor that are named or defined as activations."""
     for attribute, member in {**vars(module), **module._modules}.items():
         if not isinstance(member, nn.Module):
             if attribute in _ACTIVATIONS and callable(member):
@@ -132,16 +136,19 @@ def _is_plain(module: nn.Module) -> bool:
 
 
 def put_fused_activation(settings: Settings, point: str, name: str, holder: str) -> None:
-    """A kernel for experts cannot be evaluated alone: it is handed the name of its activation."""
+    """Record a fused expert kernel's activation by its name, since the kernel cannot evaluate it in isolation."""
     if function := _FUSED_ACTIVATIONS.get(name.removesuffix("_no_mul")):
         settings.put(point, Setting.ACTIVATION, _evaluated(function), holder)
 
 
 def _evaluated(function: Any) -> list[float] | None:
-    """Two equal columns: a gated function multiplies them and gives one, in whichever order it takes them."""
+    """Return the activation's values at `ACTIVATION_INPUTS`, or None if one is not finite.
+
+    The input has two equal columns. A gated function multiplies them into one, so their order does not matter.
+    """
     inputs = torch.tensor(ACTIVATION_INPUTS, dtype=torch.float32, device="cpu")
     if isinstance(function, nn.Module) and "forward" not in vars(function):
-        function = getattr(function, "forward_native", function.forward)  # kernels refuse so narrow an input
+        function = getattr(function, "forward_native", function.forward)  # kernels refuse such a narrow input
     output = function(inputs[:, None].repeat(1, 2))
     curve = output[:, 0] / inputs if output.shape[1] == 1 else output[:, 0]
     return curve.tolist() if curve.isfinite().all() else None

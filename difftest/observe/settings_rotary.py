@@ -13,7 +13,7 @@ from difftest.trace.settings import RotaryCall, RotaryTable, Setting, Settings, 
 
 
 class ComputedTables:
-    """Asks each of transformers' rotary modules once, however many layers share it."""
+    """Rotary tables computed by transformers' modules, cached so that layers sharing a module evaluate it once."""
 
     def __init__(self, max_positions: int | None) -> None:
         self._positions = rotary_positions(max_positions)
@@ -26,7 +26,7 @@ class ComputedTables:
         return self._known[key]
 
     def _compute(self, module: nn.Module, call: RotaryCall) -> RotaryTable:
-        # Some kinds change their frequencies with the length: so a copy is asked, for one position at a time.
+        # Some modules change their frequencies with the sequence length, so evaluate a copy, one position at a time.
         config = getattr(module, "config", None)
         module = copy.deepcopy(module, {id(config): config})
         like = torch.zeros(1, 1, 1, dtype=torch.float32, device=next(module.buffers()).device)
@@ -41,7 +41,7 @@ class ComputedTables:
 
 
 def _one_per_pair(table: torch.Tensor) -> torch.Tensor:
-    """[2, positions, width]. Most models repeat each value, for the two members of its pair."""
+    """Keep one value per pair of channels in `table` [2, positions, width]. Most models repeat each value."""
     half = table.shape[-1] // 2
     for first, second in ((table[..., :half], table[..., half:]), (table[..., ::2], table[..., 1::2])):
         if torch.equal(first, second):
@@ -50,6 +50,8 @@ def _one_per_pair(table: torch.Tensor) -> torch.Tensor:
 
 
 class EngineTables:
+    """The reader of an engine's rotary tables: its `cos_sin_cache`, or a rotary module reused from transformers."""
+
     def __init__(self, model: nn.Module, reference: Settings, max_positions: int | None) -> None:
         self._calls, self._positions = reference.rotary_calls, rotary_positions(max_positions)
         self._computed = ComputedTables(max_positions)

@@ -1,4 +1,4 @@
-"""Write one step's tensors to disk as they come."""
+"""Write one step's tensors to disk as they are recorded."""
 
 from __future__ import annotations
 
@@ -17,24 +17,26 @@ from difftest.trace import records
 from difftest.trace.capture import Span, StepPart
 
 _LARGE = 4 << 20
-"""Bytes. With less, a file of its own costs more than the memory is worth."""
+"""The number of buffered bytes that triggers a write. Below it, an extra file costs more than the memory saved."""
 
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    """A blocking copy: engines overwrite their arguments and reuse their output buffers."""
+    """Make a blocking copy on the CPU, because engines overwrite their arguments and reuse their output buffers."""
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def dtype_name(holder: Any) -> str:
-    """Of a tensor, or of anything else with a `dtype`."""
+    """Return the dtype's name, such as "bfloat16", for a tensor or any other object with a `dtype`."""
     return str(holder.dtype).removeprefix("torch.")
 
 
 class Step:
+    """The tensors and gaps of one engine step, written as a numbered series of safetensors files."""
+
     def __init__(self, prefix: Path, spans: list[Span], rows: int) -> None:
         self.spans = spans
         self.rows = rows
-        """The rows that belong to requests. Any after them are padding."""
+        """The number of rows that belong to requests. Any further rows are padding."""
         self.calls: dict[str, int] = {}
         self._prefix = prefix
         self._parts = 0
@@ -44,7 +46,7 @@ class Step:
         self._recent: deque[tuple[str, torch.Tensor]] = deque(maxlen=6)
 
     def add(self, key: str, copy: torch.Tensor) -> None:
-        """One module's output is mostly the next one's input, and is then stored once."""
+        """Add a tensor, or an alias if it equals a recent one: a module's output is usually the next one's input."""
         for earlier, tensor in reversed(self._recent):
             if tensor is copy or (tensor.dtype == copy.dtype and torch.equal(tensor, copy)):
                 self._part.aliases[key] = earlier
@@ -58,6 +60,7 @@ class Step:
 
     @contextmanager
     def reading(self, stage: Stage, location: str | None = None) -> Iterator[None]:
+        """Record an `Unreadable` error in the block as a gap."""
         try:
             yield
         except Unreadable as error:

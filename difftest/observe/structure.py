@@ -1,4 +1,4 @@
-"""Find a model's blocks and their parts from the shape of its module tree, with no names."""
+"""Find a model's blocks and their parts from the shape of its module tree, without relying on names."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ def has_parameters(module: nn.Module) -> bool:
 
 
 def is_bare_norm(module: nn.Module) -> bool:
-    """A norm without weights: the one kind of part that provenance cannot place."""
+    """Return whether the module is a norm without weights, the one kind of part that provenance cannot align."""
     return "norm" in type(module).__name__.lower() and not has_parameters(module)
 
 
 def find_points(model: nn.Module, prefix: str = "") -> Iterator[Point]:
-    """Each block of each stack and the block's parts, and each module with weights that lies outside the stacks."""
+    """Yield each block of each stack, its parts, and each weighted module or bare norm outside the stacks."""
     for name, child in _children(model, prefix):
         if _is_stack(child):
             for layer, (block_name, block) in enumerate(_children(child, name)):
@@ -48,7 +48,7 @@ def _children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]
 
 
 def _is_stack(module: nn.Module) -> bool:
-    """A list of blocks, each made of several modules with weights. A projector's list of linears is none."""
+    """Return whether the module is a list of blocks with several weighted children, unlike a projector's linears."""
     return isinstance(module, nn.ModuleList) and any(
         sum(map(has_parameters, block.children())) > 1 for block in module.children()
     )

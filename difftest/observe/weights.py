@@ -1,4 +1,4 @@
-"""Where each checkpoint tensor ended up, whether it is still as it was loaded, and what was never written."""
+"""Check where each checkpoint tensor ended up, whether it changed after loading, and what was never written."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from difftest.observe.steps import dtype_name
 
 
 def held_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Parameters, buffers, and tensors kept as plain attributes."""
+    """Yield the model's parameters, buffers, and tensors kept as plain attributes, by name."""
     for prefix, module in model.named_modules():
         for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
@@ -20,7 +20,7 @@ def held_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 class Audit:
-    """Made straight after loading. `verify` follows once the case's patch has run."""
+    """The audit of a model's weights. Create it right after loading, and call `verify` after the case's patch."""
 
     def __init__(self, model: torch.nn.Module, provenance: Provenance, dtype: torch.dtype) -> None:
         self._model, self._provenance = model, provenance
@@ -29,7 +29,7 @@ class Audit:
         for name, tensor in held.items():
             for source in provenance.sources(tensor):
                 arrivals[source].parameters.append(name)
-                if _loses(getattr(torch, arrivals[source].dtype), tensor.dtype, dtype):
+                if _lossy(getattr(torch, arrivals[source].dtype), tensor.dtype, dtype):
                     arrivals[source].cast = dtype_name(tensor)
         for source in provenance.scalars & arrivals.keys():
             arrivals[source].parameters = arrivals[source].parameters or ["a number"]
@@ -39,6 +39,7 @@ class Audit:
         self.unwritten = {name: share for name, share in shares.items() if share > 0}
 
     def verify(self) -> None:
+        """Record where each checkpoint tensor was written, and whether its values or dtype have changed since."""
         held = dict(held_tensors(self._model))
         for name in sorted(self._in_place):
             before, now = self._provenance.targets[name], held.get(name)
@@ -47,7 +48,7 @@ class Audit:
                 for arrival in (self.arrivals[source] for source in delivery.sources):
                     arrival.slices.append(name + _indices(delivery.region, before))
                     arrival.changed = arrival.changed or change
-                    if now is not None and now.dtype != before.dtype and _loses(before.dtype, now.dtype, before.dtype):
+                    if now is not None and now.dtype != before.dtype and _lossy(before.dtype, now.dtype, before.dtype):
                         arrival.cast = dtype_name(now)
 
 
@@ -58,15 +59,17 @@ def _unwritten_share(name: str, provenance: Provenance) -> float:
     return 1 - sum(math.prod(region.shape) for region in provenance.written[name]) / target.numel()
 
 
-def _loses(stored: torch.dtype, held: torch.dtype, run: torch.dtype) -> bool:
+def _lossy(stored: torch.dtype, held: torch.dtype, run: torch.dtype) -> bool:
+    """Return whether a cast from `stored` to `held` loses more than a cast to the run's dtype would."""
     if stored.is_complex:
         return not held.is_complex
     if not stored.is_floating_point or not held.is_floating_point or held.itemsize == 1:
-        return False  # quantising on load is asked for by name
+        return False  # quantisation on load happens only on request
     return held != stored and torch.finfo(held).eps > max(torch.finfo(stored).eps, torch.finfo(run).eps)
 
 
 def _change(region: Region, loaded: Fingerprint, before: torch.Tensor, now: torch.Tensor | None) -> str | None:
+    """Describe how a region of a parameter has changed since it was loaded, or return None."""
     if now is None or now.numel() != before.numel():
         return None if now is None else f"its shape went from {list(before.shape)} to {list(now.shape)}"
     if not now.is_set_to(before):
@@ -81,7 +84,7 @@ def _change(region: Region, loaded: Fingerprint, before: torch.Tensor, now: torc
 
 
 def _indices(region: Region, whole: torch.Tensor) -> str:
-    """Such as ``[128:192]`` or ``[3, 0:64]``; empty for the whole parameter, or for a region that is no plain slice."""
+    """Format a region as ``[128:192]`` or ``[3, 0:64]``. Return "" for the full parameter or an irregular region."""
     shape = (1,) * (whole.ndim - len(region.shape)) + region.shape
     if len(shape) != whole.ndim or not whole.is_contiguous():
         return ""

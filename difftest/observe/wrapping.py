@@ -1,4 +1,4 @@
-"""Put a function around one of an engine's own."""
+"""Wrap an engine's functions, and guard uses of its private APIs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _ABSENT = object()
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
-    """Calls to `owner.name(...)` become `around(original, ...)`. Returns the function that undoes it."""
+    """Turn calls to `owner.name(...)` into `around(original, ...)`, and return a function that undoes this."""
     original, before = getattr(owner, name), vars(owner).get(name, _ABSENT)
 
     @functools.wraps(original)
@@ -37,7 +37,7 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
 
 @contextmanager
 def private_api(what: str, engine: str) -> Iterator[None]:
-    """An engine that has moved `what` elsewhere is a limit of difftest's, never a fault of the engine's."""
+    """Raise `Unreadable` if the block fails because a private API has changed, so that the engine is not blamed."""
     from importlib.metadata import version
 
     try:

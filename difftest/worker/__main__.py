@@ -1,10 +1,11 @@
-"""``python -m difftest.worker ADAPTER FD NAMES [gpu] [fork] [ahead]``: the parent of an interpreter's sessions.
+"""The worker, which forks a session for each run: ``python -m difftest.worker ADAPTER FD NAMES [gpu] [fork] [ahead]``.
 
-NAMES is a JSON list of the environment variables that the case set, which difftest then leaves alone.
+NAMES is a JSON list of the environment variables that the case set, which difftest does not override.
 
-With ``fork`` it imports the engine once, so that each session starts in about a second. It runs no model and starts
-no thread. Without it, as on a GPU, where importing can start CUDA, each session imports the engine for itself.
-``ahead`` imports it there too, provided that CUDA's driver can confirm afterwards that it was not started.
+With ``fork``, the worker imports the engine once, so that each session starts in about a second. It runs no model and
+starts no thread. Without ``fork``, each session imports the engine itself: on a GPU, the import can initialise CUDA.
+With ``ahead``, the worker imports the engine even on a GPU, provided that the CUDA driver confirms, before and after,
+that it has not been initialised.
 """
 
 from __future__ import annotations
@@ -29,14 +30,14 @@ from difftest.worker.jobs import serve
 
 _CUDA_SUCCESS, _CUDA_NOT_INITIALIZED = 0, 3
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_EVERY_ROUTE = {
+_COMMON_ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "TOKENIZERS_PARALLELISM": "false",
-    # Asking whether there is a GPU must not start CUDA in a process that will fork.
+    # Checking for a GPU must not initialise CUDA in a process that will fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     # A thread pool does not survive a fork. The process that runs the model raises the count for itself.
     "OMP_NUM_THREADS": "1",
@@ -49,10 +50,10 @@ _EVERY_ROUTE = {
 
 def main(adapter_path: str, descriptor: str, set_by_case: str, *flags: str) -> None:
     adapter: type[Adapter] = pkgutil.resolve_name(adapter_path)
-    ours = _EVERY_ROUTE | adapter.environment(gpu="gpu" in flags, fork="fork" in flags)
+    ours = _COMMON_ENVIRONMENT | adapter.environment(gpu="gpu" in flags, fork="fork" in flags)
     os.environ.update({name: value for name, value in ours.items() if name not in json.loads(set_by_case)})
     ahead = "fork" in flags or ("ahead" in flags and _cuda_started() is False)
-    with _ending_with_driver(int(descriptor)):
+    with _exiting_with_driver(int(descriptor)):
         unsafe = ahead and not _preloaded(adapter)
     if unsafe:
         arguments = [adapter_path, descriptor, set_by_case, *set(flags) - {"fork", "ahead"}]
@@ -63,26 +64,29 @@ def main(adapter_path: str, descriptor: str, set_by_case: str, *flags: str) -> N
         while True:
             log, descriptors, _, _ = socket.recv_fds(control, 4096, 2)
             if not descriptors:
-                os._exit(0)  # unwinding an engine's imports takes seconds, and there is nothing to save
+                os._exit(0)  # a normal exit takes seconds once an engine is imported, and there is nothing to save
             jobs, lifeline = descriptors
             if os.fork() == 0:
                 control.close()
-                supervisor.keep(partial(serve, adapter, jobs), jobs, lifeline, os.fsdecode(log))
+                supervisor.supervise(partial(serve, adapter, jobs), jobs, lifeline, os.fsdecode(log))
             os.close(jobs)
             os.close(lifeline)
 
 
 @contextmanager
-def _ending_with_driver(control: int) -> Iterator[None]:
-    """An import takes long enough for the driver to be killed meanwhile. A timer watches, since a thread may not."""
+def _exiting_with_driver(control: int) -> Iterator[None]:
+    """Kill this process group if the driver dies during the block, as it can during a slow import.
+
+    A timer signal polls the driver's socket, because a process that will fork must not start a thread.
+    """
     hang_up = select.poll()
     hang_up.register(control, select.POLLHUP)
 
-    def look(number: int, frame: object) -> None:
+    def check_driver(number: int, frame: object) -> None:
         if hang_up.poll(0):
-            os.killpg(os.getpid(), signal.SIGKILL)  # the driver gave this process a group of its own
+            os.killpg(os.getpid(), signal.SIGKILL)  # the driver made this process a group leader
 
-    signal.signal(signal.SIGALRM, look)
+    signal.signal(signal.SIGALRM, check_driver)
     signal.siginterrupt(signal.SIGALRM, False)
     signal.setitimer(signal.ITIMER_REAL, 0.25, 0.25)
     try:
@@ -93,7 +97,10 @@ def _ending_with_driver(control: int) -> Iterator[None]:
 
 
 def _preloaded(adapter: type[Adapter]) -> bool:
-    """False if forking is unsafe. A failed import is left for the session to meet again, and to report."""
+    """Import the engine, and return whether it is safe to fork.
+
+    A failed import also returns False. The session then repeats the import and reports the error.
+    """
     gc.disable()
     try:
         adapter.preload()
@@ -107,7 +114,10 @@ def _preloaded(adapter: type[Adapter]) -> bool:
 
 
 def _cuda_started() -> bool | None:
-    """By any library, which torch would not know of. Asking starts nothing. None without NVIDIA's driver."""
+    """Return whether any library has initialised CUDA, which torch alone cannot tell.
+
+    The query does not initialise CUDA. Return None if NVIDIA's driver is absent or gives an unexpected answer.
+    """
     try:
         answer = ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
     except (OSError, AttributeError):

@@ -1,4 +1,4 @@
-"""One started engine, taking jobs from the driver: a line of JSON in, a line of JSON out."""
+"""A session: one running engine that takes jobs from the driver. Each job and each reply is one line of JSON."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ from difftest.trace.plan import Plan, PlannedInput
 
 
 def serve(adapter: type[Adapter], descriptor: int) -> None:
-    faulthandler.register(signal.SIGUSR1)  # the driver asks where a hung process is
+    """Run jobs until the driver closes the socket. A job names a method of `Session`, or a ``module:function``."""
+    faulthandler.register(signal.SIGUSR1)  # the driver sends this signal to get a hung process's stack
     session = Session(adapter)
     with socket.socket(fileno=descriptor) as driver, driver.makefile("rw", encoding="utf-8") as lines:
         for line in lines:
@@ -45,6 +46,8 @@ def serve(adapter: type[Adapter], descriptor: int) -> None:
 
 
 class Session:
+    """The jobs that the driver can run on an engine. Each public method is one job."""
+
     def __init__(self, adapter: type[Adapter]) -> None:
         self._adapter = adapter
         self._jobs = 0
@@ -55,11 +58,12 @@ class Session:
     def start(self, root: str, scratch: str) -> None:
         self._root = Path(root)
         os.environ[TRACE_VARIABLE] = root
-        os.environ["TMPDIR"] = tempfile.tempdir = scratch  # a killed engine does not tidy up its sockets
+        os.environ["TMPDIR"] = tempfile.tempdir = scratch  # a killed engine does not remove its sockets
         crash.crash_context.package = self._adapter.distribution
         self._engine = self._adapter(records.read(self._root / "launch.json", Launch))
 
     def capture(self, plan: str, job: str, extension: dict[str, Any] | None) -> None:
+        """Send the plan's inputs through the engine, and record them in the capture folder for `job`."""
         inputs = records.read(Path(plan), Plan).inputs
         capture = Capture(self._root, job)
         self._jobs += 1
@@ -80,15 +84,16 @@ class Session:
         text = [request for request in requests if not request.input.media]
         for number in sorted({request.input.round for request in text}):
             self._engine.generate([request for request in text if request.input.round == number])
-        # An input with media goes alone, so that every row in the vision tower is its own.
+        # An input with media runs alone, so that every row in the vision tower belongs to it.
         for request in (request for request in requests if request.input.media):
             crash.crash_context.during, crash.crash_context.input = "processor", request.input.name
             crash.crash_context.phase = crash.crash_context.position = None
             self._engine.generate([request])
 
     def serve(self, requests: list[dict[str, Any]]) -> dict[str, Any]:
+        """Generate greedily through the engine's public API, for `--served`."""
         if not isinstance(self._engine, SupportsServed):
-            raise CouldNotTest(f"{self._adapter.distribution} has no run as served.")
+            raise CouldNotTest(f"{self._adapter.distribution} does not support --served.")
         crash.crash_context.during = "run"
         results = [self._engine.serve(request["ids"], request["steps"]) for request in requests]
         return {"differs": self._engine.uses_graphs(), "results": results}
@@ -115,7 +120,7 @@ class Session:
 
 
 def _keep_media(path: Path, items: list[Mapping[str, Any]]) -> None:
-    """Flattened and joined over the images, since every engine groups them in its own way."""
+    """Save the processor's tensors, flattened and concatenated over the images, which engines group differently."""
     import numpy as np
     import torch
     from safetensors.torch import save_file

@@ -1,4 +1,4 @@
-"""The process between a worker and a session, which sees to it that no process of the session outlives it."""
+"""The supervisor: the process between a worker and a session, which ends all of the session's processes."""
 
 from __future__ import annotations
 
@@ -18,27 +18,28 @@ from difftest.observe.crash_dump import LOG_VARIABLE
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def keep(serve: Callable[[], None], jobs: int, lifeline: int, log: str) -> NoReturn:
-    """Run `serve` in a child until it ends or the driver lets go of `lifeline`, as it also does by dying.
+def supervise(serve: Callable[[], None], jobs: int, lifeline: int, log: str) -> NoReturn:
+    """Run `serve` in a child process until it exits or the driver closes `lifeline`, as happens if the driver dies.
 
-    Writes two lines to `lifeline`: the child's id, and, once all its descendants are gone, its exit code.
+    Write two lines to `lifeline`: the child's pid, and then, once all its descendants are gone, its exit code.
     """
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.setsid()
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans come here, not to init
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans are reparented to this process, not to init
         child = os.fork()
         if child == 0:
             os.close(lifeline)
             _run(serve, jobs, log)
         os.close(jobs)
         try:
-            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # a CI runner signals a job's every process
+            # A CI runner signals every process of a job.
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 signal.signal(number, signal.default_int_handler)
             os.write(lifeline, f"{child}\n".encode())
             code = _wait(child, lifeline)
         finally:
-            _end_descendants(child)
+            _kill_descendants(child)
         os.write(lifeline, f"{code}\n".encode())
     finally:
         os._exit(0)
@@ -75,7 +76,7 @@ def _wait(child: int, lifeline: int) -> int:
     return 0
 
 
-def _end_descendants(child: int) -> None:
+def _kill_descendants(child: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(child, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):

@@ -15,7 +15,7 @@ def sequence(queries=9, keys=12):
     return [torch.randn(shape, generator=seed) for shape in ((queries, 4, 8), (keys, 2, 8), (keys, 2, 6))]
 
 
-def one_by_one(query, key, value, sees, score=lambda product, head, distance: product, sinks=None):
+def naive_attention(query, key, value, sees, score=lambda product, head, distance: product, sinks=None):
     output = torch.zeros(len(query), 4, 6)
     for row, position in enumerate(range(len(key) - len(query), len(key))):
         for head in range(4):
@@ -42,7 +42,7 @@ def one_by_one(query, key, value, sees, score=lambda product, head, distance: pr
 )
 def test_a_query_sees_the_keys_that_its_mask_allows(mask, sees, scores_at_once, monkeypatch):
     monkeypatch.setattr(attention, "_SCORES_AT_ONCE", scores_at_once)
-    torch.testing.assert_close(attend(*sequence(), Scoring(1 / 3), mask), one_by_one(*sequence(), sees))
+    torch.testing.assert_close(attend(*sequence(), Scoring(1 / 3), mask), naive_attention(*sequence(), sees))
 
 
 @pytest.mark.parametrize(
@@ -58,15 +58,15 @@ def test_a_query_sees_the_keys_that_its_mask_allows(mask, sees, scores_at_once, 
     ],
 )
 def test_scoring_options_are_honoured(options, score):
-    expected = one_by_one(*sequence(), lambda q, k: k <= q, score, options.get("sinks"))
+    expected = naive_attention(*sequence(), lambda q, k: k <= q, score, options.get("sinks"))
     torch.testing.assert_close(attend(*sequence(), Scoring(1 / 3, **options), Mask()), expected)
 
 
-def test_a_nan_spoils_only_the_queries_and_heads_that_see_it():
+def test_a_nan_corrupts_only_the_queries_and_heads_that_attend_to_it():
     query, key, value = sequence(queries=12)
     value[5, 0] = torch.nan
-    spoiled = attend(query, key, value, Scoring(1.0), Mask(reach=2)).isnan().any(-1)
-    assert spoiled.nonzero().tolist() == [[position, head] for position in (5, 6, 7) for head in (0, 1)]
+    corrupted = attend(query, key, value, Scoring(1.0), Mask(reach=2)).isnan().any(-1)
+    assert corrupted.nonzero().tolist() == [[position, head] for position in (5, 6, 7) for head in (0, 1)]
 
 
 def test_the_inputs_are_left_alone():

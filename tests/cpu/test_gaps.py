@@ -3,7 +3,7 @@ import importlib
 import pytest
 import torch
 
-from difftest.cpu.triton_interpreter.gaps import refusing_gpu_code
+from difftest.cpu.patching import refusing_gpu_code
 from difftest.engines.sglang import cpu as sglang_cpu
 from difftest.engines.vllm import cpu as vllm_cpu
 from difftest.errors import CouldNotTest
@@ -44,7 +44,7 @@ def test_code_that_needs_a_gpu_could_not_be_tested(code):
         (lambda: importlib.import_module("absent_modeling_file"), ModuleNotFoundError),
     ],
 )
-def test_any_other_failure_stays_the_engines_own(code, error):
+def test_any_other_failure_is_raised_unchanged(code, error):
     with pytest.raises(error):
         refusing_gpu_code(code)()
 

@@ -1,4 +1,4 @@
-"""The repairs patch Triton for good, so each kernel runs in one child process, which prints what it found."""
+"""The patches to Triton cannot be undone, so the kernels run in one child process, which prints their errors."""
 
 import json
 import os
@@ -68,5 +68,5 @@ def test_bfloat16_equals_torch_to_the_bit(errors, what):
 
 
 @pytest.mark.parametrize("what", ["dot", "scan", "alias", "loop"])
-def test_what_compiled_triton_allows_is_interpreted_alike(errors, what):
+def test_interpreted_kernels_match_torch(errors, what):
     assert errors[what] < 1e-5

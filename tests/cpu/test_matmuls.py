@@ -23,9 +23,11 @@ def test_biased_experts_with_a_clamped_swiglu_equal_those_of_gpt_oss():
     torch.testing.assert_close(ours(x, weights, chosen), theirs(x, chosen, weights), atol=1e-3, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("weigh_input", "expected"), [(False, 18.0), (True, 9.0)])
-def test_the_router_weight_goes_on_the_side_asked_for_and_foreign_experts_add_nothing(weigh_input, expected):
-    run = experts.Experts(torch.full((1, 1, 1), 2.0), torch.ones(1, 1, 1), torch.square, weigh_input=weigh_input)
+@pytest.mark.parametrize(("weight_on_input", "expected"), [(False, 18.0), (True, 9.0)])
+def test_the_router_weight_scales_input_or_output_and_other_ranks_experts_add_nothing(weight_on_input, expected):
+    run = experts.Experts(
+        torch.full((1, 1, 1), 2.0), torch.ones(1, 1, 1), torch.square, weight_on_input=weight_on_input
+    )
     assert run(torch.tensor([[3.0]]), torch.tensor([[0.5, 9.0]]), torch.tensor([[0, -1]])).item() == expected
 
 
@@ -35,7 +37,7 @@ def test_the_two_clamped_swiglus_differ_above_the_limit():
     assert experts.swiglu_clamped_before(x, limit=1.0).item() == pytest.approx(-0.7310586)
 
 
-def test_a_bias_sways_the_choice_but_not_the_weight():
+def test_a_bias_affects_the_choice_but_not_the_weight():
     weights, chosen = experts.choose(torch.tensor([[0.3, 0.2, 0.1]]), 2, torch.tensor([0, 0, 1.0]), renormalize=True)
     assert chosen.tolist() == [[2, 0]]
     torch.testing.assert_close(weights, torch.tensor([[0.25, 0.75]]))
@@ -78,7 +80,7 @@ def test_a_width_that_straddles_words_is_refused():
         ([[1.0], [2.0], [3.0]], None, [[1, 1, 1], [2, 2, 2], [3, 3, 3]]),
         ([[1.0, 2.0], [3.0, 4.0]], [2, 2], [[1, 1, 2], [1, 1, 2], [3, 3, 4]]),
     ],
-    ids=["whole", "shard", "row", "ragged blocks"],
+    ids=["tensor", "shard", "row", "ragged blocks"],
 )
 def test_each_fp8_scale_covers_its_part(scale, block, expected):
     ones = torch.ones(3, 3).to(torch.float8_e4m3fn)

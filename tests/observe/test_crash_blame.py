@@ -1,4 +1,4 @@
-"""Whose an exception is, and which of a chain is its root."""
+"""Which side an exception is attributed to, and which exception in a chain is the root cause."""
 
 import errno
 from functools import partial
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from difftest.cpu.kernels.attention import Mask, Scoring, attend
-from difftest.cpu.triton_interpreter.gaps import refusing_gpu_code
+from difftest.cpu.patching import refusing_gpu_code
 from difftest.observe import crash
 from difftest.observe.provenance import Provenance
 from difftest.observe.steps import Step, snapshot
@@ -40,13 +40,13 @@ def trace(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("function", [torch.mm, torch.nn.Linear(3, 3), raising(TypeError("planted"))])
-def test_a_call_that_difftest_only_hands_on_is_the_callers(function):
+def test_an_error_in_a_forwarded_call_is_blamed_on_the_caller(function):
     found = described(wrapped(function, crash.reporting), torch.ones(2))
     assert found.kind == "raised"
     assert "difftest/" not in found.frame
 
 
-def test_a_copy_that_fails_while_the_loader_is_watched_is_the_loaders():
+def test_a_failed_copy_under_provenance_is_blamed_on_the_loader():
     layer = torch.nn.Linear(3, 2)
 
     def load(stored):
@@ -58,24 +58,24 @@ def test_a_copy_that_fails_while_the_loader_is_watched_is_the_loaders():
     assert found.shapes == {"stored": "[2, 4] float32"}
 
 
-def test_difftests_own_statement_is_its_own():
+def test_an_error_in_difftests_code_is_blamed_on_difftest():
     found = described(snapshot, None)
     assert (found.kind, found.frame.partition(",")[0]) == ("could-not-test", "snapshot")
     assert found.exception.startswith("difftest itself failed: AttributeError")
 
 
-def test_a_library_that_difftest_misuses_is_its_own(tmp_path):
+def test_misuse_of_a_library_is_blamed_on_difftest(tmp_path):
     step = Step(tmp_path / "step", [], 0)
     step.add("sparse", torch.eye(2).to_sparse())
     found = described(step.flush)
     assert (found.kind, found.frame.partition(",")[0]) == ("could-not-test", "Step.flush")
 
 
-def test_a_hook_that_does_not_fit_the_engines_signature_is_difftests():
+def test_a_hook_with_the_wrong_signature_is_blamed_on_difftest():
     assert described(wrapped(print, snapshot), "one more").kind == "could-not-test"
 
 
-def test_a_kernels_fault_that_surfaces_in_difftests_copy_is_the_engines():
+def test_a_kernel_fault_that_surfaces_in_a_snapshot_is_blamed_on_the_engine():
     def copying(text):  # torch raises it from C++, so the last frame is difftest's
         return described(snapshot, SimpleNamespace(detach=partial(torch._assert_async, torch.tensor(0), text)))
 
@@ -83,7 +83,7 @@ def test_a_kernels_fault_that_surfaces_in_difftests_copy_is_the_engines():
     assert copying("some other error").kind == "could-not-test"
 
 
-def test_a_substitute_answers_for_its_code_but_not_for_the_shapes_it_is_given():
+def test_a_substitute_is_blamed_for_its_code_but_not_for_bad_input_shapes():
     query, keys = torch.ones(1, 2, 8), torch.ones(1, 2, 4)
     rejected = described(attend, query, keys, keys, Scoring(1.0), Mask())
     assert (rejected.kind, ", difftest/" in rejected.frame) == ("raised", True)
@@ -102,7 +102,7 @@ def test_code_that_needs_a_gpu_stays_untested_however_the_engine_wraps_it():
     assert found.exception.endswith("Run it on a GPU.")
 
 
-def test_an_api_that_has_moved_is_no_crash():
+def test_a_moved_private_api_is_not_a_crash():
     def read():
         with private_api("the cache", "torch"):
             return torch.no_such_attribute
@@ -110,7 +110,7 @@ def test_an_api_that_has_moved_is_no_crash():
     assert described(read).exception.startswith("difftest cannot read the cache of torch")
 
 
-def test_what_a_fallback_had_caught_is_not_the_root():
+def test_an_exception_caught_by_a_fallback_is_not_the_root_cause():
     def engine():
         try:
             raise ImportError("optional")
@@ -132,7 +132,7 @@ def test_what_a_fallback_had_caught_is_not_the_root():
         (RuntimeError("CUDA error: an illegal memory access was encountered"), "raised"),
     ],
 )
-def test_exhaustion_is_no_crash(error, kind):
+def test_running_out_of_memory_or_disk_is_not_a_crash(error, kind):
     assert described(raising(error)).kind == kind
 
 

@@ -1,4 +1,4 @@
-"""Weight provenance, on tensors whose right answer is known."""
+"""Weight provenance, tested on tensors whose destinations are known."""
 
 import torch
 from torch import nn
@@ -44,7 +44,7 @@ def test_a_tensor_that_another_overwrites_has_changed():
     assert (bool(arrivals["q"].changed), arrivals["k"].changed) == (True, None)
 
 
-def test_a_loader_may_rework_what_it_loaded_and_a_patch_may_not():
+def test_a_transform_by_the_loader_is_not_a_change_but_one_by_a_patch_is():
     def rework(model, tensors):
         fuse(model, tensors)
         model.weight.copy_(-model.weight.exp())

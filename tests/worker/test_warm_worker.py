@@ -1,4 +1,4 @@
-"""A worker forks sessions only from a process that has not started CUDA. CUDA's driver is stood in for."""
+"""A worker forks sessions only from a process that has not initialised CUDA. The CUDA driver is faked."""
 
 import os
 import socket
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-STAND_INS = """
+FAKES = """
 import ctypes, os, sys, types
 from difftest.worker import jobs as session
 
@@ -54,12 +54,12 @@ session.serve = lambda adapter, jobs: os.write(jobs, b"warm" if imported else b"
         ("gpu", "idle", "is harmless", "cold"),
     ],
 )
-def test_what_a_session_is_forked_from(tmp_path, flags, driver, importing, parent):
-    (tmp_path / "stand_ins.py").write_text(STAND_INS)
+def test_the_worker_preloads_only_if_cuda_stays_uninitialised(tmp_path, flags, driver, importing, parent):
+    (tmp_path / "fakes.py").write_text(FAKES)
     paths = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[2])])
     environment = os.environ | {"PYTHONPATH": paths, "DRIVER": driver, "IMPORT": importing}
     (control, theirs), (jobs, their_jobs), (lifeline, their_lifeline) = (socket.socketpair() for _ in range(3))
-    command = [sys.executable, "-m", "difftest.worker", "stand_ins:Adapter", str(theirs.fileno()), "[]"]
+    command = [sys.executable, "-m", "difftest.worker", "fakes:Adapter", str(theirs.fileno()), "[]"]
     worker = subprocess.Popen(
         [*command, *flags.split()], env=environment, pass_fds=[theirs.fileno()], start_new_session=True
     )

@@ -10,19 +10,20 @@ _SCORES_AT_ONCE = 1 << 22
 
 @dataclass(frozen=True)
 class Mask:
-    """Which keys a query sees."""
+    """The rule for which keys a query attends to."""
 
     causal: bool = True
     reach: int | None = None
-    """The largest distance from a query to a key that it sees: a window of W tokens reaches W - 1."""
+    """The largest distance from a query to a visible key. For a window of W tokens this is W - 1."""
     chunk: int | None = None
-    """If set, a query sees only keys in its own run of this many positions."""
+    """The chunk size for chunked attention: a query attends only to keys in the same chunk."""
     spans: Sequence[tuple[int, int]] = ()
-    """Inclusive ranges of positions, such as an image's, whose tokens all see each other."""
+    """Inclusive ranges of positions, such as an image's, within which attention is bidirectional."""
     spans_keep_reach: bool = False
+    """Whether `reach` also limits how far back a query attends within a span."""
 
     def visible(self, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        """Positions [queries, 1] and [keys] -> [queries, keys]."""
+        """Return the boolean mask [queries, keys] for the positions `query` [queries, 1] and `key` [keys]."""
         distance = query - key
         seen = distance >= 0 if self.causal else torch.ones_like(distance, dtype=torch.bool)
         if self.chunk is not None:
@@ -39,7 +40,7 @@ class Mask:
 
 @dataclass(frozen=True)
 class Scoring:
-    """How the product of a query and a key becomes a weight."""
+    """The settings that turn query-key products into attention weights."""
 
     scale: float
     soft_cap: float | None = None
@@ -48,7 +49,7 @@ class Scoring:
     alibi_sqrt: bool = False
 
     def weights(self, products: torch.Tensor, distance: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
-        """[heads, queries, keys], overwritten -> the same shape."""
+        """Return the attention weights for `products`, which is overwritten. Both are [heads, queries, keys]."""
         scores = products.mul_(self.scale)
         if self.soft_cap:
             scores = scores.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
@@ -63,9 +64,11 @@ class Scoring:
 
 
 def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, mask: Mask) -> torch.Tensor:
-    """[queries, heads, dim] over [keys, kv_heads, dim] -> [queries, heads, value_dim].
+    """Return the attention output [queries, heads, value_dim] for one sequence.
 
-    The queries are the last tokens of the sequence. Keys that no query sees are never read: their pages may be freed.
+    `query` is [queries, heads, dim], `key` is [keys, kv_heads, dim] and `value` is [keys, kv_heads, value_dim]. The
+    queries are the last tokens of the sequence. Keys outside the visible range are never used, because their pages may
+    have been freed.
     """
     (queries, heads, _), keys = query.shape, len(key)
     output = query.new_zeros(queries, heads, value.shape[-1])
@@ -84,13 +87,13 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring:
 
 
 def _grouped_matmul(per_head: torch.Tensor, per_group: torch.Tensor) -> torch.Tensor:
-    """[heads, m, k] @ [kv_heads, k, n] -> [heads, m, n]."""
+    """Multiply [heads, m, k] by [kv_heads, k, n], giving [heads, m, n]."""
     heads, rows, inner = per_head.shape
     return (per_head.reshape(len(per_group), -1, inner) @ per_group).view(heads, rows, -1)
 
 
 def _weighted_sum(weights: torch.Tensor, value: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
-    """A value that is not finite spoils only the queries that see it, so that a fault shows where it starts."""
+    """Sum the weighted values. A NaN or infinity reaches only the queries that attend to it, to localise faults."""
     broken = ~value.isfinite()
     output = _grouped_matmul(weights, value.masked_fill(broken, 0).transpose(0, 1))
     if broken.any():

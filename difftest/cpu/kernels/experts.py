@@ -1,4 +1,4 @@
-"""The routed experts of a mixture-of-experts layer, and the choice among them."""
+"""The routed experts of a mixture-of-experts layer, and top-k routing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,20 +25,20 @@ def gated(activation: Activation, x: torch.Tensor) -> torch.Tensor:
 def swiglu_clamped_before(
     x: torch.Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0, interleaved: bool = False
 ) -> torch.Tensor:
-    """The gate is clamped before its SiLU, as in gpt-oss and DeepSeek-V4."""
+    """Apply SwiGLU with the gate clamped before the SiLU, as in gpt-oss and DeepSeek-V4."""
     gate, up = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
     gate = gate.clamp(max=limit)
     return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
 
 
 def swiglu_clamped_after(x: torch.Tensor, limit: float) -> torch.Tensor:
-    """The gate is clamped after its SiLU, as in Step-3.5."""
+    """Apply SwiGLU with the gate clamped after the SiLU, as in Step-3.5."""
     gate, up = x.chunk(2, -1)
     return silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
 
 
 def situ(x: torch.Tensor, gate_cap: float, up_cap: float | None) -> torch.Tensor:
-    """Soft caps in place of clamps, as in Kimi-K3."""
+    """Apply Kimi-K3's gated activation, which has soft caps instead of clamps."""
     gate, up = x.chunk(2, -1)
     return soft_capped(gate, gate_cap) * gate.sigmoid() * soft_capped(up, up_cap)
 
@@ -49,15 +49,21 @@ def soft_capped(x: torch.Tensor, cap: float | None) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Experts:
-    up: torch.Tensor  # [experts, width, hidden]; where gated, the width holds the gate too
+    """The weights and the activation of one layer's routed experts."""
+
+    up: torch.Tensor  # [experts, width, hidden]; with a gated activation, the width includes the gate
     down: torch.Tensor  # [experts, hidden, intermediate]
     activation: Activation
     up_bias: torch.Tensor | None = None
     down_bias: torch.Tensor | None = None
-    weigh_input: bool = False
+    weight_on_input: bool = False
+    """Whether the router weight multiplies an expert's input instead of its output."""
 
     def __call__(self, x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
-        """[tokens, hidden] and two [tokens, k] -> their weighted sum in float32. Expert -1 is on another rank."""
+        """Return the weighted sum of the chosen experts' outputs, as float32 [tokens, hidden].
+
+        `x` is [tokens, hidden]. `weights` and `chosen` are [tokens, k]. The id -1 marks an expert on another rank.
+        """
         total = torch.zeros(len(x), self.down.shape[1], dtype=torch.float32)
         for expert in chosen[chosen >= 0].unique().tolist():
             rows, slots = (chosen == expert).nonzero(as_tuple=True)
@@ -65,10 +71,10 @@ class Experts:
         return total
 
     def _run(self, expert: int, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        inner = _project(x * weight if self.weigh_input else x, self.up, self.up_bias, expert)
+        inner = _project(x * weight if self.weight_on_input else x, self.up, self.up_bias, expert)
         inner = self.activation(inner.to(x.dtype).float()).to(x.dtype)
         output = _project(inner, self.down, self.down_bias, expert)
-        return output if self.weigh_input else output * weight
+        return output if self.weight_on_input else output * weight
 
 
 def _project(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
@@ -78,8 +84,11 @@ def _project(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, e
 def choose(
     scores: torch.Tensor, count: int, bias: torch.Tensor | None, renormalize: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """[tokens, experts] -> weights and experts, [tokens, count]. The bias sways the choice, never the weight."""
-    # Stable, since the GPU kernels break a tie towards the lower index.
+    """Return the weights and ids of the top experts, both [tokens, count], for `scores` [tokens, experts].
+
+    The bias affects which experts are chosen, but not their weights.
+    """
+    # The sort is stable because the GPU kernels break a tie towards the lower index.
     chosen = (scores if bias is None else scores + bias).argsort(dim=-1, descending=True, stable=True)[:, :count]
     weights = scores.gather(1, chosen)
     if renormalize:

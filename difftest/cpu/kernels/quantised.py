@@ -1,4 +1,4 @@
-"""Turns quantised weights back into floats, so that an ordinary matmul can stand in for a quantised one."""
+"""Dequantise weights, so that an ordinary matmul can substitute for a quantised one."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ INTEGER_NAME = "packed-integer matmuls"
 
 
 def refusal(method: str) -> CouldNotTest:
+    """Return the error for a quantisation method that has no substitute."""
     return CouldNotTest(
         f"difftest has no CPU matmul for {method}: only for linears in FP8 or in compressed-tensors' weight-only "
         "integers. Run this checkpoint on a GPU."
@@ -19,7 +20,7 @@ def refusal(method: str) -> CouldNotTest:
 
 
 def matmul(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """As in Marlin, the weight is rounded to the activations' dtype and the activations stay as they are."""
+    """Multiply as Marlin does: round the weight to the activations' dtype, and do not quantise the activations."""
     return linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
@@ -30,9 +31,10 @@ def from_packed_integers(
     zero_point: torch.Tensor | None = None,
     column_groups: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """compressed-tensors' layout: int32 [out, in * bits / 32] with scales [out, groups] -> float32 [out, in].
+    """Dequantise compressed-tensors' packed integers to float32 [out, in].
 
-    Zero points are packed along the other axis. `column_groups`, [in], is there if the groups are not contiguous.
+    `packed` is int32 [out, in * bits / 32] and `scale` is [out, groups]. `zero_point` is packed along the output axis
+    instead. `column_groups` [in] gives each column's group, if the groups are not contiguous.
     """
     if 32 % bits:
         raise refusal(f"{bits}-bit weights")
@@ -52,7 +54,7 @@ def _unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
 def from_fp8(
     weight: torch.Tensor, scale: torch.Tensor, shard_widths: Sequence[int], block: Sequence[int] | None = None
 ) -> torch.Tensor:
-    """FP8 [out, in] -> float32. There is a scale for each block, each row, each fused shard, or the whole."""
+    """Dequantise FP8 [out, in] to float32. `scale` is per block, per row, per fused shard or per tensor."""
     rows, columns = weight.shape
     scale = scale.float()
     if block is not None:

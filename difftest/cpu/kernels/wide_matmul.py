@@ -5,7 +5,7 @@ from functools import cache
 import torch
 
 
-@cache  # also keeps the library alive: its kernels are withdrawn when it is collected
+@cache  # also keeps the library alive: garbage collection would unregister its kernels
 def install() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     for operator in (torch.ops.aten.mm, torch.ops.aten.bmm):

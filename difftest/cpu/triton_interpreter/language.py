@@ -1,4 +1,4 @@
-"""Makes interpreted kernels behave as compiled ones do, and launches them with less overhead."""
+"""Make interpreted kernels behave like compiled ones, and launch them with less overhead."""
 
 import ast
 import dataclasses
@@ -32,7 +32,7 @@ _LIBDEVICE: dict[str, Callable] = {
 
 
 def install() -> None:
-    _interpret_for_good()
+    _patch_builtins_once()
     _skip_autotuning()
     _protect_launch_arguments()
     interpreter.ASTTransformer.visit_For = _loop_over_tensors
@@ -46,14 +46,14 @@ def install() -> None:
     interpreter.GridExecutor._restore_args_dev = lambda self, *arguments: None
 
 
-def _interpret_for_good() -> None:
-    """Triton swaps its builtins at each call, which is slow and misses aliases such as `exp = tl.exp`."""
+def _patch_builtins_once() -> None:
+    """Patch Triton's builtins once. Triton swaps them at each call, which is slow and misses `exp = tl.exp`."""
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
 
 
 def _skip_autotuning() -> None:
-    """Timing the candidates needs a GPU driver."""
+    """Always use an autotuner's first config, because timing the candidates needs a GPU driver."""
     original = Autotuner.__init__
 
     def with_first_config(self: Any, function: Any, names: Any, configs: Any, *args: Any, **kwargs: Any) -> None:
@@ -76,7 +76,10 @@ def _protect_launch_arguments() -> None:
 
 
 def _loop_over_tensors(self: Any, loop: ast.For) -> Any:
-    """A compiled `range` yields tensors, not ints. The interpreter makes a tensor of whatever is assigned."""
+    """Make a `range` loop's variable a tensor, as it is in a compiled kernel.
+
+    The interpreter converts every assigned value to a tensor, so this prepends `i = i` to the loop's body.
+    """
     if isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) in ("range", "tl.range"):
         name = ast.unparse(loop.target)
         assignment = ast.parse(f"{name} = {name}").body[0]

@@ -1,4 +1,4 @@
-"""Arithmetic on bfloat16 and FP8, which the interpreter stores as unsigned integers and then computes on as such.
+"""Correct arithmetic for bfloat16 and FP8. The interpreter stores them as unsigned integers and computes on the bits.
 
 Each operation is done in float32 and rounded once, to nearest even, as a GPU does.
 """
@@ -35,6 +35,7 @@ def _is_narrow(value: Any) -> bool:
 
 
 def widen(value: Any) -> Any:
+    """Convert a bfloat16 or FP8 handle to float32, and return any other value unchanged."""
     if not _is_narrow(value):
         return value
     bits = torch.from_numpy(np.array(value.data))
@@ -66,7 +67,7 @@ def _binary(original: Callable) -> Callable:
             data = function(widen(left).data, widen(right).data)
             return TensorHandle(data, tl.int1) if data.dtype == bool else _narrow(data, left.dtype.scalar)
         result = original(self, left, right, function)
-        if result.data.dtype == bool:  # left with its operands' type, a mask is broadcast as integers or floats
+        if result.data.dtype == bool:  # with its operands' dtype, a mask would be broadcast as integers or floats
             result.dtype = tl.int1
         return result
 

@@ -1,4 +1,4 @@
-"""transformers as an engine under test, as when one of its releases is held against another."""
+"""The adapter for transformers as an engine under test, for example to compare two of its releases."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Read what a transformers model puts into its cache, whether the class is the library's or the checkpoint's own."""
+"""Read a transformers model's cache, whether the cache class comes from the library or from the checkpoint."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ _STATES = {"conv": ("conv_states", "conv_cache"), "state": ("recurrent_states", 
 
 
 class RowWatch:
-    """Sees keys and values on their way in, since a sliding layer's cache keeps only its window."""
+    """Hooks that capture keys and values as they enter the cache, since a sliding layer keeps only its window."""
 
     def __init__(self, seen: Callable[[int, torch.Tensor, torch.Tensor], None]) -> None:
-        """`seen(layer, keys, values)` gets [tokens, heads, width]."""
+        """Call `seen(layer, keys, values)` on each cache update. Both tensors are [tokens, heads, width]."""
         self._seen = seen
         self._undo: dict[int, Callable[[], None]] = {}
 
     @contextmanager
     def over(self, model: torch.nn.Module) -> Iterator[None]:
-        """The model makes its own cache, so it is found among the arguments of the blocks."""
+        """Watch `model`. The model creates its cache itself, so the cache is found among the blocks' arguments."""
         blocks = [block for stack in model.modules() if isinstance(stack, torch.nn.ModuleList) for block in stack]
         with ExitStack() as hooks:
             for block in blocks:
@@ -57,7 +57,7 @@ def cache_of(output: Mapping[str, Any]) -> Any:
 
 
 def decode_inputs(model: Any, output: Mapping[str, Any], token: int, position: int) -> dict[str, Any]:
-    """For the step after the one that gave `output`."""
+    """Return the model's keyword arguments for the decode step after the step that returned `output`."""
     inputs = {"input_ids": torch.tensor([[token]], device=model.device), "use_cache": True}
     inputs[next((name for name in _NAMES if accepts(model, name)), _NAMES[1])] = cache_of(output)
     if accepts(model, "cache_position"):
@@ -66,7 +66,7 @@ def decode_inputs(model: Any, output: Mapping[str, Any], token: int, position: i
 
 
 def states(cache: Any, layers: int) -> Iterator[tuple[int, str, torch.Tensor]]:
-    """Copies of (layer, kind, state), with no batch axis. A conv state is [channels, kernel]."""
+    """Yield (layer, kind, copy of the state), without the batch axis. A conv state is [channels, kernel]."""
     per_layer = getattr(cache, "layers", None) or []
     for layer in range(layers):
         for kind, names in _STATES.items():

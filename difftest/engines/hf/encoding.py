@@ -1,4 +1,4 @@
-"""An input as transformers' tokenizer and processor see it."""
+"""Encode an input with transformers' tokenizer and processor."""
 
 from __future__ import annotations
 
@@ -14,13 +14,17 @@ from difftest.trace.plan import PlannedInput
 
 
 def chat_renderer(frontend: Frontend, multimodal: bool) -> Any:
-    """Whichever holds the chat template, or None. A multimodal checkpoint may keep it with the processor alone."""
+    """Return the tokenizer or processor that has the chat template, or None.
+
+    A multimodal checkpoint may have a template only in its processor.
+    """
     if multimodal and getattr(frontend.processor, "chat_template", None):
         return frontend.processor
     return frontend.tokenizer if getattr(frontend.tokenizer, "chat_template", None) else None
 
 
 def text_of(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> str:
+    """Return the input's prompt, or its chat rendered as text."""
     if frontend.tokenizer is None:
         raise BadUsage(f'Input "{planned.name}" is text, and the checkpoint has no tokenizer. Give token_ids.')
     if not planned.messages:
@@ -35,13 +39,16 @@ def text_of(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> str:
 def token_ids(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> list[int]:
     if planned.images:
         return list(with_images(planned, frontend)["input_ids"][0].tolist())
-    # A chat template writes its own special tokens.
+    # A chat template adds the special tokens itself.
     text = text_of(planned, frontend, multimodal)
     return list(frontend.tokenizer(text, add_special_tokens=not planned.messages)["input_ids"])
 
 
 def file_ids(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> list[int] | None:
-    """The ids by tokenizer.json alone, parts of which a tokenizer class can replace."""
+    """Return the token ids from tokenizer.json alone, parts of which a tokenizer class can override.
+
+    Return None if the input has images or the file does not exist.
+    """
     from tokenizers import Tokenizer
 
     file = Path(frontend.folder, "tokenizer.json")
@@ -54,6 +61,7 @@ def file_ids(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> lis
 
 
 def with_images(planned: PlannedInput, frontend: Frontend) -> dict[str, Any]:
+    """Return the processor's outputs for an input with images."""
     from transformers.image_utils import load_image
 
     def opened(path: str) -> Any:
@@ -75,7 +83,10 @@ def with_images(planned: PlannedInput, frontend: Frontend) -> dict[str, Any]:
 
 
 def model_inputs(ids: list[int], encoded: dict[str, Any], model: Any) -> dict[str, Any]:
-    """For one prefill of `ids`. What the processor gave per token is continued as text, or cut."""
+    """Return the model's keyword arguments for one prefill of `ids`.
+
+    The processor's per-token tensors in `encoded` are cut to the length of `ids`, or padded as if with text tokens.
+    """
     inputs: dict[str, Any] = {}
     per_token = encoded["input_ids"].shape if encoded else None
     for name, value in encoded.items():

@@ -23,20 +23,20 @@ def device() -> str:
 
 
 def load_model(folder: str, dtype: str, trust_remote_code: bool, args: Mapping[str, Any]) -> tuple[Any, list[str]]:
-    """The model, and the parameters that transformers filled at random for want of a tensor."""
+    """Return the model, and the parameters initialised at random because their tensor is missing or misshapen."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     config = read_config(Path(folder))
     settings: dict[str, Any] = {"trust_remote_code": trust_remote_code, "output_loading_info": True}
     major, minor = (int(number) for number in transformers.__version__.split(".")[:2])
     settings["dtype" if (major, minor) >= (4, 56) else "torch_dtype"] = getattr(torch, dtype)
     if any(value and "softcap" in key and "final" not in key for key, value in leaves(config)):
-        settings["attn_implementation"] = "eager"  # sdpa drops the soft cap without a word
+        settings["attn_implementation"] = "eager"  # sdpa silently ignores the soft cap
     if major >= 5:
         settings["experts_implementation"] = "eager"  # the grouped kernel takes only some dtypes and sizes
     model, info = model_class(config, trust_remote_code).from_pretrained(folder, **(settings | dict(args)))
     missing = [*info["missing_keys"], *(key if isinstance(key, str) else key[0] for key in info["mismatched_keys"])]
     for module in model.modules():
-        if type(module).__name__ == "Conv1D":  # as stored, a CPU multiplies by it far more slowly in 16 bits
+        if type(module).__name__ == "Conv1D":  # in the stored layout, 16-bit matmuls are far slower on a CPU
             module.weight.data = module.weight.data.t().contiguous().t()
     return model.to(device()).eval(), sorted(missing)
 

@@ -17,9 +17,9 @@ from difftest.engines.base import (
     data_url,
     describe_processor,
     forced_tokens,
+    has_vendor_platform,
     messages_with,
     on_cpu_route,
-    other_platform,
     preload_modules,
 )
 from difftest.engines.sglang import cpu, plugin
@@ -29,7 +29,7 @@ from difftest.trace.plan import PlannedInput, ProcessorSetup
 
 
 class _Tokenized(BaseException):
-    """Stops a request once it has its ids. SGLang's own handlers of `Exception` let it through."""
+    """Aborts a request once it is tokenised. Not an `Exception`, so that SGLang's handlers do not catch it."""
 
 
 class SglangAdapter(SupportsServed):
@@ -37,8 +37,8 @@ class SglangAdapter(SupportsServed):
 
     @classmethod
     def environment(cls, *, gpu: bool, fork: bool) -> dict[str, str]:
-        own_cpu_build = os.environ.get("SGLANG_USE_CPU_ENGINE") == "1"
-        as_shipped = gpu or own_cpu_build or other_platform("sglang.srt.platforms")
+        upstream_cpu_build = os.environ.get("SGLANG_USE_CPU_ENGINE") == "1"
+        as_shipped = gpu or upstream_cpu_build or has_vendor_platform("sglang.srt.platforms")
         return {
             "SGLANG_HOST_IP": "127.0.0.1",
             "HOST_IP": "127.0.0.1",
@@ -53,7 +53,7 @@ class SglangAdapter(SupportsServed):
         preload_modules("sglang.srt.entrypoints.openai.serving_chat", "sglang.srt.dllm.algorithm.base")
         from sglang.srt.entrypoints import engine
 
-        # Engine insists on spawn, and has no setting for it.
+        # Engine always uses spawn, and has no setting to change that.
         fork = multiprocessing.get_context("fork")
         engine.mp = types.SimpleNamespace(Process=fork.Process, Pipe=fork.Pipe, set_start_method=lambda *_, **__: None)
 
@@ -75,7 +75,7 @@ class SglangAdapter(SupportsServed):
         self._manager = self._engine.tokenizer_manager
 
     def processor_setup(self) -> ProcessorSetup:
-        with private_api("the processor", "sglang"):  # Engine shows neither its tokenizer nor its processor
+        with private_api("the processor", "sglang"):  # Engine exposes neither tokenizer nor processor
             return describe_processor(self._manager.tokenizer, self._manager.processor)
 
     def token_ids(self, planned: PlannedInput) -> list[int]:
@@ -86,7 +86,7 @@ class SglangAdapter(SupportsServed):
             self._send(self._request(planned), stop, max_new_tokens=1)
         except _Tokenized as tokenized:
             return list(tokenized.args[0])
-        raise AssertionError("the request went past the tokenizer manager unseen")
+        raise AssertionError("the tokenizer manager did not call _send_one_request")
 
     def generate(self, requests: Sequence[Request]) -> None:
         if requests[0].input.media:
@@ -138,12 +138,12 @@ class SglangAdapter(SupportsServed):
         messages = messages_with(planned, lambda path: {"type": "image_url", "image_url": {"url": data_url(path)}})
         return convert(ChatCompletionRequest(model="difftest", messages=messages))[0]
 
-    def _send(self, generation: Any, on_its_way: Any, **sampling: Any) -> None:
-        """As `Engine.generate` does, with a look at what the tokenizer manager hands to the scheduler."""
+    def _send(self, generation: Any, intercept: Any, **sampling: Any) -> None:
+        """Send a request as `Engine.generate` does, with `intercept` wrapped around its handover to the scheduler."""
         generation.sampling_params = sampling
         with private_api("the tokenized request", "sglang"):
             _ = self._manager._send_one_request
-        with wrapped(self._manager, "_send_one_request", on_its_way):
+        with wrapped(self._manager, "_send_one_request", intercept):
             self._engine.loop.run_until_complete(anext(self._manager.generate_request(generation, None)))
 
 

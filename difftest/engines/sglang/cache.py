@@ -1,4 +1,4 @@
-"""Read SGLang's K/V and state pools. No public API shows them."""
+"""Read SGLang's K/V and state pools. No public API exposes them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Caches(CacheLayout):
         super().__init__()
         self._runner = runner
         self._windows: dict[int, int] = {}
-        """Attention layer -> how many earlier rows it can still read; negative for all."""
+        """Attention layer -> how many earlier rows it can still read. A negative number means all of them."""
         with private_api("the cache", "sglang"):
             self._requests, self._pool = runner.req_to_token_pool, runner.token_to_kv_pool
             self._state_layers = list(getattr(self._requests, "mamba_map", None) or ())
@@ -29,6 +29,7 @@ class Caches(CacheLayout):
             self._add_state_layers()
 
     def read(self, slot: torch.Tensor, span: Span) -> Iterator[CacheRead]:
+        """Yield the rows and states of the request in `slot`, for every layer."""
         with private_api("the cache", "sglang"):
             for layer, window in self._windows.items():
                 first = max(0, span.start - window) if window >= 0 else 0
@@ -47,9 +48,9 @@ class Caches(CacheLayout):
 
         model = self._runner.model
         # The transformers backend keeps its attention layers in a plain dict, outside the module tree.
-        apart = [module for owner in model.modules() for module in vars(owner).get("attention_instances", {}).values()]
-        for name, module in (*model.named_modules(), *(("", module) for module in apart)):
-            # A latent layer has two of these, and the one with a single K/V head reads the cache.
+        extra = [module for owner in model.modules() for module in vars(owner).get("attention_instances", {}).values()]
+        for name, module in (*model.named_modules(), *(("", module) for module in extra)):
+            # An MLA layer has two RadixAttention modules, and the one with a single K/V head reads the cache.
             if not isinstance(module, RadixAttention) or (self._runner.use_mla_backend and module.tp_k_head_num != 1):
                 continue
             layer, pools = module.layer_id, self._row_pools(module.layer_id)
@@ -89,7 +90,7 @@ class Caches(CacheLayout):
         return self._runner.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, rows)
 
     def _row_pools(self, layer: int) -> dict[str, torch.Tensor]:
-        """Each [slots, heads, width]."""
+        """Return the layer's pools by kind, each [slots, heads, width]."""
         if not hasattr(self._pool, "layer_router"):  # before 1.0
             keys = self._pool.get_key_buffer(layer)
             latent = self._runner.use_mla_backend
@@ -104,7 +105,7 @@ class Caches(CacheLayout):
 
 
 def _expected_states(module: Any) -> dict[str, list[int]]:
-    """From the sizes that the layer hands to its kernels, which need not be those that the pool was built from."""
+    """Return the state shapes that the layer passes to its kernels. The pool may have been built with others."""
     if hasattr(module, "num_v_heads") and hasattr(module, "conv_weights"):
         shapes = {"state": [module.num_v_heads, module.head_v_dim, module.head_k_dim]}
         if torch.is_tensor(weight := module.conv_weights):

@@ -1,4 +1,4 @@
-"""Tell the probe what an SGLang scheduler is doing. Its public hooks see no loading, no rows and no caches."""
+"""Report an SGLang scheduler's work to the probe. SGLang's public hooks do not cover loading, rows or caches."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ _runners: list[_Steps] = []
 
 
 class Forcing(CustomLogitProcessor):
-    """It does not claim to support uncommitted ids, so the scheduler waits and `output_ids` counts the steps."""
+    """A logit processor that forces each request's planned tokens.
+
+    It does not declare support for uncommitted ids, so the scheduler waits for each step and the length of `output_ids`
+    is the step number.
+    """
 
     def __call__(self, logits: torch.Tensor, params: list[dict[str, Any]]) -> torch.Tensor:
         for row, request in zip(logits, params, strict=True):
@@ -62,7 +66,7 @@ def _load_model(original: Any, runner: Any) -> None:
 
     with wrapped(DefaultModelLoader, "load_weights_only", load_weights):
         original(runner)
-    if probe.model is None:  # a loader of its own, which has already repacked the weights
+    if probe.model is None:  # another loader was used, and it has already repacked the weights
         with probe.loading(runner.model, _implementation(runner.model)):
             pass
     if not probe.launch.served:
@@ -76,16 +80,19 @@ def _implementation(model: Any) -> str:
 
 
 def _residual_stream(output: Any, arguments: Iterable[Any]) -> torch.Tensor | None:
+    """Return the residual stream after a block, if SGLang keeps it in one of the block's arguments."""
     stream = next((s for value in arguments if (s := getattr(value, "residual_stream", None)) is not None), None)
     if stream is None:
         return None
     try:
-        return stream.snapshot(output)  # may run a collective: every rank gets here alike
+        return stream.snapshot(output)  # may run a collective, which is safe because every rank gets here
     except (NotImplementedError, RuntimeError, AttributeError) as error:
-        raise Unreadable(f"SGLang does not show its residual stream here ({error}).") from error
+        raise Unreadable(f"SGLang does not expose its residual stream here ({error}).") from error
 
 
 class _Steps:
+    """The hooks on the model runner that report each step to the probe."""
+
     def __init__(self, probe: Probe, runner: Any) -> None:
         from sglang.srt.layers.logits_processor import LogitsProcessor
         from sglang.srt.layers.moe.topk import TopK
@@ -112,7 +119,7 @@ class _Steps:
         try:
             result = original(batch, *args, **kwargs)
             if getattr(result, "can_run_graph", False):
-                raise CouldNotTest("No hook sees into CUDA graphs. Remove their settings from args, and use --served.")
+                raise CouldNotTest("Hooks do not run in CUDA graphs. Remove their settings from args and use --served.")
             if (caches := self._caches) is not None:
                 probe.record_caches(lambda index: caches.read(batch.req_pool_indices[index], step.spans[index]))
             probe.record_sampled(result.logits_output.next_token_logits)
@@ -125,7 +132,7 @@ class _Steps:
             if not batch.rids or batch.forward_mode.is_idle():
                 return []
             counts = [1] * len(batch.rids) if batch.forward_mode.is_decode() else batch.extend_seq_lens_cpu
-            vocabulary = self._runner.model_config.vocab_size  # an image's tokens carry its hash, far above this
+            vocabulary = self._runner.model_config.vocab_size  # image tokens hold the image's hash, far above this
             ids = iter(token if 0 <= token < vocabulary else -1 for token in batch.input_ids.tolist())
             requests = zip(batch.rids, batch.seq_lens.tolist(), counts, batch.req_pool_indices.tolist(), strict=False)
             return [

@@ -1,4 +1,4 @@
-"""SGLang's general-plugin entry point, which every one of its processes calls."""
+"""SGLang's general-plugin entry point, which every SGLang process calls."""
 
 from functools import cache
 

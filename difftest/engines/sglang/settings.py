@@ -1,4 +1,4 @@
-"""What SGLang's built modules use. It has no public way to ask, so this reads its layers' attributes."""
+"""Read the settings of SGLang's built modules. There is no public API for them, so this reads layer attributes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _attention(settings: Settings, point: str, module: Any) -> None:
 
     layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, RadixAttention)}
     for name, layer in layers.items():
-        reach = layer.sliding_window_size  # the keys before the token's own
+        reach = layer.sliding_window_size  # the number of keys before the current token
         settings.put(point, Setting.WINDOW, reach + 1 if reach is not None and reach >= 0 else None, name)
         settings.put(point, Setting.SCALE, float(layer.scaling), name)
         settings.put(point, Setting.SOFT_CAP, layer.logit_cap or None, name)
@@ -43,7 +43,7 @@ def _router(settings: Settings, point: str, router: Any, outer_scale: float | No
     if router.custom_routing_function is not None:
         return
     grouped = router.use_grouped_topk
-    biased = grouped and router.correction_bias is not None  # that kernel takes no notice of scoring_func
+    biased = grouped and router.correction_bias is not None  # that kernel ignores scoring_func
     settings.put(point, Setting.SCORING, "sigmoid" if biased else router.scoring_func)
     settings.put(point, Setting.RENORMALISED, bool(router.renormalize))
     settings.put(point, Setting.ROUTED_SCALE, float(outer_scale or router.routed_scaling_factor or 1.0))

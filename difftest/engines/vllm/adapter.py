@@ -17,9 +17,9 @@ from difftest.engines.base import (
     data_url,
     describe_processor,
     forced_tokens,
+    has_vendor_platform,
     messages_with,
     on_cpu_route,
-    other_platform,
     preload_modules,
 )
 from difftest.engines.vllm import cpu, plugin
@@ -29,7 +29,7 @@ from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
 
 _CHUNK = "vision_chunk"
-"""The modality under which some models take images and video alike."""
+"""The modality that some models use for both images and video."""
 
 
 class VllmAdapter(SupportsServed):
@@ -37,8 +37,8 @@ class VllmAdapter(SupportsServed):
 
     @classmethod
     def environment(cls, *, gpu: bool, fork: bool) -> dict[str, str]:
-        own_cpu_build = sys.platform == "darwin" or "cpu" in importlib.metadata.version("vllm")
-        as_shipped = gpu or own_cpu_build or other_platform("vllm.platform_plugins")
+        upstream_cpu_build = sys.platform == "darwin" or "cpu" in importlib.metadata.version("vllm")
+        as_shipped = gpu or upstream_cpu_build or has_vendor_platform("vllm.platform_plugins")
         return {
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
@@ -56,7 +56,7 @@ class VllmAdapter(SupportsServed):
             "vllm.model_executor.models.transformers",
             "vllm.model_executor.layers.quantization.online.base",
         )
-        _inspect_models_here()
+        _inspect_models_in_process()
 
     def __init__(self, launch: Launch) -> None:
         if (unreadable := plugin.register()) and (launch.patch or not launch.served):
@@ -68,11 +68,11 @@ class VllmAdapter(SupportsServed):
         known = {*inspect.signature(LLM).parameters, *(field.name for field in dataclasses.fields(EngineArgs))}
         check_arguments("vllm", launch.args, known)
         if not launch.args.get("enforce_eager", True) and not launch.served:
-            raise CouldNotTest("No hook sees into CUDA graphs. Remove enforce_eager from args, and use --served.")
+            raise CouldNotTest("Hooks do not run in CUDA graphs. Remove enforce_eager from args and use --served.")
         self._llm = LLM(**(_arguments(launch) | launch.args))
 
     def processor_setup(self) -> ProcessorSetup:
-        with private_api("the processor", "vllm"):  # the public API shows only the tokenizer
+        with private_api("the processor", "vllm"):  # the public API exposes only the tokenizer
             renderer = self._llm.renderer
             processor = renderer.mm_processor and renderer.mm_processor.info.get_hf_processor()
             return describe_processor(renderer.tokenizer, processor)
@@ -167,19 +167,19 @@ def _arguments(launch: Launch) -> dict[str, Any]:
             "mm_processor_cache_gb": 0,
         }
     if launch.chunk and not launch.served and launch.args.get("enable_chunked_prefill", True):
-        # A step's budget must hold the largest image that the model could be sent, so there each request is capped.
+        # A step's token budget must fit the largest possible image, so with images the cap is per request instead.
         cap = "long_prefill_token_threshold" if launch.images else "max_num_batched_tokens"
         arguments[cap] = max(min(launch.chunk, launch.max_length), launch.args.get("max_num_seqs") or 0)
     if "gpu_memory_utilization" not in launch.args:
-        # Given a size in bytes, vLLM uses the share only to check at start-up that so much of the card is free.
+        # Given a size in bytes, vLLM uses this fraction only to check at startup that enough GPU memory is free.
         arguments |= {"kv_cache_memory_bytes": launch.cache_bytes, "gpu_memory_utilization": 0.1}
     if on_cpu_route():
         arguments |= cpu.engine_args(launch.dtype, launch.parallel.tensor)
     return arguments
 
 
-def _inspect_models_here() -> None:
-    """vLLM inspects a new model class in a subprocess, to keep CUDA out of this one. That costs a second import."""
+def _inspect_models_in_process() -> None:
+    """Make vLLM inspect model classes in this process. Its subprocess keeps CUDA out, but costs a second import."""
     from vllm.model_executor.models import registry
 
     if hasattr(registry, "_run_in_subprocess"):

@@ -1,4 +1,4 @@
-"""Read vLLM's paged caches and states. No public API shows them."""
+"""Read vLLM's paged caches and states. No public API exposes them."""
 
 from __future__ import annotations
 
@@ -22,10 +22,11 @@ class _Layer:
     number: int
     module: Any
     table: int
+    """The index of the layer's block table."""
     group: Any
     """The attention group, which knows the kernel's block size."""
     widths: dict[str, int]
-    """Kind -> its share of a row. Empty for a layer that holds states."""
+    """Kind -> its width within a cache row. Empty for a layer that holds states."""
 
 
 class Caches(CacheLayout):
@@ -42,13 +43,14 @@ class Caches(CacheLayout):
                     self._add(names.get(id(modules[name]), name), modules[name], table, group)
 
     def read(self, tables: Any, index: int, span: Span) -> Iterator[CacheRead]:
+        """Yield the rows and states of the batch's request `index`, for every layer."""
         with private_api("the cache", "vllm"):
             for layer in self._layers:
                 table = tables[layer.table][index : index + 1]
                 yield from _rows(layer, table, span) if layer.widths else _states(layer, table[0], span)
 
     def _add(self, path: str, module: Any, table: int, group: Any) -> None:
-        number = re.search(r"\.(\d+)\.", f".{path}.")  # a cache's own name may count past the last layer
+        number = re.search(r"\.(\d+)\.", f".{path}.")  # the number in a cache's name may exceed the last layer's
         held, widths = module.kv_cache, _widths(module)
         if number and hasattr(module, "get_state_shape"):
             for kind, state, shape in zip(_state_kinds(held), held, module.get_state_shape(), strict=False):
@@ -88,11 +90,11 @@ def _rows(layer: _Layer, table: torch.Tensor, span: Span) -> Iterator[CacheRead]
     held = held[:, None] if held.ndim == 3 else held
     end, window = span.start + len(span.ids), getattr(layer.module, "sliding_window", None)
     positions = torch.arange(max(0, span.start - window + 1) if window else 0, end, device=table.device)
-    # Blocks behind a window are given away, and nulled in the table.
+    # Blocks that have left the sliding window are freed, and replaced by the null block in the table.
     live = table[0, positions // layer.group.kv_cache_spec.block_size] != _NULL_BLOCK
     positions = positions[len(live) - int(live.flip(0).cumprod(0).sum()) :]
-    # The table counts in the manager's blocks and the tensor in the kernel's. The conversion reuses a buffer of the
-    # runner's, which is free by now and is filled anew for each step.
+    # The table indexes the cache manager's blocks, and the tensor is laid out in the kernel's. The conversion reuses
+    # one of the runner's buffers, which is safe: the step is done with it, and the next step refills it.
     if getattr(layer.group, "kernel_block_size", None):
         table = layer.group.map_to_kernel_block_table(table)
     size = held.shape[2]

@@ -1,4 +1,4 @@
-"""Tell the probe what a vLLM worker is doing. vLLM has no public hook into loading, a step's rows, or its caches."""
+"""Report a vLLM worker's work to the probe. vLLM has no public hook for loading, a step's rows or its caches."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def install() -> None:
 
 
 def _init_device(original: Any, wrapper: Any) -> Any:
-    """The first call that a worker of any class gets."""
+    """Hook the worker. `init_device` is the first call that a worker of any class gets."""
     worker = wrapper.worker
     wrap(worker, "load_model", partial(_load_model, worker))
     for name in _REPORTED:
@@ -60,7 +60,7 @@ def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
                 stack.enter_context(wrapped(loader, "load_weights", load_weights))
         result = original(*args, **kwargs)
         if probe.model is None:
-            raise CouldNotTest("difftest cannot watch this load_format of vllm.")
+            raise CouldNotTest("difftest cannot observe this load_format of vllm.")
         if not probe.launch.served:
             with private_api("the model runner", "vllm"):
                 _Steps(probe, worker)
@@ -79,6 +79,8 @@ def _implementation(model: Any) -> str:
 
 
 class _Steps:
+    """The hooks on the model runner that report each step to the probe."""
+
     def __init__(self, probe: Probe, worker: Any) -> None:
         self._probe, self._runner = probe, worker.model_runner
         self._caches: Caches | None = None

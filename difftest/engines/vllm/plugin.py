@@ -1,4 +1,4 @@
-"""vLLM's general-plugin entry point, which every one of its processes calls."""
+"""vLLM's general-plugin entry point, which every vLLM process calls."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-"""What vLLM's built modules use. It has no public way to ask, so this reads its layers' attributes."""
+"""Read the settings of vLLM's built modules. There is no public API for them, so this reads layer attributes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def read(model: Any, modules: dict[str, str], plan: Plan) -> dict[str, Any]:
 
 
 def _attention(settings: Settings, point: str, module: Any) -> None:
-    # The transformers backend hangs its layer on the module without registering it.
+    # The transformers backend stores its attention layer as a plain attribute, not as a submodule.
     for layer in (*module.modules(), *vars(module).values()):
         if not (hasattr(layer, "impl") and hasattr(layer, "num_heads")):
             continue
@@ -24,7 +24,7 @@ def _attention(settings: Settings, point: str, module: Any) -> None:
         settings.put(point, Setting.SCALE, float(kernel.scale))
         if latent or hasattr(kernel, "logits_soft_cap"):
             settings.put(point, Setting.SOFT_CAP, getattr(kernel, "logits_soft_cap", None) or None)
-        # The layer's window decides what the cache keeps, and the kernel's, held as (W - 1, 0), what is masked.
+        # The layer's window decides what the cache keeps. The kernel's, stored as (W - 1, 0), decides the mask.
         settings.put(point, Setting.WINDOW, layer.sliding_window)
         if isinstance(reach := getattr(kernel, "sliding_window", None), tuple):
             settings.put(point, Setting.WINDOW, reach[0] + 1 if reach[0] >= 0 else None, "impl")
@@ -38,7 +38,7 @@ def _routing(settings: Settings, point: str, module: Any) -> None:
             continue
         settings.put(point, Setting.TOP_K, router.top_k)
         put_fused_activation(settings, point, runner.routed_experts.activation.value, name)
-        if hasattr(router, "scoring_func"):  # a model's own routing function has no settings to read
+        if hasattr(router, "scoring_func"):  # a custom routing function has no settings to read
             kept, count = getattr(router, "topk_group", None), getattr(router, "num_expert_group", None)
             scale = getattr(router, "routed_scaling_factor", 1.0) * runner.routed_scaling_factor
             settings.put(point, Setting.SCORING, router.scoring_func)

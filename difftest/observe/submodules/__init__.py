@@ -1,1 +1,1 @@
-"""An engine's side of `difftest bisect`: record less, look inside a part, or overwrite a value there."""
+"""The engine's side of `difftest bisect`: filter the trace, and record or overwrite the tensors inside a part."""

@@ -20,6 +20,7 @@ from difftest.trace.submodules import RecordSpec, Site
 
 
 def install(probe: Probe, plan: Plan, aligned: Aligned, watch: dict[str, Any]) -> Callable[[], None]:
+    """Install the filters, taps and interventions that `watch` asks for, and return a function that removes them."""
     asked, stack = records.build(RecordSpec, watch), ExitStack()
     filters.install(stack, probe, plan, asked)
 

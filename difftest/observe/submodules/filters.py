@@ -16,15 +16,15 @@ from difftest.trace.plan import Plan
 from difftest.trace.submodules import RecordSpec
 
 _LOGIT_ROWS = 3
-"""For one request in one step."""
+"""The most rows of logits to keep for one request in one step."""
 
 Add = Callable[[Step, str, torch.Tensor], None]
 
 
 def install(stack: ExitStack, probe: Probe, plan: Plan, watch: RecordSpec) -> None:
-    sieve = _Sieve(plan, watch, Step.add)
-    stack.enter_context(wrapped(Step, "add", sieve.add))
-    stack.enter_context(wrapped(Step, "flush", sieve.flush))
+    trace_filter = _Filter(plan, watch, Step.add)
+    stack.enter_context(wrapped(Step, "add", trace_filter.add))
+    stack.enter_context(wrapped(Step, "flush", trace_filter.flush))
 
     def record_caches(original: Any, read: Any) -> None:
         if watch.caches:
@@ -35,12 +35,14 @@ def install(stack: ExitStack, probe: Probe, plan: Plan, watch: RecordSpec) -> No
         stack.enter_context(wrapped(probe, "record_logits", lambda *unused: None))
 
 
-class _Sieve:
+class _Filter:
+    """Wrappers for `Step.add` and `Step.flush` that drop the tensors that were not asked for."""
+
     def __init__(self, plan: Plan, watch: RecordSpec, add: Add) -> None:
         self._watch, self._add, self._points = watch, add, set(watch.points)
         self._blocks = {point.name for point in plan.points if point.kind == "block" and watch.compact}
         self._held: dict[str, torch.Tensor] = {}
-        """A block's outputs, until it is known whether its residual stream follows."""
+        """A block's outputs, held back until it is known whether its residual stream follows."""
         self._logits: torch.Tensor | None = None
         self._firsts: dict[bool, Step] = {}
 
@@ -60,7 +62,7 @@ class _Sieve:
             or name == keys.CACHE
             or (slot == keys.EXPERTS and self._points)
             or slot.startswith(keys.INNER)
-            or (key.startswith(keys.SAMPLED_LOGITS) and self._watch.sampled and self._is_first_of_its_kind(step))
+            or (key.startswith(keys.SAMPLED_LOGITS) and self._watch.sampled and self._is_first_of_phase(step))
         ):
             original(step, key, tensor)
 
@@ -70,8 +72,11 @@ class _Sieve:
         self._held = {}
         original(step)
 
-    def _is_first_of_its_kind(self, step: Step) -> bool:
-        """A row of logits outweighs a token's every block boundary, so one prefill and one decode step must do."""
+    def _is_first_of_phase(self, step: Step) -> bool:
+        """Return whether this is the first prefill step or the first decode step.
+
+        Only those two keep their sampled logits, because one row is larger than all of a token's block outputs.
+        """
         return self._firsts.setdefault(step.rows == len(step.spans), step) is step
 
     def _add_logits(self, step: Step, logits: torch.Tensor, rows: torch.Tensor) -> None:

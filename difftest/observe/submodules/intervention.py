@@ -1,4 +1,4 @@
-"""Give a running engine the reference's values at some sites."""
+"""Replace a running engine's values at chosen sites with the reference's values."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ class Intervener:
         self._interventions = {intervention.site: intervention for intervention in watch.interventions}
 
     def replacement(self, site: Site, rows: torch.Tensor) -> torch.Tensor | None:
+        """Return a copy of `rows` [tokens, width] with the reference's values put in, or None to leave them."""
         if (intervention := self._interventions.get(site)) is None or self._probe.step is None:
             return None
         rows = rows.clone()
@@ -31,6 +32,7 @@ class Intervener:
         return rows
 
     def _share(self, intervention: Intervention, values: torch.Tensor, width: int) -> torch.Tensor | None:
+        """Return this rank's part of `values`: all of them, zeros for a partial sum, or a shard. None if none fits."""
         rank = self._probe.rank
         if values.shape[1] == width:
             return torch.zeros_like(values) if intervention.partial and rank else values

@@ -1,4 +1,4 @@
-"""Read and overwrite an activation as [tokens, width], however its owner lays it out."""
+"""Read and overwrite an activation as [tokens, width], whatever its layout."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 Exchange = Callable[[torch.Tensor], torch.Tensor | None]
-"""Given the rows, it returns those to put in their place, or None to leave them."""
+"""A function that takes rows [tokens, width] and returns their replacement, or None to leave them."""
 
 
 def exchange(tensor: torch.Tensor, tokens: int, swap: Exchange, *, heads_first: bool | None = None) -> None:
+    """Pass `tensor` to `swap` as [tokens, width], and write any replacement back unless the tensor is broadcast."""
     view = _tokens_first(tensor, tokens, heads_first)
     if view is None or (new := swap(view.reshape(tokens, -1))) is None:
         return
@@ -20,7 +21,7 @@ def exchange(tensor: torch.Tensor, tokens: int, swap: Exchange, *, heads_first: 
 
 
 def exchange_routes(chosen: torch.Tensor, weights: torch.Tensor, swap: Exchange) -> None:
-    """Both [tokens, k]. They are shown as one [tokens, 2k]: the experts, then their weights."""
+    """Pass the expert ids and then their weights, both [tokens, k], to `swap` as one [tokens, 2k] tensor."""
     new = swap(torch.cat([chosen.float(), weights.float()], 1))
     if new is not None:
         chosen.copy_(new[:, : chosen.shape[1]])
@@ -28,6 +29,7 @@ def exchange_routes(chosen: torch.Tensor, weights: torch.Tensor, swap: Exchange)
 
 
 def weights_for(chosen: torch.Tensor, values: Iterable[Any]) -> torch.Tensor | None:
+    """Return the first floating-point tensor in `values` that has the shape of the expert ids, or None."""
     alike = [v for v in values if isinstance(v, torch.Tensor) and v.is_floating_point() and v.shape == chosen.shape]
     return next(iter(alike), None)
 

@@ -1,4 +1,4 @@
-"""Reach the sites of one point in an engine's model. Each is found by the weights that it holds, or by its call."""
+"""Hook the sites of one point in an engine's model. A site is found by its module's weights, or by its call."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from difftest.trace.plan import Plan, within
 from difftest.trace.submodules import CORE_INPUTS, Site, SiteSide
 
 OnSite = Callable[[Site, torch.Tensor], torch.Tensor | None]
-"""Given a site's [tokens, width], it returns what to put there, or None."""
+"""A function that takes a site and its rows [tokens, width], and returns their replacement or None."""
 _Before = Callable[[list[torch.Tensor]], None]
 _After = Callable[[list[Any], list[Any]], None]
 
@@ -31,6 +31,8 @@ _OUTPUT_ROWS = re.compile(r"\[(?::, )?(\d+):(\d+)\]$")
 
 
 class Taps:
+    """The hooks that call `on_site` for each site of one point. Closing `stack` removes them."""
+
     def __init__(
         self, stack: ExitStack, probe: Probe, plan: Plan, aligned: Aligned, point: str, on_site: OnSite
     ) -> None:
@@ -57,8 +59,10 @@ class Taps:
                 self._stack.enter_context(wrapped(router.owner, router.method, partial(self._routes, router)))
 
     def _holders(self, root: str) -> list[tuple[str, str, slice]]:
-        """Each of the reference's modules inside the point, the engine's that holds its weights, and its share of
-        that one's output."""
+        """Return (reference module, engine module, columns) for each weighted submodule of the point.
+
+        The engine module holds the reference module's weights. If it is fused, `columns` selects the matching output.
+        """
         tensor_owners, tensors = self._probe.tensor_owners, defaultdict(set)
         for tensor in self._point.tensors:
             if tensor in tensor_owners.modules:
@@ -92,7 +96,7 @@ class Taps:
             after(returned_values(result), [*args, *kwargs.values()])
             return result
 
-        # Some models call `module.forward(...)`, which no hook sees.
+        # Some models call `module.forward(...)` directly, which bypasses hooks.
         for method in ("_call_impl", "forward"):
             self._stack.enter_context(wrapped(module, method, around))
 
@@ -114,7 +118,7 @@ class Taps:
             self._visit(self._point.name, side, tensor)
 
     def _block_output(self, values: list[Any], arguments: list[Any]) -> None:
-        """The residual may still be waiting to be added, and the reference's value includes it."""
+        """Visit the block's output plus any residual still to be added, since the reference's value includes it."""
         if not values or not is_activation(output := values[0]) or self._probe.step is None:
             return
         try:
@@ -139,7 +143,7 @@ class Taps:
 
 
 def _columns(loaded: Loaded, tensors: set[str]) -> slice | None:
-    """Of a fused layer's output: those that the loader filled from the largest of these tensors."""
+    """Return the columns of a fused layer's output that come from the largest of `tensors`, if they are contiguous."""
     arrivals = [arrival for name, arrival in (loaded.arrivals or {}).items() if name in tensors]
     largest = max(arrivals, key=lambda arrival: arrival.numel, default=None)
     matches = [_OUTPUT_ROWS.search(place) for place in largest.slices] if largest else []

@@ -1,4 +1,4 @@
-"""Cases with several set-ups, each with a patch from this folder. They share one checkpoint and one reference."""
+"""Build cases whose setups each apply a patch from this folder, and share one checkpoint and one reference."""
 
 import contextlib
 import ipaddress
@@ -10,11 +10,11 @@ import psutil
 import yaml
 
 INPUTS = [{"name": f"{length} ids", "token_ids": list(range(length, 2 * length))} for length in (70, 20, 12)]
-"""One goes alone and two together, unchunked, so a step of one or two rows is a decode step."""
+"""One input runs alone and two together, without chunking, so a step of one or two rows is a decode step."""
 
 
 def setup(engine, patch, **keys):
-    """`patch` is ``FILE:FUNCTION``."""
+    """Return a setup that applies `patch`, given as ``FILE:FUNCTION``."""
     file, _, function = patch.partition(":")
     return {"engine": engine, "patch": f"{Path(__file__).with_name(file)}.py:{function}", **keys}
 
@@ -46,7 +46,7 @@ def is_running(process):
 
 
 def writing_to(log):
-    """An engine's processes, whoever their parent now is: they all inherit its log."""
+    """Return an engine's processes, even if they were reparented. They all inherit its log as stderr."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(OSError):

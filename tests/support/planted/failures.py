@@ -1,4 +1,4 @@
-"""Patches that make an engine fail. They run in the engine's own process."""
+"""Patches that make an engine fail. They run in the engine's process."""
 
 import ctypes
 import os
@@ -13,7 +13,7 @@ import torch
 
 
 def _before_mlp(model, act, *, decode):
-    """`act(hidden)` runs on the way into layer 1's MLP. A decode step has at most two rows."""
+    """Run `act(hidden)` before layer 1's MLP, in decode or in prefill. A decode step has at most two rows."""
 
     def hook(module, args):
         return act(args[0]) if (len(args[0]) <= 2) == decode else None
@@ -22,7 +22,7 @@ def _before_mlp(model, act, *, decode):
 
 
 def _detach_a_process():
-    """It has a session of its own and its parent is gone, as with a daemon."""
+    """Start a daemon-like process: it is in a new Unix session, and its parent has exited."""
     subprocess.run(["sh", "-c", 'sleep 600 & echo "detached process $!"'], start_new_session=True, check=True)
 
 
@@ -67,7 +67,7 @@ def hang_in_a_kernel(model):
     def stall(hidden):
         libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
         libc.pthread_mutex_lock(mutex)
-        libc.pthread_mutex_lock(mutex)  # no signal ends this wait, so Python gets no turn
+        libc.pthread_mutex_lock(mutex)  # no signal interrupts this wait, so Python handlers never run
 
     _detach_a_process()
     _before_mlp(model, stall, decode=True)
@@ -102,13 +102,13 @@ def break_the_observer(model):
 
 
 def take_weights_for_matrices(model):
-    """After loading, the engine asks each layer's method to repack it."""
+    """Make the repacking that follows loading assume 2-D weights, so that it fails on a convolution."""
 
     def repack_linear(layer):
         rows, columns = layer.weight.size()
         return rows, columns
 
-    if "sglang" in type(model).__module__:  # it holds the convolution as a bare matrix, where vLLM has a linear layer
+    if "sglang" in type(model).__module__:  # SGLang stores the convolution as a bare matrix, vLLM as a linear layer
         for module in [*model.modules()]:
             if hasattr(module, "conv_weight"):
                 module.weight = torch.nn.Parameter(module.conv_weight[:, None])
@@ -118,7 +118,7 @@ def take_weights_for_matrices(model):
 
 
 def fill_the_disk(model):
-    """From the first decode step on, the trace's writes fail as they do on a full disk."""
+    """Make the trace's writes fail as on a full disk, from the first decode step on."""
 
     def write_to_full_device(*arguments, **options):
         Path("/dev/full").write_bytes(b"trace")
@@ -128,7 +128,7 @@ def fill_the_disk(model):
 
 
 def say_hello_and_hang(model):
-    """For any engine, before it runs."""
+    """Print the process id and hang before the first step. This works for any engine."""
     _detach_a_process()
     print(f"planted hang in {os.getpid()}", flush=True)
     time.sleep(600)

@@ -1,4 +1,4 @@
-"""Patches that make an engine behave on a CPU as it does on a GPU. They run in the engine's own process."""
+"""Patches that make an engine behave on a CPU as it does on a GPU. They run in the engine's process."""
 
 import copy
 import inspect
@@ -18,7 +18,7 @@ def _around(owner, name, around):
 
 
 def _caller(name):
-    """The engine's object of that class, which is loading the model."""
+    """Return the engine's instance of the class `name` from the call stack that is loading the model."""
     held = (entry.frame.f_locals.get("self") for entry in inspect.stack(0))
     return next(value for value in held if name in [kind.__name__ for kind in type(value).__mro__])
 
@@ -56,7 +56,7 @@ def _share_an_output_buffer(modules):
 
 
 def _pad_rows(model):
-    """Every layer runs on extra rows, which attention leaves as NaN."""
+    """Run every layer on extra padding rows, which attention fills with NaN."""
     real = []
 
     def padded(original, input_ids, positions, *args, **kwargs):
@@ -95,7 +95,7 @@ def _warm_up_vllm():
 
 
 def _warm_up_sglang():
-    """Other ids go through the slots that the real step then fills: under other request ids, and under none."""
+    """Run dummy tokens through each step's slots first, under other request ids, and call an MLP outside any step."""
     worker, runner = _caller("TpModelWorker"), _caller("ModelRunner")
 
     def with_dummy_batch(original, batch, *args, **kwargs):
@@ -109,14 +109,14 @@ def _warm_up_sglang():
 
     def once_started(original, *args, **kwargs):
         del worker.forward_batch_generation
-        _around(runner, "forward", with_dummy_batch)  # outside difftest's own wrapper, which comes after the patch
+        _around(runner, "forward", with_dummy_batch)  # outside difftest's wrapper, which is added after the patch
         return original(*args, **kwargs)
 
     _around(worker, "forward_batch_generation", once_started)
 
 
 def reuse_memory(model):
-    """Overwritten arguments, one output buffer, padded rows, warm-up passes and small kernel blocks."""
+    """Add overwritten arguments, a shared output buffer, padded rows, warm-up passes and small kernel blocks."""
     print(f"planted: process {os.getpid()} was spawned: {'--multiprocessing-fork' in sys.orig_argv}")
     for layer in model.model.layers:
         _overwrite_arguments(layer)
@@ -137,7 +137,7 @@ def reuse_memory_with_a_fault(model):
 
 
 def _fuse_away(layer, name, when, factor):
-    """The block does the module's work without calling it."""
+    """Make the block do the module's work without triggering the module's hooks."""
     module = getattr(layer, name)
 
     class Fused(type(module)):
@@ -149,8 +149,8 @@ def _fuse_away(layer, name, when, factor):
     module.__class__ = Fused
 
 
-def _hand_over_quantised(norm, consumer, factor):
-    """As (bytes, scale, dtype). Nothing is rounded, so the usual bound holds."""
+def _pass_quantised(norm, consumer, factor):
+    """Pass the norm's output as (bytes, scale, dtype). Nothing is rounded, so the usual bound holds."""
 
     def pack(hidden):
         return (hidden / 2).view(torch.float8_e4m3fn), torch.full((len(hidden), 1), 2.0), hidden.dtype
@@ -171,10 +171,10 @@ def _hand_over_quantised(norm, consumer, factor):
 
 def fuse(model, factor=1.0):
     first, second, third = model.model.layers
-    _hand_over_quantised(first.input_layernorm, first.self_attn, 1.0)
+    _pass_quantised(first.input_layernorm, first.self_attn, 1.0)
     _fuse_away(first, "mlp", lambda args, kwargs: True, factor)
     _fuse_away(second, "self_attn", _in_decode, factor)
-    _hand_over_quantised(third.post_attention_layernorm, third.mlp, factor)
+    _pass_quantised(third.post_attention_layernorm, third.mlp, factor)
 
 
 def fuse_with_faults(model):

@@ -1,4 +1,4 @@
-"""What transformers' built modules use. Much of it is in no attribute, so a short pass is watched."""
+"""Read the settings of transformers' built modules. Many are in no attribute, so a short forward pass is traced."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _HUGE = 1e9
 
 
 def read(model: Any, modules: dict[str, str], plan: Plan) -> dict[str, Any]:
+    """Return the model's `Settings` as a dict. `modules` maps each point to the name of its module."""
     settings = Settings()
     with reading(settings, "", "the settings"), torch.no_grad():
         found = dict(parts(model, modules, plan))
@@ -33,11 +34,11 @@ def read(model: Any, modules: dict[str, str], plan: Plan) -> dict[str, Any]:
         if towers:
             settings.unread[""] = ["Of the vision tower, only the epsilons and activations are read."]
         if text := {point: module for point, module in found.items() if point not in towers}:
-            _watch_a_pass(settings, model, text, plan)
+            _trace_forward_pass(settings, model, text, plan)
     return dataclasses.asdict(settings)
 
 
-def _watch_a_pass(settings: Settings, model: Any, text: dict[str, Any], plan: Plan) -> None:
+def _trace_forward_pass(settings: Settings, model: Any, text: dict[str, Any], plan: Plan) -> None:
     attention, rotary = AttentionWatch(text, plan.max_positions), RotaryWatch(model, text, plan.max_positions)
     routers = RouterSearch(text)
     with ExitStack() as stack:
@@ -59,7 +60,7 @@ def _watch_a_pass(settings: Settings, model: Any, text: dict[str, Any], plan: Pl
             with reading(settings, point, watch.subject):
                 watch.report(settings, point)
         if point in writers and not settings.has(point, Setting.SCALE):
-            reason = "transformers computes this attention in the model's own code, which shows no window or scale."
+            reason = "transformers computes this attention in model-specific code, so its window and scale are unknown."
             settings.unread.setdefault(point, []).append(reason)
 
 
@@ -70,7 +71,7 @@ def _note_norm_input(settings: Settings, point: str, norm: Any, args: tuple[Any,
 
 
 def _saturate(settings: Settings, point: str, head: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
-    """Two huge logits come out equal only under a soft cap, and then as the cap."""
+    """Replace two logits with different huge values. Only a soft cap makes them equal, and then they equal the cap."""
     settings.magnitudes[point] = {Setting.FINAL_SOFT_CAP: _rms(output)}
     output = output.to(torch.float32, copy=True)
     output[..., 0, 0], output[..., 1, 0] = _HUGE, 2 * _HUGE

@@ -1,4 +1,4 @@
-"""What each layer hands to transformers' attention interface, and which window its mask stands for."""
+"""Read the arguments that each layer passes to transformers' attention interface, and its mask's window."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _LONGEST = 1 << 20
 
 
 class AttentionWatch:
+    """Hooks that record each attention layer's heads, scale, soft cap and mask during a forward pass."""
+
     subject = "the attention's settings"
 
     def __init__(self, parts: dict[str, Any], max_positions: int | None) -> None:
@@ -37,7 +39,7 @@ class AttentionWatch:
         stack.enter_context(wrapped(AttentionMaskInterface, "__getitem__", partial(spying, self._build_mask)))
 
     def _build_mask(self, build: Any, *args: Any, **kwargs: Any) -> Any:
-        # So short a pass would get None for every mask, and the layers' masks could not be told apart.
+        # Such a short pass would otherwise get None for every mask, and the layers' masks could not be told apart.
         mask = build(*args, **kwargs | {"allow_is_causal_skip": False})
         if mask is not None and "mask_function" in kwargs:
             self._rules.append((mask, kwargs["mask_function"]))
@@ -76,7 +78,7 @@ class AttentionWatch:
 
 
 def _visible(length: int, rule: Callable[..., torch.Tensor], device: torch.device) -> tuple[int, int, int]:
-    """How many keys the last two tokens see, in a sequence of `length`, and that length."""
+    """Return how many keys each of the last two tokens attends to in a sequence of `length`, and that length."""
     keys = torch.arange(length, device=device)
     before, last = (int(rule(keys[0], keys[0], query, keys).sum()) for query in keys[-2:])
     return before, last, length

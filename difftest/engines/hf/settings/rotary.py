@@ -1,4 +1,4 @@
-"""Which rotary table each layer applies, and to which pairs."""
+"""Read which rotary table each layer applies, and to which pairs of channels."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _APPLIES = re.compile(r"apply_\w*(rotary|rope)")
 
 
 class RotaryWatch:
-    """Every layer is handed a table, even one that has no positions. So it is the applying that is watched."""
+    """Hooks on the functions that apply rotary tables. Even a layer that uses no positions is passed a table."""
 
     subject = "the rotary table"
 
@@ -67,7 +67,7 @@ class RotaryWatch:
         given = {value.data_ptr() for value in (*args, *kwargs.values()) if torch.is_tensor(value)}
         sources = [(module, call) for table, module, call in self._made if table.data_ptr() in given]
         if not sources:
-            settings.unread.setdefault(point, []).append("transformers builds its rotary table in the model's own way.")
+            settings.unread.setdefault(point, []).append("transformers builds its rotary table in model-specific code.")
             return
         settings.rotary_calls[point] = sources[0][1]
         table = self._tables.of(*sources[0])
@@ -77,7 +77,10 @@ class RotaryWatch:
 
 
 def _pairs(rotate: Any, args: tuple[Any, ...]) -> str | None:
-    """A query's first two channels end up in the same two places only if they are a pair."""
+    """Return how `rotate` pairs channels: "neighbours", "halves", or None if that is unclear.
+
+    A query's first two channels are rotated into the same two output channels only if they are a pair.
+    """
     reached = []
     for channel in (0, 1):
         query = torch.zeros_like(args[0])

@@ -1,4 +1,4 @@
-"""Work out a router's settings from the weights that it gives to known logits."""
+"""Infer a router's settings from the weights that it returns for known logits."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SCORING: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 class RouterSearch:
-    """A router is the first module of a mixture to return indices."""
+    """Hooks that find the router of each mixture of experts: its first submodule to return indices."""
 
     subject = "the routing"
 
@@ -53,8 +53,8 @@ class RouterSearch:
             )
             fits = list(_fits(router, example))
         if not fits:
-            settings.unread.setdefault(point, []).append("Its router weighs the experts in a way of its own.")
-        # One expert, renormalised, has the weight 1 under either scoring function.
+            settings.unread.setdefault(point, []).append("Its router computes expert weights in an unknown way.")
+        # Several settings can fit: a single renormalised expert has the weight 1 under either scoring function.
         for setting, values in zip(
             (Setting.SCORING, Setting.RENORMALISED, Setting.ROUTED_SCALE), zip(*fits, strict=True), strict=False
         ):
@@ -68,7 +68,7 @@ def _indices(output: Any) -> torch.Tensor | None:
 
 
 def _fits(router: Any, example: torch.Tensor) -> Iterator[tuple[str, bool, float]]:
-    """Each (scoring function, renormalised, scale) that gives the router's own weights, in float32."""
+    """Yield each (scoring function, renormalised, scale) that reproduces the router's weights in float32."""
     state = {name: value.float() for name, value in router.named_parameters()}
     matrices = [name for name, value in state.items() if value.ndim == 2]
     if len(matrices) != 1:

@@ -1,4 +1,4 @@
-"""Carries the stock CUDA wheel of SGLang on a CPU, as an out-of-tree platform. See docs/cpu-route.md."""
+"""Run SGLang's stock CUDA wheel on a CPU, as an out-of-tree platform. See docs/cpu-route.md."""
 
 import os
 from functools import cache
@@ -18,6 +18,7 @@ ENVIRONMENT = {
 
 
 def platform_plugin() -> str | None:
+    """Return the platform's class for SGLang's entry point, or None outside the CPU route."""
     if os.environ.get("DIFFTEST_CPU_ROUTE") != "1":
         return None
     from difftest.cpu import triton_interpreter
@@ -28,7 +29,7 @@ def platform_plugin() -> str | None:
 
 @cache
 def install() -> None:
-    """Import what a scheduler needs and apply every repair. Starts no thread, so the caller may fork afterwards."""
+    """Import what a scheduler needs and apply every patch. No thread is started, so the caller may fork afterwards."""
     from difftest.cpu import triton_interpreter
 
     triton_interpreter.install()
@@ -38,9 +39,9 @@ def install() -> None:
 
 
 def engine_args(dtype: str, tensor_parallel: int) -> dict[str, Any]:
-    """Also sets the variables that this one engine's processes must inherit."""
+    """Return the engine arguments for the CPU route, and set the variables that the engine's processes inherit."""
     os.environ["SGLANG_MAMBA_CONV_DTYPE"] = dtype  # otherwise bfloat16, whatever the model's dtype
-    # SGLang wants a NUMA node or a list of cores for each rank. It binds to them only on its own CPU platform.
+    # SGLang requires a NUMA node or a list of cores for each rank, but binds to them only on its built-in CPU platform.
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * tensor_parallel)
     return {"device": "cpu", "attention_backend": "torch_native"}
 

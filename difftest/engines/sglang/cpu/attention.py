@@ -1,7 +1,7 @@
-"""SGLang's torch_native backend, made to honour what a layer asks of a GPU backend.
+"""SGLang's torch_native backend, extended with the layer options that a GPU backend supports.
 
-As shipped it ignores soft caps, sinks and chunks, reads a sliding layer's pool with the full pool's slots, and
-mistakes MLA's expanded prefill for the absorbed form. Its cache writes are kept; the attention itself is replaced.
+Upstream's version ignores soft caps, sinks and chunks, reads a sliding layer's pool with the full pool's slots, and
+treats MLA's expanded prefill as the absorbed form. Its cache writes are kept; the attention itself is replaced.
 """
 
 from typing import Any
@@ -17,9 +17,9 @@ from difftest.errors import CouldNotTest
 
 
 def install() -> None:
-    # The name stays, because SGLang goes by it to leave out Triton kernels that only do bookkeeping.
+    # SGLang checks for this name to skip Triton kernels that only do bookkeeping, so the name must stay.
     register_attention_backend("torch_native")(PagedAttention)
-    # On the CPU device, MLA models ask for a rotary embedding that knows one kind of scaling.
+    # On the CPU device, MLA models would get a rotary embedding that supports only one kind of scaling.
     factory.get_rope_cpu = lambda *settings: factory.get_rope(*settings[:-1])
 
 
@@ -30,9 +30,9 @@ class PagedAttention(TorchNativeAttnBackend):
         self._chunk = model_runner.model_config.attention_chunk_size
 
     def forward_extend(
-        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **asked: Any
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
     ) -> torch.Tensor:
-        scoring, counts = _scoring(layer, asked), list(forward_batch.extend_seq_lens_cpu)
+        scoring, counts = _scoring(layer, extra), list(forward_batch.extend_seq_lens_cpu)
         if self._is_latent and not save_kv_cache:
             if any(forward_batch.extend_prefix_lens_cpu):
                 raise _refusal(layer, "expanded keys over a cached prefix")
@@ -41,14 +41,14 @@ class PagedAttention(TorchNativeAttnBackend):
         return self._attend(q, counts, self._cached(layer, forward_batch), layer, scoring)
 
     def forward_decode(
-        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **asked: Any
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
     ) -> torch.Tensor:
-        scoring = _scoring(layer, asked)
+        scoring = _scoring(layer, extra)
         super().forward_decode(q.contiguous(), k, v, layer, forward_batch, save_kv_cache)
         return self._attend(q, [1] * forward_batch.batch_size, self._cached(layer, forward_batch), layer, scoring)
 
     def _keep_buffers(self, query: Any, output: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> None:
-        """The parent calls this once it has stored the new rows, with the layer's [slots, heads, dim] buffers."""
+        """Save the layer's [slots, heads, dim] buffers. The parent class calls this after it stores the new rows."""
         self._buffers = keys, values
 
     _run_sdpa_forward_extend = _run_sdpa_forward_decode = _keep_buffers
@@ -85,7 +85,7 @@ class PagedAttention(TorchNativeAttnBackend):
     def _mask(self, layer: Any) -> Mask:
         if layer.is_cross_attention:
             return Mask(causal=False)
-        reach = layer.sliding_window_size  # models pass their window less one
+        reach = layer.sliding_window_size  # models pass their window size minus one
         return Mask(
             causal=layer.attn_type == AttentionType.DECODER,
             reach=reach if reach is not None and reach > -1 else None,
@@ -93,8 +93,8 @@ class PagedAttention(TorchNativeAttnBackend):
         )
 
 
-def _scoring(layer: Any, asked: dict[str, Any]) -> Scoring:
-    unknown = [name for name, value in asked.items() if name != "sinks" and value is not None and value is not False]
+def _scoring(layer: Any, extra: dict[str, Any]) -> Scoring:
+    unknown = [name for name, value in extra.items() if name != "sinks" and value is not None and value is not False]
     if layer.xai_temperature_len > 0:
         unknown.append("a temperature that depends on length")
     if layer.logit_cap and layer.logit_capping_method != "tanh":
@@ -105,7 +105,7 @@ def _scoring(layer: Any, asked: dict[str, Any]) -> Scoring:
         unknown.append("an anchored window")
     if unknown:
         raise _refusal(layer, ", ".join(unknown))
-    return Scoring(layer.scaling, layer.logit_cap, asked.get("sinks"))
+    return Scoring(layer.scaling, layer.logit_cap, extra.get("sinks"))
 
 
 def _refusal(layer: Any, feature: str) -> CouldNotTest:

@@ -1,4 +1,4 @@
-"""Names what is substituted in a built model."""
+"""List the substitutes that a built SGLang model uses."""
 
 from collections.abc import Iterator
 from typing import Any

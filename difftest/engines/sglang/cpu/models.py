@@ -1,4 +1,4 @@
-"""Places where SGLang treats a model otherwise than on CUDA, because of the device or of the backend's name."""
+"""Undo the changes that SGLang makes to a model because of the CPU device or the attention backend's name."""
 
 from typing import Any
 from unittest.mock import patch
@@ -10,26 +10,33 @@ from sglang.srt.model_executor import model_runner
 from sglang.srt.models.gemma4_mm import Gemma4ForConditionalGeneration
 from sglang.srt.runtime_context import attention_backends
 
-from difftest.cpu.triton_interpreter.gaps import Overlay
+from difftest.cpu.patching import Overlay
 from difftest.errors import CouldNotTest
 
 
 def install() -> None:
-    register_resolution_hook("handle_model_specific_adjustments")(_pass_as_flash_attention)
+    register_resolution_hook("handle_model_specific_adjustments")(_report_as_flash_attention)
     _refuse_causal_images()
-    # On the CPU device SGLang pads heads and widths to fit the ranks, and trips over models without attention.
+    # On the CPU device SGLang pads heads and widths to fit the ranks, and fails on models without attention.
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda model_config, *args, **kwargs: model_config
     Gemma4RMSNorm.forward_native = _always_weighted_norm
 
 
 def _always_weighted_norm(self: Any, x: Any) -> Any:
-    """The fallback skips the weight of an unscaled norm. The kernel does not, and the router keeps its scale there."""
+    """Apply the weight even in an unscaled norm, as the GPU kernel does.
+
+    The PyTorch fallback skips that weight, but the router keeps its scale there.
+    """
     shift = self.scale_shift if self.with_scale else 0.0
     return (self._norm(x.float()) * (self.weight.float() + shift)).type_as(x)
 
 
-def _pass_as_flash_attention(server_args: Any, adjust: Any) -> None:
-    """Families with sinks or windows list the backends that have them. Ours does, unlike the one it is named for."""
+def _report_as_flash_attention(server_args: Any, adjust: Any) -> None:
+    """Report torch_native as "fa3" while SGLang adjusts its arguments for the model.
+
+    Families with sinks or windows accept only the backends that support them. difftest's backend does, although
+    upstream's torch_native does not.
+    """
     resolve = model_hook.resolved_view
 
     def view(arguments: Any) -> Any:
@@ -41,7 +48,7 @@ def _pass_as_flash_attention(server_args: Any, adjust: Any) -> None:
 
 
 def _refuse_causal_images() -> None:
-    """On a GPU this model defaults to the one backend that takes its image masks. Under any other it drops them."""
+    """Refuse Gemma 4's images on torch_native. Only Triton, its default on a GPU, applies the image masks."""
     prepare = Gemma4ForConditionalGeneration.prepare_attn_masks
 
     def prepare_or_refuse(*args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
-"""Mixture of experts: PyTorch in place of the Triton runner, which is what unquantised experts get on CUDA.
+"""Mixture of experts in PyTorch, as a substitute for the Triton runner that unquantised experts use on CUDA.
 
-SGLang's own fallback drops the routed scale, and knows fewer activations than the runner.
+SGLang's PyTorch fallback drops the routed scale, and supports fewer activations than the runner.
 """
 
 import ast
@@ -21,11 +21,11 @@ from difftest.errors import CouldNotTest
 
 def install() -> None:
     UnquantizedFusedMoEMethod.forward_native = _run_experts
-    register_module_module_registration_hook(_note_who_scales)
+    register_module_module_registration_hook(_mark_scaled_by_block)
     route = TopK.forward_native
 
     def route_in_float32(self: Any, hidden_states: Any, router_logits: Any, **options: Any) -> Any:
-        """The GPU kernels widen the logits. Scores rounded to 16 bits would tie and choose other experts."""
+        """Upcast the logits as the GPU kernels do. Scores rounded to 16 bits would tie and choose other experts."""
         is_fused = self.topk_config.custom_routing_function is None
         return route(self, hidden_states, router_logits.float() if is_fused else router_logits, **options)
 
@@ -35,7 +35,7 @@ def install() -> None:
 def _run_experts(self: Any, layer: Any, dispatch_output: Any) -> Any:
     x, routing, config = dispatch_output.hidden_states, dispatch_output.topk_output, self.moe_runner_config
     if config.no_combine:
-        raise CouldNotTest("difftest has no CPU version of experts whose outputs stay apart. Run this model on a GPU.")
+        raise CouldNotTest("difftest has no CPU version of experts with uncombined outputs. Run this model on a GPU.")
     run = experts.Experts(
         layer.w13_weight,
         layer.w2_weight,
@@ -78,16 +78,17 @@ def _swiglu(config: Any) -> experts.Activation:
     return partial(experts.gated, experts.POINTWISE["silu"])
 
 
-def _note_who_scales(block: torch.nn.Module, name: str, child: Any) -> None:
+def _mark_scaled_by_block(block: torch.nn.Module, name: str, child: Any) -> None:
     if isinstance(child, FusedMoE):
         child.scaled_by_its_block = any(map(_scales_off_cuda, type(block).__mro__))
 
 
 @cache
 def _scales_off_cuda(block: type) -> bool:
-    """Some blocks leave the routed scale to the kernel on CUDA only, and apply it themselves elsewhere.
+    """Return whether a block's class applies the routed scale itself when it is not on CUDA.
 
-    No attribute says which do, and scaling twice would be a false alarm, so this looks for that branch.
+    Some blocks leave the scale to the kernel only on CUDA. No attribute says which do, and scaling twice would be a
+    false alarm, so this searches the class's source for that branch.
     """
     if not block.__module__.startswith("sglang."):
         return False

@@ -1,11 +1,11 @@
-"""Applies every in-memory change to SGLang."""
+"""Apply all of the CPU route's in-memory patches to SGLang."""
 
 import importlib
 
 import torch
 
 from difftest.cpu.kernels import wide_matmul
-from difftest.cpu.triton_interpreter.gaps import refusing_gpu_code
+from difftest.cpu.patching import refusing_gpu_code
 
 # Each forked engine would otherwise import these again. The registry imports every model file.
 _PRELOADED = ("sglang.srt.entrypoints.engine", "sglang.srt.models.registry")

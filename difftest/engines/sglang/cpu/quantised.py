@@ -1,4 +1,4 @@
-"""Quantised linears: SGLang builds, shards and loads the parameters; repacking and the matmul are replaced."""
+"""Quantised linear layers. SGLang builds, shards and loads the parameters; repacking and the matmul are replaced."""
 
 from typing import Any
 
@@ -32,12 +32,12 @@ def install() -> None:
 
 
 def matmul_of(module: Any) -> Any:
-    """The object that multiplies for a linear or for experts: with compressed-tensors, the layer's scheme."""
+    """Return the object that runs a linear or expert layer's matmul. With compressed-tensors, that is its scheme."""
     return getattr(module, "scheme", None) or getattr(module, "quant_method", None)
 
 
 def _refuse_other_methods(parent: Any, name: str, module: Any) -> None:
-    """A plugin's method is let through: it brings its own matmul, which may well run here."""
+    """Refuse a built-in quantisation method that has no substitute. A plugin's matmul may work on a CPU."""
     if not isinstance(module, LinearBase | FusedMoE):
         return
     method = type(matmul_of(module))

@@ -1,4 +1,4 @@
-"""Lets the Triton kernels for convolutions, Mamba and linear attention launch on a CPU."""
+"""Let the Triton kernels for convolutions, Mamba and linear attention launch on a CPU."""
 
 import contextlib
 from typing import Any
@@ -10,27 +10,27 @@ from sglang.kernels.ops.attention.fla import chunk, chunk_intra, layernorm_gated
 from sglang.kernels.ops.mamba import causal_conv1d_triton
 from sglang.srt.layers.attention.mamba import causal_conv1d, mamba
 
-from difftest.cpu.triton_interpreter.gaps import Overlay
+from difftest.cpu.patching import Overlay
 
 
 def install() -> None:
     torch.cpu.device = lambda index: contextlib.nullcontext()  # type: ignore[attr-defined]
     layernorm_gated._get_sm_count = lambda device: 1
-    # The launcher asserts "not float32", although its kernels take it.
+    # The launcher asserts that the dtype is not float32, although its kernels support float32.
     chunk.torch = Overlay(torch, float32=None)
     _bind_convolutions()
     _keep_float32_in_kda()
 
 
 def _bind_convolutions() -> None:
-    """SGLang's Mamba mixer imports these only on the platforms that it knows."""
+    """Bind the convolution functions, which SGLang's Mamba mixer imports only on the platforms that it knows."""
     for name in ("causal_conv1d_fn", "causal_conv1d_update"):
         setattr(mamba, name, getattr(causal_conv1d, name))
         setattr(mamba, f"{name}_triton", getattr(causal_conv1d_triton, name))
 
 
 def _keep_float32_in_kda() -> None:
-    """KDA's prefill kernel rounds to bfloat16 whatever the model's dtype, which would drown a float32 comparison."""
+    """Stop KDA's prefill kernel from rounding float32 to bfloat16, which would swamp a float32 comparison."""
     kernel = chunk_intra.chunk_kda_fwd_kernel_inter_solve_fused
     launch = kernel.run
 

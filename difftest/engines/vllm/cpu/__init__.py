@@ -1,4 +1,4 @@
-"""Carries the stock CUDA wheel of vLLM on a CPU, as an out-of-tree platform. See docs/cpu-route.md."""
+"""Run vLLM's stock CUDA wheel on a CPU, as an out-of-tree platform. See docs/cpu-route.md."""
 
 import os
 from functools import cache
@@ -16,6 +16,7 @@ ENVIRONMENT = {
 
 
 def platform_plugin() -> str | None:
+    """Return the platform's class for vLLM's entry point, or None outside the CPU route."""
     if os.environ.get("DIFFTEST_CPU_ROUTE") != "1":
         return None
     from difftest.cpu import triton_interpreter
@@ -26,7 +27,7 @@ def platform_plugin() -> str | None:
 
 @cache
 def install() -> None:
-    """Import what a worker needs and apply every repair. Starts no thread, so the caller may fork afterwards."""
+    """Import what a worker needs and apply every patch. No thread is started, so the caller may fork afterwards."""
     from difftest.cpu import triton_interpreter
 
     triton_interpreter.install()

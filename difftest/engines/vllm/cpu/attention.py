@@ -1,6 +1,6 @@
 """Paged attention in PyTorch, over TRITON_ATTN's cache layout and metadata.
 
-What it does not cover (a quantised cache, encoders, per-request masks) goes to TRITON_ATTN's interpreted kernel.
+Unsupported features (a quantised cache, encoders, per-request masks) fall back to TRITON_ATTN's interpreted kernel.
 """
 
 from typing import Any
@@ -12,20 +12,20 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, Trito
 from vllm.v1.attention.ops import triton_reshape_and_cache_flash
 
 from difftest.cpu.kernels.attention import Mask, Scoring, attend
-from difftest.cpu.triton_interpreter.gaps import Overlay
+from difftest.cpu.patching import Overlay
 
 
 def install() -> None:
-    """TRITON_ATTN's cache write asks the card's generation, to size its tiles and to see that it has FP8."""
+    """Fake a device capability for TRITON_ATTN's cache write, which uses it to size tiles and to check for FP8."""
     cuda = Overlay(torch.cuda, get_device_capability=lambda device=None: (9, 0))
     triton_reshape_and_cache_flash.torch = Overlay(torch, cuda=cuda)
     triton_reshape_and_cache_flash.current_platform = Overlay(current_platform, has_device_capability=lambda *_: True)
 
 
 def paged_rows(cache: torch.Tensor, blocks: torch.Tensor, length: int) -> torch.Tensor:
-    """[blocks, heads, block_size, width] -> a copy of one request's [length, heads, width].
+    """Return a copy of one request's rows, [length, heads, width], from `cache` [blocks, heads, block_size, width].
 
-    Both the tensor and the metadata's table count in the kernel's blocks, which may be smaller than the manager's.
+    Both the tensor and the metadata's table use the kernel's blocks, which may be smaller than the cache manager's.
     """
     positions, size = torch.arange(length), cache.shape[2]
     return cache[blocks[positions // size].long(), :, positions % size]

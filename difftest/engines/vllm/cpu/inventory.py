@@ -1,4 +1,4 @@
-"""Names what is substituted in a built model."""
+"""List the substitutes that a built vLLM model uses."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -34,4 +34,4 @@ def _parts(module: Any) -> Iterator[Any]:
     yield getattr(module, "impl", None)
     for owner in (getattr(module, "quant_method", None), getattr(module, "scheme", None)):
         yield owner
-        yield from getattr(owner, "__dict__", {}).values()  # each kind of owner has its own name for its kernel
+        yield from getattr(owner, "__dict__", {}).values()  # each class stores its kernel under a different name

@@ -1,4 +1,4 @@
-"""Latent attention: vLLM's common MLA code, with PyTorch in place of the decode kernel and the cache's copies."""
+"""Latent attention (MLA): vLLM's common code, with PyTorch substitutes for the decode kernel and the cache copies."""
 
 from itertools import pairwise
 from typing import Any
@@ -17,7 +17,7 @@ from difftest.engines.vllm.cpu.attention import paged_rows
 
 def install() -> None:
     _custom_ops.gather_and_maybe_dequant_cache = _gather_context
-    # vLLM's own PyTorch merge: interpreted, the Triton one takes a launch for each token and head.
+    # The interpreted Triton merge takes one launch per token and head, so use vLLM's PyTorch version.
     triton_merge_attn_states.merge_attn_states = _merge_attn_states_torch
 
 
@@ -44,7 +44,7 @@ class LatentAttention(CPUMLAImpl):
         *for_quantised_caches: Any,
         **more: Any,
     ) -> None:
-        """vLLM's version views the cache as flat, which the padded pages of a hybrid model are not."""
+        """Write the new rows. vLLM's version views the cache as flat, which fails on a hybrid model's padded pages."""
         if kv_cache.numel():
             rows = (slot_mapping.flatten() >= 0).nonzero()[:, 0]
             slots, size = slot_mapping.flatten()[rows], kv_cache.shape[1]
@@ -64,7 +64,7 @@ class LatentAttention(CPUMLAImpl):
 
 class LatentPrefill(CPUSDPAMLAPrefillBackend):
     def _ragged_sdpa(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        """One head at a time: the scores of all heads over a long prompt take gigabytes."""
+        """Run one head at a time, because the scores of all heads over a long prompt take gigabytes."""
         run = super()._ragged_sdpa
         heads = [run(*head, *args, **kwargs) for head in zip(q.split(1, 1), k.split(1, 1), v.split(1, 1), strict=True)]
         if isinstance(heads[0], torch.Tensor):

@@ -1,4 +1,4 @@
-"""Mixture of experts: PyTorch in place of the expert matmuls and the top-k kernels. vLLM's routers still run."""
+"""Mixture of experts: PyTorch substitutes for the expert matmuls and the top-k kernels. vLLM's routers still run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.platforms import current_platform
 
 from difftest.cpu.kernels import experts, quantised
-from difftest.cpu.triton_interpreter.gaps import Overlay
+from difftest.cpu.patching import Overlay
 from difftest.errors import CouldNotTest
 
 
@@ -27,7 +27,7 @@ def install() -> None:
 
 
 def _allow_ungated_experts() -> None:
-    """vLLM refuses them on every platform whose kernels it does not know."""
+    """Allow experts without a gate, which vLLM refuses on every platform whose kernels it does not know."""
     check = moe_config.FusedMoEConfig.__post_init__
 
     def check_as_on_cuda(self: Any) -> None:
@@ -54,7 +54,7 @@ class ExpertMatmuls(UnquantizedFusedMoEMethod):
     def forward_native(
         self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared_experts: Any
     ) -> torch.Tensor:
-        """Shared experts are passed only so that a kernel may overlap them. If it does not, vLLM runs them."""
+        """Run the routed experts. Shared experts are passed only so that a kernel may overlap them; vLLM runs them."""
         chosen = topk_ids.long()
         if layer.expert_map is not None:
             chosen = torch.where(chosen >= 0, layer.expert_map[chosen], -1)
@@ -77,7 +77,7 @@ def _activation(layer: Any, config: Any) -> experts.Activation:
     name, limit = layer.activation.value, setting("swiglu_limit", None)
     if name == "silu" and limit is not None:
         return partial(experts.swiglu_clamped_before, limit=limit)
-    if name == "swigluoai":  # the kernel fixes these three, whatever the checkpoint says
+    if name == "swigluoai":  # the kernel hardcodes these three values, whatever the checkpoint says
         return partial(experts.swiglu_clamped_before, limit=7.0, alpha=1.702, beta=1.0, interleaved=True)
     if name == "swigluoai_uninterleave" and limit is not None:
         alpha, beta = setting("swiglu_alpha", 1.0), setting("swiglu_beta", 0.0)
@@ -102,7 +102,7 @@ def _top_k(
     routed_scaling_factor: float = 1.0,
     is_padding: torch.Tensor | None = None,
 ) -> None:
-    """Has the signature of the kernels. Padding rows are routed like any other, and then dropped."""
+    """Substitute for the top-k kernels, with their signature. Padding rows are routed too, and dropped later."""
     scores = score(gating_output.float())
     weights, chosen = experts.choose(scores, topk_ids.shape[1], e_score_correction_bias, renormalize)
     topk_weights.copy_(weights * routed_scaling_factor)

@@ -1,4 +1,4 @@
-"""Applies every in-memory change to vLLM."""
+"""Apply all of the CPU route's in-memory patches to vLLM."""
 
 import contextlib
 import importlib
@@ -17,7 +17,7 @@ _PRELOADED = (
 
 
 def install() -> None:
-    # vLLM's own stand-ins for streams, events and pinned memory. The runner binds them at import, so they go first.
+    # vLLM's CPU stubs for streams, events and pinned memory must come first: the runner binds them at import.
     importlib.import_module("vllm.v1.worker.cpu.shm")
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.device_index = lambda index: contextlib.nullcontext()  # type: ignore[assignment,misc,return-value]

@@ -29,7 +29,7 @@ class CpuRoutePlatform(Platform):
     def verify_quantization(cls, quant: str) -> None:
         from vllm.model_executor.layers.quantization import QuantizationMethods
 
-        # A plugin's method brings its own matmul, which may well run here.
+        # A plugin's method has a matmul that may work on a CPU.
         if quant in get_args(QuantizationMethods) and quant not in ("fp8", "compressed-tensors"):
             raise quantised.refusal(f'the quantisation method "{quant}"')
 
@@ -85,16 +85,16 @@ class CpuRoutePlatform(Platform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel's compiled kernels are all for CUDA."""
+        """Import nothing: the wheel's compiled kernels are all for CUDA."""
 
     @classmethod
     def set_device(cls, device: Any) -> None:
-        """There is only one."""
+        """Do nothing: there is only one device."""
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        """vLLM has already seeded the CPU's generator."""
+        """Do nothing: vLLM has already seeded the CPU's generator."""
 
     @classmethod
     def check_runner_kv_caches_multi_layer(cls) -> None:
-        """The GPU runner, which this platform uses, allows several attention modules in one layer."""
+        """Allow several attention modules in one layer, as the GPU runner that this platform uses does."""

@@ -1,4 +1,4 @@
-"""Quantised linears: vLLM builds, shards and loads the parameters, and these kernels dequantise and multiply."""
+"""Quantised linear layers. vLLM builds, shards and loads the parameters, and these kernels dequantise and multiply."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def install() -> None:
 
 
 def _is_supported(min_capability: int, error: bool = True, match_exact: bool = False) -> bool:
-    """Pass for a card without FP8. vLLM then picks its weight-only scheme, which requantises no fused shards."""
+    """Answer as a GPU without FP8 would, so that vLLM picks its weight-only scheme, which requantises no shards."""
     return not match_exact and min_capability < schemes.CompressedTensorsW8A8Fp8.get_min_capability()
 
 
@@ -45,7 +45,7 @@ class IntegerMatmul(MPLinearKernel):
         return True, None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """Nothing is repacked."""
+        """Leave the weights as loaded, and refuse any layout other than compressed-tensors'."""
         if self.w_q_name != "weight_packed":
             raise quantised.refusal(type(layer.quant_method).__name__)
 
@@ -61,14 +61,14 @@ class IntegerMatmul(MPLinearKernel):
 
 
 class Fp8Matmul(MarlinFP8ScaledMMLinearKernel):
-    """A kind of Marlin, so that vLLM prepares the layer for a weight-only kernel."""
+    """The FP8 substitute. It subclasses Marlin so that vLLM prepares the layer for a weight-only kernel."""
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
         return True, None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """Nothing is repacked."""
+        """Leave the weights as loaded."""
 
     def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         block = layer.weight_block_size

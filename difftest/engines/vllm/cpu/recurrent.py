@@ -1,4 +1,4 @@
-"""Two copies of recurrent state whose launchers insist on a CUDA tensor. All other state kernels are interpreted."""
+"""Substitutes for the state gather and scatter, whose launchers require CUDA. Other state kernels are interpreted."""
 
 import torch
 from vllm.model_executor.layers.mamba.ops import gather_initial_states, scatter_states

@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from difftest.cpu.triton_interpreter.gaps import refusing_gpu_code
+from difftest.cpu.patching import refusing_gpu_code
 from difftest.engines.vllm import cpu
 
 _DEFAULT_CACHE_BYTES = 256 << 20

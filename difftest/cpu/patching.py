@@ -1,4 +1,4 @@
-"""Tells a failure of the CPU route from a failure of the engine, and lends one module a changed view of another."""
+"""Tools for patching an engine for the CPU route, and for recognising engine code that needs a GPU."""
 
 import ast
 import linecache
@@ -14,7 +14,7 @@ _NO_GPU = ("no NVIDIA driver", "No CUDA GPUs", "not compiled with CUDA", "active
 
 
 class Overlay:
-    """An object with a few attributes changed. Everyone else goes on seeing the original."""
+    """A proxy for an object that overrides some of its attributes. The original is not modified."""
 
     def __init__(self, original: Any, **changed: Any) -> None:
         vars(self).update(changed, _original=original)
@@ -24,7 +24,10 @@ class Overlay:
 
 
 def refusing_gpu_code(function: Callable) -> Callable:
-    """Code that needs a GPU ends as "could not test": to call it a crash would blame the engine for our route."""
+    """Wrap `function` so that an error caused by the missing GPU is raised as `CouldNotTest`.
+
+    Reporting such an error as a crash would blame the engine for a limit of the CPU route.
+    """
 
     @wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -32,7 +35,7 @@ def refusing_gpu_code(function: Callable) -> Callable:
             return function(*args, **kwargs)
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            if not _wants_a_gpu(error, frame):
+            if not _needs_gpu(error, frame):
                 raise
             traceback.print_exc()
             raise CouldNotTest(
@@ -43,9 +46,9 @@ def refusing_gpu_code(function: Callable) -> Callable:
     return guarded
 
 
-def _wants_a_gpu(error: Exception, frame: traceback.FrameSummary) -> bool:
+def _needs_gpu(error: Exception, frame: traceback.FrameSummary) -> bool:
     if isinstance(error, NameError):
-        return error.name in _imported_names(frame.filename)  # so its import is under `if is_cuda`
+        return error.name in _imported_names(frame.filename)  # imported but undefined: under `if is_cuda`
     if isinstance(error, ImportError):
         return (error.name or "").startswith(_GPU_PACKAGES)
     if isinstance(error, AttributeError):
