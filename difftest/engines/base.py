@@ -7,14 +7,15 @@ import contextlib
 import difflib
 import importlib.metadata
 import mimetypes
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-from difftest.errors import CouldNotTest
+from difftest.cpu import on_cpu_route
+from difftest.errors import CouldNotTest, Unreadable
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
 
@@ -117,8 +118,25 @@ def preload_modules(*modules: str) -> None:
             importlib.import_module(module)
 
 
-def on_cpu_route() -> bool:
-    return os.environ.get("DIFFTEST_CPU_ROUTE") == "1"
+@cache
+def install_hooks(package: str) -> Unreadable | None:
+    """Install an adapter package's `hooks`, after its `cpu` patches if this is the CPU route.
+
+    Return the error if the hooks do not fit this release, rather than raise it: a served run works without them.
+    """
+    if on_cpu_route():
+        importlib.import_module(f"{package}.cpu").install()
+    hooks = importlib.import_module(f"{package}.hooks")
+    try:
+        hooks.install()
+    except Unreadable as error:
+        return error
+    return None
+
+
+def cpu_substitutes(package: str, model: Any) -> list[str] | None:
+    """Return the substitutes that an adapter package's `cpu.inventory` finds in `model`, or None off the CPU route."""
+    return importlib.import_module(f"{package}.cpu.inventory").substitutes(model) if on_cpu_route() else None
 
 
 def has_vendor_platform(group: str) -> bool:

@@ -14,6 +14,7 @@ replay picks the convention that fits.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any, TypeGuard
 
 import torch
@@ -41,9 +42,7 @@ def is_activation(value: Any) -> TypeGuard[torch.Tensor]:
 
 def activations_in(args: Iterable[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """Return the distinct activations among a call's arguments, with `hidden_states` first."""
-    named = sorted(kwargs.items(), key=lambda item: item[0] != "hidden_states")
-    values = [*args, *(value for _, value in named)]
-    values = values if "hidden_states" not in kwargs else [kwargs["hidden_states"], *values]
+    values = [kwargs.get("hidden_states"), *args, *kwargs.values()]
     return list({id(value): value for value in values if is_activation(value)}.values())
 
 
@@ -61,12 +60,11 @@ class Tap:
     ) -> None:
         self._point, self._current, self._stream = point, current, stream
         self._module, self._inside = module, False
-        # Some models call `module.forward(...)` directly, which bypasses hooks.
-        self._undo = [wrap(module, "_call_impl", self._around), wrap(module, "forward", self._around)]
 
-    def remove(self) -> None:
-        for undo in self._undo:
-            undo()
+    def install(self, hooks: ExitStack) -> None:
+        # Some models call `module.forward(...)` directly, which bypasses hooks.
+        for method in ("_call_impl", "forward"):
+            hooks.callback(wrap(self._module, method, self._around))
 
     def _around(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         step = self._current()

@@ -7,11 +7,10 @@ import os
 import pkgutil
 import runpy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -76,12 +75,13 @@ class Probe:
         self._first_request_in_slot: dict[int, str] = {}
         self._inventory = Inventory()
         self._job: Job | None = None
-        self._undo: list[Callable[[], None]] = []
+        self._hooks = ExitStack()
+        """The hooks of the current job."""
         torch.set_num_threads(self.launch.threads)
         dump_when_hung()
 
     @contextmanager
-    def loading(self, model: torch.nn.Module, implementation: str = "native") -> Iterator[None]:
+    def loading(self, model: torch.nn.Module, implementation: str) -> Iterator[None]:
         """Track the weights that are copied into `model` in this block, then apply the case's patch.
 
         The block must end before the engine repacks any weights.
@@ -116,10 +116,8 @@ class Probe:
             loaded.arrivals, loaded.unwritten = audit.arrivals, audit.unwritten
             self.tensor_owners = TensorOwners({name: arrival.parameters for name, arrival in audit.arrivals.items()})
         elif self.launch.default_loader_root is not None:
-            usual = [
-                other for other in Capture(Path(self.launch.default_loader_root)).loaded() if other.rank == self.rank
-            ]
-            known = [item for other in usual for item in (other.arrivals or {}).items()]
+            ranks = Capture(Path(self.launch.default_loader_root)).loaded()
+            known = [item for other in ranks if other.rank == self.rank for item in (other.arrivals or {}).items()]
             self.tensor_owners = TensorOwners({name: arrival.parameters for name, arrival in known})
         names = {id(module): name for name, module in model.named_modules()}
         crash_context.tensors_of = lambda module: sorted(self.tensor_owners.tensors.get(names.get(id(module), ""), ()))
@@ -131,17 +129,15 @@ class Probe:
         finally:
             records.write(path, loaded)
 
-    def ready(self, device: str, cpu_route: ModuleType | None, open_caches: Callable[[], Layout]) -> Layout | None:
+    def ready(self, device: str, substitutes: list[str] | None, open_caches: Callable[[], Layout]) -> Layout | None:
         """Record the device and the cache shapes, and return the cache reader, or None if the caches are unreadable.
 
         Call this once the caches are allocated, so that their shapes are recorded even if the first step crashes.
+        `substitutes` is None outside the CPU route.
         """
-        ready, caches = Ready(rank=self.rank, device=device), None
-        if cpu_route is None:
+        ready, caches = Ready(rank=self.rank, device=device, substitutes=substitutes or []), None
+        if substitutes is None:
             self._blind |= _quantised_activations(self.model)
-        else:
-            ready.substitutes = cpu_route.substitutes(self.model)
-            self._blind |= cpu_route.blind_spots(self.model)
         try:
             caches = open_caches()
             ready.caches, ready.attention_backend, ready.gaps = caches.shapes, caches.backend, caches.gaps
@@ -248,8 +244,7 @@ class Probe:
         self._job, self._steps, self._caches = job, 0, CacheRecorder()
         self._plan, self._left_out = plan, set(plan.left_out)
         self._inputs = {planned.name: planned for planned in plan.inputs}
-        while self._undo:
-            self._undo.pop()()
+        self._hooks.close()
         aligned = align(self.model, self.tensor_owners, plan)
         aligned.blind = {point: why for name, why in self._blind.items() for point in points_holding(name, aligned)}
         aligned.settings = self._settings(self.model, aligned.modules, plan)
@@ -258,13 +253,13 @@ class Probe:
         points = {point.name: point for point in plan.points}
         for name, module in (item for item in aligned.modules.items() if item[0] not in self._left_out):
             point = points.get(name) or Point(name=name, kind="block")
-            self._undo.append(Tap(point, self.model.get_submodule(module), lambda: self.step, self._stream).remove)
+            Tap(point, self.model.get_submodule(module), lambda: self.step, self._stream).install(self._hooks)
         for router in self.routers:
             for name in points_holding(router.module, aligned):
-                self._undo.append(wrap(router.owner, router.method, partial(self._record_choice, name, router)))
+                self._hooks.callback(wrap(router.owner, router.method, partial(self._record_choice, name, router)))
         if job.extension is not None:
             arguments = dict(job.extension)
-            self._undo.append(pkgutil.resolve_name(arguments.pop("function"))(self, plan, aligned, **arguments))
+            self._hooks.callback(pkgutil.resolve_name(arguments.pop("function"))(self, plan, aligned, **arguments))
 
     def _record_choice(self, point: str, router: Router, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)

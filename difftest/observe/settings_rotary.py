@@ -77,6 +77,5 @@ class EngineTables:
         if not positions:  # a table that is filled on first use
             return
         cos, sin = (half.tolist() for half in cache[positions].flatten(1).float().chunk(2, -1))
-        dtype = dtype_name(cache)
-        settings.put_table(point, RotaryTable(positions=positions, cos=cos, sin=sin, dtype=dtype))
+        settings.put_table(point, RotaryTable(positions=positions, cos=cos, sin=sin, dtype=dtype_name(cache)))
         settings.put(point, Setting.PAIRS, "halves" if rotary.is_neox_style else "neighbours")

@@ -1,6 +1,7 @@
 """Dequantise weights, so that an ordinary matmul can substitute for a quantised one."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.nn.functional import linear
@@ -22,6 +23,13 @@ def refusal(method: str) -> CouldNotTest:
 def matmul(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """Multiply as Marlin does: round the weight to the activations' dtype, and do not quantise the activations."""
     return linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def integer_weight(layer: Any, bits: int, has_zero_point: bool, has_g_idx: bool) -> torch.Tensor:
+    """Return a compressed-tensors layer's weight as float32 [out, in]. Both engines use these parameter names."""
+    zero_point = layer.weight_zero_point.data if has_zero_point else None
+    column_groups = layer.weight_g_idx.data if has_g_idx else None
+    return from_packed_integers(layer.weight_packed.data, layer.weight_scale.data, bits, zero_point, column_groups)
 
 
 def from_packed_integers(

@@ -21,27 +21,24 @@ class RowWatch:
     def __init__(self, seen: Callable[[int, torch.Tensor, torch.Tensor], None]) -> None:
         """Call `seen(layer, keys, values)` on each cache update. Both tensors are [tokens, heads, width]."""
         self._seen = seen
-        self._undo: dict[int, Callable[[], None]] = {}
 
     @contextmanager
     def over(self, model: torch.nn.Module) -> Iterator[None]:
         """Watch `model`. The model creates its cache itself, so the cache is found among the blocks' arguments."""
         blocks = [block for stack in model.modules() if isinstance(stack, torch.nn.ModuleList) for block in stack]
-        with ExitStack() as hooks:
+        hooks, watched = ExitStack(), set()
+
+        def find_cache(module: Any, args: Any, kwargs: Any) -> None:
+            for value in (*args, *kwargs.values()):
+                is_cache = "cache" in type(value).__name__.lower() and callable(getattr(value, "update", None))
+                if is_cache and id(value) not in watched:
+                    watched.add(id(value))
+                    hooks.callback(wrap(value, "update", self._update))
+
+        with hooks:
             for block in blocks:
-                hooks.enter_context(block.register_forward_pre_hook(self._find_cache, with_kwargs=True))
-            hooks.callback(self._close)
+                hooks.enter_context(block.register_forward_pre_hook(find_cache, with_kwargs=True))
             yield
-
-    def _find_cache(self, module: Any, args: Any, kwargs: Any) -> None:
-        for value in (*args, *kwargs.values()):
-            is_cache = "cache" in type(value).__name__.lower() and callable(getattr(value, "update", None))
-            if is_cache and id(value) not in self._undo:
-                self._undo[id(value)] = wrap(value, "update", self._update)
-
-    def _close(self) -> None:
-        while self._undo:
-            self._undo.popitem()[1]()
 
     def _update(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         values = [*args, *kwargs.values()]

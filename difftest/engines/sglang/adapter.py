@@ -10,6 +10,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+from difftest.cpu import on_cpu_route
 from difftest.engines.base import (
     Request,
     SupportsServed,
@@ -19,7 +20,6 @@ from difftest.engines.base import (
     forced_tokens,
     has_vendor_platform,
     messages_with,
-    on_cpu_route,
     preload_modules,
 )
 from difftest.engines.sglang import cpu, plugin

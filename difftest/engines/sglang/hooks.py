@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
-from difftest.engines.base import on_cpu_route
-from difftest.engines.sglang import cpu, settings
+from difftest.engines.base import cpu_substitutes
+from difftest.engines.sglang import settings
 from difftest.engines.sglang.cache import Caches
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.observe import crash
@@ -107,9 +107,8 @@ class _Steps:
                 module.register_forward_pre_hook(self._before_logits, with_kwargs=True)
 
     def ready(self) -> None:
-        self._caches = self._probe.ready(
-            str(self._runner.device), cpu if on_cpu_route() else None, lambda: Caches(self._runner)
-        )
+        substitutes = cpu_substitutes(__package__, self._probe.model)
+        self._caches = self._probe.ready(str(self._runner.device), substitutes, lambda: Caches(self._runner))
 
     def _forward(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         probe = self._probe

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from difftest.cpu import on_cpu_route
 from difftest.engines.base import (
     Request,
     SupportsServed,
@@ -19,7 +20,6 @@ from difftest.engines.base import (
     forced_tokens,
     has_vendor_platform,
     messages_with,
-    on_cpu_route,
     preload_modules,
 )
 from difftest.engines.vllm import cpu, plugin
@@ -173,8 +173,6 @@ def _arguments(launch: Launch) -> dict[str, Any]:
     if "gpu_memory_utilization" not in launch.args:
         # Given a size in bytes, vLLM uses this fraction only to check at startup that enough GPU memory is free.
         arguments |= {"kv_cache_memory_bytes": launch.cache_bytes, "gpu_memory_utilization": 0.1}
-    if on_cpu_route():
-        arguments |= cpu.engine_args(launch.dtype, launch.parallel.tensor)
     return arguments
 
 

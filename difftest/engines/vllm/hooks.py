@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from difftest.engines.base import on_cpu_route
-from difftest.engines.vllm import cpu, settings
+from difftest.engines.base import cpu_substitutes
+from difftest.engines.vllm import settings
 from difftest.engines.vllm.cache import Caches
 from difftest.errors import CouldNotTest
 from difftest.observe import crash
@@ -95,9 +95,8 @@ class _Steps:
 
     def _initialize_kv_cache(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        self._caches = self._probe.ready(
-            self._runner.device.type, cpu if on_cpu_route() else None, lambda: Caches(self._runner)
-        )
+        substitutes = cpu_substitutes(__package__, self._probe.model)
+        self._caches = self._probe.ready(self._runner.device.type, substitutes, lambda: Caches(self._runner))
         return result
 
     def _prepare_attn(self, original: Any, batch: Any) -> Any:

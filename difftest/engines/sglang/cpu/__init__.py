@@ -2,16 +2,12 @@
 
 import os
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import torch
+from difftest.cpu import COMMON_ENVIRONMENT, on_cpu_route, triton_interpreter
 
-ENVIRONMENT = {
-    "DIFFTEST_CPU_ROUTE": "1",
+ENVIRONMENT = COMMON_ENVIRONMENT | {
     "SGLANG_PLATFORM": "difftest_cpu",
-    "TRITON_INTERPRET": "1",
-    "CUDA_VISIBLE_DEVICES": "",
     "TORCH_COMPILE_DISABLE": "1",  # some functions are compiled even in eager mode
     "SGLANG_ROPE_CACHE_FP32": "1",  # as on CUDA
 }
@@ -19,10 +15,8 @@ ENVIRONMENT = {
 
 def platform_plugin() -> str | None:
     """Return the platform's class for SGLang's entry point, or None outside the CPU route."""
-    if os.environ.get("DIFFTEST_CPU_ROUTE") != "1":
+    if not on_cpu_route():
         return None
-    from difftest.cpu import triton_interpreter
-
     triton_interpreter.install()  # SGLang asks for its platform before it imports a kernel
     return f"{__name__}.platform:CpuRoutePlatform"
 
@@ -30,8 +24,6 @@ def platform_plugin() -> str | None:
 @cache
 def install() -> None:
     """Import what a scheduler needs and apply every patch. No thread is started, so the caller may fork afterwards."""
-    from difftest.cpu import triton_interpreter
-
     triton_interpreter.install()
     from difftest.engines.sglang.cpu import patches
 
@@ -44,15 +36,3 @@ def engine_args(dtype: str, tensor_parallel: int) -> dict[str, Any]:
     # SGLang requires a NUMA node or a list of cores for each rank, but binds to them only on its built-in CPU platform.
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * tensor_parallel)
     return {"device": "cpu", "attention_backend": "torch_native"}
-
-
-def substitutes(model: "torch.nn.Module") -> list[str]:
-    """What difftest computes in place of a GPU kernel for this model."""
-    from difftest.engines.sglang.cpu import inventory
-
-    return inventory.substitutes(model)
-
-
-def blind_spots(model: "torch.nn.Module") -> dict[str, str]:
-    """Modules whose output this route gets wrong. There are none: what a substitute cannot do, it refuses."""
-    return {}

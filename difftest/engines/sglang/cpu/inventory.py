@@ -9,20 +9,14 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.runtime_context import attention_backends
 
+from difftest.cpu import all_modules
 from difftest.cpu.kernels.quantised import FP8_NAME, INTEGER_NAME
 from difftest.engines.sglang.cpu.quantised import FP8_METHODS, INTEGER_METHODS, matmul_of
 
 
 def substitutes(model: Any) -> list[str]:
     is_float32 = all(p.dtype == torch.float32 for p in model.parameters() if p.is_floating_point())
-    return list(dict.fromkeys(name for module in _modules(model) for name in _names(module, is_float32)))
-
-
-def _modules(model: Any) -> Iterator[Any]:
-    for module in model.modules():
-        yield module
-        # The transformers backend keeps its attention layers outside the module tree.
-        yield from getattr(module, "attention_instances", {}).values()
+    return list(dict.fromkeys(name for module in all_modules(model) for name in _names(module, is_float32)))
 
 
 def _names(module: Any, is_float32: bool) -> Iterator[str]:

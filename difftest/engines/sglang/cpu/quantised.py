@@ -58,11 +58,5 @@ def _fp8_matmul(self: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | Non
 
 
 def _integer_matmul(self: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    weight = quantised.from_packed_integers(
-        layer.weight_packed.data,
-        layer.weight_scale.data,
-        32 // self.pack_factor,
-        None if self.symmetric else layer.weight_zero_point.data,
-        layer.weight_g_idx.data if self.has_g_idx else None,
-    )
+    weight = quantised.integer_weight(layer, 32 // self.pack_factor, not self.symmetric, self.has_g_idx)
     return quantised.matmul(x, weight, bias)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from difftest.cpu import all_modules
 from difftest.cpu.kernels.quantised import FP8_NAME, INTEGER_NAME
 from difftest.engines.vllm.cpu.attention import PagedAttention
 from difftest.engines.vllm.cpu.mla import LatentAttention
@@ -19,15 +20,8 @@ _NAMES = {
 
 
 def substitutes(model: Any) -> list[str]:
-    found = {type(part) for module in _modules(model) for part in _parts(module)}
+    found = {type(part) for module in all_modules(model) for part in _parts(module)}
     return [name for kind, name in _NAMES.items() if kind in found]
-
-
-def _modules(model: Any) -> Iterator[Any]:
-    for module in model.modules():
-        yield module
-        # The transformers backend may keep its attention layers outside the module tree.
-        yield from getattr(module, "attention_instances", {}).values()
 
 
 def _parts(module: Any) -> Iterator[Any]:

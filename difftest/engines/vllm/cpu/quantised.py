@@ -50,13 +50,8 @@ class IntegerMatmul(MPLinearKernel):
             raise quantised.refusal(type(layer.quant_method).__name__)
 
     def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        weight = quantised.from_packed_integers(
-            layer.weight_packed.data,
-            layer.weight_scale.data,
-            self.config.weight_type.size_bits,
-            layer.weight_zero_point.data if self.config.zero_points else None,
-            layer.weight_g_idx.data if getattr(self.config, "has_g_idx", False) else None,
-        )
+        has_g_idx = getattr(self.config, "has_g_idx", False)
+        weight = quantised.integer_weight(layer, self.config.weight_type.size_bits, self.config.zero_points, has_g_idx)
         return quantised.matmul(x, weight, bias)
 
 
