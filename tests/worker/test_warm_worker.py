@@ -10,7 +10,6 @@ import pytest
 
 FAKES = """
 import ctypes, os, sys, types
-from difftest.worker import jobs as session
 
 driver, imported, real = os.environ["DRIVER"], False, ctypes.CDLL
 
@@ -36,7 +35,7 @@ class Adapter:
 
 
 ctypes.CDLL = library
-session.serve = lambda adapter, jobs: os.write(jobs, b"warm" if imported else b"cold")
+sys.modules["__main__"].serve = lambda adapter, jobs: os.write(jobs, b"warm" if imported else b"cold")
 """
 
 
