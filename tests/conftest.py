@@ -1,4 +1,4 @@
-"""Runs of the real engines. One runner serves a whole pytest process, so each engine is imported once."""
+"""Fixtures that run the real engines. One runner serves a whole pytest process, so each engine is imported once."""
 
 import textwrap
 
@@ -10,6 +10,21 @@ from difftest.checkpoint.tiny import build
 from difftest.runner import Runner
 
 ENGINES = ("vllm", "sglang")
+SLOW_FIXTURES = {"runner", "installing_runner", "cluster", "browser"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES & set(getattr(item, "fixturenames", ())):
+            item.add_marker("slow")
+
+
+@pytest.fixture(autouse=True)
+def no_engine_in_a_fast_test(request, tmp_path_factory, monkeypatch):
+    """A test that starts vLLM or SGLang without the mark `slow` finds neither, and fails."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setenv("DIFFTEST_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,7 @@ def gate(
     """
     from difftest.case import is_case_file
     from difftest.cli.console import Console
-    from difftest.gate import decide, read_baseline, entries_for_shard
+    from difftest.gate import decide, entries_for_shard, read_baseline
     from difftest.report.json_file import read_reports
     from difftest.report.writer import ReportWriter
     from difftest.suite import Suite

@@ -4,4 +4,4 @@ from difftest.gate.baseline import Baseline, read_baseline
 from difftest.gate.decision import decide
 from difftest.gate.shards import entries_for_shard
 
-__all__ = ["Baseline", "decide", "read_baseline", "entries_for_shard"]
+__all__ = ["Baseline", "decide", "entries_for_shard", "read_baseline"]

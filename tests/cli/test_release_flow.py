@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 from difftest import api
 from difftest.cli.app import app
 
+pytestmark = pytest.mark.slow
+
 MLP = "model.layers.1.mlp"
 SECRET = "s3cret-value-of-mine"
 NO_OP = "def apply(model):\n    pass\n"

@@ -20,6 +20,8 @@ import pytest
 import difftest
 from difftest.checkpoint.tiny import build
 
+pytestmark = pytest.mark.slow
+
 HERE = "/proc/self/cwd"
 SHORT = "dtype: float32\ninputs: [{name: a, token_ids: [5, 9, 11, 7]}]\ndecode_steps: 1\npaths: []\n"
 TINY = SHORT + "model: {tiny: llama, config: {num_hidden_layers: 2}}\n"

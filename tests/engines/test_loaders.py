@@ -68,7 +68,9 @@ def through_tensorizer(run, runner, tmp_path, monkeypatch):
     return run_both
 
 
-@pytest.mark.xdist_group("tensorizer")
+# The install hard-links files that the other environments share, which the store takes for a change to them.
+# So this runs in the same xdist worker as the tests that need a trace to be stored, and never beside them.
+@pytest.mark.xdist_group("hard-links")
 class TestTensorizer:
     def test_an_intact_file_matches(self, through_tensorizer):
         result = through_tensorizer("qwen3", "def apply(model):\n    pass\n", "float32")

@@ -14,6 +14,8 @@ from difftest.case import load_case
 from difftest.findings import Stage, Verdict
 from tests.support.planted import case_file, command, is_running, listening_beyond_loopback, setup, wait_for, writing_to
 
+pytestmark = pytest.mark.slow
+
 ENGINES = ("vllm", "sglang")
 MLP = "model.layers.1.mlp"
 PATCHES = (

@@ -28,6 +28,8 @@ from difftest.runner.process import post_mortem
 from difftest.runner.store import Store
 from tests.support.planted import case_file, command, is_running, setup, wait_for, writing_to
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hard-links")]
+
 HANG = "failures:say_hello_and_hang"
 
 

@@ -17,6 +17,8 @@ from difftest.findings import Verdict
 from difftest.runner import Runner, RunOptions
 from tests.support.planted import case_file
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hard-links")]
+
 
 def difftest(*arguments):
     ended = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)

@@ -17,6 +17,8 @@ from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.store import Keys, fingerprint, machine, source
 from difftest.runner.store import key as key_module
 
+pytestmark = pytest.mark.xdist_group("hard-links")
+
 
 def edit(path, text):
     """Make an edit that is hard to detect: in place, at the same length, and with the old timestamps restored."""
