@@ -117,6 +117,7 @@ def test_a_failed_shrink_can_be_retried(make, tmp_path, monkeypatch, where, fail
 
 
 def test_a_download_onto_a_full_disk_does_not_blame_the_hub(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.model_info", no_disk)
     with pytest.raises(CouldNotTest, match=f"{OUT_OF}.*No space left"):
         fetch("owner/model")

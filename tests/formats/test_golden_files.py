@@ -34,7 +34,8 @@ REWORDED: dict[str, str] = {
     "processor makes something else of input": "processor gives a different result for input",
     "it gives another output than the reference.": "its output differs from the reference's.",
     "holds attention, MLP and norms as wholes. To look inside them, to prove a fault and to get": (
-        "has only the inputs and outputs of attention, MLP and norms. To trace their submodules, confirm a fault and get"
+        "has only the inputs and outputs of attention, MLP and norms. "
+        "To trace their submodules, confirm a fault and get"
     ),
 }
 """Old phrase -> new phrase, for what is judged again. Baselines, and reports that are only read, keep their words."""
