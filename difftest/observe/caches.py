@@ -25,9 +25,7 @@ class CacheRead:
     values: torch.Tensor
     """Rows [tokens, heads, width] for the request's last `tokens` positions, or a state in the engine's layout."""
     rows: bool = True
-
-
-"""Whether `values` holds one row per token rather than a state."""
+    """Whether `values` holds one row per token rather than a state."""
 
 
 class CacheLayout:
@@ -38,8 +36,7 @@ class CacheLayout:
         self.shapes: list[CacheShape] = []
         self.gaps: list[Gap] = []
         self.blind: dict[str, str] = {}
-
-    """The engine's module -> why its output cannot be held to the rounding baseline."""
+        """The engine's module -> why its output cannot be held to the rounding baseline."""
 
     def leave_out_quantised(self, module: str) -> None:
         self.blind[module] = reason = "The K/V cache is quantised, and the replay does not model that rounding."
