@@ -181,6 +181,8 @@ class Finding:
     """The class, file and line of the engine's module."""
     quotes_input: bool = False
     """Whether `message` already gives the input and the position, so that a report need not repeat them."""
+    effort: str | None = None
+    """The least effort whose workload shows it. None if ``quick`` does."""
 
 
 @dataclass(frozen=True, kw_only=True)

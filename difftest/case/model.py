@@ -149,6 +149,7 @@ class Options(Frozen):
     modalities: values.Modalities | None = None
     """The modalities to test. None means all that the model supports."""
     decode_steps: Natural = 8
+    effort: values.Effort = "standard"
     paths: values.Paths = OPTIONAL
     tolerance: Tolerance | None = None
     requires: Requires = Requires()

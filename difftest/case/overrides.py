@@ -24,6 +24,7 @@ _PLAIN_FLAGS = {
     "trust_remote_code": "--trust-remote-code",
     "decode_steps": "--decode-steps",
     "timeout": "--timeout",
+    "effort": "--effort",
 }
 
 
@@ -45,6 +46,7 @@ class Overrides:
     trust_remote_code: bool | None = None
     decode_steps: int | None = None
     timeout: float | None = None
+    effort: str | None = None
     available: Callable[[Setup], bool] = lambda setup: True
     """The filter for the default engines, when a case names none and `args` requires an explicit list."""
 

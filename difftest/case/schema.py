@@ -8,7 +8,7 @@ from difftest.case.case_file import FORMAT
 from difftest.case.model import Expectation, Input, Options, Requires, Setup, Tiny, Tolerance
 from difftest.findings import Stage
 from difftest.registry import ENGINES
-from difftest.trace import paths
+from difftest.trace import effort, paths
 
 Schema = dict[str, Any]
 
@@ -26,6 +26,7 @@ _DESCRIPTIONS = {
     "reference": "What the engines are compared with. Default: transformers.",
     "inputs": "Default: built from the checkpoint's config.",
     "decode_steps": "Decode steps per input.",
+    "effort": "How wide a workload to run. Default: standard.",
     "paths": "The serving paths to exercise. Default: all; [] for none.",
     "tolerance": "Only for intended differences, such as quantisation.",
     "expect": "Known divergences. Any other cause fails, and so does a match.",
@@ -57,6 +58,7 @@ def schema() -> Schema:
         model={"anyOf": [_TEXT, _object(Tiny)]},
         dtype=_one_or_many(_words("bfloat16", "float16", "float32", "auto")),
         modalities=_one_or_many(_words("text", "image")),
+        effort=_words(*effort.EFFORTS),
         paths=_one_or_many(_words(*paths.OPTIONAL)),
         engines=_one_or_many({"anyOf": [engine, setups]}),
         reference={"anyOf": [engine, _object(Setup, **setup, name=None)]},

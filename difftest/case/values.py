@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from difftest.case.wording import describe, quote, unknown
 from difftest.findings import Stage
-from difftest.trace import paths
+from difftest.trace import effort, paths
 
 _DTYPES = {
     **dict.fromkeys(["float32", "fp32", "f32", "float"], "float32"),
@@ -119,6 +119,7 @@ Modality = Annotated[Literal["text", "image"], BeforeValidator(_one_of("modality
 Modalities = Annotated[tuple[Modality, ...], Field(min_length=1), OneOrMany, AfterValidator(_distinct)]
 PathName = Annotated[str, BeforeValidator(_one_of("serving path", {name: name for name in paths.OPTIONAL}))]
 Paths = Annotated[tuple[PathName, ...], OneOrMany, AfterValidator(_distinct)]
+Effort = Annotated[effort.Effort, BeforeValidator(_one_of("effort", {name: name for name in effort.EFFORTS}))]
 StageName = Annotated[Stage, BeforeValidator(_one_of("stage", {stage.value: stage for stage in Stage}))]
 Release = Annotated[str, AfterValidator(_version)]
 Releases = Annotated[Text, AfterValidator(_specifier)]

@@ -63,6 +63,9 @@ class CaseFlags:
         bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the checkpoint.")
     ] = False
     decode_steps: Annotated[int | None, option("--decode-steps", "N", "Decode steps per input. Default: 8.")] = None
+    effort: Annotated[
+        str | None, option("--effort", "LEVEL", "How wide a workload: quick, standard or deep. Default: standard.")
+    ] = None
     timeout: Annotated[float | None, option("--timeout", "SECONDS", "Time limit per engine. Default: 900.")] = None
     install: Annotated[bool, typer.Option("--install", help="Install missing engines without asking.")] = False
     require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Fail rather than run on a CPU.")] = False

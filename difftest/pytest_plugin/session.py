@@ -23,7 +23,9 @@ class CaseSession:
     def __init__(self, config: pytest.Config, folders: list[Path]) -> None:
         self.config, self.folders = config, folders
         self.cases: list[Case] = []
-        self.overrides = Overrides(engines=config.getoption("difftest_engines") or ())
+        self.overrides = Overrides(
+            engines=config.getoption("difftest_engines") or (), effort=config.getoption("difftest_effort")
+        )
         self.plan_sent = False
         self._placed: dict[int, Case] = {}
         self._cleanup = ExitStack()

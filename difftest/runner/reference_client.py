@@ -113,6 +113,7 @@ class ReferenceClient:
             text_only=case.modalities is not None and "image" not in case.modalities,
             inputs=None if case.inputs is None else [*map(_planned, case.inputs)],
             decode_steps=case.decode_steps,
+            effort=case.effort,
             max_positions=shortest_context(case),
             peer=setup is not case.reference,
             paths=list(case.paths),

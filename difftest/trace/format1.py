@@ -21,6 +21,7 @@ def finding(stored: Json) -> Json:
         "exception_type": _exception_type(stored.get("code"), message),
         "built_by": built_by and built_by[1],
         "quotes_input": f'"{stored.get("input")}"' in message,
+        "effort": None,
     }
 
 

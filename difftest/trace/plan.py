@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from difftest.findings import Gap
+from difftest.trace.effort import Effort
 
 LEFT_OUT = "left out, to keep the capture within the case's disk_budget"
 
@@ -29,6 +30,8 @@ class PlannedInput:
     """The input whose prefix this one repeats, and may find in the prefix cache. No other inputs share a cache."""
     derived: bool = False
     """Whether difftest added this input to exercise a serving path."""
+    effort: Effort = "quick"
+    """The least effort at which difftest sends this input."""
     prefill_of: str | None = None
     """The input whose prompt and decode tokens this one runs as a single prefill. Used if there is no reference."""
 
@@ -58,6 +61,7 @@ class PlanRequest:
     inputs: list[PlannedInput] | None = None
     """The case's inputs, or None to build the defaults from the config."""
     decode_steps: int = 0
+    effort: Effort = "quick"
     paths: list[str] = field(default_factory=list)
     max_positions: int | None = None
     """The shortest context length that any of the case's setups is limited to."""
@@ -97,6 +101,7 @@ class ProcessorSetup:
 class Plan:
     dtype: str
     inputs: list[PlannedInput]
+    effort: Effort = "quick"
     reference: str | None = None
     """The reference, such as ``transformers 5.25.1``. None if there is none, and `no_reference` then says why."""
     no_reference: str | None = None
