@@ -154,6 +154,21 @@ Phase = Literal["prefill", "decode"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Size:
+    """How large a divergence is, and how far it extends."""
+
+    worst: float
+    """The error of the worst token."""
+    rms: float
+    """The root mean square of the error over all tokens, in which a token that agrees counts as 0."""
+    wrong: int = 0
+    tokens: int = 0
+    """The number of tokens compared, of which `wrong` differ."""
+    over_limit: float = 0.0
+    """The error as a multiple of what rounding may give."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One problem that a stage found, and its location."""
 
@@ -177,6 +192,10 @@ class Finding:
     """Whether an earlier finding explains this one."""
     exception_type: str | None = None
     """The name of the exception's class, for a crash."""
+    signature: str | None = None
+    """What tells a crash from another in the same place: its text and function, without numbers and paths."""
+    sizes: dict[str, Size] = field(default_factory=dict, compare=False)
+    """Effort -> the size of the divergence on the inputs that this effort adds."""
     built_by: str | None = None
     """The class, file and line of the engine's module."""
     quotes_input: bool = False

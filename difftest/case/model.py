@@ -114,12 +114,17 @@ class Expectation(Frozen):
     stage: values.StageName | None = None
     location: Text | None = None
     """A glob over transformers' module and tensor names."""
+    code: values.FindingCode | None = None
+    message: Text | None = None
+    """Text that the finding's message must contain. ``*`` and ``?`` are wildcards."""
     reason: str = ""
 
     @model_validator(mode="after")
     def _names_a_cause(self) -> Self:
-        if self.stage is None and self.location is None:
-            raise ValueError('a known divergence needs a "stage", a "location" or both, or it would match any fault.')
+        if not (self.stage or self.location or self.code or self.message):
+            raise ValueError(
+                'a known divergence needs a "stage", "location", "code" or "message", or it would match any fault.'
+            )
         return self
 
 

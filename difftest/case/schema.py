@@ -43,6 +43,8 @@ _DESCRIPTIONS = {
     "patch": "FILE:FUNCTION. The function is given the engine's model.",
     "completion_ids": "Token ids to force during decode.",
     "location": "A glob over transformers' module and tensor names.",
+    "code": "The finding's code, such as sliding-window or exception.",
+    "message": "Text that the finding's message must contain, with * and ? as wildcards.",
     "versions": 'A range of releases, such as "<=1.0.1".',
 }
 

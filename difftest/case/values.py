@@ -9,8 +9,9 @@ from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from difftest.case.wording import describe, quote, unknown
-from difftest.findings import Stage
+from difftest.findings import Code, Stage
 from difftest.trace import effort, paths
+from difftest.trace.settings import Setting
 
 _DTYPES = {
     **dict.fromkeys(["float32", "fp32", "f32", "float"], "float32"),
@@ -121,6 +122,7 @@ PathName = Annotated[str, BeforeValidator(_one_of("serving path", {name: name fo
 Paths = Annotated[tuple[PathName, ...], OneOrMany, AfterValidator(_distinct)]
 Effort = Annotated[effort.Effort, BeforeValidator(_one_of("effort", {name: name for name in effort.EFFORTS}))]
 StageName = Annotated[Stage, BeforeValidator(_one_of("stage", {stage.value: stage for stage in Stage}))]
+FindingCode = Annotated[str, BeforeValidator(_one_of("code", {code.value: code.value for code in (*Code, *Setting)}))]
 Release = Annotated[str, AfterValidator(_version)]
 Releases = Annotated[Text, AfterValidator(_specifier)]
 Tags = Annotated[tuple[Annotated[str, AfterValidator(_tag)], ...], OneOrMany, AfterValidator(_distinct)]

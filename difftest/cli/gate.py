@@ -31,6 +31,7 @@ def gate(
     """
     from difftest.case import is_case_file
     from difftest.cli.console import Console
+    from difftest.findings import CaseResult
     from difftest.gate import decide, entries_for_shard, read_baseline
     from difftest.report.json_file import read_reports
     from difftest.report.writer import ReportWriter
@@ -51,7 +52,13 @@ def gate(
     else:
         suite = Suite(targets or [], flags.overrides(), flags.options(served=served), out, shard, ray)
         writer, known = suite.writer, entries_for_shard(known, suite.own, suite.elsewhere)
-    with writer, Console(writer.secrets) as console:
+
+    class GateConsole(Console):
+        def result(self, result: CaseResult) -> None:
+            """Show only the verdicts. The findings come at the end, where the new ones can be put first."""
+            self.say(f"{result.id}: " + ", ".join(f"{engine.name} {engine.verdict}" for engine in result.engines))
+
+    with writer, GateConsole(writer.secrets) as console:
         if suite:
             suite.run(console)
         writer.gate = decide(baseline, known, writer, suite.failure if suite else None, update=update)

@@ -9,10 +9,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from difftest.case.text_file import read_text
 from difftest.errors import BadUsage, CouldNotTest
-from difftest.findings import Phase, Stage, Verdict
+from difftest.findings import CRASH_CODES, Phase, Stage, Verdict
+from difftest.trace.effort import Effort
 from difftest.trace.records import atomically
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is read too. Its entries have no `effort`, `model`, `config` or `errors`, and its crashes no `signature`."""
 _MAX_MIB = 64
 _ENTRY_FIELD_DEPTH = 4
 _SHORT = 60
@@ -22,22 +24,47 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Cause(_Record):
-    """A crash, or a finding of severity `error` that is not a consequence of another."""
-
+class _Place(_Record):
     stage: Stage
     location: str | None = None
     code: str
+
+    def __str__(self) -> str:
+        return f"{self.location} ({self.stage}, {self.code})" if self.location else f"{self.stage} ({self.code})"
+
+
+class Cause(_Place):
+    """A crash, or a finding of severity `error` that is not a consequence of another."""
+
     layer: int | None = None
     phase: Phase | None = None
     position: int | None = None
+    signature: str | None = None
+    effort: str | None = None
+    """The least effort that shows it. None if ``quick`` does."""
 
     @property
     def identity(self) -> tuple[Stage, str | None, str]:
         return self.stage, self.location, self.code
 
-    def __str__(self) -> str:
-        return f"{self.location} ({self.stage}, {self.code})" if self.location else f"{self.stage} ({self.code})"
+    @property
+    def is_crash(self) -> bool:
+        return self.code.partition(" ")[0] in CRASH_CODES
+
+
+class Error(_Place):
+    """The `findings.Size` of a cause or a consequence, on the inputs that `effort` adds."""
+
+    effort: str = "quick"
+    worst: float
+    rms: float
+    wrong: int = 0
+    tokens: int = 0
+    over_limit: float = 0.0
+
+    @property
+    def identity(self) -> tuple[Stage, str | None, str, str]:
+        return self.stage, self.location, self.code, self.effort
 
 
 class Entry(_Record):
@@ -46,12 +73,21 @@ class Entry(_Record):
     verdict: Verdict
     version: str | None = None
     reference: str | None = None
+    model: str | None = None
+    """The hub id, the name of the folder, or the type of a tiny model."""
     revision: str | None = None
+    config: dict[str, Any] = {}
+    """The values of the checkpoint's config.json, by dotted key."""
+    effort: Effort | None = None
+    """None if the first release made the run, or if no engine was started."""
     device: str | None = None
     implementation: str | None = None
     tolerance: dict[str, float] = {}
     causes: list[Cause] = []
+    errors: list[Error] = []
     coverage: dict[str, int] = {}
+    added_by: dict[str, dict[str, int]] = {}
+    """Effort -> the numbers of `inputs` and `tokens` that it adds."""
     gaps: list[str] = []
     paths: list[str] = []
     """The serving paths that the engine took."""
@@ -61,6 +97,10 @@ class Entry(_Record):
     @property
     def ran(self) -> bool:
         return self.verdict not in (Verdict.SKIPPED, Verdict.ERROR)
+
+    @property
+    def crashed(self) -> bool:
+        return any(cause.is_crash for cause in self.causes)
 
 
 class _File(_Record):
@@ -87,7 +127,7 @@ def read_baseline(path: Path, *, may_be_new: bool = False) -> Baseline:
         content = json.loads(text)
         version = content.get("format") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT:
-            raise BadUsage(f"{path} has format {version}, and this difftest reads format {FORMAT}. Upgrade difftest.")
+            raise BadUsage(f"{path} has format {version}, and this difftest reads up to {FORMAT}. Upgrade difftest.")
         cases = _File.model_validate(content).cases
     except ValidationError as error:
         first = error.errors()[0]

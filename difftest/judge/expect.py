@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -21,16 +22,27 @@ def apply(result: EngineResult, expectations: Sequence[Expectation], plan: Plan)
     known = [expectation for expectation in expectations if _applies(expectation, result)]
     if not known or result.verdict in (Verdict.ERROR, Verdict.SKIPPED):
         return
-    causes = [finding for finding in result.findings if finding.severity == "error" and not finding.consequence]
+    errors = [finding for finding in result.findings if finding.severity == "error"]
+    # A crash that follows from a cause is covered with it, unless an entry says which crash that is.
+    pinned = any(entry.code in CRASH_CODES for entry in known)
+    causes = [finding for finding in errors if not finding.consequence or (pinned and finding.code in CRASH_CODES)]
     effects = [finding for finding in result.findings if finding.consequence]
-    covered = [_covered(entry, causes, effects) + _at_closed_blocks(entry, causes, plan) for entry in known]
-    others = [cause for cause in causes if not any(cause in found for found in covered)]
-    absent = [entry for entry, found in zip(known, covered, strict=True) if not found and not _unseen(entry, plan)]
+    others, absent = causes, []
+    # The most exact entries choose first, so that a vague one does not take the only cause that they can match.
+    for entry in sorted(known, key=lambda entry: (not entry.message, not entry.code, not entry.stage)):
+        among = others if any(_matches(entry, cause) for cause in others) else causes
+        found = _covered(entry, among, effects)
+        found += _at_closed_blocks(entry, causes, plan)
+        others = [cause for cause in others if cause not in found]
+        absent += [] if found or _unseen(entry, plan) else [entry]
     if others:
-        result.reason = f'"expect" does not cover the divergence at {_place(others[0].stage, others[0].location)}.'
+        place, code = _place(others[0].stage, others[0].location), others[0].code
+        result.reason = (
+            f'"expect" does not cover the divergence at {place}, with code {code}. An entry covers one cause.'
+        )
     elif absent:
         result.reason = (
-            f"The case expects a divergence at {_place(absent[0].stage, absent[0].location)}, and there is none. "
+            f"The case expects a divergence {_expected(absent[0])}, and there is none. "
             'If the engine is fixed, remove the entry from "expect", or limit its "versions".'
         )
         stage = Stage(absent[0].stage or Stage.ACTIVATIONS)
@@ -39,19 +51,26 @@ def apply(result: EngineResult, expectations: Sequence[Expectation], plan: Plan)
     elif causes:
         result.verdict = Verdict.EXPECTED
         result.reason = " ".join(dict.fromkeys(entry.reason for entry in known if entry.reason)) or None
+        if not any(entry.message and entry.code in (None, *CRASH_CODES) for entry in known):
+            result.notes += [_pin_advice(finding) for finding in errors if finding.code in CRASH_CODES]
 
 
 def _covered(expectation: Expectation, causes: list[Finding], effects: list[Finding]) -> list[Finding]:
-    """Return the causes that the entry covers.
+    """Return the findings of the one cause that the entry covers: the first that it matches, and all with its code.
 
-    An entry that matches only a consequence covers one kind of cause in that module. The entry therefore keeps working
-    when a later difftest detects the cause too.
+    An entry that matches only a consequence covers a cause in that module. The entry therefore keeps working when a
+    later difftest detects the cause too. One with a `code` or a `message` must match the cause itself.
     """
-    if direct := [cause for cause in causes if _matches(expectation, cause)]:
-        return direct
-    places = [effect.location for effect in effects if effect.location and _matches(expectation, effect)]
-    behind = [c for c in causes if c.code not in _STOPS and any(within(c.location or "", place) for place in places)]
-    return [cause for cause in behind if cause.code == behind[0].code]
+    found = [cause for cause in causes if _matches(expectation, cause)]
+    if not (found or expectation.code or expectation.message):
+        places = [effect.location for effect in effects if effect.location and _matches(expectation, effect)]
+        found = [c for c in causes if c.code not in _STOPS and any(within(c.location or "", at) for at in places)]
+    return [cause for cause in found if cause.code == found[0].code]
+
+
+def _pin_advice(crash: Finding) -> str:
+    text = re.split(r'[\d\n"\\/{]', crash.message)[0][:60].strip()
+    return f'"expect" would cover another crash here too. To pin this one, add: code: {crash.code}, message: "{text}"'
 
 
 def _at_closed_blocks(expectation: Expectation, causes: list[Finding], plan: Plan) -> list[Finding]:
@@ -83,10 +102,20 @@ def _applies(expectation: Expectation, result: EngineResult) -> bool:
 
 
 def _matches(expectation: Expectation, finding: Finding) -> bool:
-    if finding.code in _STOPS and expectation.stage is None and not finding.consequence:
+    only_a_location = not (expectation.stage or expectation.code or expectation.message)
+    if finding.code in _STOPS and only_a_location and not finding.consequence:
         return False
     in_place = expectation.location is None or fnmatchcase(finding.location or "", expectation.location)
-    return in_place and expectation.stage in (None, finding.stage)
+    # Messages hold shapes such as [2, 64], which a glob reads as a set of characters.
+    text = expectation.message and expectation.message.replace("[", "[[]")
+    said = not text or fnmatchcase(finding.message, f"*{text}*")
+    return in_place and said and expectation.stage in (None, finding.stage) and expectation.code in (None, finding.code)
+
+
+def _expected(entry: Expectation) -> str:
+    place = (entry.stage or entry.location) and f"at {_place(entry.stage, entry.location)}"
+    pins = (entry.code and f"with code {entry.code}", entry.message and f'whose message has "{entry.message}"')
+    return " ".join(filter(None, (place, *pins)))
 
 
 def _place(stage: str | None, location: str | None) -> str:

@@ -13,7 +13,7 @@ from difftest.trace.plan import within
 
 _STAGES = {"load": Stage.LOAD, "processor": Stage.PROCESSOR, "run": Stage.ACTIVATIONS}
 _VERBS = {"hung": "Stuck", "killed": "Died"}
-_MAX_SHAPES = 8
+_MAX_SHAPES, _MAX_SIGNATURE = 8, 120
 
 
 def crash_finding(evidence: Evidence, crash: Crash) -> Finding:
@@ -30,9 +30,25 @@ def crash_finding(evidence: Evidence, crash: Crash) -> Finding:
         input=crash.input,
         position=crash.position,
         exception_type=crash.exception_type,
+        signature=_signature(crash),
+        effort=_effort(evidence, crash),
         quotes_input=crash.phase is not None,
         message="\n".join(filter(None, [*_facts(crash), why])),
     )
+
+
+def _signature(crash: Crash) -> str | None:
+    """Return what is the same each time that this crash happens, on any machine. A hang can stop on any line."""
+    function = f"in {crash.frame.partition(',')[0]}" if crash.frame and crash.kind != "hung" else ""
+    # A list or a set of names may come in any order, and is cut short.
+    text = re.split(r"[\n\[{]", crash.exception)[0] if crash.kind == "raised" else ""
+    text = re.sub(r"0x[0-9a-fA-F]+|\b[0-9a-f]{8,}\b|\d+", "N", re.sub(r"(?<!\w)/\S+", "PATH", text))
+    return " ".join(filter(None, (text[:_MAX_SIGNATURE].strip(), function))) or None
+
+
+def _effort(evidence: Evidence, crash: Crash) -> str | None:
+    effort = next((planned.effort for planned in evidence.plan.inputs if planned.name == crash.input), "quick")
+    return None if effort == "quick" else effort
 
 
 def _blame(evidence: Evidence, crash: Crash) -> tuple[Party, str | None]:

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from difftest.findings import Code, Finding, Stage
-from difftest.judge import closeness, rule
+from difftest.judge import closeness, rule, sizes
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.series import Scored, outcome_of
 
@@ -64,7 +64,7 @@ def _compare_distributions(evidence: Evidence, outcome: Outcome) -> None:
             beyond.append(f"In decode alone, top-1 agreement is {decode[1]:.1%}.")
     if beyond:
         finding = _finding(evidence, Code.TOLERANCE, "\n".join([*beyond, worst]))
-        outcome.timed.append((_AT_THE_END, replace(finding, at_fault="unknown")))
+        outcome.timed.append((_AT_THE_END, replace(finding, at_fault="unknown", sizes=sizes.of_figure(evidence, kl))))
 
 
 def _ranking(evidence: Evidence) -> list[tuple[str, float]]:
@@ -76,5 +76,5 @@ def _ranking(evidence: Evidence) -> list[tuple[str, float]]:
             series.side == "out" and series.point in parts and series.key not in evidence.misaligned
         ) or series.side == "logits":
             errors[series.point].append(series.error)
-    sizes = ((name, rule.rms([*chain(*inputs)])) for name, inputs in errors.items())
-    return sorted(sizes, key=lambda item: -item[1])
+    ranked = ((name, rule.rms([*chain(*inputs)])) for name, inputs in errors.items())
+    return sorted(ranked, key=lambda item: -item[1])

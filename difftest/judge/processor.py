@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from difftest.findings import Code, Finding, Stage
-from difftest.judge import activations, rule
+from difftest.judge import activations, rule, sizes
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.trace.plan import PlannedInput
 from difftest.trace.replay import Series
@@ -72,7 +72,7 @@ def _ids_finding(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> F
         f"and the reference {planned.ids[at : at + _CONTEXT]}.",
     ]
     code = Code.PLACEHOLDERS if planned.media else Code.CHAT_IDS if planned.messages else Code.TOKEN_IDS
-    finding = _finding(code=code, input=planned.name, position=at, message="")
+    finding = _finding(code=code, input=planned.name, position=at, message="", sizes=sizes.of_ids(planned, ids))
     ours, theirs = evidence.plan.processor.tokenizer, evidence.processed.setup.tokenizer
     if ids == planned.file_ids:
         lines.append(f"tokenizer.json sides with the engine: transformers' {ours} departs from that file.")

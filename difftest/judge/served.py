@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from difftest.findings import Code, Finding, Gap, Stage
-from difftest.judge import rule
+from difftest.judge import rule, sizes
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.trace.replay import Served
 
@@ -72,6 +72,7 @@ def _compare(evidence: Evidence, served: Served, rows: list[tuple[str, int, floa
                 input=name,
                 position=position,
                 message=message,
+                sizes=sizes.of_figure(evidence, gap),
             )
             outcome.timed.append((_AFTER_ALL, finding))
     outcome.measures["served_margin"] = round(max(shares), 3)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from difftest.case import Expectation
 from difftest.findings import Code, EngineResult, Finding, Gap, Stage, Verdict
-from difftest.judge import activations, expect, load, profile, weights
+from difftest.judge import activations, expect, identity, load, profile, weights
 from difftest.judge.evidence import Evidence
 from difftest.judge.stages import checks_for
 
@@ -53,6 +53,7 @@ def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[E
         result.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f'Input "{name}" was not compared in full: {reason}.'))
     result.gaps, result.notes = [*dict.fromkeys(result.gaps)], [*dict.fromkeys(result.notes)]
     result.measures["profile"] = profile.profile(evidence)
+    result.measures["tested"] = identity.tested(evidence)
     result.verdict, result.reason = _verdict(evidence, result)
     expect.apply(result, expectations, evidence.plan)
     # A known divergence must not hide that the rest went unchecked.

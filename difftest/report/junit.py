@@ -31,7 +31,9 @@ def document(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> 
             if rejection := rejections.pop((result.id, engine.name), None):
                 outcome, lines = rejection[0], rejection[1] + lines
             elif gate and outcome == "failure":
-                outcome, lines = "skipped", [f"Known to the baseline: {lines[0]}", *lines[1:]]
+                known = any((one.case, one.engine) == (result.id, engine.name) for one in gate.accepted)
+                lead = "Known to the baseline" if known else "Not a regression"
+                outcome, lines = "skipped", [f"{lead}: {lines[0]}", *lines[1:]]
             test = _add(suite, result.id, engine.name, outcome, lines)
             test.set("time", str(engine.seconds or 0))
             for line in wording.reuse(engine):

@@ -30,6 +30,8 @@ class Change:
     case: str
     engine: str
     message: str
+    evidence: Sequence[str] = ()
+    """The lines of the new finding that the change is about."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class GateOutcome:
     action: Literal["weighed", "recorded", "refused"]
     """``weighed`` means compared with the baseline. The other two are the outcomes of --update."""
     changes: Sequence[Change]
+    accepted: Sequence[Change] = ()
+    """The divergences and crashes that are still there, and that the baseline lists."""
 
 
 def untested(

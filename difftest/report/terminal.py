@@ -53,8 +53,13 @@ def failures(results: Sequence[CaseResult]) -> list[Text]:
 
 def gate_view(gate: GateOutcome) -> list[Text]:
     lines = [Text(escaped(wording.gate_headline(gate) + "."), "bold red" if gate.exit_code else "bold green")]
+    evidence = {(change.case, change.engine, change.message): change.evidence for change in gate.changes}
     for level, case, engine, message in wording.gate_rows(gate):
-        lines.append(Text(escaped(f"  {level}: {case}, {engine}: {message}"), _LEVEL_STYLES.get(level, "")))
+        if level == "accepted" and (case, engine) == (gate.accepted[0].case, gate.accepted[0].engine):
+            lines.append(Text("Accepted in the baseline, and still there:", "bold"))
+        lead = "" if level == "accepted" else f"{level}: "
+        lines.append(Text(escaped(f"  {lead}{case}, {engine}: {message}"), _LEVEL_STYLES.get(level, "")))
+        lines += _indented(f"  {line}" for line in evidence.get((case, engine, message), ()))
     return lines
 
 

@@ -47,13 +47,17 @@ def gate_headline(gate: GateOutcome) -> str:
 
 
 def gate_rows(gate: GateOutcome) -> Iterator[tuple[str, str, str, str]]:
-    """Yield each change's level, case, engine and message. A note shared by many cases is given once."""
+    """Yield each change's level, case, engine and message. Then yield what the baseline accepts.
+
+    A note shared by many cases is given once.
+    """
     alike: dict[tuple[str, str, str], list[str]] = {}
     for change in gate.changes:
         alike.setdefault((change.level, change.engine, change.message), []).append(change.case)
     for (level, engine, message), cases in alike.items():
         together = level == "note" and len(cases) > _MAX_LOCATIONS
         yield from ((level, case, engine, message) for case in ([f"{len(cases)} cases"] if together else cases))
+    yield from (("accepted", known.case, known.engine, known.message) for known in gate.accepted)
 
 
 def release(engine: EngineResult) -> str:

@@ -19,6 +19,8 @@ def finding(stored: Json) -> Json:
     built_by = re.search(r"^Built by (.*)", message, re.MULTILINE)
     return {
         "exception_type": _exception_type(stored.get("code"), message),
+        "signature": None,
+        "sizes": {},
         "built_by": built_by and built_by[1],
         "quotes_input": f'"{stored.get("input")}"' in message,
         "effort": None,

@@ -49,6 +49,7 @@ EXPECT_NOT_MET = {
     "case": "expect-float32",
     "engine": "vllm",
     "message": 'A divergence that the case lists under "expect" is gone. Remove the entry.',
+    "evidence": [],
 }
 """The gate says this even where the baseline has it too."""
 
@@ -82,6 +83,11 @@ def normalised(report):
     """A log's path starts with the capture's folder, which is wherever the repository is."""
     for engine in engines_of(report):
         engine["log"] = engine["log"] and engine["log"].rpartition("capture/")[2]
+        # What the gate has measured since is checked in tests/gate.
+        engine["measures"].pop("tested", None)
+        for finding in filter(None, [engine["first_divergence"], *engine["findings"]]):
+            finding.pop("sizes", None)
+            finding.pop("signature", None)
     return report | {"difftest": "any version"}
 
 
@@ -107,6 +113,15 @@ def reworded(value):
         for old, new in REWORDED.items():
             value = value.replace(old, new)
     return value
+
+
+def in_format_1(baseline):
+    for entry in (entry for case in baseline["cases"].values() for entry in case.values()):
+        for key in ("model", "config", "effort", "errors", "added_by"):
+            entry.pop(key, None)
+        for cause in entry.get("causes", ()):
+            cause.pop("signature", None)
+    return baseline | {"format": 1}
 
 
 def exit_code_of(report):
@@ -141,7 +156,9 @@ def test_update_records_the_stored_baseline(stored, source):
         report = Path("out/report.json").rename("judged.json")
     code, _ = difftest("gate", "--from", report, "--baseline", "baseline.json", "--update")
     assert code == 0
-    assert Path("baseline.json").read_text() == (stored / "baseline.json").read_text()
+    assert in_format_1(read(Path("baseline.json"))) == read(stored / "baseline.json")
+    code, _ = difftest("gate", "--from", report, "--baseline", stored / "baseline.json")
+    assert code == 0
 
 
 @every_folder
@@ -150,6 +167,9 @@ def test_a_stored_report_passes_its_baseline_and_comes_back_unchanged(stored):
     code, report = difftest("gate", "--from", stored / "report.json", "--baseline", "baseline.json")
     changes = reworded([EXPECT_NOT_MET]) if stored.name == "expect" else []
     passed = {"baseline": "baseline.json", "exit_code": 0, "action": "weighed", "changes": changes}
+    accepted = [known["engine"] for known in report["gate"].pop("accepted")]
+    causes = [engine for engine in engines_of(report) if engine["first_divergence"]]
+    assert accepted == sorted(e["name"] for e in causes if e["first_divergence"]["code"] != "expect-not-met")
     # The gate joins shards, so its own report is of none.
     assert report == as_stored(stored / "report.json") | {"gate": passed, "shard": None}
     assert code == 0

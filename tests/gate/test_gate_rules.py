@@ -124,7 +124,7 @@ def test_the_file_is_sorted_and_reads_back(tmp_path):
         ("", "there is no baseline"),
         ("model: a/b", ":1: not a baseline"),
         ('{"format": 1,\n<<<<<<< HEAD', ":2: not a baseline"),
-        ('{"format": 2}', "has format 2"),
+        ('{"format": 3}', "has format 3"),
         ('{"format": 1, "cases": []}', "not a baseline: cases"),
         ('{"format": 1, "cases": {"q": {"v": {"verdict": "fine"}}}}', "cases.q.v.verdict"),
     ],
