@@ -21,6 +21,7 @@ class Stage(StrEnum):
     ACTIVATIONS = "activations"
     CACHE = "cache"
     LOGITS = "logits"
+    OUTPUT = "output"
 
 
 class Verdict(StrEnum):

@@ -236,7 +236,7 @@ def _looser(old: dict[str, float], new: dict[str, float]) -> bool:
 def _depth(cause: Cause) -> tuple[int, bool, int]:
     """Return a sort key for how early a cause is. The stages that compare values rank equally, and sort by time."""
     stages = list(Stage)
-    stage = min(stages.index(cause.stage), stages.index(Stage.ACTIVATIONS))
+    stage = stages.index(Stage.ACTIVATIONS if cause.stage in SCHEDULED else cause.stage)
     return stage, cause.phase == "decode", 1 << 30 if cause.stage is Stage.LOGITS else cause.layer or 0
 
 

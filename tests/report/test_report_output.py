@@ -48,9 +48,9 @@ def test_the_view_puts_the_divergence_first():
     assert [line.rstrip() for line in printed(result(device="cpu", substitutes=["paging"])).splitlines()] == [
         "q · float32 · reference: hf 5",
         "",
-        "                  processor  load  settings  weights  activations  cache  logits",
-        "sglang                ✓       ✓       ·         ✓          ✓         ·      ✓     match",
-        "chunked (vllm 1)      !       ✓       ·         ✓          ✗         ·      !     diverged",
+        "                  processor  load  settings  weights  activations  cache  logits  output",
+        "sglang                ✓       ✓       ·         ✓          ✓         ·      ✓       ·     match",
+        "chunked (vllm 1)      !       ✓       ·         ✓          ✗         ·      !       ·     diverged",
         "                  ! a consequence or a warning   · nothing compared",
         "",
         f"chunked first diverges at {ATTENTION}",
