@@ -9,6 +9,7 @@ from typing import Any
 from difftest.case import Overrides
 from difftest.errors import DifftestError, ExitCode
 from difftest.report.json_file import to_json
+from difftest.report.kept_tensors import Tensors, read_tensors
 from difftest.report.listener import Listener
 from difftest.runner import RunOptions
 from difftest.suite import Suite
@@ -35,20 +36,41 @@ class Report:
         """Return `passed`, so that ``assert run(...)`` can fail."""
         return self.passed
 
+    def tensors(
+        self,
+        module: str | None = None,
+        *,
+        engine: str | None = None,
+        case: str | None = None,
+        input: str | None = None,
+        kind: str | None = None,
+    ) -> Tensors:
+        """Return both sides' tensors for a module, under its transformers name. `run` needs `keep_tensors` for this.
+
+        `module`, `input` and `kind` default to where the first divergence shows. `engine` and `case` can be left out if
+        the tensors of only one were kept. Raise `DifftestError`, listing what was kept, if there are no such tensors.
+        """
+        return read_tensors(self.cases, case=case, engine=engine, module=module, input=input, kind=kind)
+
 
 def run(
     *targets: str | os.PathLike[str],
     engines: Iterable[str] = (),
     out: str | os.PathLike[str] | None = None,
     cache: bool = True,
+    keep_tensors: bool | str | Iterable[str] = False,
 ) -> Report:
     """Run the targets like `difftest run`, but print nothing and install nothing.
 
+    `keep_tensors` is True for the first divergence, or globs of module names.
     A bad target or case raises `DifftestError`.
     """
     overrides = Overrides(engines=[engines] if isinstance(engines, str) else list(engines))
     paths = [os.fspath(target) for target in targets]
-    suite = Suite(paths, overrides, RunOptions(reuse=cache), None if out is None else Path(out))
+    if isinstance(keep_tensors, bool):
+        keep_tensors = [""] if keep_tensors else []
+    globs = (keep_tensors,) if isinstance(keep_tensors, str) else tuple(keep_tensors)
+    suite = Suite(paths, overrides, RunOptions(reuse=cache, keep_tensors=globs), None if out is None else Path(out))
     with suite.writer as writer:
         try:
             suite.run(Listener())

@@ -245,6 +245,8 @@ class EngineResult:
     """Figures behind the verdict, such as how close the worst clean point came to its limit."""
     log: str | None = None
     seconds: float | None = None
+    tensors: str | None = None
+    """The folder with the tensors that `--keep-tensors` saved."""
     reused: str | None = None
     """The time of the capture, if the trace was reused from an earlier run."""
     unfinished: bool = False

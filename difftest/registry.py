@@ -7,6 +7,8 @@ from importlib.metadata import entry_points
 DEFAULT_ENGINES = ("vllm", "sglang")
 TRACE_VARIABLE = "DIFFTEST_TRACE"
 """The environment variable that gives the capture's root folder to every process of an engine."""
+WATCH_VARIABLE = "DIFFTEST_WATCH"
+"""Set for a worker under `--watch`. It names the file in which the worker lists what it has imported."""
 REFERENCE_JOBS = "difftest.reference.jobs"
 
 PLUGINS = {

@@ -1,6 +1,7 @@
 """Run many cases, on this machine or on Ray, and collect their results. Nothing here prints."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from difftest.report.results import reported, untested, with_arguments
 from difftest.report.secrets import Secrets
 from difftest.report.writer import ReportWriter
 from difftest.runner import Runner, RunOptions
+from difftest.watch import Watch
 
 
 def judge_capture(folder: Path, out: Path | None) -> ReportWriter:
@@ -55,9 +57,11 @@ class Suite:
         self.failure: ExitCode | None = None
         """The exit code of a failure that the results do not record, if there was one."""
         self._done = 0
+        self._watch: Watch | None = None
 
-    def run(self, listener: Listener) -> None:
-        """Run every case, and keep report.json current."""
+    def run(self, listener: Listener, watch: Watch | None = None) -> None:
+        """Run every case, and keep report.json current. With `watch`, use its workers instead of new ones."""
+        self._watch = watch
 
         def finished(index: int) -> None:
             self.writer.write_json()
@@ -105,7 +109,11 @@ class Suite:
             self.failure = exit_code_of(error)
             listener.error(error)
 
-    def _open(self, consent: Callable[[str], bool], progress: Callable[[str], None]) -> Runner | Cluster:
+    def _open(
+        self, consent: Callable[[str], bool], progress: Callable[[str], None]
+    ) -> AbstractContextManager[Runner | Cluster | Watch]:
+        if self._watch is not None:
+            return self._watch.open(self.writer.folder, consent, progress)
         if self._ray is None:
             return Runner(self.writer.folder, self._options, consent=consent, progress=progress)
         return Cluster(self._ray, TaskOptions(out=self.writer.folder.absolute(), run=self._options), progress=progress)

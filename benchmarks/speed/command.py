@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,3 +38,39 @@ def run(target: Path, out: Path, store: Path, *flags: str) -> Timed:
 def shares(seconds: dict[str, float]) -> str:
     """Format the baseline's time per engine."""
     return "Baseline: " + ", ".join(f"{engine} {share:.0f} s" for engine, share in seconds.items())
+
+
+class Watching:
+    """A `difftest run --watch` in a subprocess."""
+
+    def __init__(self, target: Path, out: Path) -> None:
+        self.output = ""
+        """What it printed for the last run, and for any run that it dropped before that one."""
+        self._out = out
+        command = [sys.executable, "-m", "difftest", "run", str(target), "--out", str(out), "--watch"]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def wait(self, seconds: float = 900) -> None:
+        """Block until it is watching again. End it, and raise, if that takes more than `seconds`."""
+        assert self._process.stdout is not None
+        self.output = ""
+        timer = threading.Timer(seconds, self._process.terminate)
+        timer.start()
+        try:
+            for line in self._process.stdout:
+                self.output += line
+                if "Watching for changes" in line:
+                    return
+        finally:
+            timer.cancel()
+        raise RuntimeError(f"difftest ended with {self._process.wait()}:\n{self.output}")
+
+    def next_result(self) -> EngineResult:
+        self.wait()
+        return read_report(self._out)[0].engines[0]
+
+    def close(self) -> None:
+        self._process.terminate()
+        self._process.communicate()

@@ -2,7 +2,8 @@
 
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -13,6 +14,18 @@ from difftest.case.wording import closest, quote
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIXES = (".yaml", ".yml", ".json", ".jsonl", ".safetensors")
+_recorders: list[set[Path]] = []
+
+
+@contextmanager
+def recording() -> Iterator[set[Path]]:
+    """Collect the files that cases and flags name inside this context, including any that is missing."""
+    paths: set[Path] = set()
+    _recorders.append(paths)
+    try:
+        yield paths
+    finally:
+        _recorders.pop()
 
 
 def missing(kind: str, path: Path) -> str:
@@ -43,6 +56,8 @@ def checkpoint(text: str, place: Place) -> str:
 
 def existing_file(text: str | Path, place: Place) -> Path:
     path = place.path(text)
+    for paths in _recorders:
+        paths.add(path)
     if not is_file(path):
         raise place.invalid(missing("file", path))
     return path

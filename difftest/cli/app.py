@@ -35,7 +35,8 @@ def _options(
     """Load one checkpoint into transformers, vLLM and SGLang, and name the first divergence."""
 
 
-for command in (run.run, bisect.bisect, gate.gate, capture, compare, check, tiny, init.init):
+app.command(cls=run.RunCommand)(run.run)
+for command in (bisect.bisect, gate.gate, capture, compare, check, tiny, init.init):
     app.command()(command)
 app.add_typer(engines.app, name="engines")
 app.add_typer(cache.app, name="cache")

@@ -70,7 +70,7 @@ class CaseFlags:
     install: Annotated[bool, typer.Option("--install", help="Install missing engines without asking.")] = False
     require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Fail rather than run on a CPU.")] = False
 
-    def options(self, **more: bool) -> "RunOptions":
+    def options(self, **more: Any) -> "RunOptions":
         from difftest.runner import RunOptions
 
         return RunOptions(install=self.install, require_gpu=self.require_gpu, **more)

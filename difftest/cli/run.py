@@ -1,8 +1,37 @@
 """`difftest run`."""
 
-import typer
+import os
+from pathlib import Path
+from typing import Annotated, Any
 
-from difftest.cli.flags import CaseFlags, NoCache, Out, RayFlag, Served, ShardFlag, Targets, with_case_flags
+import typer
+from typer.core import TyperCommand
+
+from difftest.cli.flags import CaseFlags, NoCache, Out, RayFlag, Served, ShardFlag, Targets, option, with_case_flags
+from difftest.errors import BadUsage
+
+_KEEP = "--keep-tensors"
+WatchFlag = Annotated[
+    bool, typer.Option("--watch", help="Stay running, and run again when an engine's code, a case or a patch changes.")
+]
+KeepTensors = Annotated[
+    list[str] | None,
+    option(_KEEP, "[GLOB]", "Save both sides' tensors for these modules. Repeatable. Default: the first divergence."),
+]
+
+
+class RunCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Give a bare --keep-tensors an empty value. Typer has no option whose value may be left out."""
+        pairs = zip(args, [*args[1:], "--"], strict=False)
+        return super().parse_args(
+            ctx, [f"{word}=" if word == _KEEP and not _is_glob(after) else word for word, after in pairs]
+        )
+
+
+def _is_glob(word: str) -> bool:
+    """Return whether `word` can be a pattern of module names, and so is neither a flag nor a target."""
+    return not (word.startswith("-") or "/" in word or word.endswith((".yaml", ".yml")) or os.path.lexists(word))
 
 
 @with_case_flags
@@ -12,6 +41,8 @@ def run(
     out: Out = None,
     served: Served = False,
     no_cache: NoCache = False,
+    watch: WatchFlag = False,
+    keep_tensors: KeepTensors = None,
     shard: ShardFlag = None,
     ray: RayFlag = None,
 ) -> None:
@@ -20,9 +51,21 @@ def run(
     Exit codes: 0 match, 1 diverged or crashed, 2 bad usage, 3 could not test.
     """
     from difftest.cli.console import Console
+    from difftest.cli.watch import run_forever
     from difftest.suite import Suite
+    from difftest.watch import Watch
 
-    suite = Suite(targets, flags.overrides(), flags.options(served=served, reuse=not no_cache), out, shard, ray)
+    if ray is not None and (watch or keep_tensors):
+        raise BadUsage(f"{'--watch' if watch else _KEEP} works only on this machine. Remove it, or --ray.")
+    options = flags.options(served=served, reuse=not (no_cache or watch), keep_tensors=tuple(keep_tensors or ()))
+
+    def load(folder: Path | None) -> Suite:
+        return Suite(targets, flags.overrides(), options, folder, shard, ray)
+
+    if watch:
+        with Watch(targets, options) as watching:
+            run_forever(watching, load, out, Console)
+    suite = load(out)
     with suite.writer as writer, Console(writer.secrets) as console:
         try:
             suite.run(console)

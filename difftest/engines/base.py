@@ -7,6 +7,8 @@ import contextlib
 import difflib
 import importlib.metadata
 import mimetypes
+import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +19,7 @@ from typing import Any, ClassVar
 from difftest.cpu import on_cpu_route
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.trace.capture import Launch
-from difftest.trace.plan import PlannedInput, ProcessorSetup
+from difftest.trace.plan import PlannedInput, ProcessorSetup, within
 
 MediaSink = Callable[[list[Mapping[str, Any]]], None]
 """A callback that receives the processor's outputs by name, one mapping per image."""
@@ -116,6 +118,24 @@ def preload_modules(*modules: str) -> None:
     for module in modules:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
+
+
+def preload_dependencies(module: str, but_not: str) -> None:
+    """Preload what `module` imports, except for the package `but_not`. A child process imports it to find that out."""
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            before = set(sys.modules)
+            importlib.import_module(module)
+            with os.fdopen(writer, "w") as pipe:
+                pipe.write(" ".join(name for name in sys.modules if name not in before))
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with os.fdopen(reader) as pipe:
+        names = pipe.read().split()
+    os.waitpid(child, 0)
+    preload_modules(*(name for name in names if not within(name, but_not)))
 
 
 @cache

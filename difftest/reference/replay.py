@@ -10,7 +10,7 @@ Nothing is judged here: the judge applies the thresholds to the resulting `Repla
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import numpy as np
@@ -40,14 +40,20 @@ _LAST = 1 << 30
 _CACHE_KINDS: tuple[Side, ...] = ("key", "value", "latent", "conv", "state")
 _LOGITS: dict[Side, str] = {"logits": keys.ALL_LOGITS, "sampled": keys.SAMPLED_LOGITS}
 
+Observer = Callable[[Series, Rows, Table], None]
+"""A callback that receives each series, with the engine's and the reference's rows that it was measured from."""
 
-def measure(reference: ReferenceModel, plan: Plan, capture: Capture, released: Collection[str]) -> Replay:
+
+def measure(
+    reference: ReferenceModel, plan: Plan, capture: Capture, released: Collection[str], observer: Observer | None = None
+) -> Replay:
     """Replay every input. A ``point|side`` in `released` is compared, but its value is not injected."""
     steps = CapturedSteps(capture)
     replay = Replay(gaps=list(steps.gaps))
     for index, planned in enumerate(plan.inputs):
         captured = CapturedInput(steps, planned, plan.inputs)
         measurement = _Measurement(reference, plan, planned, captured, replay)
+        measurement.observer = observer
         if (media := capture.media_file(index)).exists():
             measurement.media(load_file(media))
         if length := usable_length(planned, captured, replay):
@@ -86,6 +92,7 @@ class _Measurement:
     ) -> None:
         self._reference, self._plan, self._planned, self._captured = reference, plan, planned, captured
         self._replay = replay
+        self.observer: Observer | None = None
         self._encoded = reference.encode_images(planned)
 
     def media(self, tensors: dict[str, torch.Tensor]) -> None:
@@ -265,6 +272,8 @@ class _Measurement:
             series.peak_noise = packed(noise if rounded is None else peak_error(rounded, reference).numpy()[keep])
         if series.error:
             self._replay.series.append(series)
+            if self.observer is not None:
+                self.observer(series, engine, reference)
         return series
 
     def _mismatch(self, point: str, side: Side, layer: int | None, engine: str, reference: str) -> None:

@@ -37,6 +37,8 @@ def engine_view(result: CaseResult, engine: EngineResult, above: Sequence[Engine
         lines.append(Text(escaped(f"  Narrow it down:  {command}")))
     if engine.log and engine.verdict in (Verdict.CRASHED, Verdict.ERROR):
         lines += _indented([f"Log: {engine.log}"])
+    if engine.tensors:
+        lines += _indented([f"Tensors: {engine.tensors}"])
     lines += _indented(f"Note: {note}" for note in engine.notes)
     return lines + _indented([*wording.gaps(engine.gaps), *wording.run_details(engine)], "dim")
 

@@ -11,6 +11,7 @@ from difftest.case import Case, Setup
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
 from difftest.judge import Evidence, conclude, cross_engine
+from difftest.runner import kept_tensors
 from difftest.runner.engine_run import EngineRun
 from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient
@@ -52,6 +53,10 @@ class CaseRun:
     def to_capture(self) -> list[Setup]:
         """The setups that have neither a trace nor a failure yet."""
         return [task.setup for task in self._pending()]
+
+    @property
+    def engine_reads(self) -> set[str]:
+        return {path for task in self._tasks for path in task.reads}
 
     def add(self, setup: Setup, engine: EngineResult) -> None:
         self._tasks.append(_EngineTask(setup, engine))
@@ -107,6 +112,8 @@ class CaseRun:
                 engine_run = EngineRun(self._resources, reference, task.setup, folder)
                 task.engine.log = str(engine_run.log)
                 evidence = replace(engine_run.run(self._options), tolerance=None)
+                if globs := self._options.keep_tensors:
+                    kept_tensors.keep(self._resources, reference, evidence, engine_run.capture, globs, task.engine)
             task.entry = Entry(evidence=evidence, checked=reference.checked, gaps=reference.gaps)
             task.reads = engine_run.reads
         except (CouldNotTest, OSError) as error:

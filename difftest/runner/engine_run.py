@@ -44,7 +44,7 @@ class EngineRun:
         for run in extras:
             launch = run.before(launch)
         with self._start(launch, _MAIN) as engine:
-            capture = engine.capture(reference.plan_file)
+            self.capture = capture = engine.capture(reference.plan_file)
             for run in extras:
                 run.during(engine)
         crash = engine.crash

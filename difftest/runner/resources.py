@@ -6,6 +6,7 @@ import errno
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,6 +32,11 @@ class Resources:
     consent: Callable[[str], bool]
     progress: Callable[[str], None]
 
+    @property
+    def tensors(self) -> Path:
+        """The folder for `--keep-tensors`."""
+        return self.logs.with_name("tensors")
+
     def warm_up(self, setup: Setup) -> None:
         """Start importing the engine while other work goes on."""
         self.workers.get(self.python(setup), setup)
@@ -47,6 +53,12 @@ class Resources:
         path = self.logs / _file_name(run) / f"{_file_name(name)}.log"
         path.unlink(missing_ok=True)
         return path
+
+    def tensors_of(self, run: str, name: str) -> Path:
+        """Return the folder for one setup's kept tensors, after deleting those of an earlier run there."""
+        folder = self.tensors / _file_name(run) / _file_name(name)
+        shutil.rmtree(folder, ignore_errors=True)
+        return folder
 
     def python(self, setup: Setup) -> Path:
         """Return the setup's interpreter, installing it if the user consents."""

@@ -32,18 +32,23 @@ class Runner(AbstractContextManager["Runner"]):
         *,
         consent: Callable[[str], bool] = lambda question: False,
         progress: Callable[[str], None] = lambda line: None,
+        watching: bool = False,
     ) -> None:
         """Create a runner that logs under `out`. `consent` is called once per distinct install prompt."""
         logs = out.absolute() / "logs"
         self.options = options = options or RunOptions()
-        self._concurrency, self._store = Concurrency(progress), Store() if options.reuse else None
+        self._concurrency = Concurrency(progress)
+        self._store = Store() if options.reuse and not options.keep_tensors else None  # a trace holds no tensors
         self.on_evidence: EvidenceHook = lambda *seen: None
         """A hook that receives each engine's evidence just before it is judged."""
+        self.engine_reads: set[str] = set()
+        """The files that any engine has opened after its patch was loaded. `reference_reads` has the references'."""
+        self.reference_reads: set[str] = set()
         self._reference: ReferenceClient | None = None
         with ExitStack() as opened:
             try:
                 scratch = opened.enter_context(closing(Scratch()))
-                workers = opened.enter_context(closing(Workers(logs, scratch.new())))
+                workers = opened.enter_context(closing(Workers(logs, scratch.new(), watching)))
             except OSError as error:
                 raise CouldNotTest(describe_error(error)) from None
             opened.callback(self._drop_reference)
@@ -64,6 +69,8 @@ class Runner(AbstractContextManager["Runner"]):
             if run.error is not None:
                 raise run.error
             run.reference.release_gpu()
+            if run.reference.prepared:
+                run.reference.reads()  # its session stays open, so nothing else collects them
             on_failure.pop_all()
         return self._judge(run)
 
@@ -153,6 +160,8 @@ class Runner(AbstractContextManager["Runner"]):
 
     def _judge(self, run: CaseRun) -> CaseResult:
         run.judge(self.on_evidence, self._store)
+        self.engine_reads |= run.engine_reads
+        self.reference_reads |= run.reference.opened_files
         for engine in run.result.engines:
             passed = engine.verdict in (Verdict.MATCH, Verdict.EXPECTED)
             if passed and self.options.require_gpu and engine.device == "cpu":

@@ -32,7 +32,7 @@ def gap(stored: Json) -> Json:
 
 
 def engine_result(stored: Json) -> Json:
-    return {"unfinished": stored.get("reason") == "The run ended before this was tested."}
+    return {"unfinished": stored.get("reason") == "The run ended before this was tested.", "tensors": None}
 
 
 def crash(stored: Json) -> Json:

@@ -25,7 +25,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from difftest.engines.base import Adapter
-from difftest.worker import supervisor
+from difftest.worker import imports, supervisor
 from difftest.worker.jobs import serve
 
 _CUDA_SUCCESS, _CUDA_NOT_INITIALIZED = 0, 3
@@ -103,7 +103,8 @@ def _preloaded(adapter: type[Adapter]) -> bool:
     """
     gc.disable()
     try:
-        adapter.preload()
+        with imports.recording():
+            adapter.preload()
     except Exception:
         traceback.print_exc()
         return False

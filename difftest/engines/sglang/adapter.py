@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import multiprocessing
 import os
@@ -20,10 +21,12 @@ from difftest.engines.base import (
     forced_tokens,
     has_vendor_platform,
     messages_with,
+    preload_dependencies,
     preload_modules,
 )
 from difftest.engines.sglang import cpu, plugin
 from difftest.observe.wrapping import private_api, wrapped
+from difftest.registry import WATCH_VARIABLE
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
 
@@ -51,6 +54,11 @@ class SglangAdapter(SupportsServed):
     def preload(cls) -> None:
         plugin.register()
         preload_modules("sglang.srt.entrypoints.openai.serving_chat", "sglang.srt.dllm.algorithm.base")
+        if WATCH_VARIABLE in os.environ:
+            # SGLang imports every model file. Each run does that anew, so that an edit to one needs no new worker.
+            preload_dependencies("sglang.srt.models.registry", but_not="sglang.srt.models")
+        elif on_cpu_route():
+            importlib.import_module(f"{cpu.__name__}.patches").import_model_files()
         from sglang.srt.entrypoints import engine
 
         # Engine always uses spawn, and has no setting to change that.

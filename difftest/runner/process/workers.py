@@ -16,20 +16,32 @@ import difftest
 from difftest.case import Setup
 from difftest.environments import devices
 from difftest.errors import BadUsage, CouldNotTest
-from difftest.registry import PLUGINS, spec
+from difftest.registry import PLUGINS, WATCH_VARIABLE, spec
 from difftest.runner.process.session import Session
 
 START_VARIABLE = "DIFFTEST_START"
 _MAX_IDLE = 6
 """The number of workers from which an idle one is closed. An imported engine takes about a gigabyte."""
 
+WorkerKey = tuple[object, ...]
+
+
+def worker_key(python: Path, setup: Setup) -> WorkerKey:
+    return (python, setup.engine, *sorted(setup.env.items()))
+
 
 class Worker:
-    def __init__(self, python: Path, engine: str, env: Mapping[str, str], importable: Path, log: Path) -> None:
+    def __init__(
+        self, python: Path, engine: str, env: Mapping[str, str], importable: Path, log: Path, watching: bool = False
+    ) -> None:
         self.log = log
+        self.imports_file = importable / f"{log.stem}.json"
         self.sessions: set[Session] = set()
         environment = {**os.environ, **env, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(importable), environment.get("PYTHONPATH")]))
+        environment.pop(WATCH_VARIABLE, None)
+        if watching:
+            environment[WATCH_VARIABLE] = str(self.imports_file)
         start = environment.get(START_VARIABLE, "fork")
         if start not in ("fork", "spawn"):
             raise BadUsage(f'{START_VARIABLE} is "{start}". It can be "fork" or "spawn".')
@@ -77,16 +89,17 @@ class Worker:
 class Workers:
     """A thread-safe pool of workers."""
 
-    def __init__(self, logs: Path, importable: Path) -> None:
-        self._logs, self._importable = logs, importable
+    def __init__(self, logs: Path, importable: Path, watching: bool = False) -> None:
+        """Create the pool. With `watching`, each worker records what it imports, and leaves model files to sessions."""
+        self._logs, self._importable, self._watching = logs, importable, watching
         self._started = 0
-        self._workers: dict[tuple[object, ...], Worker] = {}
+        self._workers: dict[WorkerKey, Worker] = {}
         self._lock, self._cancelling, self._closed = threading.RLock(), False, False
         expose_difftest(importable, PLUGINS)
 
     def get(self, python: Path, setup: Setup) -> Worker:
         """Return the setup's worker without waiting. A new worker imports the engine in the background."""
-        key = (python, setup.engine, *sorted(setup.env.items()))
+        key = worker_key(python, setup)
         with self._lock:
             if self._cancelling or self._closed:
                 raise CouldNotTest("The run was stopped.")
@@ -94,7 +107,7 @@ class Workers:
             if worker is None or not worker.alive:
                 earlier, self._started = worker, self._started + 1
                 log = self._logs / f"import-{setup.engine}-{os.getpid()}-{self._started}.log"
-                worker = Worker(python, setup.engine, setup.env, self._importable, log)
+                worker = Worker(python, setup.engine, setup.env, self._importable, log, self._watching)
                 if earlier is not None:
                     worker.sessions = earlier.sessions  # sessions outlive the worker that forked them
                     earlier.close()
@@ -103,6 +116,20 @@ class Workers:
                 self._workers.pop(idle[0]).close()
             self._workers[key] = worker
         return worker
+
+    def imported(self, key: WorkerKey) -> set[str] | None:
+        """Return the files that a worker opened to import its engine, or None if it has not recorded them."""
+        with self._lock:
+            worker = self._workers.get(key)
+        if worker is None or not worker.imports_file.exists():
+            return None
+        return set(json.loads(worker.imports_file.read_bytes()))
+
+    def discard(self, key: WorkerKey) -> None:
+        """End a worker, so that its next session gets a new one. Its running sessions go on."""
+        with self._lock:
+            if key in self._workers:
+                self._workers[key].close()
 
     @contextlib.contextmanager
     def session(self, python: Path, setup: Setup, log: Path) -> Iterator[Session]:

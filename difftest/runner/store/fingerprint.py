@@ -107,6 +107,11 @@ class Fingerprint:
     def digest(self) -> str:
         return self._hash.hexdigest()
 
+    @property
+    def files(self) -> list[str]:
+        """The files that were added by content, without those of included parts."""
+        return [path for path, found in self._watched.items() if not (found and stat.S_ISDIR(found.mode))]
+
     def add(self, *values: Any) -> None:
         self._hash.update(ascii(values).encode())
 

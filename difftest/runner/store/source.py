@@ -6,9 +6,11 @@ import json
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+from difftest.errors import CouldNotTest
 from difftest.runner.store.fingerprint import Fingerprint, walk
 
 _INSTALLED = ("site-packages", "dist-packages")
@@ -37,9 +39,31 @@ print("\\n" + json.dumps([sys.version, sysconfig.get_path("stdlib"), path, prefi
 """
 
 
-def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerprint:
-    """Fingerprint checkouts and the Python files of `package` by content, and other installed files by stamp."""
-    found = Fingerprint()
+@dataclass(frozen=True)
+class Code:
+    """Where an interpreter finds its code."""
+
+    version: str
+    standard: str
+    path: list[str]
+    prefixes: list[str]
+    projects: list[str]
+    """The folders of its editable installs."""
+    packages: list[str]
+    """The locations of the package that was asked for, and of the editable installs' packages."""
+
+    @property
+    def roots(self) -> list[str]:
+        return [*dict.fromkeys([*self.path, *self.projects])]
+
+    def is_installed(self, root: str) -> bool:
+        return Path(root).name in _INSTALLED or Path(root).is_relative_to(self.standard)
+
+    def named(self, package: str) -> list[str]:
+        return [location for location in self.packages if Path(location).name == package]
+
+
+def locate(python: Path, env: Mapping[str, str], package: str) -> Code:
     try:
         answer = subprocess.run(
             [python, "-c", _QUERY_SCRIPT, package],
@@ -49,26 +73,52 @@ def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerpri
             timeout=120,
             check=True,
         )
-        version, standard, path, prefixes, projects, packages = json.loads(answer.stdout.splitlines()[-1])
-        found.add(str(python), version, path)
+        return Code(*json.loads(answer.stdout.splitlines()[-1]))
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        raise CouldNotTest(f"The packages of {python} could not be listed.") from None
+
+
+def fingerprint(python: Path, env: Mapping[str, str], package: str) -> Fingerprint:
+    """Fingerprint checkouts and the Python files of `package` by content, and other installed files by stamp."""
+    found = Fingerprint()
+    try:
+        code = locate(python, env, package)
+        found.add(str(python), code.version, code.path)
         found.add_installed(str(python))
-        for prefix in prefixes:  # conda keeps its packages' shared libraries here
+        for prefix in code.prefixes:  # conda keeps its packages' shared libraries here
             for file in walk(f"{prefix}/lib", lambda folder: False):
                 found.add_installed(file)
-        if not any(Path(location).exists() for location in packages):
+        if not any(Path(location).exists() for location in code.packages):
             found.incomplete = f"{python} cannot locate {package}"
-        for location in packages:
+        for location in code.packages:
             found.add_file(location)
             installed = Path(location).parent.name in _INSTALLED
             for file in walk(location, lambda folder: True):
                 (found.add_installed if installed and not file.endswith(".py") else found.add_file)(file)
-        for root in dict.fromkeys([*path, *projects]):
+        for root in code.roots:
             found.add_file(root)  # it may be a zip file
-            installed = Path(root).name in _INSTALLED or Path(root).is_relative_to(standard)
-            (_add_installed if installed else _add_checkout)(found, root, set(packages))
-    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+            if code.is_installed(root):
+                _add_installed(found, root, set(code.packages))
+            else:
+                for file in _checkout_files(root, code.packages):
+                    found.add_file(file)
+    except (OSError, CouldNotTest, ValueError):
         found.incomplete = f"the packages of {python} could not be listed"
     return found
+
+
+def editable_files(code: Code, skipped: Collection[str] = ()) -> Iterator[str]:
+    """Yield the files of the packages and checkouts, and one for each installed distribution, to show an install.
+
+    `skipped` holds the locations of packages to leave out.
+    """
+    for location in (location for location in code.packages if location not in skipped):
+        yield from [location] if Path(location).is_file() else walk(location, lambda folder: True)
+    for root in code.roots:
+        if code.is_installed(root):
+            yield from (f"{folder}/RECORD" for folder in Path(root).glob("*.dist-info"))
+        else:
+            yield from _checkout_files(root, {*code.packages, *skipped})
 
 
 def _add_installed(found: Fingerprint, root: str, done: set[str]) -> None:
@@ -77,8 +127,9 @@ def _add_installed(found: Fingerprint, root: str, done: set[str]) -> None:
         (found.add_file if path.endswith(".dist-info/RECORD") else found.add_installed)(path)
 
 
-def _add_checkout(found: Fingerprint, root: str, done: set[str]) -> None:
-    """Add every file of the checkout's packages, but only code files elsewhere, where reports and logs may appear."""
+def _checkout_files(root: str, done: Collection[str]) -> list[str]:
+    """Return every file of the checkout's packages, but only code files elsewhere, where reports may appear."""
+    found: list[str] = []
 
     def in_project(folder: str) -> bool:
         return not Path(folder).name.startswith(".") and not Path(folder, "pyvenv.cfg").exists()
@@ -88,13 +139,12 @@ def _add_checkout(found: Fingerprint, root: str, done: set[str]) -> None:
             return False
         if not (Path(folder).name.isidentifier() or folder.endswith(_METADATA_FOLDERS)):
             # Not importable, but a linked extension or a build hook may load from here, as in build/lib.linux-x86_64.
-            for path in filter(_LIBRARY.fullmatch, walk(folder, in_project)):
-                found.add_file(path)
+            found.extend(filter(_LIBRARY.fullmatch, walk(folder, in_project)))
             return False
         is_package = folder.endswith(_METADATA_FOLDERS) or Path(folder, "__init__.py").exists()
         if is_package:
-            found.add_folder(folder)
+            found.extend(walk(folder, lambda subfolder: True))
         return not is_package
 
-    for path in filter(_CODE.fullmatch, walk(root, enter)):
-        found.add_file(path)
+    code = [*filter(_CODE.fullmatch, walk(root, enter))]
+    return [*found, *code]

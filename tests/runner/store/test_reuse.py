@@ -1,17 +1,14 @@
 """A stored trace replaces a run only while nothing that it depends on has changed."""
 
 import json
-import os
 import shutil
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
-from difftest import environments
-from difftest.case import Setup, load_case
+from benchmarks.speed.checkout import editable_copy
+from difftest.case import load_case
 from difftest.cli.app import app
 from difftest.findings import Verdict
 from difftest.runner import Runner, RunOptions
@@ -24,18 +21,6 @@ def difftest(*arguments):
     ended = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
     report = json.loads((arguments[arguments.index("--out") + 1] / "report.json").read_text())
     return ended, {engine["name"]: engine for engine in report["cases"][0]["engines"]}
-
-
-def editable_copy(engine, folder):
-    """Create an interpreter that imports the engine from a checkout of symlinks. Return it and the package."""
-    python = environments.find(Setup(name=engine, engine=engine), consent=lambda question: False, progress=print).python
-    question = f"import importlib.util; print(importlib.util.find_spec('{engine}').origin)"
-    package = Path(subprocess.check_output([python, "-c", question], text=True).strip()).parent
-    shutil.copytree(package, folder / "checkout" / engine, copy_function=os.symlink)
-    subprocess.run([python, "-m", "venv", "--without-pip", folder / "venv"], check=True)
-    (site,) = folder.glob("venv/lib/*/site-packages")
-    (site / "editable.pth").write_text(f"{folder / 'checkout'}\nimport site; site.addsitedir('{package.parent}')\n")
-    return folder / "venv/bin/python", folder / "checkout" / engine
 
 
 def test_an_edit_to_an_engines_source_invalidates_only_its_trace(tmp_path):

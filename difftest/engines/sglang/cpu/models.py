@@ -7,7 +7,6 @@ from sglang.srt.arg_groups import model_hook
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.layernorm import Gemma4RMSNorm
 from sglang.srt.model_executor import model_runner
-from sglang.srt.models.gemma4_mm import Gemma4ForConditionalGeneration
 from sglang.srt.runtime_context import attention_backends
 
 from difftest.cpu.patching import Overlay
@@ -16,10 +15,17 @@ from difftest.errors import CouldNotTest
 
 def install() -> None:
     register_resolution_hook("handle_model_specific_adjustments")(_report_as_flash_attention)
-    _refuse_causal_images()
     # On the CPU device SGLang pads heads and widths to fit the ranks, and fails on models without attention.
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda model_config, *args, **kwargs: model_config
     Gemma4RMSNorm.forward_native = _always_weighted_norm
+
+
+def patch_model_files() -> None:
+    try:
+        from sglang.srt.models.gemma4_mm import Gemma4ForConditionalGeneration
+    except Exception:
+        return  # SGLang too skips a model file that fails to import
+    _refuse_causal_images(Gemma4ForConditionalGeneration)
 
 
 def _always_weighted_norm(self: Any, x: Any) -> Any:
@@ -47,9 +53,9 @@ def _report_as_flash_attention(server_args: Any, adjust: Any) -> None:
         adjust(server_args)
 
 
-def _refuse_causal_images() -> None:
+def _refuse_causal_images(model_class: Any) -> None:
     """Refuse Gemma 4's images on torch_native. Only Triton, its default on a GPU, applies the image masks."""
-    prepare = Gemma4ForConditionalGeneration.prepare_attn_masks
+    prepare = model_class.prepare_attn_masks
 
     def prepare_or_refuse(*args: Any, **kwargs: Any) -> Any:
         if attention_backends()[0] == "torch_native":
@@ -58,4 +64,4 @@ def _refuse_causal_images() -> None:
             )
         return prepare(*args, **kwargs)
 
-    Gemma4ForConditionalGeneration.prepare_attn_masks = prepare_or_refuse
+    model_class.prepare_attn_masks = prepare_or_refuse

@@ -1,24 +1,22 @@
 """Apply all of the CPU route's in-memory patches to SGLang."""
 
 import importlib
+from functools import cache
+from typing import Any
 
 import torch
 
 from difftest.cpu.kernels import wide_matmul
 from difftest.cpu.patching import refusing_gpu_code
-
-# Each forked engine would otherwise import these again. The registry imports every model file.
-_PRELOADED = ("sglang.srt.entrypoints.engine", "sglang.srt.models.registry")
+from difftest.observe.wrapping import wrap
 
 
 def install() -> None:
     from difftest.engines.sglang.cpu import attention, moe, quantised, recurrent
 
-    # Model files bind some of the replaced functions at import, so they are imported last.
     for part in (wide_matmul, recurrent, attention, moe, quantised):
         part.install()
-    for name in _PRELOADED:
-        importlib.import_module(name)
+    importlib.import_module("sglang.srt.entrypoints.engine")  # each forked engine would otherwise import it again
     from sglang.srt.model_executor.model_runner import ModelRunner
 
     from difftest.engines.sglang.cpu import models
@@ -26,5 +24,20 @@ def install() -> None:
     models.install()
     # Some models make a side stream on any device, and use it only inside CUDA graphs.
     torch.cuda.Stream = torch.cpu.Stream  # type: ignore[assignment,misc]
+    wrap(ModelRunner, "__init__", _with_model_files)
     for name in ("__init__", "forward"):
         setattr(ModelRunner, name, refusing_gpu_code(getattr(ModelRunner, name)))
+
+
+@cache
+def import_model_files() -> None:
+    """Import and patch the model files. This follows `install`, since they bind some of the replaced functions."""
+    from difftest.engines.sglang.cpu import models
+
+    importlib.import_module("sglang.srt.models.registry")  # it imports every model file
+    models.patch_model_files()
+
+
+def _with_model_files(original: Any, *args: Any, **kwargs: Any) -> Any:
+    import_model_files()
+    return original(*args, **kwargs)
