@@ -23,6 +23,8 @@ _INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _TEXT_KEYS = {"model", "revision", "version", "versions", "packages", "python", "patch", "engine", "engines", "name"}
 _TEXT_KEYS |= {"prompt", "content", "text", "file", "images", "location", "reason", "tags", "tiny"}
+_JSON_KEYS = {"tools", "chat_template_kwargs", "arguments"}
+"""The parts of an input whose keys are the user's own, so that a "name" or "text" in them may be a number."""
 
 
 class _YamlError(Exception):
@@ -65,7 +67,7 @@ def _is_text_key(keys: Keys) -> bool:
         names = names[2:]
     elif names[:1] in (["reference"], ["model"]) and len(names) > 1:
         names = names[1:]
-    if not names or names[0] in ("args", "config"):
+    if not names or names[0] in ("args", "config") or (names[0] == "inputs" and _JSON_KEYS.intersection(names)):
         return False
     return names[0] == "env" or names[-1] in _TEXT_KEYS
 

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from difftest.case import values
+from difftest.case import chat, values
 from difftest.case.values import Natural, OneOrMany, Positive, Text
 from difftest.registry import ARGUMENTS, DEFAULT_ENGINES
 from difftest.trace.parallel import Parallel
@@ -83,7 +83,9 @@ class Input(WithFiles):
 
     name: Text
     prompt: Text | None = None
-    messages: values.Messages | None = None
+    messages: chat.Messages | None = None
+    tools: chat.Tools = ()
+    chat_template_kwargs: chat.TemplateVariables = Field(default_factory=dict)
     token_ids: values.TokenIds | None = None
     completion_ids: values.TokenIds | None = None
     images: Annotated[tuple[Path, ...], OneOrMany] = ()
@@ -92,6 +94,8 @@ class Input(WithFiles):
     def _has_one_source(self) -> Self:
         if [self.prompt, self.messages, self.token_ids].count(None) != 2:
             raise ValueError('an input needs exactly one of "prompt", "messages" and "token_ids".')
+        if self.messages is None and (self.tools or self.chat_template_kwargs):
+            raise ValueError('"tools" and "chat_template_kwargs" go to the chat template, so they need "messages".')
         return self
 
     def map_files(self, to: FileMap) -> Self:

@@ -41,6 +41,8 @@ _DESCRIPTIONS = {
     "version": "A release, in an environment that difftest manages.",
     "packages": "pip requirements, in an environment that difftest manages.",
     "patch": "FILE:FUNCTION. The function is given the engine's model.",
+    "tools": "The functions that a chat offers to the model, in OpenAI's form.",
+    "chat_template_kwargs": "Variables for the chat template, such as enable_thinking.",
     "completion_ids": "Token ids to force during decode.",
     "location": "A glob over transformers' module and tensor names.",
     "code": "The finding's code, such as sliding-window or exception.",

@@ -96,14 +96,6 @@ def _environment(variables: Any) -> Any:
     return variables
 
 
-def _message(message: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(message.get("role"), str) or not message["role"].strip():
-        raise ValueError('a message needs a "role", as in {role: user, content: Hello}.')
-    if not isinstance(message.get("content"), str | list) and "tool_calls" not in message:
-        raise ValueError('a message needs "content" that is text or a list of parts.')
-    return message
-
-
 OneOrMany = BeforeValidator(_listed)
 Text = Annotated[str, Field(min_length=1)]
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
@@ -112,7 +104,6 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Limit = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 TokenIds = Annotated[tuple[Natural, ...], Field(min_length=1)]
-Messages = Annotated[tuple[Annotated[dict[str, Any], AfterValidator(_message)], ...], Field(min_length=1)]
 Dtypes = Annotated[
     tuple[Annotated[str | None, BeforeValidator(_dtype)], ...], Field(min_length=1), OneOrMany, AfterValidator(_dtypes)
 ]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import copy
 import difflib
 import importlib.metadata
+import json
 import mimetypes
 import os
 import sys
@@ -105,6 +107,16 @@ def messages_with(planned: PlannedInput, image_part: Callable[[str], dict[str, A
         else message
         for message in planned.messages or []
     ]
+
+
+def chat_request(planned: PlannedInput) -> dict[str, Any]:
+    """Return the fields of a chat as an OpenAI client sends them. They are copies, since an engine may edit them."""
+    messages = messages_with(planned, lambda path: {"type": "image_url", "image_url": {"url": data_url(path)}})
+    fields = {"messages": messages, "tools": planned.tools, "chat_template_kwargs": planned.chat_template_kwargs}
+    request: dict[str, Any] = copy.deepcopy({name: value for name, value in fields.items() if value})
+    for call in (call for message in request["messages"] for call in message.get("tool_calls", ())):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return request
 
 
 def data_url(path: str) -> str:

@@ -106,6 +106,8 @@ class InputPlanner:
         """Fill in an input's prompt ids and decode ids, and check them against the vocabulary."""
         if item.images:
             item = self._place_images(item)
+        elif encoding.chat_renderer(self._frontend, self._images) is self._frontend.tokenizer:
+            item = encoding.with_text_joined(item, self._frontend)
         if not item.ids:
             ids = encoding.token_ids(item, self._frontend, self._images)
             item = replace(item, ids=ids, file_ids=encoding.file_ids(item, self._frontend, self._images))

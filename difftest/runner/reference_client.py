@@ -205,6 +205,8 @@ def _planned(given: Input) -> PlannedInput:
         name=given.name,
         prompt=given.prompt,
         messages=None if given.messages is None else [dict(message) for message in given.messages],
+        tools=list(given.tools),
+        chat_template_kwargs=dict(given.chat_template_kwargs),
         images=[*map(str, given.images)],
         ids=list(given.token_ids or ()),
         decode_ids=None if given.completion_ids is None else list(given.completion_ids),

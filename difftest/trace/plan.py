@@ -16,7 +16,12 @@ class PlannedInput:
     name: str
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
-    """The chat messages. Each image appears as ``{"type": "image"}``, in the order of `images`."""
+    """The chat messages. Each image appears as ``{"type": "image"}``, in the order of `images`.
+
+    They are in transformers' form: the arguments of a tool call are a dict, and `content` is never None.
+    """
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     images: list[str] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     """The reference's ids for the prompt. Every engine is fed these, whatever its own tokenizer gives."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,10 @@ from difftest.engines.base import messages_with
 from difftest.engines.hf.loading import Frontend
 from difftest.errors import BadUsage, stop_if_exhausted
 from difftest.trace.plan import PlannedInput
+
+
+class ChatRefused(BadUsage):
+    """The chat template failed on a chat, as many do on a system or tool turn that their model was not trained on."""
 
 
 def chat_renderer(frontend: Frontend, multimodal: bool) -> Any:
@@ -33,7 +39,29 @@ def text_of(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> str:
     if renderer is None:
         raise BadUsage(f'Input "{planned.name}" is a chat, and the checkpoint has no chat template. Give a prompt.')
     messages = planned.messages if renderer is frontend.tokenizer else [*map(_in_parts, planned.messages)]
-    return str(renderer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+    return str(_apply_template(renderer, planned, messages, tokenize=False))
+
+
+def with_text_joined(planned: PlannedInput, frontend: Frontend) -> PlannedInput:
+    """Join the text parts of each message by newlines, if the tokenizer's template takes only strings.
+
+    transformers would fail or print the list, and each engine joins parts in its own way, so no side would be right.
+    """
+    messages = planned.messages or []
+    if not any(isinstance(message["content"], list) for message in messages):
+        return planned
+    joined = []
+    for message in messages:
+        content = message["content"]
+        if isinstance(content, list) and all(part["type"] == "text" for part in content):
+            content = "\n".join(part["text"] for part in content)
+        joined.append(message | {"content": content})
+    as_text = replace(planned, messages=joined)
+    expected = text_of(as_text, frontend, False)
+    with suppress(ChatRefused):
+        if text_of(replace(planned, messages=[*map(_in_parts, joined)]), frontend, False) == expected:
+            return planned
+    return as_text
 
 
 def token_ids(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> list[int]:
@@ -75,11 +103,7 @@ def with_images(planned: PlannedInput, frontend: Frontend) -> dict[str, Any]:
     if not planned.messages:
         return dict(processor(text=planned.prompt, images=[*map(opened, planned.images)], return_tensors="pt"))
     messages = [*map(_in_parts, messages_with(planned, lambda path: {"type": "image", "image": opened(path)}))]
-    return dict(
-        processor.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-        )
-    )
+    return dict(_apply_template(processor, planned, messages, tokenize=True, return_dict=True, return_tensors="pt"))
 
 
 def model_inputs(ids: list[int], encoded: dict[str, Any], model: Any) -> dict[str, Any]:
@@ -98,6 +122,18 @@ def model_inputs(ids: list[int], encoded: dict[str, Any], model: Any) -> dict[st
             value = value.to(model.device, dtype, copy=True)  # a replay overwrites its inputs
         inputs[name] = value
     return inputs | {"input_ids": torch.tensor([ids], device=model.device), "use_cache": True}
+
+
+def _apply_template(renderer: Any, planned: PlannedInput, messages: list[dict[str, Any]], **options: Any) -> Any:
+    from jinja2 import TemplateError
+
+    options |= planned.chat_template_kwargs
+    try:
+        return renderer.apply_chat_template(
+            messages, tools=planned.tools or None, add_generation_prompt=True, **options
+        )
+    except (TemplateError, TypeError) as error:  # a template that adds a list or a dict to a string raises TypeError
+        raise ChatRefused(f'Input "{planned.name}": the chat template cannot render this chat: {error}') from error
 
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:

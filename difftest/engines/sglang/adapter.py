@@ -15,12 +15,12 @@ from difftest.cpu import on_cpu_route
 from difftest.engines.base import (
     Request,
     SupportsServed,
+    chat_request,
     check_arguments,
     data_url,
     describe_processor,
     forced_tokens,
     has_vendor_platform,
-    messages_with,
     preload_dependencies,
     preload_modules,
 )
@@ -143,8 +143,7 @@ class SglangAdapter(SupportsServed):
             from sglang.srt.entrypoints.openai.serving_chat import OpenAIServingChat
 
             convert = OpenAIServingChat(self._manager, self._engine.template_manager)._convert_to_internal_request
-        messages = messages_with(planned, lambda path: {"type": "image_url", "image_url": {"url": data_url(path)}})
-        return convert(ChatCompletionRequest(model="difftest", messages=messages))[0]
+        return convert(ChatCompletionRequest(model="difftest", **chat_request(planned)))[0]
 
     def _send(self, generation: Any, intercept: Any, **sampling: Any) -> None:
         """Send a request as `Engine.generate` does, with `intercept` wrapped around its handover to the scheduler."""

@@ -14,12 +14,12 @@ from difftest.cpu import on_cpu_route
 from difftest.engines.base import (
     Request,
     SupportsServed,
+    chat_request,
     check_arguments,
     data_url,
     describe_processor,
     forced_tokens,
     has_vendor_platform,
-    messages_with,
     preload_modules,
 )
 from difftest.engines.vllm import cpu, plugin
@@ -120,10 +120,10 @@ class VllmAdapter(SupportsServed):
 
     def _render(self, planned: PlannedInput) -> Any:
         if planned.messages:
-            messages = messages_with(planned, lambda path: {"type": "image_url", "image_url": {"url": data_url(path)}})
+            chat = chat_request(planned)
             with private_api("the chat rendering", "vllm"):  # `LLM.chat` gives the ids only after generating
                 render = self._llm._preprocess_chat
-            return render([messages])[0]
+            return render([chat.pop("messages")], **chat)[0]
         return self._render_text({"prompt": planned.prompt, **self._media(planned)})
 
     def _media(self, planned: PlannedInput) -> dict[str, Any]:
