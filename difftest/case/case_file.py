@@ -61,7 +61,7 @@ def read_case_file(path: Path, defaults: Draft) -> Draft:
     if "reference" in data:
         fields["reference"] = setups[REFERENCE] = read_reference(data["reference"], place / "reference", setups)
     if "inputs" in data:
-        fields["inputs"] = read_inputs(data["inputs"], place / "inputs")
+        fields |= read_inputs(data["inputs"], place / "inputs")
     if "expect" in data:
         fields["expect"] = _expectations(data["expect"], place / "expect", setups)
     return Draft(defaults.fields | fields, setups)

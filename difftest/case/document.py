@@ -11,44 +11,46 @@ import yaml
 from difftest.case.place import Keys, Place
 from difftest.case.text_file import read_text, shown
 from difftest.case.wording import quote
+from difftest.case.yaml_checks import (
+    MAX_DEPTH,
+    MAX_VALUES,
+    TOO_DEEP,
+    TOO_MANY,
+    YamlError,
+    check_commas,
+    check_size,
+    line_of,
+)
 from difftest.errors import BadUsage
 
 MAX_MIB = 1
-MAX_DEPTH = 32
-MAX_VALUES = 200_000
 
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 reads 1e-3 as text, 010 as 8 and 1:30 as 90. Users expect YAML 1.2's numbers.
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _TEXT_KEYS = {"model", "revision", "version", "versions", "packages", "python", "patch", "engine", "engines", "name"}
-_TEXT_KEYS |= {"prompt", "content", "text", "file", "images", "location", "reason", "tags", "tiny"}
+_TEXT_KEYS |= {"prompt", "content", "text", "file", "images", "location", "reason", "tags", "tiny", "column"}
 _JSON_KEYS = {"tools", "chat_template_kwargs", "arguments"}
 """The parts of an input whose keys are the user's own, so that a "name" or "text" in them may be a number."""
 
 
-class _YamlError(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        self.line, self.problem = line, problem
-
-
-def _line(node: Any) -> int:
-    return node.start_mark.line + 1
-
-
 class _Composer(yaml.SafeLoader):
-    """A YAML loader that limits the nesting depth."""
+    """A YAML loader that limits the nesting depth, and refuses text that a comma has cut."""
 
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
         if self.depth > MAX_DEPTH:
-            raise _YamlError(_line(self.peek_event()), f"nested deeper than the limit of {MAX_DEPTH} levels.")
+            raise YamlError(line_of(self.peek_event()), TOO_DEEP)
+        is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
         self.depth -= 1
         if isinstance(node, yaml.ScalarNode):
             node.value = _join_surrogates(node)
+        elif isinstance(node, yaml.MappingNode) and not is_alias:
+            check_commas(node)
         return node
 
 
@@ -57,7 +59,7 @@ def _join_surrogates(node: yaml.ScalarNode) -> str:
     try:
         return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
     except UnicodeDecodeError:
-        raise _YamlError(_line(node), "an escape from \\ud800 to \\udfff is half a pair. Give both halves.") from None
+        raise YamlError(line_of(node), "an escape from \\ud800 to \\udfff is half a pair. Give both halves.") from None
 
 
 def _is_text_key(keys: Keys) -> bool:
@@ -100,71 +102,72 @@ class _Builder:
 
     def build(self, node: yaml.Node, keys: Keys = ()) -> Any:
         self._check_node(node, len(keys))
-        self.lines.setdefault(keys, _line(node))
+        self.lines.setdefault(keys, line_of(node))
         if isinstance(node, yaml.ScalarNode):
             return _scalar(node, keys)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, (*keys, index)) for index, item in enumerate(node.value)]
         entries = self._entries(node, len(keys))
-        self.lines.update({(*keys, name): _line(key) for name, (key, _) in entries.items()})
+        self.lines.update({(*keys, name): line_of(key) for name, (key, _) in entries.items()})
         return {name: self.build(value, (*keys, name)) for name, (_, value) in entries.items()}
 
     def _check_node(self, node: yaml.Node, depth: int) -> None:
         self.count += 1
         if self.count > MAX_VALUES:
-            raise _YamlError(_line(node), f"more than the limit of {MAX_VALUES} values, with aliases expanded.")
+            raise YamlError(line_of(node), TOO_MANY)
         if depth > MAX_DEPTH:
-            raise _YamlError(_line(node), f"aliases nest deeper than the limit of {MAX_DEPTH} levels.")
+            raise YamlError(line_of(node), f"aliases nest deeper than the limit of {MAX_DEPTH} levels.")
         plain = ("null", "bool", "int", "float", "str", "seq", "map", "timestamp", "value", "merge")
         if node.tag.removeprefix(_TAG) not in plain:
-            raise _YamlError(_line(node), f'a case takes no YAML tag. Quote text that starts with "!": {node.tag}')
+            raise YamlError(line_of(node), f'a case takes no YAML tag. Quote text that starts with "!": {node.tag}')
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         """Return a mapping's key and value nodes by name, with ``<<`` merges applied."""
         if not isinstance(node, yaml.MappingNode):
-            raise _YamlError(_line(node), '"<<" merges only mappings.')
+            raise YamlError(line_of(node), '"<<" merges only mappings.')
         explicit: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in node.value:
             self._check_node(key, depth)
             if not isinstance(key, yaml.ScalarNode):
-                raise _YamlError(_line(key), 'a key must be text. Quote a value that starts with "{" or "[".')
+                raise YamlError(line_of(key), 'a key must be text. Quote a value that starts with "{" or "[".')
             if key.tag == _TAG + "merge":
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     self._check_node(source, depth + 1)
                     for name, entry in self._entries(source, depth + 1).items():
                         merged.setdefault(name, entry)
             elif key.value in explicit:
-                first = _line(explicit[key.value][0])
-                raise _YamlError(_line(key), f"duplicate key {quote(key.value)}, also on line {first}. Keep one.")
+                first = line_of(explicit[key.value][0])
+                raise YamlError(line_of(key), f"duplicate key {quote(key.value)}, also on line {first}. Keep one.")
             else:
                 explicit[key.value] = key, value
         return merged | explicit
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> _YamlError:
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> YamlError:
     # PyYAML's own message quotes the line, which may contain a secret.
     mark = error.problem_mark or error.context_mark
     assert mark is not None
     if text[mark.index : mark.index + 1] == "\t":
-        return _YamlError(mark.line + 1, "found a tab, which YAML does not allow here. Use spaces.")
+        return YamlError(mark.line + 1, "found a tab, which YAML does not allow here. Use spaces.")
     lines = enumerate(text.split("\n")[: mark.line + 1], start=1)
     if number := next((n for n, line in lines if re.match(r" *(-|[\w.-]+:)?\xa0", line)), None):
-        return _YamlError(number, "found a no-break space, often pasted from a web page. Use a plain space.")
+        return YamlError(number, "found a no-break space, often pasted from a web page. Use a plain space.")
     if error.context and error.context_mark and error.context_mark.line != mark.line:
         problem = f"{error.context} (line {error.context_mark.line + 1}), {error.problem}"
     else:
         problem = str(error.problem)
-    return _YamlError(mark.line + 1, f'not valid YAML: {problem}. Check indentation, and quote text with ": " or "*".')
+    return YamlError(mark.line + 1, f'not valid YAML: {problem}. Check indentation, and quote text with ": " or "*".')
 
 
 def _only_document(text: str) -> yaml.Node | None:
+    check_size(text)
     try:
         nodes = [node for node in yaml.compose_all(text, _Composer) if node.value != ""]
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
     if len(nodes) > 1:
-        raise _YamlError(_line(nodes[1]), "a second YAML document. Put each case in a separate file.")
+        raise YamlError(line_of(nodes[1]), "a second YAML document. Put each case in a separate file.")
     return nodes[0] if nodes else None
 
 
@@ -174,7 +177,7 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[Keys, int]]:
     try:
         node = _only_document(text)
         return None if node is None else builder.build(node), builder.lines
-    except _YamlError as error:
+    except YamlError as error:
         raise BadUsage(f"{origin}:{error.line}: {error.problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

@@ -1,37 +1,72 @@
-"""Read the ``inputs`` key, and the JSON Lines files that it names."""
+"""Read the ``inputs`` key, and the files that it names."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from difftest.case import locations
+from difftest.case.datasets import formats
+from difftest.case.datasets.columns import Columns
+from difftest.case.datasets.source import MAX_MIB, TOO_LARGE, Source
+from difftest.case.images import with_images_found
 from difftest.case.model import Frozen, Input
 from difftest.case.place import Place
-from difftest.case.text_file import read_text, shown
+from difftest.case.text_file import shown
 from difftest.case.values import Positive, Text
 from difftest.case.wording import describe, quote
-
-MAX_MIB = 256
 
 Entry = tuple[Any, Place, str]
 """An input as written, its place, and its default name."""
 
 
-class _InputFile(Frozen):
+class InputFile(Frozen):
     file: Text
+    column: Text | None = None
     limit: Positive | None = None
 
 
-def read_inputs(value: Any, place: Place) -> tuple[Input, ...]:
-    if isinstance(value, dict):
-        return build_inputs(_expand(value, place, "input-1"))
-    if not isinstance(value, list) or not value:
+@dataclass
+class Inputs:
+    """The inputs gathered so far, from a case file or from flags."""
+
+    entries: list[Entry] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add_file(self, path: Path, column: str | None, limit: int | None) -> None:
+        """Add the first `limit` rows of a file, or all of them, and a note on how they were read."""
+        source, columns, before = Source(path, column), Columns(column), len(self.entries)
+        if limit is None and path.stat().st_size > MAX_MIB * 2**20:
+            raise source.place().error(TOO_LARGE)
+        for row in islice(formats.rows(source), limit):
+            value = columns.input_of(row.value, row.place)
+            # A data set's names need not be unique, so they are numbered as default names are.
+            self.entries.append((value, row.place, value.pop("name", f"{source.stem}-{row.number}")))
+        if len(self.entries) == before:
+            raise source.place().error('has no inputs. Write one per line, such as {"prompt": "Hello"}.')
+        self.notes.append(" ".join([f"{shown(path)}:", *columns.summary(), *source.remarks]))
+
+    def fields(self) -> dict[str, Any]:
+        """Validate the entries, and return the fields of `Case` that they set."""
+        return {"inputs": build_inputs(self.entries), "input_notes": tuple(dict.fromkeys(self.notes))}
+
+
+def read_inputs(value: Any, place: Place) -> dict[str, Any]:
+    """Return the fields of `Case` that the key ``inputs`` sets."""
+    if not isinstance(value, dict) and (not isinstance(value, list) or not value):
         raise place.invalid("expected a list of one input or more, such as [{prompt: Hello}].")
-    expanded = (_expand(item, place / index, f"input-{index + 1}") for index, item in enumerate(value))
-    return build_inputs(entry for entries in expanded for entry in entries)
+    items = [(value, place)] if isinstance(value, dict) else [(item, place / at) for at, item in enumerate(value)]
+    inputs = Inputs()
+    for number, (item, at) in enumerate(items, start=1):
+        if isinstance(item, dict) and "file" in item:
+            given = at.parse(InputFile, item)
+            inputs.add_file(locations.existing_file(given.file, at / "file"), given.column, given.limit)
+        else:
+            inputs.entries.append((item, at, f"input-{number}"))
+    return inputs.fields()
 
 
 def build_inputs(entries: Iterable[Entry]) -> tuple[Input, ...]:
@@ -54,48 +89,14 @@ def build_inputs(entries: Iterable[Entry]) -> tuple[Input, ...]:
     return tuple(inputs)
 
 
-def file_entries(path: Path, limit: int | None = None) -> list[Entry]:
-    """Return the first `limit` entries of a JSON Lines file, or all of them."""
-    entries = list(islice(_lines(path), limit))
-    if not entries:
-        raise Place(shown(path), path.parent).error('has no inputs. Write one per line, such as {"prompt": "Hello"}.')
-    return entries
-
-
-def _expand(value: Any, place: Place, name: str) -> list[Entry]:
-    if not isinstance(value, dict) or "file" not in value:
-        return [(value, place, name)]
-    source = place.parse(_InputFile, value)
-    return file_entries(locations.existing_file(source.file, place / "file"), source.limit)
-
-
-def _lines(path: Path) -> Iterator[Entry]:
-    origin, folder = shown(path), path.parent.resolve()
-    # Not splitlines(), which also breaks at separators that JSON allows inside a string.
-    for number, line in enumerate(read_text(path, MAX_MIB).split("\n"), start=1):
-        if not line.strip():
-            continue
-        place = Place(origin, folder, {(): number})
-        try:
-            value = json.loads(line.lstrip("\ufeff"), object_pairs_hook=_without_duplicates)
-        except (ValueError, RecursionError) as error:
-            problem = error.msg if isinstance(error, json.JSONDecodeError) else error
-            raise place.error(f'not valid JSON: {problem}. Write one per line, such as {{"prompt": "Hi"}}.') from None
-        if isinstance(value, dict) and type(value.get("name")) is int:
-            value["name"] = str(value["name"])
-        yield value, place, f"{path.stem}-{number}"
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries = dict(pairs)
-    if len(entries) < len(pairs):
-        raise ValueError(f"duplicate key {quote(Counter(key for key, _ in pairs).most_common(1)[0][0])}")
-    return entries
-
-
 def _input(value: Any, place: Place, name: str) -> Input:
     if not isinstance(value, dict):
         raise place.invalid(f'an input is a mapping, such as {{"prompt": "Hello"}}, but found {describe(value)}.')
-    item = place.parse(Input, {"name": name} | place.mapping(value, Input.model_fields))
-    images = tuple(locations.existing_file(path, place / "images" / index) for index, path in enumerate(item.images))
-    return item.model_copy(update={"images": images})
+    item = with_images_found(place.parse(Input, {"name": name} | place.mapping(value, Input.model_fields)), place)
+    try:
+        json.dumps([item.messages, item.tools, item.chat_template_kwargs], ensure_ascii=False).encode()
+    except UnicodeError:
+        raise place.error("an escape from \\ud800 to \\udfff is half a pair. Give both halves.") from None
+    except (TypeError, RecursionError) as error:  # Parquet has dates and bytes
+        raise place.error(f"this chat cannot be sent as JSON: {error}.") from None
+    return item

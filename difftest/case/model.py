@@ -88,7 +88,8 @@ class Input(WithFiles):
     chat_template_kwargs: chat.TemplateVariables = Field(default_factory=dict)
     token_ids: values.TokenIds | None = None
     completion_ids: values.TokenIds | None = None
-    images: Annotated[tuple[Path, ...], OneOrMany] = ()
+    images: Annotated[tuple[values.Image, ...], OneOrMany] = ()
+    """Each image's file, or its data URL."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -99,7 +100,8 @@ class Input(WithFiles):
         return self
 
     def map_files(self, to: FileMap) -> Self:
-        return self.model_copy(update={"images": tuple(map(to, self.images))})
+        images = tuple(to(image) if isinstance(image, Path) else image for image in self.images)
+        return self.model_copy(update={"images": images})
 
 
 class Tiny(Frozen):
@@ -185,6 +187,8 @@ class Case(Options, WithFiles):
     reference: Setup = Setup(name="reference", engine="hf")
     inputs: tuple[Input, ...] | None = None
     """The inputs. None means that they are built from the checkpoint's config."""
+    input_notes: tuple[str, ...] = ()
+    """For each file that inputs came from, how it was read."""
     expect: tuple[Expectation, ...] = ()
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 from difftest.case import locations
 from difftest.case.case_file import Draft, read_plain
 from difftest.case.document import parse_yaml
-from difftest.case.inputs import Entry, build_inputs, file_entries
+from difftest.case.inputs import InputFile, Inputs
 from difftest.case.model import Case, Setup
 from difftest.case.place import Place
 from difftest.case.setups import REFERENCE, read_engines, setup_name
@@ -39,6 +39,8 @@ class Overrides:
     tensor_parallel: int | None = None
     prompts: Sequence[str] = ()
     inputs: Path | None = None
+    column: str | None = None
+    limit: int | None = None
     args: Sequence[str] = ()
     """Engine arguments, each as ``ENGINE.KEY=VALUE``."""
     reference_model: str | None = None
@@ -58,6 +60,7 @@ class Overrides:
         flags: dict[str, Sequence[object]] = {flag: [vars(self).get(key)] for key, flag in _PLAIN_FLAGS.items()}
         flags["--dtype"] = [dtype or "auto"] if self.dtypes or len(case.dtypes) > 1 else []
         flags |= {"--engines": self.engines, "--prompt": self.prompts, "--inputs": [self.inputs], "--arg": self.args}
+        flags |= {"--column": [self.column], "--limit": [self.limit]}
         flags["--reference-model"] = [self.reference_model]
         words = [target]
         for flag, values in flags.items():
@@ -89,12 +92,16 @@ def _plain(overrides: Overrides) -> dict[str, Any]:
 
 
 def _inputs(overrides: Overrides) -> dict[str, Any]:
-    entries: list[Entry] = [
-        ({"prompt": text}, Place("--prompt"), f"prompt-{number}") for number, text in enumerate(overrides.prompts, 1)
-    ]
+    prompts = enumerate(overrides.prompts, start=1)
+    inputs = Inputs([({"prompt": text}, Place("--prompt"), f"prompt-{number}") for number, text in prompts])
+    for key in ("column", "limit"):
+        if (value := getattr(overrides, key)) is not None:
+            if overrides.inputs is None:
+                raise Place(f"--{key}").error(f'this goes with --inputs. In a case file, write "{key}" beside "file".')
+            Place(f"--{key}").parse(InputFile, {"file": str(overrides.inputs), key: value})
     if overrides.inputs is not None:
-        entries += file_entries(locations.existing_file(overrides.inputs, Place("--inputs")))
-    return {"inputs": build_inputs(entries)} if entries else {}
+        inputs.add_file(locations.existing_file(overrides.inputs, Place("--inputs")), overrides.column, overrides.limit)
+    return inputs.fields() if inputs.entries else {}
 
 
 def _with_args(case: Case, overrides: Overrides) -> Case:

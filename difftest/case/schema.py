@@ -41,6 +41,8 @@ _DESCRIPTIONS = {
     "version": "A release, in an environment that difftest manages.",
     "packages": "pip requirements, in an environment that difftest manages.",
     "patch": "FILE:FUNCTION. The function is given the engine's model.",
+    "file": "JSON Lines, JSON, CSV, a spreadsheet, Parquet or plain text.",
+    "column": "The file's column that holds the input, if that is ambiguous.",
     "tools": "The functions that a chat offers to the model, in OpenAI's form.",
     "chat_template_kwargs": "Variables for the chat template, such as enable_thinking.",
     "completion_ids": "Token ids to force during decode.",
@@ -55,7 +57,7 @@ def schema() -> Schema:
     engine, texts = _words(*ENGINES), _one_or_many(_TEXT)
     setup = {"engine": engine, "env": {"type": "object", "additionalProperties": _TEXT}, "packages": texts}
     setups = {"type": "object", "additionalProperties": _object(Setup, **setup, name=None, model=None)}
-    one_input = _object(Input, images=texts, file=_TEXT, limit={"type": "integer", "minimum": 1})
+    one_input = _object(Input, images=texts, file=_TEXT, column=_TEXT, limit={"type": "integer", "minimum": 1})
     case = _object(
         Options,
         format={"type": "integer", "const": FORMAT},

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from difftest.case.wording import describe, quote, unknown
 from difftest.findings import Code, Stage
@@ -96,6 +97,12 @@ def _environment(variables: Any) -> Any:
     return variables
 
 
+def _image(value: Any) -> Path | str:
+    if not isinstance(value, str | Path):
+        raise ValueError(f"expected a path, found {describe(value)}.")
+    return value if str(value).startswith("data:") else Path(value)
+
+
 OneOrMany = BeforeValidator(_listed)
 Text = Annotated[str, Field(min_length=1)]
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
@@ -104,6 +111,7 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Limit = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 TokenIds = Annotated[tuple[Natural, ...], Field(min_length=1)]
+Image = Annotated[Path | str, PlainValidator(_image)]
 Dtypes = Annotated[
     tuple[Annotated[str | None, BeforeValidator(_dtype)], ...], Field(min_length=1), OneOrMany, AfterValidator(_dtypes)
 ]

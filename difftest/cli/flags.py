@@ -51,7 +51,12 @@ class CaseFlags:
     prompts: Annotated[
         list[str] | None, option("--prompt", "TEXT", "A prompt that replaces the case's inputs. Repeatable.")
     ] = None
-    inputs: Annotated[Path | None, option("--inputs", "FILE", "JSON Lines that replace the case's inputs.")] = None
+    inputs: Annotated[
+        Path | None,
+        option("--inputs", "FILE", "JSON Lines, JSON, CSV, Parquet or text that replaces the case's inputs."),
+    ] = None
+    column: Annotated[str | None, option("--column", "NAME", "The column of --inputs that holds the input.")] = None
+    limit: Annotated[int | None, option("--limit", "N", "Read only the first N rows of --inputs.")] = None
     args: Annotated[
         list[str] | None, option("--arg", "ENGINE.KEY=VALUE", "An argument to an engine's constructor. Repeatable.")
     ] = None

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.case import Case, Input, Setup, Tiny
+from difftest.case.images import as_file
 from difftest.checkpoint.files import fetch, local_folder, read_config, stored_dtype
 from difftest.checkpoint.schemes import quantization_config
 from difftest.checkpoint.truncate import first_layers
@@ -103,6 +104,7 @@ class ReferenceClient:
 
         self._resources.progress(f"{self.id}: reference pass")
         folder = original or self.checkpoint
+        inputs = case.inputs and [_planned(item, self.scratch / f"input-{n}") for n, item in enumerate(case.inputs)]
         request = PlanRequest(
             checkpoint=str(self.checkpoint),
             reference=str(folder),
@@ -111,7 +113,7 @@ class ReferenceClient:
             patch=setup.patch,
             trust_remote_code=case.trust_remote_code,
             text_only=case.modalities is not None and "image" not in case.modalities,
-            inputs=None if case.inputs is None else [*map(_planned, case.inputs)],
+            inputs=inputs or None,
             decode_steps=case.decode_steps,
             effort=case.effort,
             max_positions=shortest_context(case),
@@ -200,14 +202,15 @@ def shortest_context(case: Case) -> int | None:
     return min(filter(None, lengths), default=None)
 
 
-def _planned(given: Input) -> PlannedInput:
+def _planned(given: Input, stem: Path) -> PlannedInput:
+    """Convert an input. An image that is a data URL is written to a file whose name starts with `stem`."""
     return PlannedInput(
         name=given.name,
         prompt=given.prompt,
         messages=None if given.messages is None else [dict(message) for message in given.messages],
         tools=list(given.tools),
         chat_template_kwargs=dict(given.chat_template_kwargs),
-        images=[*map(str, given.images)],
+        images=[str(as_file(image, Path(f"{stem}-{n}"))) for n, image in enumerate(given.images)],
         ids=list(given.token_ids or ()),
         decode_ids=None if given.completion_ids is None else list(given.completion_ids),
     )

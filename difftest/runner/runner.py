@@ -126,6 +126,7 @@ class Runner(AbstractContextManager["Runner"]):
 
     def _add_engines(self, run: CaseRun, only: str | None) -> None:
         case, result = run.reference.case, run.result
+        result.notes += case.input_notes
         setups = list(case.engines or ())
         if case.engines is None:
             setups = [setup for setup in case.candidates if environments.available(setup)] or list(case.candidates)

@@ -127,6 +127,51 @@ def test_limits_of_size_and_alias_expansion(load):
         load("k0: &k0 x\n" + levels)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tags: [" + "1," * 500_000 + "]",
+        'a: "\\ud83d\\ude00"\nb: &b [' + "1," * 1000 + "]\nc: [" + "*b," * 300_000 + "]",
+    ],
+    ids=["plain", "aliases"],
+)
+def test_too_many_values_are_refused_before_the_slow_parser_starts(load, monkeypatch, text):
+    monkeypatch.delattr("yaml.compose_all")
+    with pytest.raises(BadUsage, match=r"^a\.yaml:\d: more than the limit of 200000 values"):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("inputs: [{messages: [{role: user, content: Hello, tell me a story}]}]", "content"),
+        ("inputs: [{messages: [{content: Yes, please, role: user}]}]", "content"),
+        ("inputs: [{messages: [{role: user, content: Hello, translate this: Hallo}]}]", "content"),
+        ("inputs: [{messages: [{role: user, content: [{type: text, text: It costs 1,000}]}]}]", "text"),
+        ("inputs: [{messages: [{role: user, content: Hello, translate: Hallo}]}]", "content"),
+        ('inputs: [{messages: [{role: user, content: He said, "no"}]}]', "content"),
+        ("inputs: [{prompt: Say your, name}]", "prompt"),
+        ("engines: {vllm: {env: {CUDA_VISIBLE_DEVICES: 0,1}}}", "CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_text_that_a_comma_cuts_is_refused(load, text, key):
+    with pytest.raises(BadUsage, match=rf'^a\.yaml:2: the value of "{key}" is cut at a comma.* in quotes'):
+        load(f"model: a/b\n{text}")
+
+
+def test_commas_that_cut_nothing(load):
+    case = load("""
+model: a/b
+engines: {vllm, hf: null, sglang}
+inputs:
+  - {messages: [{role: user, content: "Hello, you"}, {content: Hi, role: user, weight: 0,}], name: }
+  - prompt: Hello, you
+""")
+    assert [setup.name for setup in case.engines] == ["vllm", "hf", "sglang"]
+    assert [message["content"] for message in case.inputs[0].messages] == ["Hello, you", "Hi"]
+    assert case.inputs[1].prompt == "Hello, you"
+
+
 def test_a_legacy_encoding_is_not_guessed(load):
     with pytest.raises(BadUsage, match=r"a\.yaml:2: not valid Unicode text"):
         load("model: a/b\ninputs: [{prompt: Grüße}]", "cp1252")

@@ -20,6 +20,7 @@ from difftest.runner.store.fingerprint import Fingerprint
 
 _IMPORTED = time.time_ns()
 _NOT_IN_A_TRACE = {"name", "source", "dtypes", "engines", "reference", "expect", "tolerance", "requires", "tags"}
+_NOT_IN_A_TRACE |= {"input_notes"}
 """Case keys left out of the digest: they are added separately or only affect judging. New keys are included."""
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 

@@ -1,0 +1,167 @@
+"""Decide which columns of a row make the input, and say which were used."""
+
+import base64
+from typing import Any
+
+from difftest.case.datasets import turns
+from difftest.case.model import Input
+from difftest.case.place import Place
+from difftest.case.wording import closest, describe, quote, unknown
+
+_CHATS = ("messages", "conversations", "conversation")
+_IDS = ("token_ids", "prompt_token_ids", "input_ids")
+_RANKS = (
+    ("prompt", "messages", "token_ids"),
+    ("conversations", "conversation"),
+    ("instruction",),  # Alpaca, which also has "input", and often a "text" that contains the answer
+    ("question", "query", "problem", "input", "text", "prompts", "turns", "prompt_token_ids", "input_ids"),
+)
+"""The columns that may hold the input. The first group that a row has decides, and two of one group are ambiguous."""
+_SOURCES = tuple(name for rank in _RANKS for name in rank)
+_OPTIONAL = tuple(name for name in Input.model_fields if name not in _RANKS[0])
+_IDENTIFIERS = ("id", "idx", "index", "uuid", "name")
+_HOW = 'Name it with "column" or --column.'
+_LISTED = 6
+
+
+def is_known(name: str, column: str | None) -> bool:
+    """Return whether a column of this name may hold the input. `column` is the one that the user named, if any."""
+    return _key(name) == _key(column) if column else _key(name) in _SOURCES
+
+
+def _key(name: str) -> str:
+    return name.strip().casefold()
+
+
+class Columns:
+    """A converter from the rows of one file to inputs."""
+
+    def __init__(self, column: str | None) -> None:
+        self._column = column and _key(column)
+        self._only_text: str | None = None
+        """The first row's only column of text, if it has no known column."""
+        self._rows = self._answers = 0
+        self._seen: dict[str, str] = {}
+        """Each column in lower case -> its name in the file."""
+        self._used: dict[str, None] = {}
+
+    def input_of(self, value: Any, place: Place) -> dict[str, Any]:
+        """Return the keys of an input, not yet validated."""
+        self._rows += 1
+        if isinstance(value, str) and not self._column:
+            return {"prompt": value}
+        if isinstance(value, list) and value and all(map(turns.role_of, value)):
+            value = {"messages": value}
+        if not isinstance(value, dict):
+            raise place.invalid(f'an input is a mapping, such as {{"prompt": "Hello"}}, but found {describe(value)}.')
+        if isinstance(value.get("body"), dict):  # a line of OpenAI's batch format
+            value = {key: item for key, item in value.items() if key != "body"} | value["body"]
+        # Of two names that differ only in case, the one in lower case is meant.
+        row = {_key(name): value[name] for name in sorted(value, key=lambda name: name == _key(name))}
+        self._seen = {_key(name): name for name in value} | self._seen
+        source = self._source(row, place)
+        given = self._content(source, row, place / self._seen[source])
+        for name in _OPTIONAL:
+            if name != source and (found := self._take(row, name)) is not None:
+                given[name] = str(found) if name == "name" else turns.decoded(found, place / name)
+        if "images" not in given and (image := self._take(row, "image")) is not None:
+            given["images"] = turns.decoded(image, place / "image")
+        if "images" in given:
+            given["images"] = [*map(_image, images if isinstance(images := given["images"], list) else [images])]
+        return self._as_chat(given, source, row, place)
+
+    def summary(self) -> list[str]:
+        """Return sentences that say what was taken from the rows so far, and what was not."""
+        used = self._names(list(self._used))
+        said = [f"{self._rows} input{'s' * (self._rows != 1)}" + (f", from {used}." if used else ".")]
+        if ignored := self._names([name for name in self._seen if name not in self._used]):
+            said.append(f"Ignored: {ignored}.")
+        if self._answers:
+            said.append(f"The assistant's last turn was left out of {self._answers}.")
+        return said
+
+    def _names(self, keys: list[str]) -> str:
+        more = f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else ""
+        return ", ".join(describe(self._seen[key]) for key in keys[:_LISTED]) + more
+
+    def _take(self, row: dict[str, Any], name: str) -> Any:
+        if name in row:
+            self._used[name] = None
+        return None if _is_empty(row.get(name)) else row[name]
+
+    def _source(self, row: dict[str, Any], place: Place) -> str:
+        if self._column:
+            if self._column not in row:
+                raise place.error(unknown("column", self._column, (self._seen[name] for name in row)))
+            return self._column
+        for rank in _RANKS:
+            present = [name for name in row if name in rank]
+            filled = [name for name in present if not _is_empty(row[name])]
+            if len(filled) > 1:
+                raise place.error(f"the input could be any of the columns {self._names(filled)}. {_HOW}")
+            # An empty cell in the column that other rows use is an error, not a reason to take another column.
+            if found := filled or [name for name in present if name in self._used]:
+                return found[0]
+        if empty := [name for name in _SOURCES if name in row]:
+            return empty[0]
+        texts = [name for name, value in row.items() if _is_prose(name, value)]
+        if self._rows == 1 and len(texts) == 1:
+            self._only_text = texts[0]
+        if self._only_text in row:
+            return str(self._only_text)
+        for name in row if self._rows > 1 else ():
+            if name not in _OPTIONAL and closest(name, self._used):
+                raise place.error(unknown("key", name, self._used))
+        if not row or self._rows > 1:
+            raise place.error('this row has no input. Give it a "prompt", "messages" or "token_ids".')
+        raise place.error(f"cannot tell which of the columns {self._names(texts or list(row))} is the input. {_HOW}")
+
+    def _content(self, source: str, row: dict[str, Any], place: Place) -> dict[str, Any]:
+        """Return the prompt, messages or token ids in the column `source`. The type of its value tells which."""
+        value = self._take(row, source)
+        if value is None:
+            raise place.error(f"{quote(self._seen[source])} is empty in this row. Fill it in, or remove the row.")
+        if source in (*_CHATS, *_IDS, "turns"):
+            value = turns.decoded(value, place)
+        if source == "turns" and isinstance(value, list) and isinstance(value[0], str):
+            value = value[0]  # MT-Bench's later questions follow answers that the file does not have
+        if source in _CHATS or (isinstance(value, list) and isinstance(value[0], dict)):
+            return {"messages": [turns.message(turn, place) for turn in value] if isinstance(value, list) else value}
+        if source in _IDS or (isinstance(value, list) and isinstance(value[0], int)):
+            return {"token_ids": value}
+        if source == "instruction" and isinstance(value, str) and (more := self._take(row, "input")) is not None:
+            value = f"{value}\n\n{more}"
+        return {"prompt": value}
+
+    def _as_chat(self, given: dict[str, Any], source: str, row: dict[str, Any], place: Place) -> dict[str, Any]:
+        """Make a prompt a chat if the row has something that only a chat can carry, and complete a chat's turns."""
+        if "token_ids" in given:
+            return given
+        system = self._take(row, "system") if source != "system" else None
+        earlier = turns.decoded(self._take(row, "history"), place / "history") if source == "instruction" else None
+        if "prompt" in given and (system or earlier or given.get("tools") or given.get("chat_template_kwargs")):
+            question = {"role": "user", "content": given.pop("prompt")}
+            given["messages"] = [*turns.history(earlier or [], place / "history"), question]
+        if not isinstance(messages := given.get("messages"), list):
+            return given
+        if system and turns.role_of(messages[0]) != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        asked = messages if "completion_ids" in given else turns.without_answer(messages)
+        self._answers += len(asked) < len(messages)
+        return given | {"messages": turns.with_placeholders(asked, len(given.get("images", ())))}
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or value in ("", [], {}) or value != value  # pandas writes a missing value as NaN
+
+
+def _is_prose(name: str, value: Any) -> bool:
+    identifies = name in _IDENTIFIERS or name.endswith("_id") or name in _OPTIONAL
+    return not identifies and isinstance(value, str) and any(map(str.isalpha, value))
+
+
+def _image(value: Any) -> Any:
+    """Convert an image as the datasets library stores it, ``{bytes: ..., path: ...}``, to a data URL or a path."""
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path") or value
+    return f"data:image/*;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else value

@@ -1,0 +1,61 @@
+"""Choose the reader for a file of inputs, and read plain text."""
+
+import json
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from difftest.case.datasets import json_rows, tables
+from difftest.case.datasets.source import Row, Source
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def rows(source: Source) -> Iterator[Row]:
+    """Return the file's rows. They are read as they are asked for, except from a spreadsheet."""
+    if source.head().startswith(_LFS_POINTER):
+        raise source.place().error("is a Git LFS pointer, not the data. Run `git lfs pull` in its folder.")
+    if reader := _READERS.get(source.suffix):
+        return reader(source)
+    if json_rows.first_line(source).startswith("{"):
+        return json_rows.lines(source)
+    if not source.suffix:
+        return _text(source)
+    raise source.place().error(f"cannot tell its format. The name must end in one of: {', '.join(_READERS)}.")
+
+
+def _text(source: Source) -> Iterator[Row]:
+    """Read one prompt per line. A .txt file may also be JSON Lines, or Excel's tab-separated table with a header."""
+    lines = source.lines(source.text_encoding())
+    top = []
+    for line in lines:
+        top.append(line)
+        if line.strip():
+            break
+    first, lines = "".join(top[-1:]), chain(top, lines)
+    if _is_object(first):
+        return json_rows.lines(source)
+    if source.column or tables.is_header(first, "\t", source):
+        return tables.separated(source, lines)
+    numbered = ((number, line.removesuffix("\n")) for number, line in enumerate(lines, start=1) if line.strip())
+    return (Row(line, source.place(number), number) for number, line in numbered)
+
+
+def _is_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _csv(source: Source) -> Iterator[Row]:
+    return tables.separated(source, source.lines(source.text_encoding()))
+
+
+_READERS: dict[str, Callable[[Source], Iterator[Row]]] = {
+    **dict.fromkeys((".jsonl", ".ndjson"), json_rows.lines),
+    ".json": json_rows.document,
+    **dict.fromkeys((".csv", ".tsv"), _csv),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), tables.workbook),
+    ".parquet": tables.parquet,
+    ".txt": _text,
+}

@@ -1,0 +1,75 @@
+"""Convert the conversations of ShareGPT and Alpaca to messages, and cut a conversation before its answer."""
+
+import json
+from typing import Any
+
+from difftest.case.place import Place
+from difftest.case.wording import describe, unknown
+
+_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "model"), "assistant"),
+    "system": "system",
+    **dict.fromkeys(("observation", "tool"), "tool"),
+    "function_call": "assistant",
+}
+_IMAGE = "<image>"
+
+
+def message(turn: Any, place: Place) -> Any:
+    """Convert a ShareGPT turn, ``{from: human, value: Hi}``. Return any other value as it is."""
+    if not isinstance(turn, dict) or "from" not in turn or "role" in turn:
+        return turn
+    speaker = str(turn["from"]).strip().lower()
+    if speaker not in _ROLES:
+        raise place.invalid(unknown("speaker", speaker, _ROLES))
+    if speaker == "function_call":
+        return {"role": "assistant", "tool_calls": turn.get("value")}
+    return {"role": _ROLES[speaker], "content": turn.get("value")}
+
+
+def history(pairs: Any, place: Place) -> list[dict[str, Any]]:
+    """Convert Alpaca's earlier turns, a list of ``[question, answer]``."""
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise place.invalid(f"expected a list of [question, answer], found {describe(pairs)}.")
+    return [{"role": role, "content": text} for pair in pairs for role, text in zip(_SPEAKERS, pair, strict=True)]
+
+
+_SPEAKERS = ("user", "assistant")
+
+
+def role_of(turn: Any) -> Any:
+    return turn.get("role") if isinstance(turn, dict) else None
+
+
+def without_answer(messages: list[Any]) -> list[Any]:
+    """Drop the assistant's last turns. They are what the model is to write, and SGLang would make one a user's."""
+    end = len(messages)
+    while end > 1 and role_of(messages[end - 1]) == "assistant":
+        end -= 1
+    return messages[:end]
+
+
+def with_placeholders(messages: list[Any], images: int) -> list[Any]:
+    """Turn LLaVA's ``<image>`` marks into image parts, if there is one mark for each image."""
+
+    def marks(turn: Any) -> int:
+        return turn["content"].count(_IMAGE) if role_of(turn) and isinstance(turn.get("content"), str) else 0
+
+    def in_parts(text: str) -> list[dict[str, Any]]:
+        first, *others = ([{"type": "text", "text": piece}] if piece else [] for piece in text.split(_IMAGE))
+        return first + [part for parts in others for part in ({"type": "image"}, *parts)]
+
+    if sum(map(marks, messages)) != images:
+        return messages
+    return [turn | {"content": in_parts(turn["content"])} if marks(turn) else turn for turn in messages]
+
+
+def decoded(value: Any, place: Place) -> Any:
+    """Decode a list or a mapping that a cell holds as JSON text. Return any other value as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise place.invalid(f"expected JSON, with double quotes, found {describe(value)}.") from None
