@@ -56,6 +56,9 @@ class Code(StrEnum):
     INDEX_MISMATCH = "index-mismatch"
     UNLISTED_SHARD = "unlisted-shard"
     DUPLICATE_TENSOR = "duplicate-tensor"
+    COMPETING_WEIGHTS = "competing-weights"
+    DANGLING_LINK = "dangling-link"
+    PATH_IS_A_PATTERN = "path-is-a-pattern"
 
     # Checkpoint: architecture and tensors
     NO_ARCHITECTURES = "no-architectures"

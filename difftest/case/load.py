@@ -10,6 +10,7 @@ from difftest.case.overrides import Overrides, apply_overrides
 from difftest.case.place import Place
 from difftest.case.text_file import is_file, is_folder, shown
 from difftest.errors import BadUsage
+from difftest.folder_kinds import is_trainer_output, what_it_is
 
 
 def load_case(path: Path | str, overrides: Overrides | None = None, *, name: str | None = None) -> Case:
@@ -51,9 +52,13 @@ def _expand(target: str) -> Iterable[Path | str]:
     if is_folder(path):
         if discovery.is_checkpoint(path):
             return [str(path)]
-        if files := discovery.case_files(path):
+        if not is_trainer_output(path) and (files := discovery.case_files(path)):
             return files
-        raise place.error("this folder holds neither case files (*.yaml) nor a checkpoint (config.json).")
+        raise place.error(
+            what_it_is(path) or "this folder holds neither case files (*.yaml) nor a checkpoint (config.json)."
+        )
+    if kind := what_it_is(path):
+        raise place.error(kind)
     if is_file(path):
         if not discovery.is_yaml(path):
             raise place.error("a case file ends in .yaml or .yml. For a checkpoint, give its folder.")

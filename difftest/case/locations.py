@@ -11,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from difftest.case.place import Place
 from difftest.case.text_file import is_file, is_folder
 from difftest.case.wording import closest, quote
+from difftest.folder_kinds import what_it_is
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIXES = (".yaml", ".yml", ".json", ".jsonl", ".safetensors")
@@ -45,6 +46,8 @@ def checkpoint(text: str, place: Place) -> str:
     path = place.path(text)
     if text.strip() and is_folder(path):
         return str(path)
+    if text.strip() and (kind := what_it_is(path)):
+        raise place.invalid(f"{quote(path)} is not a checkpoint's folder. {kind}")
     if is_file(path):
         raise place.invalid(f"{quote(path)} is a file. Give the checkpoint's folder.")
     if is_hub_id(text):

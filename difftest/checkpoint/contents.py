@@ -10,7 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from difftest.checkpoint.files import local_folder
-from difftest.checkpoint.folder import CONFIG, INDEX, listing, read_json, shard_names, side_files, weight_map
+from difftest.checkpoint.folder import (
+    CONFIG,
+    INDEX,
+    SINGLE,
+    engine_shard_names,
+    listing,
+    read_json,
+    shard_names,
+    side_files,
+    weight_map,
+)
 from difftest.checkpoint.safetensors_file import DamagedFile, TensorHeader, read_header
 
 
@@ -22,6 +32,8 @@ class Contents:
     index: dict[str, str] = field(default_factory=dict)
     shards: dict[str, dict[str, TensorHeader]] = field(default_factory=dict)
     damage: dict[str, DamagedFile] = field(default_factory=dict)
+    others: dict[str, dict[str, TensorHeader]] = field(default_factory=dict)
+    """The safetensors files that the engines read, and transformers does not."""
     _parsed: dict[str, dict[str, Any] | ValueError] = field(default_factory=dict)
 
     @cached_property
@@ -92,4 +104,10 @@ def _read(contents: Contents, header: Callable[[str], dict[str, TensorHeader]]) 
                 contents.shards[shard] = future.result()
             except DamagedFile as damage:
                 contents.shards[shard], contents.damage[shard] = damage.tensors, damage
+    for other in engine_shard_names(contents.files, contents.index) if present == [SINGLE] else ():
+        if other != SINGLE and other in contents.files:
+            try:
+                contents.others[other] = header(other)
+            except DamagedFile as damage:
+                contents.others[other] = damage.tensors
     return contents

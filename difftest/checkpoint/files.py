@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from difftest.checkpoint.folder import (
     CONFIG,
     INDEX,
+    PICKLE_INDEX,
     listing,
     pickle_names,
     read_json,
@@ -20,6 +22,7 @@ from difftest.checkpoint.folder import (
 from difftest.checkpoint.layers import in_first_layers, layer_count, text_section
 from difftest.checkpoint.safetensors_file import DamagedFile, TensorHeader, read_header
 from difftest.errors import BadUsage, CouldNotTest, stop_if_exhausted
+from difftest.folder_kinds import GGUF_ADVICE, what_it_is
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
@@ -36,7 +39,8 @@ def fetch(model: str, revision: str | None = None, *, layers: int | None = None)
     try:
         repository = hub.repository(model, revision)
         if CONFIG not in repository.files:
-            raise BadUsage(f"{model} has no {CONFIG} on the hub, so it is not a transformers checkpoint.")
+            advice = f" {GGUF_ADVICE}" if any(name.endswith(".gguf") for name in repository.files) else ""
+            raise BadUsage(f"{model} has no {CONFIG} on the hub, so it is not a transformers checkpoint.{advice}")
         small = [*side_files(repository.files), INDEX]
         weights = _weight_files(repository.download(small), repository.files, layers)
         return repository.download([*small, *weights])
@@ -52,6 +56,10 @@ def local_folder(model: str) -> Path | None:
     """Return ``model`` as a resolved folder, or None if it can only be a hub id."""
     path = Path(model).expanduser()
     try:
+        # A config that is a link to nothing is left for `check` to report.
+        is_checkpoint = os.path.lexists(path / CONFIG) or any(path.glob("*.safetensors"))
+        if model and not is_checkpoint and (kind := what_it_is(path)):
+            raise BadUsage(f"{model} is not a checkpoint's folder. {kind}")
         if model and path.is_dir():
             return path.resolve()
         if path.is_file():
@@ -66,7 +74,8 @@ def local_folder(model: str) -> Path | None:
 
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).exists():
-        raise BadUsage(f"{folder} has no {CONFIG}, so it is not a transformers checkpoint.")
+        message = f"{folder} has no {CONFIG}, so it is not a transformers checkpoint."
+        raise BadUsage(" ".join(filter(None, (message, what_it_is(folder)))))
     try:
         return read_json(folder / CONFIG)
     except ValueError as error:
@@ -103,7 +112,7 @@ def _weight_files(folder: Path, names: Collection[str], layers: int | None) -> l
     shards = shard_names(names, index)
     if not shards:
         pickles = pickle_names(names)
-        return [*pickles, *(name for name in names if pickles and name == "pytorch_model.bin.index.json")]
+        return [*pickles, *(name for name in names if pickles and name == PICKLE_INDEX)]
     if layers is not None and set(shards) == set(index.values()) and layers < (layer_count(read_config(folder)) or 0):
         return sorted({index[name] for name in in_first_layers(index, layers)})
     return shards

@@ -12,6 +12,8 @@ from difftest.errors import stop_if_exhausted
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+PICKLE = "pytorch_model.bin"
+PICKLE_INDEX = "pytorch_model.bin.index.json"
 _SMALL = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".vocab", ".bpe", ".spm", ".codes")
 
 
@@ -48,10 +50,10 @@ def listing(folder: Path) -> list[str]:
     return sorted(path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts))
 
 
-def weight_map(folder: Path) -> dict[str, str]:
+def weight_map(folder: Path, index: str = INDEX) -> dict[str, str]:
     """Return the index's map from tensor name to shard, or {} if there is no usable index."""
     try:
-        shards = read_json(folder / INDEX).get("weight_map")
+        shards = read_json(folder / index).get("weight_map")
     except ValueError:
         return {}
     if isinstance(shards, dict) and all(_stays_inside(shard) for shard in shards.values()):
@@ -67,6 +69,15 @@ def shard_names(names: Collection[str], index: dict[str, str]) -> list[str]:
         return sorted(set(index.values()))
     found = [name for name in names if name.endswith(".safetensors") and "/" not in name]
     return sorted([name for name in found if name.startswith("model")] or found)
+
+
+def engine_shard_names(names: Collection[str], index: dict[str, str]) -> list[str]:
+    """Return the safetensors files that vLLM and SGLang read: those of the index, or else every one.
+
+    Mistral's ``consolidated`` files are left out. They are the same weights under other names, and stored on purpose.
+    """
+    found = (name for name in names if name.endswith(".safetensors") and "/" not in name)
+    return sorted(set(index.values()) or (name for name in found if not name.startswith("consolidated")))
 
 
 def pickle_names(names: Collection[str]) -> list[str]:

@@ -5,7 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 
 from difftest.checkpoint.files import headers, read_config
-from difftest.checkpoint.folder import CONFIG, INDEX, listing, shard_names, side_files, weight_map, write_json
+from difftest.checkpoint.folder import (
+    CONFIG,
+    INDEX,
+    SINGLE,
+    engine_shard_names,
+    listing,
+    shard_names,
+    side_files,
+    weight_map,
+    write_json,
+)
 from difftest.checkpoint.layers import in_first_layers, keep_layers, layer_count, numbered, text_layers, text_section
 from difftest.checkpoint.safetensors_file import DamagedFile, copy_tensors, read_header
 from difftest.errors import BadUsage, CouldNotTest
@@ -19,7 +29,8 @@ def first_layers(folder: Path, layers: int, out: Path) -> Path:
     if layers < 1:
         raise BadUsage(f"layers must be 1 or more, not {layers}.")
     config, index = read_config(folder), weight_map(folder)
-    shards = shard_names(listing(folder), index)
+    files = listing(folder)
+    shards = shard_names(files, index)
     # The index also names the tensors of shards that were not downloaded.
     places = {name: shard for name, shard in index.items() if shard in shards}
     places |= {name: header.file for name, header in headers(folder).items()}
@@ -36,12 +47,17 @@ def first_layers(folder: Path, layers: int, out: Path) -> Path:
     narrower = {count * share: layers * share for share in shares}
     try:
         out.mkdir(parents=True, exist_ok=True)
-        for name in side_files(listing(folder)):
+        for name in side_files(files):
             if name != CONFIG:
                 _unlinked(out / name).symlink_to((folder / name).resolve())
         size = sum(_write_shard(folder / shard, kept, narrower, out / shard) for shard in sorted(set(kept.values())))
+        # Files that only the engines read are cut too, or the copy would hide that the two sides read different ones.
+        others = [name for name in engine_shard_names(files, index) if name in files and name not in shards]
+        for other in others if shards == [SINGLE] else ():
+            _write_shard(folder / other, kept, narrower, out / other)
         if index:
-            write_json(_unlinked(out / INDEX), {"metadata": {"total_size": size}, "weight_map": kept})
+            listed = {name: index[name] for name in kept if name in index} if others else kept
+            write_json(_unlinked(out / INDEX), {"metadata": {"total_size": size}, "weight_map": listed})
         write_json(_unlinked(out / CONFIG), keep_layers(config, range(layers), count))
     except OSError as error:
         raise CouldNotTest(f"Cannot write the first {layers} layers to {out}: {error.strerror}.") from error

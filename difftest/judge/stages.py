@@ -6,7 +6,18 @@ from functools import partial
 from typing import Literal
 
 from difftest.findings import Finding, Gap, Stage
-from difftest.judge import activations, cache, logits, processor, routing, served, settings, weights, without_replay
+from difftest.judge import (
+    activations,
+    cache,
+    logits,
+    processor,
+    routing,
+    served,
+    settings,
+    weight_files,
+    weights,
+    without_replay,
+)
 from difftest.judge.evidence import Evidence, Outcome
 
 Basis = Literal["replay", "no-replay", "served-only"]
@@ -57,6 +68,7 @@ CHECKS = (
     Check(Stage.LOAD, lambda evidence: Outcome(compared=len(evidence.ready))),
     *(Check(stage, partial(_unreadable, stage), basis="served-only") for stage in _NEED_HOOKS),
     Check(Stage.SETTINGS, explain=settings.judge),
+    Check(Stage.WEIGHTS, explain=weight_files.judge),
     Check(Stage.WEIGHTS, explain=weights.judge),
     Check(Stage.ACTIVATIONS, activations.judge, basis="replay", required=_every_layer),
     Check(Stage.ACTIVATIONS, routing.judge, basis="replay"),

@@ -24,6 +24,7 @@ from difftest.observe.calls import StreamReader, Tap
 from difftest.observe.crash import crash_context, dump_when_hung, short_path
 from difftest.observe.provenance import Provenance
 from difftest.observe.steps import Step, snapshot
+from difftest.observe.weight_files import WeightFiles
 from difftest.observe.weights import Audit
 from difftest.observe.wrapping import wrap, wrapped
 from difftest.registry import TRACE_VARIABLE
@@ -99,11 +100,11 @@ class Probe:
             yield
             apply_patch(self.launch.patch, model)
             return
-        provenance = Provenance(model)
+        provenance, files = Provenance(model), WeightFiles(Path(self.launch.model))
 
         def load_weights(original: Callable[..., Any], weights: Any, *args: Any, **kwargs: Any) -> Any:
             with provenance.watching():
-                return original(provenance.follow(weights), *args, **kwargs)
+                return original(provenance.follow(files.follow(weights)), *args, **kwargs)
 
         if hasattr(model, "load_weights"):
             with wrapped(model, "load_weights", load_weights):
@@ -111,6 +112,7 @@ class Probe:
         else:
             yield
         crash_context.tensor = None
+        loaded.files = files.record()
         audit = Audit(model, provenance, getattr(torch, self.launch.dtype))
         if audit.arrivals:
             loaded.arrivals, loaded.unwritten = audit.arrivals, audit.unwritten

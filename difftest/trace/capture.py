@@ -76,6 +76,16 @@ class Arrival:
 
 
 @dataclass(kw_only=True)
+class FilesRead:
+    """The weight files that each side read."""
+
+    engine: list[str]
+    reference: list[str]
+    from_others: dict[str, str]
+    """Checkpoint tensor -> the file that the engine last took it from, if the reference does not read that file."""
+
+
+@dataclass(kw_only=True)
 class Loaded:
     """One rank's model after its weights were loaded."""
 
@@ -87,6 +97,8 @@ class Loaded:
     """Checkpoint tensor -> how it was loaded. None if the loader does not read tensors by their checkpoint names."""
     unwritten: dict[str, float] = field(default_factory=dict)
     """Parameter -> the share of it that the loader never wrote."""
+    files: FilesRead | None = None
+    """Set only if the engine read a file that transformers does not."""
 
 
 @dataclass(kw_only=True)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from difftest.checkpoint.tiny import shrink
 from tests.support import quantise
+from tests.support.editing import shard
 
 SHORT = {"inputs": [{"name": "ids", "token_ids": list(range(20, 32))}], "decode_steps": 2, "paths": []}
 
@@ -173,3 +174,17 @@ def test_a_tiny_copy_keeps_the_divergence(run, made, tmp_path):
     shutil.rmtree(folder)
     first = run(tmp_path / "small", "vllm", **SHORT).first_divergence
     assert (first.location, first.position) == ("model.layers.1.self_attn", 8)
+
+
+def test_stale_shards_are_the_cause_and_the_files_of_each_side_are_named(run, engine, made):
+    folder = made("qwen3")
+    newer = {name: tensor * 2 for name, tensor in load_file(folder / "model.safetensors").items()}
+    shard(folder, lambda name: 1)
+    save_file(newer, folder / "model.safetensors", {"format": "pt"})
+    result = run(folder, engine, effort="quick", **SHORT)
+    causes = [finding for finding in result.findings if not finding.consequence]
+    assert [(cause.stage, cause.code, cause.at_fault) for cause in causes] == [
+        ("checkpoint", "competing-weights", "checkpoint")
+    ]
+    (seen,) = (finding for finding in result.findings if finding.stage == "weights")
+    assert seen.message.startswith("The engine read model-00001.safetensors, and transformers model.safetensors.")

@@ -19,7 +19,7 @@ from difftest.checkpoint.matching.meta_model import build_meta_model
 from difftest.errors import CouldNotTest, stop_if_exhausted
 from difftest.findings import Code
 
-_READ_BY_LOADERS = (
+READ_BY_LOADERS = (
     CONFIG,
     "generation_config.json",
     "tokenizer_config.json",
@@ -37,7 +37,7 @@ _UNCHECKED = "Tensor names and shapes were not compared with the architecture"
 
 def check_config(context: Context, result: CheckResult) -> None:
     contents = context.contents
-    for file in (file for file in _READ_BY_LOADERS if file in contents.files):
+    for file in (file for file in READ_BY_LOADERS if file in contents.files):
         result.checked += 1
         if problem := contents.json_problem(file):
             code = Code.LFS_POINTER if isinstance(problem, LfsPointer) else Code.INVALID_JSON

@@ -6,16 +6,19 @@ from collections import defaultdict
 
 from difftest.checkpoint.check import wording
 from difftest.checkpoint.check.context import Context
+from difftest.checkpoint.check.pickles import check_pickles
 from difftest.checkpoint.check.result import CheckResult
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import INDEX, SINGLE, pickle_names
+from difftest.checkpoint.safetensors_file import DamagedFile
 from difftest.findings import Code
+from difftest.folder_kinds import GGUF_ADVICE, what_it_is
 
 
 def check_shards(context: Context, result: CheckResult) -> None:
     contents = context.contents
     result.checked += len(contents.shards)
-    _damage(contents, result)
+    _damage(contents.damage, result)
     if INDEX in contents.files:
         result.checked += 1
         _index(contents, result)
@@ -27,20 +30,26 @@ def check_shards(context: Context, result: CheckResult) -> None:
             file=INDEX,
         )
     elif not contents.shards and pickle_names(contents.files):
-        result.gap("The weights are pickled .bin files, which have no headers, so no tensor was checked.")
+        _damage(check_pickles(contents, result), result)
     elif not contents.shards:
-        result.error(Code.MISSING_WEIGHTS, f"There is no {SINGLE}, no {INDEX} and no .bin weights.", file=SINGLE)
+        message = f"There is no {SINGLE}, no {INDEX} and no .bin weights."
+        result.error(Code.MISSING_WEIGHTS, message, what_it_is(contents.folder) or _if_gguf(contents), file=SINGLE)
     _duplicates(contents, result)
 
 
-def _damage(contents: Contents, result: CheckResult) -> None:
+def _if_gguf(contents: Contents) -> str:
+    """Return advice for a hub checkpoint with GGUF files, which are listed but not on the disk."""
+    return GGUF_ADVICE if any(file.endswith(".gguf") for file in contents.files) else ""
+
+
+def _damage(damaged: dict[str, DamagedFile], result: CheckResult) -> None:
     by_code = defaultdict(list)
-    for file, damage in contents.damage.items():
+    for file, damage in damaged.items():
         by_code[damage.code].append(file)
     for code, (first, *others) in by_code.items():
         result.error(
             code,
-            f"{first} {contents.damage[first]}.",
+            f"{first} {damaged[first]}.",
             f"The same kind of fault is in {wording.some(others)}." if others else "",
             "Run `git lfs pull` in the checkpoint's folder."
             if code == Code.LFS_POINTER
