@@ -108,6 +108,7 @@ TEXT_FILES = {
     "lines.txt": jsonl(ROWS),
     "lines.data": jsonl(ROWS),
     "array.json": json.dumps(ROWS, indent=2),
+    "array.jsonl": json.dumps(ROWS),
     "strings.json": json.dumps(PROMPTS, ensure_ascii=False),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
     "wrapped-strings.json": json.dumps({"prompts": PROMPTS}),
@@ -138,6 +139,7 @@ CHAT_FILES = {
     "sharegpt.json": json.dumps(
         [{"id": "x", "conversations": [{"from": "human", "value": p}, {"from": "gpt", "value": "A"}]} for p in PROMPTS]
     ),
+    "bare.jsonl": jsonl(chat(p)["messages"] for p in PROMPTS),
     "trl.parquet": parquet([{"prompt": chat(p)["messages"]} for p in PROMPTS]),
     "cells.csv": table([{"id": 1, "messages": json.dumps(chat(p)["messages"])} for p in PROMPTS]),
 }
@@ -184,6 +186,12 @@ def test_one_note_says_what_was_used(read):
         'a.json: 3 inputs, from "conversations". Ignored: "id". The assistant\'s last turn was left out of 3.',
     )
     assert load_case("a.yaml", Overrides(prompts=["Hi"])).input_notes == ()
+
+
+def test_a_row_with_an_empty_input_is_skipped_and_counted(read):
+    case = read("a.csv", "id,prompt,text\n1,a,x\n2,,y\n3,b,z\nTotal,,\n")
+    assert [(item.name, item.prompt) for item in case.inputs] == [("a-1", "a"), ("a-3", "b")]
+    assert case.input_notes[0].endswith("Rows skipped for an empty input: 2.")
 
 
 def test_column_settles_what_is_ambiguous(read):
@@ -311,7 +319,8 @@ URL = "https://images.invalid/a.png"
         ("a.json", "[]", "a.json: has no inputs"),
         ("a.csv", "id,prompt\n1,Hello, you\n", "a.csv:2: this row has 3 cells, and the header 2"),
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,"Hello\n3,Hi\n', "a.csv:4: not valid CSV"),
-        ("a.csv", "id,prompt,text\n1,a,b\n2,,c\n", 'a.csv:3: "prompt" is empty in this row'),
+        ("a.csv", "Questions,\nid,sentence\n1,Hi\n", 'whether "Questions" is a header'),
+        ("a.csv", "id,prompt\n1,\n", "a.csv: has no inputs"),
         ("a.csv", "prompt,Prompt\na,b\n", 'two columns are named "prompt"'),
         ("a.csv", "What is this?\nAnd this?\n", 'whether "What is this?" is a header or a prompt'),
         ("a.csv", "1,What is this?\n2,And this?\n", '"What is this?" is a header or a prompt'),

@@ -111,8 +111,10 @@ def test_brackets_in_the_path_are_named(make, tmp_path):
     ("files", "given", "advice"),
     [
         (
-            ["out/checkpoint-90/config.json", "out/checkpoint-100/config.json", "out/checkpoint-100/trainer_state.json"]
-            + ["out/wandb/config.yaml"],
+            [
+                *(f"out/checkpoint-{step}/{name}.json" for step in (90, 100) for name in ("config", "trainer_state")),
+                "out/wandb/config.yaml",
+            ],
             "out",
             r"trainer's output folder\. .* the last: \S+/out/checkpoint-100$",
         ),

@@ -6,7 +6,7 @@ from typing import Any
 from difftest.case.datasets import turns
 from difftest.case.model import Input
 from difftest.case.place import Place
-from difftest.case.wording import closest, describe, quote, unknown
+from difftest.case.wording import closest, describe, unknown
 
 _CHATS = ("messages", "conversations", "conversation")
 _IDS = ("token_ids", "prompt_token_ids", "input_ids")
@@ -40,13 +40,13 @@ class Columns:
         self._column = column and _key(column)
         self._only_text: str | None = None
         """The first row's only column of text, if it has no known column."""
-        self._rows = self._answers = 0
+        self._rows = self._empty = self._answers = 0
         self._seen: dict[str, str] = {}
         """Each column in lower case -> its name in the file."""
         self._used: dict[str, None] = {}
 
-    def input_of(self, value: Any, place: Place) -> dict[str, Any]:
-        """Return the keys of an input, not yet validated."""
+    def input_of(self, value: Any, place: Place) -> dict[str, Any] | None:
+        """Return the keys of an input, not yet validated, or None if the row's input is empty."""
         self._rows += 1
         if isinstance(value, str) and not self._column:
             return {"prompt": value}
@@ -60,6 +60,9 @@ class Columns:
         row = {_key(name): value[name] for name in sorted(value, key=lambda name: name == _key(name))}
         self._seen = {_key(name): name for name in value} | self._seen
         source = self._source(row, place)
+        if self._take(row, source) is None:
+            self._empty += 1
+            return None
         given = self._content(source, row, place / self._seen[source])
         for name in _OPTIONAL:
             if name != source and (found := self._take(row, name)) is not None:
@@ -72,10 +75,12 @@ class Columns:
 
     def summary(self) -> list[str]:
         """Return sentences that say what was taken from the rows so far, and what was not."""
-        used = self._names(list(self._used))
-        said = [f"{self._rows} input{'s' * (self._rows != 1)}" + (f", from {used}." if used else ".")]
+        used, count = self._names(list(self._used)), self._rows - self._empty
+        said = [f"{count} input{'s' * (count != 1)}" + (f", from {used}." if used else ".")]
         if ignored := self._names([name for name in self._seen if name not in self._used]):
             said.append(f"Ignored: {ignored}.")
+        if self._empty:
+            said.append(f"Rows skipped for an empty input: {self._empty}.")
         if self._answers:
             said.append(f"The assistant's last turn was left out of {self._answers}.")
         return said
@@ -99,7 +104,7 @@ class Columns:
             filled = [name for name in present if not _is_empty(row[name])]
             if len(filled) > 1:
                 raise place.error(f"the input could be any of the columns {self._names(filled)}. {_HOW}")
-            # An empty cell in the column that other rows use is an error, not a reason to take another column.
+            # An empty cell in the column that other rows use is not a reason to take another column.
             if found := filled or [name for name in present if name in self._used]:
                 return found[0]
         if empty := [name for name in _SOURCES if name in row]:
@@ -118,16 +123,14 @@ class Columns:
 
     def _content(self, source: str, row: dict[str, Any], place: Place) -> dict[str, Any]:
         """Return the prompt, messages or token ids in the column `source`. The type of its value tells which."""
-        value = self._take(row, source)
-        if value is None:
-            raise place.error(f"{quote(self._seen[source])} is empty in this row. Fill it in, or remove the row.")
+        value = row[source]
         if source in (*_CHATS, *_IDS, "turns"):
             value = turns.decoded(value, place)
-        if source == "turns" and isinstance(value, list) and isinstance(value[0], str):
+        if source == "turns" and value and isinstance(value, list) and isinstance(value[0], str):
             value = value[0]  # MT-Bench's later questions follow answers that the file does not have
-        if source in _CHATS or (isinstance(value, list) and isinstance(value[0], dict)):
+        if source in _CHATS or (value and isinstance(value, list) and isinstance(value[0], dict)):
             return {"messages": [turns.message(turn, place) for turn in value] if isinstance(value, list) else value}
-        if source in _IDS or (isinstance(value, list) and isinstance(value[0], int)):
+        if source in _IDS or (value and isinstance(value, list) and isinstance(value[0], int)):
             return {"token_ids": value}
         if source == "instruction" and isinstance(value, str) and (more := self._take(row, "input")) is not None:
             value = f"{value}\n\n{more}"
@@ -144,7 +147,7 @@ class Columns:
             given["messages"] = [*turns.history(earlier or [], place / "history"), question]
         if not isinstance(messages := given.get("messages"), list):
             return given
-        if system and turns.role_of(messages[0]) != "system":
+        if system and messages and turns.role_of(messages[0]) != "system":
             messages = [{"role": "system", "content": system}, *messages]
         asked = messages if "completion_ids" in given else turns.without_answer(messages)
         self._answers += len(asked) < len(messages)

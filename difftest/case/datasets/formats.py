@@ -1,6 +1,7 @@
 """Choose the reader for a file of inputs, and read plain text."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from itertools import chain
 
@@ -47,12 +48,19 @@ def _is_object(line: str) -> bool:
         return False
 
 
+def _json_lines(source: Source) -> Iterator[Row]:
+    """Read JSON Lines, unless the file is one array. A line may be an array too, but then it is a chat."""
+    start = json_rows.first_line(source)
+    is_array = start.startswith("[") and not re.match(r'\[\s*\{\s*"(role|content)"', start)
+    return json_rows.document(source) if is_array else json_rows.lines(source)
+
+
 def _csv(source: Source) -> Iterator[Row]:
     return tables.separated(source, source.lines(source.text_encoding()))
 
 
 _READERS: dict[str, Callable[[Source], Iterator[Row]]] = {
-    **dict.fromkeys((".jsonl", ".ndjson"), json_rows.lines),
+    **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
     ".json": json_rows.document,
     **dict.fromkeys((".csv", ".tsv"), _csv),
     **dict.fromkeys((".xlsx", ".xls", ".ods"), tables.workbook),

@@ -114,6 +114,7 @@ def _check_header(source: Source, line: int, names: list[str]) -> None:
         raise source.place(line).error(f"two columns are named {quote(twice)}. Rename one.")
     # Without this, a file with no header would lose its first prompt.
     doubtful = [name for name in names if len(names) == 1 or not _NAME.fullmatch(name)]
+    doubtful = doubtful or ([] if all(names[1:]) else names)  # a title, or the upper row of two
     if doubtful and not known and not source.column:
         problem = f"cannot tell whether {describe(max(doubtful, key=len))} is a header or a prompt."
         raise source.place(line).error(
