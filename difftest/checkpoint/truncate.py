@@ -52,11 +52,12 @@ def first_layers(folder: Path, layers: int, out: Path) -> Path:
                 _unlinked(out / name).symlink_to((folder / name).resolve())
         size = sum(_write_shard(folder / shard, kept, narrower, out / shard) for shard in sorted(set(kept.values())))
         # Files that only the engines read are cut too, or the copy would hide that the two sides read different ones.
-        others = [name for name in engine_shard_names(files, index) if name in files and name not in shards]
-        for other in others if shards == [SINGLE] else ():
+        listed = {name: index[name] for name in kept if name in index}
+        others = {*engine_shard_names(files, listed)} & {*files} - {SINGLE} if shards == [SINGLE] else set()
+        for other in others:
             _write_shard(folder / other, kept, narrower, out / other)
         if index:
-            listed = {name: index[name] for name in kept if name in index} if others else kept
+            listed = listed if others else kept
             write_json(_unlinked(out / INDEX), {"metadata": {"total_size": size}, "weight_map": listed})
         write_json(_unlinked(out / CONFIG), keep_layers(config, range(layers), count))
     except OSError as error:

@@ -84,7 +84,7 @@ def test_a_data_url_from_a_file_reaches_the_vision_tower(run, tmp_path):
     (tmp_path / "batch.jsonl").write_text(json.dumps(line))
     result = run("qwen2_5_vl", "vllm", inputs={"file": "batch.jsonl"}, **SHORT)
     assert result.verdict == "match"
-    assert not [gap for gap in result.gaps if "vision tower" in gap.reason]
+    assert not [gap for gap in result.gaps if "No input has an image" in gap.reason]
 
 
 def test_two_formats_give_one_result_and_each_says_how_it_was_read(runner, write_case, tmp_path):
