@@ -219,6 +219,19 @@ class Gap:
     """The kind of gap. It is set only for kinds that other code treats specially."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class SourceBuild:
+    """An engine whose code is not a release as it was installed, so that its version does not identify it."""
+
+    path: str
+    """The checkout, the folder or URL that it was built from, or the installed package that was edited."""
+    commit: str | None = None
+    dirty: bool | None = None
+    """Whether its files differ from the commit, or from those that were installed. None if that is unknown."""
+    edited: list[str] = field(default_factory=list)
+    """The first few files that differ."""
+
+
 @dataclass(kw_only=True)
 class EngineResult:
     """The result of one setup on one case and dtype."""
@@ -227,6 +240,9 @@ class EngineResult:
     """The name that the case gives this setup."""
     engine: str
     version: str | None = None
+    source: SourceBuild | None = None
+    args: dict[str, Any] | None = None
+    """The setup's `args`. None if they were not recorded."""
     device: str | None = None
     attention_backend: str | None = None
     implementation: str | None = None

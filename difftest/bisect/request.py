@@ -20,6 +20,8 @@ class Request:
     good: str | None = None
     bad: str | None = None
     git_bisect: bool = False
+    script: bool = True
+    """Whether to write and run the stand-alone script."""
 
     def check(self) -> None:
         if self.over not in _SEARCHES:
@@ -51,6 +53,8 @@ def subject_of(request: Request, overrides: Overrides) -> Subject:
         assert request.good is not None
         if request.good == (bad := request.bad or _name(listed, request.engine)):
             raise BadUsage(f'The good and the bad setup are both "{bad}".')
+        for flag, name in (("--good", request.good), ("--bad" if request.bad else "--engine", bad)):
+            _one_case(request.target, replace(overrides, engines=[name], engines_flag=flag, args=()))
         case = _one_case(request.target, replace(overrides, engines=[request.good, bad]))
         if len(case.candidates) != 2:
             raise BadUsage("--good and --bad each name one setup.")
@@ -59,7 +63,8 @@ def subject_of(request: Request, overrides: Overrides) -> Subject:
             raise BadUsage(f'--engine is "{request.engine}", and "{setup.name}" is a setup of {setup.engine}.')
         arguments.differences(good, setup)
         return Subject(case=case, setup=setup, good=good)
-    case = _one_case(request.target, replace(overrides, engines=[_name(listed, request.engine)]))
+    chosen = replace(overrides, engines=[_name(listed, request.engine)], engines_flag="--engine")
+    case = _one_case(request.target, chosen)
     if len(case.candidates) != 1:
         raise BadUsage("--engine names one engine or setup.")
     (setup,) = case.candidates

@@ -34,6 +34,8 @@ class Overrides:
 
     engines: Sequence[str] = ()
     """Engine or setup names. Here and in `dtypes`, an item may be a comma-separated list."""
+    engines_flag: str = "--engines"
+    """The flag that gave `engines`, for error messages."""
     dtypes: Sequence[str] = ()
     layers: int | None = None
     tensor_parallel: int | None = None
@@ -72,7 +74,7 @@ class Overrides:
 def apply_overrides(case: Case, draft: Draft, overrides: Overrides) -> Case:
     update = _plain(overrides) | _inputs(overrides)
     if overrides.engines:
-        flag = f"--engines, for {case.name}" if case.source else "--engines"
+        flag = f"{overrides.engines_flag}, for {case.name}" if case.source else overrides.engines_flag
         update["engines"] = read_engines(",".join(overrides.engines), Place(flag), draft.setups)
     if overrides.reference_model is not None:
         model = locations.checkpoint(overrides.reference_model, Place("--reference-model"))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from difftest.cli.flags import CaseFlags, Out, option, with_case_flags
+from difftest.cli.flags import CaseFlags, Out, Verbose, option, with_case_flags
 from difftest.errors import exit_code_of
 
 
@@ -25,6 +25,7 @@ def bisect(
         bool, typer.Option("--git-bisect", help="Run once, and exit 0 (good), 1 (bad) or 125 (cannot test).")
     ] = False,
     out: Out = None,
+    verbose: Verbose = False,
 ) -> None:
     """Narrow a divergence down to one operation, confirm the cause, and write a small reproduction.
 
@@ -37,7 +38,7 @@ def bisect(
     from difftest.report.secrets import Secrets
 
     request = Request(target=target, engine=engine, over=over, good=good, bad=bad, git_bisect=git_bisect)
-    with Console(Secrets([])) as console:
+    with Console(Secrets([]), verbose=verbose) as console:
         try:
             bisection = Bisection(request, flags.overrides(), flags.options(), out)
             console.secrets = bisection.writer.secrets

@@ -17,8 +17,8 @@ from difftest.report.writer import ReportWriter
 class Console(Listener):
     """The `Listener` for the command line. It redacts secrets from progress lines and errors."""
 
-    def __init__(self, secrets: Secrets) -> None:
-        self.secrets = secrets
+    def __init__(self, secrets: Secrets, *, verbose: bool = False) -> None:
+        self.secrets, self._verbose = secrets, verbose
         self._stdout, self._stderr, self._progress = Screen(sys.stdout), Screen(sys.stderr), Progress(sys.stderr)
 
     def __enter__(self) -> Self:
@@ -45,7 +45,7 @@ class Console(Listener):
 
     def result(self, result: CaseResult) -> None:
         self._progress.clear()
-        self._stdout.show(terminal.case_view(result, unicode=self._stdout.unicode))
+        self._stdout.show(terminal.case_view(result, unicode=self._stdout.unicode, verbose=self._verbose))
 
     def error(self, error: Exception) -> None:
         self._warn(describe(error))

@@ -20,14 +20,17 @@ def option(name: str, metavar: str, text: str) -> Any:
 
 def say(*lines: str) -> None:
     """Print lines with non-printable characters escaped, since they may quote names from untrusted files."""
+    from difftest.report.screen import escaped
+
     for line in lines:
-        typer.echo("".join(character if character.isprintable() else repr(character)[1:-1] for character in line))
+        typer.echo(escaped("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)))
 
 
 Targets = Annotated[
     list[str], typer.Argument(metavar="TARGET", help="A case file, a folder of cases, a checkpoint folder or a hub id.")
 ]
 Out = Annotated[Path | None, option("--out", "DIR", "Folder for the results and logs. Default: reports/TIMESTAMP.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Also print every finding, the gaps and the figures.")]
 Served = Annotated[bool, typer.Option("--served", help="Also run each engine with its own defaults and no hooks.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither reuse stored traces nor store new ones.")]
 ShardFlag = Annotated[str | None, option("--shard", "I/N", "Run only the I-th of N equal parts, counting from 1.")]

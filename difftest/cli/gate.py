@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from difftest.cli.flags import CaseFlags, Out, RayFlag, Served, ShardFlag, option, with_case_flags
+from difftest.cli.flags import CaseFlags, Out, RayFlag, Served, ShardFlag, Verbose, option, with_case_flags
 from difftest.errors import BadUsage
 
 
@@ -24,6 +24,7 @@ def gate(
     served: Served = False,
     shard: ShardFlag = None,
     ray: RayFlag = None,
+    verbose: Verbose = False,
 ) -> None:
     """Run cases, and fail on any regression from the baseline.
 
@@ -58,7 +59,7 @@ def gate(
             """Show only the verdicts. The findings come at the end, where the new ones can be put first."""
             self.say(f"{result.id}: " + ", ".join(f"{engine.name} {engine.verdict}" for engine in result.engines))
 
-    with writer, GateConsole(writer.secrets) as console:
+    with writer, (Console if verbose else GateConsole)(writer.secrets, verbose=verbose) as console:
         if suite:
             suite.run(console)
         writer.gate = decide(baseline, known, writer, suite.failure if suite else None, update=update)

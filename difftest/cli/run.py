@@ -1,13 +1,25 @@
 """`difftest run`."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from difftest.cli.flags import CaseFlags, NoCache, Out, RayFlag, Served, ShardFlag, Targets, option, with_case_flags
+from difftest.cli.flags import (
+    CaseFlags,
+    NoCache,
+    Out,
+    RayFlag,
+    Served,
+    ShardFlag,
+    Targets,
+    Verbose,
+    option,
+    with_case_flags,
+)
 from difftest.errors import BadUsage
 
 _KEEP = "--keep-tensors"
@@ -45,6 +57,7 @@ def run(
     keep_tensors: KeepTensors = None,
     shard: ShardFlag = None,
     ray: RayFlag = None,
+    verbose: Verbose = False,
 ) -> None:
     """Compare engines with transformers, and name the first divergence.
 
@@ -59,14 +72,16 @@ def run(
         raise BadUsage(f"{'--watch' if watch else _KEEP} works only on this machine. Remove it, or --ray.")
     options = flags.options(served=served, reuse=not (no_cache or watch), keep_tensors=tuple(keep_tensors or ()))
 
+    verbose |= bool(keep_tensors)  # the short view of a match would not say where the tensors are
+
     def load(folder: Path | None) -> Suite:
         return Suite(targets, flags.overrides(), options, folder, shard, ray)
 
     if watch:
         with Watch(targets, options) as watching:
-            run_forever(watching, load, out, Console)
+            run_forever(watching, load, out, partial(Console, verbose=verbose))
     suite = load(out)
-    with suite.writer as writer, Console(writer.secrets) as console:
+    with suite.writer as writer, Console(writer.secrets, verbose=verbose) as console:
         try:
             suite.run(console)
         finally:

@@ -1,12 +1,11 @@
 """`difftest capture` and `difftest compare`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from difftest.cli.flags import CaseFlags, Out, ShardFlag, Targets, with_case_flags
+from difftest.cli.flags import CaseFlags, Out, ShardFlag, Targets, Verbose, with_case_flags
 
 
 @with_case_flags
@@ -17,18 +16,20 @@ def capture(targets: Targets, flags: CaseFlags, out: Out = None, shard: ShardFla
     """
     from difftest.case.text_file import shown
     from difftest.cli.console import Console
+    from difftest.report import shell
     from difftest.suite import Suite
 
     suite = Suite(targets, flags.overrides(), flags.options(), out, shard)
     with suite.writer as writer, Console(writer.secrets) as console:
         if suite.capture(console):
-            console.say(f"Judge it, here or elsewhere:  {shlex.join(['difftest', 'compare', shown(writer.folder)])}")
+            console.say(f"Judge it, here or elsewhere:  {shell.join(['difftest', 'compare', shown(writer.folder)])}")
     raise typer.Exit(int(suite.failure or 0))
 
 
 def compare(
     folder: Annotated[Path, typer.Argument(metavar="CAPTURE", help="The folder that difftest capture wrote.")],
     out: Out = None,
+    verbose: Verbose = False,
 ) -> None:
     """Judge saved traces. Needs no checkpoint, engine or GPU.
 
@@ -37,7 +38,7 @@ def compare(
     from difftest.cli.console import Console
     from difftest.suite import judge_capture
 
-    with judge_capture(folder, out) as writer, Console(writer.secrets) as console:
+    with judge_capture(folder, out) as writer, Console(writer.secrets, verbose=verbose) as console:
         for result in writer.results:
             console.result(result)
         console.finish(writer)

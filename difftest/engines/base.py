@@ -196,8 +196,12 @@ def _plain(value: Any) -> Any:
 
 
 def check_arguments(engine: str, given: Collection[str], known: Collection[str]) -> None:
-    """Raise `CouldNotTest` for an unknown argument, so that a typo in a case is not reported as an engine crash."""
-    for name in given:
-        if name not in known:
-            hint = "".join(f' Did you mean "{match}"?' for match in difflib.get_close_matches(name, known, n=1))
-            raise CouldNotTest(f'{engine} has no argument "{name}".{hint}')
+    """Raise `CouldNotTest` for all unknown arguments, so that a typo in a case is not reported as an engine crash."""
+    problems = [
+        f'{engine} has no argument "{name}".'
+        + "".join(f' Did you mean "{match}"?' for match in difflib.get_close_matches(name, known, n=1))
+        for name in given
+        if name not in known
+    ]
+    if problems:
+        raise CouldNotTest("\n".join(problems))

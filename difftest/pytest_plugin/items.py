@@ -34,7 +34,7 @@ def collect(path: Path, parent: pytest.Collector, folders: list[Path]) -> CaseFi
     return CaseFile.from_parent(parent, path=path)
 
 
-def conclude(result: CaseResult) -> None:
+def conclude(result: CaseResult, *, verbose: bool = False) -> None:
     """Pass, skip, xfail or fail the current test, according to the verdict of the result's only engine."""
     from difftest.report import wording
     from difftest.report.screen import escaped
@@ -47,7 +47,8 @@ def conclude(result: CaseResult) -> None:
         pytest.xfail(escaped(engine.reason or wording.headline(engine)))
     if engine.verdict != Verdict.MATCH:
         # The first line is all that pytest's short summary shows.
-        lines = [escaped(wording.headline(engine)), "", *(line.plain for line in case_view(result, unicode=False))]
+        view = case_view(result, unicode=False, verbose=verbose)
+        lines = [escaped(wording.headline(engine)), "", *(line.plain for line in view)]
         pytest.fail("\n".join(lines).rstrip(), pytrace=False)
 
 
@@ -88,7 +89,7 @@ class CaseTest(pytest.Item):
         except DifftestError as error:
             self.bad_usage = isinstance(error, BadUsage)
             self.result = untested(self.case, self.dtype, str(error), only=self.engine)
-        conclude(self._reported())
+        conclude(self._reported(), verbose=self.config.getoption("verbose") > 0)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         from difftest.report.screen import escaped

@@ -11,7 +11,7 @@ from difftest.report.stage_table import VERDICT_LOOKS
 
 MAX_CHARACTERS = 200_000
 """GitHub drops a step's summary that is over 1 MiB, and a character takes up to four bytes."""
-_MAX_LINE, _MAX_LINES = 1000, 30
+_MAX_LINE, _MAX_LINES, _MAX_COMMAND = 1000, 30, 10_000
 
 
 def summary(results: Sequence[CaseResult], gate: GateOutcome | None = None) -> str:
@@ -35,7 +35,7 @@ def _blocks(results: Sequence[CaseResult], gate: GateOutcome | None) -> Iterator
     for result in sorted(results, key=lambda result: not any(e.verdict in wording.FAILING for e in result.engines)):
         verdicts = {e.name: f"{VERDICT_LOOKS[e.verdict].symbol} {wording.verdict(e)}" for e in result.engines}
         yield f"| {_cell(result.id)} |" + "".join(f" {verdicts.get(name, '')} |" for name in names)
-    ran = (f"{wording.release(e)} on {e.device}" for result in results for e in result.engines if e.device)
+    ran = (wording.tested(e) for result in results for e in result.engines if e.device)
     versions = dict.fromkeys([*ran, *(result.reference for result in results if result.reference)])
     if versions:
         yield "\nRan " + ", ".join(map(code_span, versions)) + "."
@@ -47,9 +47,10 @@ def _blocks(results: Sequence[CaseResult], gate: GateOutcome | None) -> Iterator
 
 def _details(result: CaseResult, engine: EngineResult) -> str:
     lines = [*wording.answer(engine), *wording.other_findings(engine)][:_MAX_LINES]
-    if command := wording.run_command(result):
-        lines.append(f"Reproduce: {command}")
-    body = "\n".join(escaped(line)[:_MAX_LINE] for line in lines)
+    lines = [escaped(line)[:_MAX_LINE] for line in lines]
+    if command := wording.run_command(result):  # a command that was cut short would not work
+        lines.append(f"Reproduce: {command if len(command) <= _MAX_COMMAND else 'the command is in report.html.'}")
+    body = "\n".join(lines)
     return f"\n### {code_span(f'{result.id}: {wording.headline(engine)}')}\n\n{code_block(body)}"
 
 

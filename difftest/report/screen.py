@@ -12,10 +12,15 @@ from rich.text import Text
 # Control characters, line separators, direction overrides, surrogates, and two more characters that XML forbids.
 _ACTIVE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
+# CI runners take commands from a job's output: "::error::" after any indentation, and "##[error]", "##vso[" or
+# "##teamcity[" anywhere in a line.
+_CI_COMMAND = re.compile(r"^([^\S\n]*):(?=:)|(?<=#)#(?=[a-z]{0,8}\[)", re.MULTILINE)
+
 
 def escaped(text: str, *, keep: str = "") -> str:
-    """Escape each character that a terminal would interpret, except those in `keep`."""
-    return _ACTIVE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+    """Escape each character that a terminal or a CI runner would interpret, except those in `keep`."""
+    text = _ACTIVE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+    return _CI_COMMAND.sub(lambda found: f"{found[1] or ''}\\x{ord(found[0][-1]):02x}", text)
 
 
 class _Console(Console):

@@ -38,8 +38,8 @@ class Secrets:
         for case in cases:
             for setup in (*case.candidates, case.reference):
                 values.update(_secrets_in(setup.env, shortest=4))
-                texts = {key: value for key, value in setup.args.items() if isinstance(value, str)}
-                values.update(_secrets_in(texts | {"packages": " ".join(setup.packages)}, shortest=8))
+                for name, text in _texts("args", setup.args | {"packages": " ".join(setup.packages)}):
+                    values.update(_secrets_in({name: text}, shortest=8))
         spellings = sorted({spelling for value in values for spelling in _spellings(value)}, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, spellings))) if spellings else None
 
@@ -58,6 +58,18 @@ class Secrets:
                     log.write_bytes(self.redact(text).encode(errors="surrogateescape"))
             except OSError as error:
                 raise CouldNotTest(f"{log}: cannot redact the secrets that it may contain: {error.strerror}.") from None
+
+
+def _texts(name: str, value: object) -> Iterator[tuple[str, str]]:
+    """Yield each string in a nested argument, with the key nearest to it."""
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts(str(key), item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(name, item)
 
 
 def _secrets_in(variables: Mapping[str, str], shortest: int) -> Iterator[str]:

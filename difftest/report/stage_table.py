@@ -1,12 +1,13 @@
 """The table of engines by stage."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from rich.text import Text
 
-from difftest.findings import EngineResult, Stage, Verdict
+from difftest.findings import CRASH_CODES, Code, EngineResult, Stage, Verdict
 from difftest.report.screen import escaped
-from difftest.report.wording import release, verdict
+from difftest.report.wording import WIDTH, release, verdict
 
 
 class Mark(NamedTuple):
@@ -22,6 +23,7 @@ class Mark(NamedTuple):
 
 
 AGREES = Mark("✓", "ok", "green", "agrees")
+GIVEN_INPUT = Mark("(✓)", "(ok)", "green", "agrees, given the same input")
 DIFFERS = Mark("✗", "X", "bold red", "differs")
 MINOR = Mark("!", "!", "yellow", "a consequence or a warning")
 NOTHING = Mark("·", ".", "dim", "nothing compared")
@@ -53,7 +55,24 @@ def mark(engine: EngineResult, stage: Stage) -> Mark:
     if findings:
         return MINOR
     evidence = (stage, *_NEED_A_LOADED_MODEL) if stage == Stage.LOAD else (stage,)
-    return AGREES if any(engine.coverage.get(name) for name in evidence) else NOTHING
+    if not any(engine.coverage.get(name) for name in evidence):
+        return NOTHING
+    return GIVEN_INPUT if _follows_a_fault(engine, stage) else AGREES
+
+
+def _follows_a_fault(engine: EngineResult, stage: Stage) -> bool:
+    """Return whether `stage` compares values that an earlier stage's fault may have changed.
+
+    The replay gives each module the engine's own input, so such a stage can agree while the end result is wrong.
+    """
+    order = list(Stage).index
+    faults = (f for f in engine.findings if f.severity == "error" and f.code not in (*CRASH_CODES, Code.EXPECT_NOT_MET))
+    return order(stage) >= order(Stage.ACTIVATIONS) and any(order(fault.stage) < order(stage) for fault in faults)
+
+
+def _label(engine: EngineResult) -> str:
+    """Name the engine without the long suffix of a source build's version. A line below the table gives its commit."""
+    return release(replace(engine, version=(engine.version or "").partition("+")[0]) if engine.source else engine)
 
 
 def stage_table(engines: list[EngineResult], unicode: bool) -> list[Text]:
@@ -67,14 +86,17 @@ def stage_table(engines: list[EngineResult], unicode: bool) -> list[Text]:
     used = {cell for row in rows for cell in row}
     if used <= {NOTHING}:
         return []
-    labels = [Text(escaped(release(engine))) for engine in engines]
+    labels = [Text(escaped(_label(engine))) for engine in engines]
     width = max(text.cell_len for text in labels)
-    lines = [Text(" " * width + "".join(f"  {stage}" for stage in stages))]
+    widest = width + sum(2 + len(stage) for stage in stages) + max(2 + len(verdict(engine)) for engine in engines)
+    gap = "  " if widest <= WIDTH else " "
+    lines = [Text(" " * width + "".join(f"{gap}{stage}" for stage in stages))]
     for engine, line, row in zip(engines, labels, rows, strict=True):
         line.align("left", width)
         for stage, cell in zip(stages, row, strict=True):
-            line.append("  " + cell.shown(unicode).center(len(stage)), cell.style)
-        lines.append(line.append(f"  {verdict(engine)}", VERDICT_LOOKS[engine.verdict].style))
-    if legend := [f"{cell.shown(unicode)} {cell.meaning}" for cell in (MINOR, NOTHING) if cell in used]:
-        lines.append(Text(" " * (width + 2) + "   ".join(legend), "dim"))
+            line.append(gap + cell.shown(unicode).center(len(stage)), cell.style)
+        lines.append(line.append(f"{gap}{verdict(engine)}", VERDICT_LOOKS[engine.verdict].style))
+    if legend := [f"{cell.shown(unicode)} {cell.meaning}" for cell in (GIVEN_INPUT, MINOR, NOTHING) if cell in used]:
+        lines.append(Text("   ".join(legend), "dim"))
+        lines[-1].pad_left(max(0, min(width + len(gap), WIDTH - lines[-1].cell_len)))
     return lines

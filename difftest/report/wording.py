@@ -1,19 +1,26 @@
 """The wording of results that all reports share. Each report does its own escaping."""
 
+import json
 import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from difftest.errors import ExitCode
 from difftest.findings import CRASH_CODES, CaseResult, Code, EngineResult, Finding, Gap, Stage, Verdict
+from difftest.registry import known_engines
+from difftest.report import shell
 from difftest.report.results import GateOutcome
 from difftest.trace.ranges import ranges
 
 FAILING = (Verdict.DIVERGED, Verdict.CRASHED, Verdict.ERROR)
+WIDTH = 100
+"""The columns that the short view of a match fits in."""
 
 _NOT_BISECTED = (Code.SERVED, Code.EXPECT_NOT_MET, Code.TOLERANCE, Code.AGAINST_ENGINE, Code.PREFILL_AGAINST_DECODE)
-_MAX_FINDINGS = 5
+_MAX_FINDINGS = 10
+_REACH_COUNTS = ("prompts", "tokens", "longest_position")
+_MAX_ARGUMENT = 200
 _MAX_LOCATIONS = 3
 _AT_FAULT = {
     "reference": "The fault is on the reference's side.",
@@ -65,6 +72,27 @@ def release(engine: EngineResult) -> str:
     return name if engine.name == engine.engine else f"{engine.name} ({name})"
 
 
+def source_build(engine: EngineResult) -> str | None:
+    """Return where the engine's code came from, or None if it is a release as it was installed."""
+    if (source := engine.source) is None:
+        return None
+    place = source.path + (f" at {source.commit[:12]}" if source.commit else "")
+    if source.dirty:
+        return f"from {place}, dirty" + (f": {_listed(source.edited)}" if source.edited else "")
+    return f"from {place}" + (", clean" if source.dirty is False else "" if source.commit else ", commit unknown")
+
+
+def arguments(engine: EngineResult) -> str:
+    values = ((name, json.dumps(value, ensure_ascii=False)) for name, value in (engine.args or {}).items())
+    return ", ".join(f"{name}={text[:_MAX_ARGUMENT]}{'...' * (len(text) > _MAX_ARGUMENT)}" for name, text in values)
+
+
+def tested(engine: EngineResult) -> str:
+    """Return the release, device, build and arguments that ran."""
+    facts = (source_build(engine), arguments(engine) and f"with {arguments(engine)}")
+    return ", ".join(filter(None, (release(engine) + (f" on {engine.device}" if engine.device else ""), *facts)))
+
+
 def headline(engine: EngineResult) -> str:
     first = engine.first_divergence
     if first and first.code == Code.EXPECT_NOT_MET:
@@ -100,25 +128,59 @@ def where(finding: Finding) -> str:
     return f"at {place}" if place else f"in the {finding.stage} stage"
 
 
-def other_findings(engine: EngineResult) -> Iterator[str]:
-    """Yield a summary of the findings other than the first divergence, grouping those with the same first line."""
+def other_findings(engine: EngineResult, most: int | None = _MAX_FINDINGS) -> Iterator[str]:
+    """Yield a summary of the findings other than the first divergence: up to `most` lines, then a count of the rest."""
+    lines = finding_lines(engine)
+    yield from lines[:most]
+    if most is not None and len(lines) > most:
+        yield f"{len(lines) - most} more in report.json."
+    if consequences := [f for f in engine.findings if f.consequence and f is not engine.first_divergence]:
+        later = [finding for finding in consequences if finding.code not in CRASH_CODES]
+        stages = ", ".join(dict.fromkeys(finding.stage for finding in later))
+        yield from [f"Consequences: {len(later)}, in {stages}."] if later else []
+
+
+def finding_lines(engine: EngineResult) -> list[str]:
+    """Return a line for each crash, further cause and warning. Findings with the same first line share one."""
     others = [finding for finding in engine.findings if finding is not engine.first_divergence]
-    crashes = [finding for finding in others if finding.code in CRASH_CODES]
-    others = [finding for finding in others if finding not in crashes]
-    for crash in crashes:
-        yield f"{'Then it' if crash.consequence else 'It also'} crashed {where(crash)}: {_first_line(crash)}"
+    lines = [
+        f"{'Then it' if crash.consequence else 'It also'} crashed {where(crash)}: {_first_line(crash)}"
+        for crash in others
+        if crash.code in CRASH_CODES
+    ]
+    causes = [finding for finding in others if finding.code not in CRASH_CODES and not finding.consequence]
     for severity, lead in (("error", "Also"), ("warning", "Warning")):
         alike: dict[tuple[str, str], list[Finding]] = {}
-        for finding in (finding for finding in others if finding.severity == severity and not finding.consequence):
+        for finding in (finding for finding in causes if finding.severity == severity):
             alike.setdefault((_first_line(finding), "" if finding.location else where(finding)), []).append(finding)
-        for (text, place), group in list(alike.items())[:_MAX_FINDINGS]:
+        for (text, place), group in alike.items():
             text = " ".join(filter(None, (text, _AT_FAULT.get(group[0].at_fault))))
-            yield f"{lead} {place or 'at ' + _listed([finding.location or '' for finding in group])}: {text}"
-        if len(alike) > _MAX_FINDINGS:
-            yield f"{len(alike) - _MAX_FINDINGS} more of severity {severity} in the report."
-    if consequences := [finding for finding in others if finding.consequence]:
-        stages = ", ".join(dict.fromkeys(finding.stage for finding in consequences))
-        yield f"Consequences: {len(consequences)}, in {stages}."
+            lines.append(f"{lead} {place or 'at ' + _listed([finding.location or '' for finding in group])}: {text}")
+    return lines
+
+
+def reached(engines: Sequence[EngineResult]) -> list[str]:
+    """Return one line on how far the run went. Where the engines differ, it gives the least of each figure."""
+    found = [reach for engine in engines if (reach := _reach(engine))]
+    if not found:
+        return []
+    prompts, tokens, position = (min(reach[key] for reach in found) for key in _REACH_COUNTS)
+    paths = [path for path in found[0]["paths"] if all(path in reach["paths"] for reach in found)]
+    start = f"Reached {counted(prompts, 'prompt')}, {counted(tokens, 'token')}, position {position:,}"
+    end = f" (effort {found[0]['effort']})." if found[0].get("effort") else "."
+    named = f"{start}; paths: {', '.join(paths)}{end}"
+    return [named if paths and len(named) <= WIDTH else f"{start}, {counted(len(paths), 'serving path')}{end}"]
+
+
+def _reach(engine: EngineResult) -> dict[str, Any] | None:
+    """Return ``measures["reach"]``, if it is usable: `measures` is free-form, and may come from another release."""
+    reach = engine.measures.get("reach")
+    usable = isinstance(reach, dict) and all(isinstance(reach.get(key), int) for key in _REACH_COUNTS)
+    return reach if usable and reach and reach["prompts"] and isinstance(reach.get("paths"), list) else None
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)
 
 
 def gaps(found: Sequence[Gap]) -> Iterator[str]:
@@ -137,12 +199,16 @@ def run_details(engine: EngineResult) -> Iterator[str]:
     yield from reuse(engine)
     if counts := [f"{stage} {count}" for stage, count in engine.coverage.items() if count]:
         yield f"Compared: {', '.join(counts)}."
+    if reach := _reach(engine):
+        sizes = (("widest_step", "tokens in a step"), ("widest_batch", "requests in a batch"))
+        widest = ", ".join(f"{reach[key]} {unit}" for key, unit in sizes if reach.get(key))
+        yield f"Paths: {', '.join(map(str, reach['paths'])) or 'none'}." + (f" Up to {widest}." if widest else "")
     facts = [
-        release(engine) + (f" on {engine.device}" if engine.device else ""),
+        tested(engine),
         engine.implementation and f"{engine.implementation} implementation",
         engine.attention_backend and f"attention by {engine.attention_backend}",
     ]
-    if engine.device or any(facts[1:]):
+    if engine.device or engine.source or engine.args or any(facts[1:]):
         yield f"Ran {', '.join(filter(None, facts))}."
     if engine.model_class or engine.model_file:
         yield f"Model: {', '.join(filter(None, (engine.model_class, engine.model_file)))}"
@@ -159,19 +225,30 @@ def case_notes(result: CaseResult) -> list[str]:
 
 
 def run_command(result: CaseResult) -> str | None:
-    arguments = getattr(result, "arguments", None)
-    return shlex.join(["difftest", "run", *arguments]) if arguments else None
+    given = getattr(result, "arguments", None)
+    return shell.join(["difftest", "run", *given]) if given else None
 
 
-def bisect_command(result: CaseResult, engine: EngineResult) -> str | None:
+def bisect_command(result: CaseResult, engine: EngineResult, *, unicode: bool = True) -> str | None:
     """Return the bisect command, if there are values to narrow down: not for crashes, checkpoints or the served run."""
-    first, arguments = engine.first_divergence, getattr(result, "arguments", None)
-    if not arguments or engine.verdict is not Verdict.DIVERGED or first is None:
+    first, given = engine.first_divergence, getattr(result, "arguments", None)
+    if not given or engine.verdict is not Verdict.DIVERGED or first is None:
         return None
     if first.stage in (Stage.CHECKPOINT, Stage.PROCESSOR, Stage.LOAD) or first.code in _NOT_BISECTED:
         return None
-    arguments = arguments[:-1] if arguments[-1] == "--served" else arguments
-    return shlex.join(["difftest", "bisect", *arguments, "--engine", engine.name])
+    return shell.join(["difftest", "bisect", *_for_bisect(given, engine), "--engine", engine.name], unicode=unicode)
+
+
+def _for_bisect(given: Sequence[str], engine: EngineResult) -> Iterator[str]:
+    """Yield the arguments of `difftest run`, except those that bisect lacks or that concern other engines."""
+    spellings = [word for word, name in known_engines().items() if name in (engine.engine, "hf")]
+    own = tuple(f"{name.lower()}." for name in (engine.name, "reference", *spellings))
+    words = iter(given)
+    for word in words:
+        # A prompt may look like a flag, so it is taken together with its own.
+        pair = [word, next(words, "")] if word in ("--engines", "--arg", "--prompt") else [word]
+        if word not in ("--served", "--engines") and (word != "--arg" or pair[1].lower().startswith(own)):
+            yield from pair
 
 
 def _listed(locations: Sequence[str]) -> str:

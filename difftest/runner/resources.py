@@ -17,6 +17,9 @@ import psutil
 from difftest import environments
 from difftest.case import Setup
 from difftest.environments import devices
+from difftest.environments.source_build import source_build
+from difftest.findings import EngineResult
+from difftest.registry import spec
 from difftest.runner.process.scratch import Scratch
 from difftest.runner.process.session import Session
 from difftest.runner.process.workers import Workers
@@ -63,6 +66,11 @@ class Resources:
     def python(self, setup: Setup) -> Path:
         """Return the setup's interpreter, installing it if the user consents."""
         return environments.find(setup, consent=self.consent, progress=self.progress).python
+
+    def describe(self, setup: Setup, result: EngineResult) -> None:
+        """Record in `result` what is tested: the setup's `args`, and its build if that is not a plain release."""
+        result.args = setup.model_dump(mode="json")["args"]
+        result.source = source_build(self.python(setup), spec(setup.engine).distribution, setup.env)
 
 
 def threads(setup: Setup, ranks: int = 1) -> int:

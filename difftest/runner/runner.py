@@ -139,6 +139,7 @@ class Runner(AbstractContextManager["Runner"]):
             engine = EngineResult(name=setup.name, engine=setup.engine, verdict=Verdict.ERROR)
             result.engines.append(engine)
             if self._can_start(case, setup, engine):
+                self.resources.describe(setup, engine)
                 run.add(setup, engine)
 
     def _can_start(self, case: Case, setup: Setup, engine: EngineResult) -> bool:

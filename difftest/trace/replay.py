@@ -134,6 +134,16 @@ class Mismatch:
 
 
 @dataclass(kw_only=True)
+class Decoded:
+    """An input that the engine tokenised differently: each side's ids, decoded by the reference's tokenizer."""
+
+    reference: str
+    engine: str
+    tokens: dict[str, str] = field(default_factory=dict)
+    """Token id -> its text, for the ids of both sides."""
+
+
+@dataclass(kw_only=True)
 class Replay:
     series: list[Series] = field(default_factory=list)
     routings: list[Routing] = field(default_factory=list)
@@ -141,6 +151,7 @@ class Replay:
     mismatches: list[Mismatch] = field(default_factory=list)
     fed: dict[str, list[int]] = field(default_factory=dict)
     """Input -> the ids that the engine's model was fed."""
+    decoded: dict[str, Decoded] = field(default_factory=dict)
     steps: dict[str, list[StepTaken]] = field(default_factory=dict)
     incomplete: dict[str, str] = field(default_factory=dict)
     """Input -> why some of its positions were not compared."""

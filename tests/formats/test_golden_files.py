@@ -40,7 +40,7 @@ REWORDED: dict[str, str] = {
 }
 """Old phrase -> new phrase, for what is judged again. Baselines, and reports that are only read, keep their words."""
 
-ADDED = {"report": {"shard": None}, "case": {}, "engine": {"reused": None}}
+ADDED = {"report": {"shard": None}, "case": {}, "engine": {"reused": None, "source": None, "args": None}}
 """Keys that report.json has gained, each with the value that it takes where a stored report lacks it."""
 
 EXPECT_NOT_MET = {

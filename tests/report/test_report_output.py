@@ -36,18 +36,18 @@ def result(message="Too far off.", **changes):
     return CaseResult(id="q-float32", name="q", model="a/b", dtype="float32", reference="hf 5", engines=engines)
 
 
-def printed(case_result, encoding="utf-8"):
+def printed(case_result, encoding="utf-8", verbose=False):
     stream = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
     screen = Screen(stream)
-    screen.show(case_view(case_result, unicode=screen.unicode))
+    screen.show(case_view(case_result, unicode=screen.unicode, verbose=verbose))
     stream.seek(0)
     return stream.read()
 
 
 def test_the_view_puts_the_divergence_first():
-    assert [line.rstrip() for line in printed(result(device="cpu", substitutes=["paging"])).splitlines()] == [
+    text = printed(result(device="cpu", substitutes=["paging"]), verbose=True)
+    assert [line.rstrip() for line in text.splitlines()] == [
         "q · float32 · reference: hf 5",
-        "",
         "                  processor  load  settings  weights  activations  cache  logits  output",
         "sglang                ✓       ✓       ·         ✓          ✓         ·      ✓       ·     match",
         "chunked (vllm 1)      !       ✓       ·         ✓          ✗         ·      !       ·     diverged",
@@ -117,7 +117,7 @@ def test_report_is_strict_json_with_every_field(tmp_path):
     report = json.loads(path.read_text(), parse_constant=pytest.fail)
     good, bad = report["cases"][0]["engines"]
     assert report["format"] == 1
-    assert set(bad) == ({field.name for field in dataclasses.fields(EngineResult)} - {"unfinished"}) | {
+    assert set(bad) == ({field.name for field in dataclasses.fields(EngineResult)} - {"unfinished", "tensors"}) | {
         "first_divergence"
     }
     assert (good["first_divergence"], bad["first_divergence"]) == (None, bad["findings"][1])
