@@ -111,6 +111,9 @@ class Code(StrEnum):
     HUNG = "hung"
     KILLED = "killed"
 
+    # Config keys
+    UNREAD_KEY = "unread-key"
+
     # Weights
     SKIPPED_TENSOR = "skipped-tensor"
     PARTLY_USED_TENSOR = "partly-used-tensor"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from difftest.case import Tolerance
 from difftest.findings import Finding, Gap, Phase
 from difftest.trace.capture import Aligned, Crash, Inventory, Loaded, Processed, Ready
+from difftest.trace.changes import Change, ChangedReplay, UnreadKey
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Served
 
@@ -39,6 +41,9 @@ class Evidence:
     usual_inventories: list[Inventory] = field(default_factory=list)
     usual_loaded: list[Loaded] = field(default_factory=list)
     """The same setup's load under the default loader, if the setup has another `load_format`."""
+    unread_keys: list[UnreadKey] = field(default_factory=list)
+    changed: ChangedReplay | None = None
+    """The replay with the engine's wrong settings and weights. None if it has none, or if that was not tried."""
 
     def input(self, name: str) -> PlannedInput:
         return next(planned for planned in self.plan.inputs if planned.name == name)
@@ -78,6 +83,22 @@ class Moment:
     input: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """A wrong setting or weight, as a possible explanation of differences in values."""
+
+    name: str
+    """Its name in messages, after "the engine's"."""
+    location: str | None
+    """The point that it is in."""
+    reaches: Callable[[Finding], bool]
+    """Whether it could explain a finding, going by the finding's place alone."""
+    change: Change | None = None
+    """How to give it to the reference, if that is known."""
+    parameter: str | None = None
+    """The reference's name for it, if it is a weight."""
+
+
 @dataclass
 class Outcome:
     """The result of one check."""
@@ -85,6 +106,7 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     timed: list[tuple[Moment, Finding]] = field(default_factory=list)
     """The findings of the activations, cache and logits stages, which are ordered by `Moment`."""
+    causes: list[Cause] = field(default_factory=list)
     compared: int = 0
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -9,6 +9,7 @@ from difftest.findings import Finding, Gap, Stage
 from difftest.judge import (
     activations,
     cache,
+    config_keys,
     logits,
     processor,
     routing,
@@ -30,8 +31,8 @@ class Check:
 
     stage: Stage
     compare: Callable[[Evidence], Outcome] | None = None
-    explain: Callable[[Evidence, list[Finding]], tuple[Outcome, list[Finding]]] | None = None
-    """A check that runs after every `compare`, on their findings. It also returns the findings that it explains."""
+    explain: Callable[[Evidence, list[Finding]], Outcome] | None = None
+    """A check that runs after every `compare`, on their findings. Its `Outcome.causes` may explain them."""
     basis: Basis | None = None
     """The only basis on which the check runs, or None if it always runs."""
     required: Callable[[Evidence, int], str | None] = lambda evidence, compared: None
@@ -68,6 +69,7 @@ CHECKS = (
     Check(Stage.LOAD, lambda evidence: Outcome(compared=len(evidence.ready))),
     *(Check(stage, partial(_unreadable, stage), basis="served-only") for stage in _NEED_HOOKS),
     Check(Stage.SETTINGS, explain=settings.judge),
+    Check(Stage.SETTINGS, explain=config_keys.judge),
     Check(Stage.WEIGHTS, explain=weight_files.judge),
     Check(Stage.WEIGHTS, explain=weights.judge),
     Check(Stage.ACTIVATIONS, activations.judge, basis="replay", required=_every_layer),

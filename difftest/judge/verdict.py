@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from difftest.case import Expectation
 from difftest.findings import Code, EngineResult, Finding, Gap, Stage, Verdict
-from difftest.judge import activations, expect, identity, load, profile, weights
-from difftest.judge.evidence import Evidence
-from difftest.judge.stages import checks_for
+from difftest.judge import activations, consequences, expect, identity, load, profile, weights
+from difftest.judge.evidence import Cause, Evidence, Outcome
+from difftest.judge.stages import Check, checks_for
 
 _NOT_EXCUSED_BY_TOLERANCE = (Code.NOT_FINITE, Code.CACHE_SHAPE, Code.VOCABULARY, Code.TOLERANCE, Code.SERVED)
 """The codes that a case's `tolerance` does not excuse."""
@@ -24,22 +24,19 @@ def conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Ex
 def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[Expectation]) -> None:
     _describe_engine(evidence, result)
     checks = checks_for(evidence)
-    outcomes = {check: check.compare(evidence) for check in checks if check.compare}
-    timed = sorted((item for outcome in outcomes.values() for item in outcome.timed), key=lambda item: item[0])
-    observed, explained = [finding for _, finding in timed], []
+    outcomes, observed = _compare(evidence)
     if evidence.tolerance and evidence.replay.agreements:
-        kept = [finding for finding in observed if finding.code in _NOT_EXCUSED_BY_TOLERANCE]
+        kept = [(when, finding) for when, finding in observed if finding.code in _NOT_EXCUSED_BY_TOLERANCE]
         if excused := len(observed) - len(kept):
             result.notes.append(f"{excused} differences beyond rounding are left to the case's tolerance.")
         observed = kept
-    for check in checks:
-        if check.explain:
-            outcomes[check], effects = check.explain(evidence, observed)
-            explained += effects
+    outcomes |= _explain(evidence, observed)
+    causes = [cause for outcome in outcomes.values() for cause in outcome.causes]
+    marked, unverified = consequences.mark(evidence, observed, causes, _remaining(evidence))
 
     findings = [*evidence.checkpoint, *(finding for check in checks for finding in outcomes[check].findings)]
-    findings += _with_consequences(observed, explained, whole_model=evidence.plan.reference is None)
-    result.findings = _with_crash(evidence, findings)
+    result.findings = _with_crash(evidence, findings + marked)
+    result.gaps += unverified
     result.gaps += [*evidence.plan.gaps, *(g for ready in evidence.ready for g in ready.gaps), *evidence.replay.gaps]
     result.notes += evidence.replay.notes
     for stage in Stage:
@@ -61,6 +58,40 @@ def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[E
         result.verdict, result.reason = Verdict.ERROR, shortfall
 
 
+def causes_with_effects(evidence: Evidence) -> tuple[list[Cause], list[Finding]]:
+    """Return the wrong settings and weights of modules whose values differ, and the findings of those differences."""
+    if not evidence.plan.reference or not evidence.replay.series:
+        return [], []
+    with activations.scored_once(evidence):
+        # Nearly every run ends here, before its values are compared: no setting or weight is even in doubt.
+        if not any(outcome.findings or outcome.gaps for outcome in _explain(evidence, []).values()):
+            return [], []
+        observed = _compare(evidence)[1]
+        causes = [cause for outcome in _explain(evidence, observed).values() for cause in outcome.causes]
+    findings = [finding for _, finding in observed]
+    return [c for c in causes if any(f.location == c.location or c.reaches(f) for f in findings)], findings
+
+
+def _compare(evidence: Evidence) -> tuple[dict[Check, Outcome], consequences.Timed]:
+    """Run the checks that compare values. Return their outcomes, and their findings in the order of time."""
+    outcomes = {check: check.compare(evidence) for check in checks_for(evidence) if check.compare}
+    return outcomes, sorted((item for outcome in outcomes.values() for item in outcome.timed), key=lambda item: item[0])
+
+
+def _explain(evidence: Evidence, observed: consequences.Timed) -> dict[Check, Outcome]:
+    findings = [finding for _, finding in observed]
+    return {check: check.explain(evidence, findings) for check in checks_for(evidence) if check.explain}
+
+
+def _remaining(evidence: Evidence) -> consequences.Timed:
+    """Return the findings of the replay with the engine's wrong settings and weights, if there was one."""
+    if evidence.changed is None or not evidence.changed.reproduced:
+        return []
+    second = consequences.after_changes(evidence, evidence.changed)
+    with activations.scored_once(second):
+        return _compare(second)[1]
+
+
 def _describe_engine(evidence: Evidence, result: EngineResult) -> None:
     result.version = evidence.version
     for loaded in evidence.loaded[:1]:
@@ -71,28 +102,6 @@ def _describe_engine(evidence: Evidence, result: EngineResult) -> None:
         result.substitutes = ready.substitutes
         if ready.device == "cuda" and evidence.plan.dtype == "float32":
             result.notes.append("TF32 was turned off for this run, which a server in float32 may not do.")
-
-
-def _with_consequences(observed: list[Finding], accounted_for: list[Finding], *, whole_model: bool) -> list[Finding]:
-    """Mark each finding that an earlier one explains as a consequence.
-
-    The replay isolates each module, so findings in different modules have different causes. The exceptions are a NaN,
-    which is not inserted into the replay, and a run with no replay at all (`whole_model`).
-    """
-    marked: list[Finding] = []
-    for finding in observed:
-        spread = finding.code == Code.NOT_FINITE and any(earlier.code == Code.NOT_FINITE for earlier in marked)
-        if spread and finding.stage is not Stage.LOGITS:
-            continue
-        same_module = any(
-            earlier.severity == "error"
-            and earlier.location == finding.location
-            and (earlier.stage, earlier.code) != (finding.stage, finding.code)
-            for earlier in marked
-        )
-        follows = spread or (whole_model and bool(marked)) or finding in accounted_for
-        marked.append(replace(finding, consequence=follows or (same_module and finding.code != Code.TOLERANCE)))
-    return marked
 
 
 def _with_crash(evidence: Evidence, findings: list[Finding]) -> list[Finding]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from difftest.findings import Code
 from difftest.judge.evidence import Evidence
+from difftest.trace.changes import Change
 from difftest.trace.plan import within
 
 
@@ -19,6 +20,8 @@ class Fault:
     """A sentence in which ``{it}`` is the placeholder for the subject."""
     certain: bool
     """Whether this is an error even if no input showed an effect."""
+    change: Change | None = None
+    """How to give the reference the same fault, if that is known."""
 
 
 def reference_name(evidence: Evidence, name: str) -> str | None:

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from difftest.findings import Code, Finding, Gap, Stage
 from difftest.judge import loaders
-from difftest.judge.evidence import Evidence, Outcome
-from difftest.judge.series import with_effect
+from difftest.judge.evidence import Cause, Evidence, Outcome
+from difftest.judge.series import CACHES, with_effect
 from difftest.judge.weight_faults import Fault, reference_name
 from difftest.trace.capture import Arrival
+from difftest.trace.changes import Change
 from difftest.trace.plan import Plan, within
 
 FATAL = (Code.COMPLEX_MADE_REAL, Code.MISSING_ATTRIBUTE)
 """The faults that explain a later crash."""
 _LISTED_SINGLY = 4
+_CACHE_KINDS = {f"cache-{kind}": kind for kind in CACHES}
 
 
-def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Finding]]:
-    """Return the stage's outcome, and the findings in `observed` that the weights explain.
+def judge(evidence: Evidence, observed: list[Finding]) -> Outcome:
+    """Return the stage's outcome, with a cause for each fault that counts.
 
     `observed` holds the findings of the stages that compare values, in order.
     """
@@ -32,19 +35,22 @@ def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Fi
     if not ranks or len(ranks) < len(loads):
         if evidence.ready:
             outcome.gaps.append(Gap(stage=Stage.WEIGHTS, reason="This loader does not take tensors by their names."))
-        return outcome, []
+        return outcome
     tensors = plan.parameters if plan.reference else {name: [name] for arrivals in ranks for name in arrivals}
     faults = [*_unwritten(evidence), *dict.fromkeys(loaders.faults(evidence))]
+    sources = Counter(parameters[0] for parameters in tensors.values())
     for tensor, parameters in tensors.items():
         outcome.compared += 1
-        faults += _faults(plan, tensor, parameters[0], ranks)
+        faults += _faults(plan, tensor, parameters[0], ranks, whole=sources[parameters[0]] == 1)
 
     shown = {series.point for series in evidence.replay.series if series.side == "out"}
     groups: dict[tuple[str, str], list[tuple[Fault, list[Finding]]]] = defaultdict(list)
     unproven: dict[tuple[str, str], list[Fault]] = defaultdict(list)
     for fault in sorted(faults, key=lambda fault: _natural(fault.subject)):
-        effects = [finding for finding in observed if _accounts_for(plan, fault.location, finding, shown)]
+        reaches = partial(_reaches, evidence, fault.location, shown)
+        effects = [*filter(reaches, observed)]
         if fault.certain or effects:
+            outcome.causes.append(_cause(plan, fault, reaches))
             groups[fault.code, re.sub(r"\d+", "*", fault.subject)].append((fault, effects))
         elif plan.reference is None:  # nothing could have shown an effect
             unproven[fault.code, fault.subject.partition(".")[0]].append(fault)
@@ -67,14 +73,26 @@ def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Fi
         (finding.input, finding.layer, finding.position): index for index, finding in reversed([*enumerate(observed)])
     }
     outcome.findings.sort(key=lambda f: (f.code not in FATAL, order.get((f.input, f.layer, f.position), len(observed))))
-    return outcome, [effect for members in groups.values() for _, effects in members for effect in effects]
+    return outcome
 
 
-def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arrival]]) -> Iterator[Fault]:
-    """Yield the faults in how one checkpoint tensor was loaded, across all ranks."""
+def _cause(plan: Plan, fault: Fault, reaches: Callable[[Finding], bool]) -> Cause:
+    point = plan.point_of(fault.location or "")
+    name = (fault.location or "weights").removeprefix(f"{point.name}." if point else "")
+    location = point.name if point else None
+    return Cause(name=name, location=location, reaches=reaches, change=fault.change, parameter=fault.location)
 
-    def fault(code: Code, problem: str, certain: bool = True) -> Fault:
-        return Fault(code, parameter, tensor, problem, certain)
+
+def _faults(
+    plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arrival]], *, whole: bool
+) -> Iterator[Fault]:
+    """Yield the faults in how one checkpoint tensor was loaded, across all ranks.
+
+    `whole` says that no other tensor loads into the reference's `parameter`.
+    """
+
+    def fault(code: Code, problem: str, certain: bool = True, change: Change | None = None) -> Fault:
+        return Fault(code, parameter, tensor, problem, certain, change)
 
     arrivals = [(rank, found[tensor]) for rank, found in enumerate(ranks) if tensor in found]
     used = [(rank, arrival) for rank, arrival in arrivals if arrival.parameters]
@@ -89,6 +107,7 @@ def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arriv
                     Code.SKIPPED_TENSOR,
                     "{it} is in the checkpoint and the reference uses it, but the engine skips it.",
                     needed,
+                    _without(plan, parameter) if whole else None,
                 )
         return
     read = sum({region: count for _, arrival in used for region, count in arrival.read.items()}.values())
@@ -102,14 +121,26 @@ def _faults(plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arriv
             yield fault(
                 Code.COMPLEX_MADE_REAL if "complex" in arrival.dtype else Code.LOSSY_CAST,
                 f"{{it}} is stored as {arrival.dtype}, and the engine's {where} is {arrival.cast}.",
+                change=None
+                if "complex" in arrival.dtype
+                else Change(kind="round", target=parameter, value=arrival.cast),
             )
             return
         # The shards of a fused layer each store their own shape, and the engine keeps just one.
         if arrival.changed and not (tensor in plan.side_tensors and arrival.dtype == "int64"):
             yield fault(
-                Code.CHANGED_WEIGHT, f"{{it}} was loaded into {where}, which no longer holds it: {arrival.changed}."
+                Code.CHANGED_WEIGHT,
+                f"{{it}} was loaded into {where}, which no longer holds it: {arrival.changed}.",
+                change=Change(kind="values", target=parameter, holder=tensor),
             )
             return
+
+
+def _without(plan: Plan, parameter: str) -> Change | None:
+    """Return what an engine does that has no such parameter: it adds no bias, or uses the embeddings as its head."""
+    if parameter.endswith("bias"):
+        return Change(kind="zero", target=parameter)
+    return Change(kind="embedding", target=parameter) if parameter == f"{plan.head}.weight" else None
 
 
 def _unwritten(evidence: Evidence) -> Iterator[Fault]:
@@ -120,9 +151,12 @@ def _unwritten(evidence: Evidence) -> Iterator[Fault]:
         yield Fault(Code.UNWRITTEN_PARAMETER, reference_name(evidence, name), f"The engine's {name}", problem, False)
 
 
-def _accounts_for(plan: Plan, parameter: str | None, finding: Finding, observed: set[str]) -> bool:
+def _reaches(evidence: Evidence, parameter: str | None, observed: set[str], finding: Finding) -> bool:
     """Return whether a fault in `parameter` can explain `finding`. `observed`: the points with a captured output."""
     if parameter is None or finding.location is None:
+        return False
+    plan, kinds = evidence.plan, evidence.changed.caches_reached.get(parameter) if evidence.changed else None
+    if kinds is not None and finding.code in _CACHE_KINDS and _CACHE_KINDS[finding.code] not in kinds:
         return False
     if point := plan.point_of(parameter):
         return finding.location == point.name or (finding.location == point.block and point.name not in observed)

@@ -17,7 +17,7 @@ import torch
 
 from difftest.errors import BadUsage, Unreadable, stop_if_exhausted
 from difftest.findings import Gap, Stage
-from difftest.observe import inventory, reads
+from difftest.observe import config_reads, inventory, reads
 from difftest.observe.alignment import TensorOwners, align, points_holding
 from difftest.observe.caches import CacheLayout, CacheRead, CacheRecorder
 from difftest.observe.calls import StreamReader, Tap
@@ -29,7 +29,7 @@ from difftest.observe.weights import Audit
 from difftest.observe.wrapping import wrap, wrapped
 from difftest.registry import TRACE_VARIABLE
 from difftest.trace import keys, records
-from difftest.trace.capture import Capture, Inventory, Job, Launch, Loaded, Ready, Span
+from difftest.trace.capture import Capture, ConfigReads, Inventory, Job, Launch, Loaded, Ready, Span
 from difftest.trace.plan import Plan, Point
 
 SettingsReader = Callable[[Any, dict[str, str], Plan], dict[str, Any]]
@@ -78,6 +78,10 @@ class Probe:
         self._job: Job | None = None
         self._hooks = ExitStack()
         """The hooks of the current job."""
+        self._config_keys: set[str] = set()
+        self._config_keys_written = 0
+        if not self.launch.served:
+            config_reads.record(self._config_keys, config_reads.in_engine)
         torch.set_num_threads(self.launch.threads)
         dump_when_hung()
 
@@ -128,6 +132,7 @@ class Probe:
         try:
             apply_patch(self.launch.patch, model)
             audit.verify()
+            audit.changed.write(self.root, self.rank)
         finally:
             records.write(path, loaded)
 
@@ -186,6 +191,9 @@ class Probe:
             self.step.flush()
             if self.launch.inventory:
                 self._take_inventory()
+            if len(self._config_keys) > self._config_keys_written:  # some keys are read only in a step
+                self._config_keys_written = len(self._config_keys)
+                records.write(self.root / f"config-reads-{self.rank}.json", ConfigReads(keys=sorted(self._config_keys)))
         self.step = None
 
     def record_logits(self, compute: Callable[[torch.Tensor], torch.Tensor | None]) -> None:

@@ -24,9 +24,11 @@ from difftest.trace.settings import ACTIVATION_INPUTS, Setting, Settings
 PartReader = Callable[[Settings, str, nn.Module], None]
 """A function that adds the settings of one point's module to a `Settings`."""
 
-_EPSILONS = ("variance_epsilon", "eps", "epsilon", "norm_eps", "layer_norm_eps")
+EPSILON_ATTRIBUTES = ("variance_epsilon", "eps", "epsilon", "norm_eps", "layer_norm_eps")
 _ACTIVATIONS = ("act", "act_fn", "activation", "activation_fn", "activation_func")
-_TIME_STEP_LIMITS = ("time_step_limit", "dt_limit")
+TIME_STEP_ATTRIBUTES = ("time_step_limit", "dt_limit")
+_LINEAR = 1.02 / 64
+"""A norm whose outputs are in this ratio or less, as its inputs are, does not normalise, and has no epsilon."""
 _FUSED_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -76,7 +78,7 @@ def norms(module: nn.Module) -> Iterator[tuple[str, nn.Module, float]]:
     """Yield (name, norm, epsilon) for each norm in `module` that has an epsilon attribute."""
     for name, inner in module.named_modules():
         if any("norm" in kind.__name__.lower() for kind in type(inner).__mro__):
-            values = (getattr(inner, attribute, None) for attribute in _EPSILONS)
+            values = (getattr(inner, attribute, None) for attribute in EPSILON_ATTRIBUTES)
             epsilon = next((value for value in values if isinstance(value, float | int)), None)
             if epsilon is not None:
                 yield name, inner, float(epsilon)
@@ -108,7 +110,7 @@ def _measured_epsilon(norm: nn.Module, stated: float) -> float | None:
     except Exception as error:  # a gated or grouped norm needs more than one plain tensor
         stop_if_exhausted(error)
         return None
-    return float(f"{size**2 * (ratio**-2 - 1):.1g}") if 0 < ratio < 1 else None
+    return float(f"{size**2 * (ratio**-2 - 1):.1g}") if _LINEAR < ratio < 1 else None
 
 
 def _read_activations(settings: Settings, point: str, module: nn.Module) -> None:
@@ -156,7 +158,7 @@ def _evaluated(function: Any) -> list[float] | None:
 
 def _read_time_step(settings: Settings, point: str, module: nn.Module) -> None:
     for inner in module.modules():
-        for limit in (getattr(inner, attribute, None) for attribute in _TIME_STEP_LIMITS):
+        for limit in (getattr(inner, attribute, None) for attribute in TIME_STEP_ATTRIBUTES):
             if isinstance(limit, tuple | list) and (limit[0] > 0 or limit[1] < torch.inf):
                 settings.put(point, Setting.TIME_STEP, f"{limit[0]:g} to {limit[1]:g}")
 

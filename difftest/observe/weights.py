@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from difftest.observe.changed_values import ChangedValues
 from difftest.observe.provenance import Fingerprint, Provenance, Region
 from difftest.observe.steps import dtype_name
 
@@ -25,6 +26,7 @@ class Audit:
     def __init__(self, model: torch.nn.Module, provenance: Provenance, dtype: torch.dtype) -> None:
         self._model, self._provenance = model, provenance
         self.arrivals = arrivals = provenance.arrivals
+        self.changed = ChangedValues()
         held = dict(held_tensors(model))
         for name, tensor in held.items():
             for source in provenance.sources(tensor):
@@ -45,7 +47,11 @@ class Audit:
             before, now = self._provenance.targets[name], held.get(name)
             for delivery in self._provenance.deliveries[name]:
                 change = _change(delivery.region, delivery.fingerprint, before, now)
-                for arrival in (self.arrivals[source] for source in delivery.sources):
+                for source in delivery.sources:
+                    if change:
+                        values = _values(delivery.region, before, now) if len(delivery.sources) == 1 else None
+                        self.changed.add(source, delivery.fingerprint.checksum, values)
+                    arrival = self.arrivals[source]
                     arrival.slices.append(name + _indices(delivery.region, before))
                     arrival.changed = arrival.changed or change
                     if now is not None and now.dtype != before.dtype and _lossy(before.dtype, now.dtype, before.dtype):
@@ -70,17 +76,24 @@ def _lossy(stored: torch.dtype, held: torch.dtype, run: torch.dtype) -> bool:
 
 def _change(region: Region, loaded: Fingerprint, before: torch.Tensor, now: torch.Tensor | None) -> str | None:
     """Describe how a region of a parameter has changed since it was loaded, or return None."""
-    if now is None or now.numel() != before.numel():
+    if (values := _values(region, before, now)) is None:
         return None if now is None else f"its shape went from {list(before.shape)} to {list(now.shape)}"
-    if not now.is_set_to(before):
-        now = torch.empty_like(before).copy_(now.detach().reshape(before.shape))
-    current = Fingerprint.of(region.cut_from(now))
+    current = Fingerprint.of(values)
     if current.checksum == loaded.checksum:
         return None
     if not math.isfinite(current.norm):
         return "it now holds NaN or infinity"
     ratio = current.norm / loaded.norm if loaded.norm else 1.0
     return f"its norm is {ratio:.4g} times what was loaded" if abs(ratio - 1) > 1e-3 else "some of its values differ"
+
+
+def _values(region: Region, before: torch.Tensor, now: torch.Tensor | None) -> torch.Tensor | None:
+    """Return what a region of a parameter holds now, or None if the parameter is gone or has another size."""
+    if now is None or now.numel() != before.numel():
+        return None
+    if not now.is_set_to(before):
+        now = torch.empty_like(before).copy_(now.detach().reshape(before.shape))
+    return region.cut_from(now)
 
 
 def _indices(region: Region, whole: torch.Tensor) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,12 @@ class ReferenceModel:
     def encode_images(self, planned: PlannedInput) -> dict[str, Any]:
         """Return the processor's outputs for an input with images, or an empty dict for a text input."""
         return encoding.with_images(planned, self.frontend) if planned.images else {}
+
+    def with_models(self, models: dict[str, Any]) -> ReferenceModel:
+        """Return a reference that runs `models`, by dtype. Their passes do not enter this one's cache."""
+        other = copy.copy(self)
+        other._models, other.passes = models, dict(self.passes)
+        return other
 
     def model(self, dtype: str) -> Any:
         if dtype not in self._models:

@@ -22,6 +22,7 @@ from difftest.engines.base import describe_processor
 from difftest.engines.hf import cache, encoding, settings
 from difftest.errors import BadUsage, CouldNotTest, stop_if_exhausted
 from difftest.findings import Gap, Stage
+from difftest.observe import config_reads
 from difftest.observe.structure import find_points
 from difftest.reference import workload
 from difftest.reference.inputs import InputPlanner, Limits
@@ -44,9 +45,11 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
     try:
         if request.unsound or request.peer:
             raise NoReference(request.unsound or "Another engine is the reference.")
-        model = reference.model(request.dtype)
-        config = model.config.to_dict()  # this includes the config class's defaults
-        _inspect_model(model, plan, reference)
+        with config_reads.by_model_code() as read:
+            model = reference.model(request.dtype)
+            config = model.config.to_dict()  # this includes the config class's defaults
+            _inspect_model(model, plan, reference)
+        plan.config_keys = sorted(read & vars(model.config.get_text_config()).keys() - {"dtype"})  # the case sets that
         plan.reference = f"transformers {transformers.__version__}"
     except Exception as error:
         stop_if_exhausted(error)

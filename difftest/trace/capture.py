@@ -4,6 +4,8 @@ launch.json              the engine's launch options
 loaded-RANK.json         its model and weights, written before they are repacked
 ready-RANK.json          its device and caches, written before the first request
 inventory-RANK.json      all its tensors and attributes, when two loaders are compared
+config-reads-RANK.json   the config keys that it has read
+changed-RANK.safetensors its weights that changed after loading
 crash-PID.json
 job.json                 the requests of the current job; a started engine takes any number of jobs
 JOB/processed.json       its tokenizer's ids for each input
@@ -99,6 +101,11 @@ class Loaded:
     """Parameter -> the share of it that the loader never wrote."""
     files: FilesRead | None = None
     """Set only if the engine read a file that transformers does not."""
+
+
+@dataclass(kw_only=True)
+class ConfigReads:
+    keys: list[str]
 
 
 @dataclass(kw_only=True)
@@ -250,6 +257,11 @@ class Capture:
 
     def ready(self) -> list[Ready]:
         return _read_all(self.root, "ready-*.json", Ready)
+
+    def config_reads(self) -> set[str] | None:
+        """Return the config keys that any rank has read, or None if they were not recorded."""
+        ranks = _read_all(self.root, "config-reads-*.json", ConfigReads)
+        return {key for rank in ranks for key in rank.keys} if ranks else None
 
     def inventories(self) -> list[Inventory]:
         return _read_all(self.root, "inventory-*.json", Inventory)

@@ -141,6 +141,8 @@ class Plan:
     """Layer number -> kind -> the point that writes it."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The settings that the reference's built modules use. See `trace.settings`."""
+    config_keys: list[str] = field(default_factory=list)
+    """The keys of the config that the reference's model code reads."""
     chunk: int | None = None
     """The most tokens of one request in one prefill step."""
     paths: list[str] = field(default_factory=list)

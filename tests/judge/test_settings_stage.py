@@ -48,7 +48,8 @@ def judged(setting, ours, theirs, *, layers=1, wrong=None, ranks=1, config=None,
         Finding(code="output", stage=Stage.ACTIVATIONS, location=name(layer), input="a", position=at, message="")
         for layer, at in wrong.items()
     ]
-    return stage.judge(Evidence(plan=plan, aligned=[aligned] * ranks, replay=replay, config=config or {}), observed)
+    outcome = stage.judge(Evidence(plan=plan, aligned=[aligned] * ranks, replay=replay, config=config or {}), observed)
+    return outcome, [finding for finding in observed if any(cause.reaches(finding) for cause in outcome.causes)]
 
 
 @pytest.mark.parametrize(

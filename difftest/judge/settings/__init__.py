@@ -4,31 +4,32 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from difftest.findings import Finding, Gap, Stage
-from difftest.judge.evidence import Evidence, Outcome
+from difftest.judge.evidence import Cause, Evidence, Outcome
 from difftest.judge.series import with_effect
 from difftest.judge.settings import wording
 from difftest.judge.settings.differences import Pair, compare, onset
 from difftest.judge.settings.guard import CheckedPair, Guard, reason_to_doubt
 from difftest.trace import records
+from difftest.trace.changes import Change
 from difftest.trace.settings import Setting, Settings
 
 _LISTED_SINGLY = 4
 
 
-def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Finding]]:
-    """Return the stage's outcome, and the findings in `observed` that the settings explain.
+def judge(evidence: Evidence, observed: list[Finding]) -> Outcome:
+    """Return the stage's outcome, with a cause for each difference that counts.
 
     `observed` holds the findings of the stages that compare values, in order.
     """
     outcome = Outcome()
     if not evidence.aligned:
-        return outcome, []
+        return outcome
     if evidence.plan.reference is None:
         outcome.gaps.append(Gap(stage=Stage.SETTINGS, reason="There is no reference to compare the settings with."))
-        return outcome, []
+        return outcome
     reference = records.build(Settings, evidence.plan.settings)
     pairs = _pairs(evidence, reference, outcome.gaps)
     outcome.compared = len({(pair.point, pair.setting, pair.holder) for pair in pairs})
@@ -42,7 +43,15 @@ def judge(evidence: Evidence, observed: list[Finding]) -> tuple[Outcome, list[Fi
             accepted.append(alike)
     accepted.sort(key=lambda alike: min(map(observed.index, _effects(alike)), default=len(observed)))
     outcome.findings = [finding for alike in accepted for finding in _findings(evidence, alike, observed)]
-    return outcome, [effect for alike in accepted for effect in _effects(alike)]
+    outcome.causes = [_cause(item) for alike in accepted for item in alike]
+    return outcome
+
+
+def _cause(item: CheckedPair) -> Cause:
+    pair = item.pair
+    value = asdict(pair.engine) if pair.setting is Setting.ROTARY else pair.engine
+    change = Change(kind="setting", target=pair.point, setting=pair.setting.value, holder=pair.holder, value=value)
+    return Cause(name=wording.WORDS[pair.setting].name, location=pair.point, reaches=item.reaches, change=change)
 
 
 def _pairs(evidence: Evidence, reference: Settings, gaps: list[Gap]) -> list[Pair]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from difftest.findings import Code, Finding, Stage
@@ -38,8 +39,10 @@ class CheckedPair:
     """A difference in one module, and what the module's output says about it."""
 
     pair: Pair
+    reaches: Callable[[Finding], bool]
+    """Whether the difference can explain a finding."""
     effects: list[Finding]
-    """The observed findings that the difference can explain."""
+    """The observed findings that it can explain."""
     agreed: bool
     """Whether the module's output was compared and agrees."""
     refuted: bool
@@ -69,20 +72,24 @@ class Guard:
         outputs = self._outputs.get(seen_at, [])
         length = max((max(item.series.positions, default=-1) + 1 for item in outputs), default=0)
         left_out = pair.point in self._plan.left_out
-        effects = [finding for finding in self._observed if _can_follow(finding, pair, seen_at, left_out=left_out)]
         agreed = bool(outputs) and all(item.score.first is None for item in outputs)
         size = effect(pair, length, self._magnitudes.get(pair.point, {}).get(pair.setting))
         # A block's output dilutes its part's, so a layer that was left out must not clear a difference.
         refuted = agreed and size > MUST_SHOW[self._plan.dtype] and not left_out
         worst = max((max(item.series.error, default=0.0) for item in outputs), default=0.0)
         too_small = pair.setting in _WELL_ESTIMATED and worst > _AMPLIFICATION * size
-        return CheckedPair(pair, [] if refuted or too_small else effects, agreed, refuted, length)
+
+        def reaches(finding: Finding) -> bool:
+            return not (refuted or too_small) and _can_follow(finding, pair, seen_at, left_out=left_out)
+
+        return CheckedPair(pair, reaches, [*filter(reaches, self._observed)], agreed, refuted, length)
 
 
 def _can_follow(finding: Finding, pair: Pair, seen_at: str, *, left_out: bool) -> bool:
     """Return whether the difference can explain `finding`. `seen_at` is where the module's output was compared."""
     if finding.stage is Stage.CACHE:
-        return finding.location == pair.point and pair.setting in _REACH_THE_CACHE
+        unrotated = finding.code == Code.CACHE_VALUE and pair.setting in (Setting.ROTARY, Setting.PAIRS)
+        return finding.location == pair.point and pair.setting in _REACH_THE_CACHE and not unrotated
     if finding.code == Code.BETWEEN_MODULES and not left_out:  # a left-out part shows between captured modules
         return False
     at_its_output = finding.location == seen_at and finding.code not in (Code.TOLERANCE, Code.VOCABULARY)

@@ -1,12 +1,17 @@
 """Extra runs of a setup besides the main one. To add a kind, subclass `ExtraRun` and list it in `needed`."""
 
 from difftest.case import Setup
-from difftest.runner.extra import default_loader, served
+from difftest.runner.extra import accounting, default_loader, served, unread_keys
 from difftest.runner.extra.base import ExtraRun
 from difftest.runner.options import RunOptions
 
 
 def needed(setup: Setup, options: RunOptions) -> list[type[ExtraRun]]:
     """Return the kinds of extra run that apply, in the order in which they run."""
-    kinds = {default_loader.DefaultLoaderRun: default_loader.applies(setup), served.ServedRun: options.served}
+    kinds = {
+        default_loader.DefaultLoaderRun: default_loader.applies(setup),
+        served.ServedRun: options.served,
+        unread_keys.UnreadKeysRun: True,
+        accounting.AccountingRun: True,
+    }
     return [kind for kind, applies in kinds.items() if applies]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from difftest.judge import Evidence
 from difftest.runner.reference_client import ReferenceClient
@@ -13,6 +14,8 @@ from difftest.trace.capture import Capture, Launch
 
 @dataclass
 class ExtraRun:
+    captures: ClassVar[int] = 1
+    """The number of full captures that it writes to disk."""
     reference: ReferenceClient
     folder: Path
     start: Callable[[Launch, str], AbstractContextManager[StartedEngine]]

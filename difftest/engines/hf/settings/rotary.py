@@ -7,6 +7,7 @@ import re
 import sys
 from contextlib import ExitStack
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,6 +17,12 @@ from difftest.observe.wrapping import wrapped
 from difftest.trace.settings import RotaryCall, Setting, Settings
 
 _APPLIES = re.compile(r"apply_\w*(rotary|rope)")
+
+
+def appliers(source: ModuleType) -> list[str]:
+    """Return the names of the functions that apply a rotary table, in a model's source file."""
+    functions = (name for name, value in vars(source).items() if callable(value) and not inspect.isclass(value))
+    return [name for name in functions if _APPLIES.match(name)]
 
 
 class RotaryWatch:
@@ -36,9 +43,8 @@ class RotaryWatch:
         for point, module in self._parts.items():
             stack.enter_context(module.register_forward_pre_hook(partial(self._enter, point)))
         for source in {sys.modules[type(module).__module__] for module in self._parts.values()}:
-            for name, function in list(vars(source).items()):
-                if _APPLIES.match(name) and callable(function) and not inspect.isclass(function):
-                    stack.enter_context(wrapped(source, name, self._apply))
+            for name in appliers(source):
+                stack.enter_context(wrapped(source, name, self._apply))
 
     def _enter(self, point: str, module: Any, args: Any) -> None:
         self._current = point
