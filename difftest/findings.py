@@ -147,6 +147,19 @@ class Code(StrEnum):
     TOLERANCE = "tolerance"
     SERVED = "served"
 
+    # Output
+    CHOSEN_TOKEN = "chosen-token"
+    DISTRIBUTION = "distribution"
+    SEED = "seed"
+    FED_TOKEN = "fed-token"
+    LOGPROBS = "logprobs"
+    PROMPT_LOGPROBS = "prompt-logprobs"
+    STOPPING = "stopping"
+    FINISH_REASON = "finish-reason"
+    TEXT = "text"
+    STREAM = "stream"
+    REPLY = "reply"
+
     # A case's `expect`
     EXPECT_NOT_MET = "expect-not-met"
 

@@ -134,6 +134,7 @@ def summary(plan: Plan, probed: ProbeResult) -> str:
     places = [f"layer{'s' * (len(set(layers)) > 1)} {spans(layers)}"] if layers else []
     others = [f.location or f.stage for f, block in zip(findings, blocks, strict=True) if not block or block.tower]
     places += [*dict.fromkeys(others)][:3]
+    places += ["the output"] if probed.evidence.outputs and probed.evidence.outputs.wrong else []
     text = f"a difference at {', '.join(places)}" if places else "no difference"
     if probed.evidence.crash is None:
         return text

@@ -72,6 +72,8 @@ class Search:
                 details.shrunk = shrink(prober, search.blames[0], search.diverging())
         if self._runner.options.require_gpu and result.device == "cpu" and result.verdict is Verdict.MATCH:
             result.verdict, result.reason = Verdict.ERROR, "--require-gpu is set, and the engine ran on the CPU."
+        if first is not None and first.stage is Stage.OUTPUT:
+            details.notes.append("The fault comes after the logits, so there is no layer to narrow it down to.")
         details.faults = [blame.fault for blame in search.blames]
         answer = Answer(result=_case_result(reference, result), details=details)
         if result.first_divergence is not None:

@@ -30,7 +30,7 @@ _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _TEXT_KEYS = {"model", "revision", "version", "versions", "packages", "python", "patch", "engine", "engines", "name"}
-_TEXT_KEYS |= {"prompt", "content", "text", "file", "images", "location", "reason", "tags", "tiny", "column"}
+_TEXT_KEYS |= {"prompt", "content", "text", "file", "images", "location", "reason", "tags", "tiny", "column", "stop"}
 _JSON_KEYS = {"tools", "chat_template_kwargs", "arguments"}
 """The parts of an input whose keys are the user's own, so that a "name" or "text" in them may be a number."""
 

@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from difftest.case import chat, values
+from difftest.case.sampling import Sampling
 from difftest.case.values import Natural, OneOrMany, Positive, Text
 from difftest.registry import ARGUMENTS, DEFAULT_ENGINES
 from difftest.trace.parallel import Parallel
@@ -90,6 +91,7 @@ class Input(WithFiles):
     completion_ids: values.TokenIds | None = None
     images: Annotated[tuple[values.Image, ...], OneOrMany] = ()
     """Each image's file, or its data URL."""
+    sampling: Sampling | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -97,6 +99,8 @@ class Input(WithFiles):
             raise ValueError('an input needs exactly one of "prompt", "messages" and "token_ids".')
         if self.messages is None and (self.tools or self.chat_template_kwargs):
             raise ValueError('"tools" and "chat_template_kwargs" go to the chat template, so they need "messages".')
+        if self.sampling is not None and self.images:
+            raise ValueError('"sampling" is for inputs without images. Give it to a text input.')
         return self
 
     def map_files(self, to: FileMap) -> Self:

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from difftest.case.case_file import FORMAT
 from difftest.case.model import Expectation, Input, Options, Requires, Setup, Tiny, Tolerance
+from difftest.case.sampling import Sampling
 from difftest.findings import Stage
 from difftest.registry import ENGINES
 from difftest.trace import effort, paths
@@ -46,6 +47,7 @@ _DESCRIPTIONS = {
     "tools": "The functions that a chat offers to the model, in OpenAI's form.",
     "chat_template_kwargs": "Variables for the chat template, such as enable_thinking.",
     "completion_ids": "Token ids to force during decode.",
+    "sampling": "Also generate from this input with these parameters, and check the output.",
     "location": "A glob over transformers' module and tensor names.",
     "code": "The finding's code, such as sliding-window or exception.",
     "message": "Text that the finding's message must contain, with * and ? as wildcards.",
@@ -57,7 +59,10 @@ def schema() -> Schema:
     engine, texts = _words(*ENGINES), _one_or_many(_TEXT)
     setup = {"engine": engine, "env": {"type": "object", "additionalProperties": _TEXT}, "packages": texts}
     setups = {"type": "object", "additionalProperties": _object(Setup, **setup, name=None, model=None)}
-    one_input = _object(Input, images=texts, file=_TEXT, column=_TEXT, limit={"type": "integer", "minimum": 1})
+    sampling = _object(Sampling, stop=texts, stop_token_ids=_one_or_many({"type": "integer", "minimum": 0}))
+    one_input = _object(
+        Input, sampling=sampling, images=texts, file=_TEXT, column=_TEXT, limit={"type": "integer", "minimum": 1}
+    )
     case = _object(
         Options,
         format={"type": "integer", "const": FORMAT},

@@ -107,6 +107,7 @@ OneOrMany = BeforeValidator(_listed)
 Text = Annotated[str, Field(min_length=1)]
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
 Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_not_boolean)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Limit = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), BeforeValidator(_not_boolean)]

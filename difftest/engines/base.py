@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from difftest.cpu import on_cpu_route
+from difftest.engines.sampling import SamplingClient
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup, within
@@ -79,6 +80,10 @@ class Adapter(ABC):
 
         A text input is sent as its `ids`. An input with media comes alone, and goes through the engine's processor.
         """
+
+    def sampling(self, launch: Launch, env: list[str]) -> SamplingClient:
+        """Return a client for the output stage. `env` names the environment variables that the case sets."""
+        raise Unreadable(f"difftest does not check the sampling of {self.distribution}.")
 
 
 class SupportsServed(Adapter):

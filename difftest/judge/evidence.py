@@ -12,6 +12,7 @@ from difftest.trace.capture import Aligned, Crash, Inventory, Loaded, Processed,
 from difftest.trace.changes import Change, ChangedReplay, UnreadKey
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Served
+from difftest.trace.sampling import Outputs
 
 
 @dataclass(kw_only=True)
@@ -33,6 +34,7 @@ class Evidence:
     """Each ``point|side`` that turned out to have a different meaning in the engine than in the reference."""
     tolerance: Tolerance | None = None
     served: Served | None = None
+    outputs: Outputs | None = None
     unreadable: str | None = None
     """Why the engine could not be captured, if only the served run is available."""
     peer_ids: dict[str, list[int]] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from difftest.judge.evidence import Evidence
 from difftest.trace.capture import Crash
 from difftest.trace.plan import within
 
-_STAGES = {"load": Stage.LOAD, "processor": Stage.PROCESSOR, "run": Stage.ACTIVATIONS}
+_STAGES = {"load": Stage.LOAD, "processor": Stage.PROCESSOR, "run": Stage.ACTIVATIONS, "output": Stage.OUTPUT}
 _VERBS = {"hung": "Stuck", "killed": "Died"}
 _MAX_SHAPES, _MAX_SIGNATURE = 8, 120
 

@@ -11,6 +11,7 @@ from difftest.judge import (
     cache,
     config_keys,
     logits,
+    output,
     processor,
     routing,
     served,
@@ -42,7 +43,8 @@ class Check:
 def checks_for(evidence: Evidence) -> list[Check]:
     basis = "replay" if evidence.plan.reference else "no-replay"
     basis = "served-only" if evidence.served and not evidence.served.observed else basis
-    return [check for check in CHECKS if check.basis in (None, basis)]
+    absent = Stage.OUTPUT if evidence.outputs is None else None  # as in a capture from an earlier release
+    return [check for check in CHECKS if check.basis in (None, basis) and check.stage is not absent]
 
 
 def _every_layer(evidence: Evidence, compared: int) -> str | None:
@@ -80,4 +82,5 @@ CHECKS = (
     Check(Stage.LOGITS, logits.judge, basis="replay"),
     Check(Stage.LOGITS, without_replay.judge_logits, basis="no-replay"),
     Check(Stage.LOGITS, served.judge, required=_some_logits),
+    Check(Stage.OUTPUT, output.judge, required=output.required),
 )

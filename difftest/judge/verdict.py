@@ -35,7 +35,7 @@ def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[E
     marked, unverified = consequences.mark(evidence, observed, causes, _remaining(evidence))
 
     findings = [*evidence.checkpoint, *(finding for check in checks for finding in outcomes[check].findings)]
-    result.findings = _with_crash(evidence, findings + marked)
+    result.findings = _with_crash(evidence, sorted(findings + marked, key=lambda found: found.stage is Stage.OUTPUT))
     result.gaps += unverified
     result.gaps += [*evidence.plan.gaps, *(g for ready in evidence.ready for g in ready.gaps), *evidence.replay.gaps]
     result.notes += evidence.replay.notes

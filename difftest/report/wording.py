@@ -234,7 +234,7 @@ def bisect_command(result: CaseResult, engine: EngineResult, *, unicode: bool = 
     first, given = engine.first_divergence, getattr(result, "arguments", None)
     if not given or engine.verdict is not Verdict.DIVERGED or first is None:
         return None
-    if first.stage in (Stage.CHECKPOINT, Stage.PROCESSOR, Stage.LOAD) or first.code in _NOT_BISECTED:
+    if first.stage in (Stage.CHECKPOINT, Stage.PROCESSOR, Stage.LOAD, Stage.OUTPUT) or first.code in _NOT_BISECTED:
         return None
     return shell.join(["difftest", "bisect", *_for_bisect(given, engine), "--engine", engine.name], unicode=unicode)
 

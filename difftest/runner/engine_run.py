@@ -39,7 +39,9 @@ class EngineRun:
     def run(self, options: RunOptions) -> Evidence:
         """Do the main run and any extra runs, and return the evidence for the judge."""
         reference, launch = self._reference, launch_for(self._reference, self._setup)
-        extras = [kind(reference, self._folder, self._start) for kind in extra.needed(self._setup, options)]
+        extras = [
+            kind(reference, self._setup, self._folder, self._start) for kind in extra.needed(self._setup, options)
+        ]
         self._require_disk_space(captures=1 + sum(run.captures for run in extras))
         for run in extras:
             launch = run.before(launch)

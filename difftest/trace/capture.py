@@ -215,7 +215,7 @@ class Crash:
     """The failure of one engine process, and what it was doing at the time."""
 
     kind: Literal["raised", "hung", "killed", "could-not-test"] = "raised"
-    during: Literal["load", "processor", "run"] = "load"
+    during: Literal["load", "processor", "run", "output"] = "load"
     time: float = 0.0
     exception: str
     exception_type: str | None = None

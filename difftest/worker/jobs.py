@@ -24,6 +24,8 @@ from difftest.registry import TRACE_VARIABLE
 from difftest.trace import records
 from difftest.trace.capture import Capture, Job, Launch, Processed
 from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.sampling import FOLDER, OutputPlan
+from difftest.worker import sampling
 
 
 def serve(adapter: type[Adapter], descriptor: int) -> None:
@@ -97,6 +99,15 @@ class Session:
         crash.crash_context.during = "run"
         results = [self._engine.serve(request["ids"], request["steps"]) for request in requests]
         return {"differs": self._engine.uses_graphs(), "results": results}
+
+    def sample(self, plan: str, env: list[str]) -> str | None:
+        """Run the output stage's requests. Return the reason if this engine cannot be sent them."""
+        try:
+            client = self._engine.sampling(records.read(self._root / "launch.json", Launch), env)
+        except Unreadable as error:
+            return str(error)
+        sampling.run(client, records.read(Path(plan), OutputPlan), self._root / FOLDER)
+        return None
 
     def _process(self, inputs: list[PlannedInput]) -> Processed:
         processed = Processed()

@@ -25,6 +25,7 @@ from difftest.engines.base import (
     preload_modules,
 )
 from difftest.engines.sglang import cpu, plugin
+from difftest.engines.sglang.sampling import SglangSampling
 from difftest.observe.wrapping import private_api, wrapped
 from difftest.registry import WATCH_VARIABLE
 from difftest.trace.capture import Launch
@@ -127,6 +128,9 @@ class SglangAdapter(SupportsServed):
         )
         prompt, output = (result["meta_info"][f"{part}_token_logprobs"] for part in ("input", "output"))
         return [row[1] for row in output], [row[0] for row in (*prompt[1:], *output)]
+
+    def sampling(self, launch: Launch, env: list[str]) -> SglangSampling:
+        return SglangSampling(self._engine, launch)
 
     def uses_graphs(self) -> bool:
         settings = self._engine.get_server_info()

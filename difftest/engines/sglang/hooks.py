@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +16,9 @@ from difftest.engines.sglang.cache import Caches
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.observe import crash
 from difftest.observe.probe import Probe, Router, Scheduled
+from difftest.observe.sampler import SamplerTap, is_output_request
 from difftest.observe.wrapping import private_api, wrap, wrapped
+from difftest.trace.sampling import SampledRow
 
 _runners: list[_Steps] = []
 
@@ -90,6 +94,13 @@ def _residual_stream(output: Any, arguments: Iterable[Any]) -> torch.Tensor | No
         raise Unreadable(f"SGLang does not expose its residual stream here ({error}).") from error
 
 
+def _head_alone(
+    processor: Any, head: Any, like: torch.Tensor, original: Any, ids: Any, _: Any, batch: Any, **more: Any
+) -> Any:
+    """Stand in for the model's forward pass, with hidden states of zero."""
+    return processor(ids, like.new_zeros(len(ids), *like.shape[1:]), head, batch)
+
+
 class _Steps:
     """The hooks on the model runner that report each step to the probe."""
 
@@ -99,7 +110,11 @@ class _Steps:
 
         self._probe, self._runner = probe, runner
         self._caches: Caches | None = None
+        self._sampler = SamplerTap(probe.root, probe.rank)
+        self._head_alone: Any = None
+        """A forward pass that skips the layers, once the model has run on a CPU."""
         wrap(runner, "forward", self._forward)
+        wrap(runner, "forward", self._forward_for_output)
         for name, module in probe.model.named_modules():
             if isinstance(module, TopK):
                 probe.routers.append(Router(name, module, "forward", lambda out: getattr(out, "topk_ids", None)))
@@ -126,6 +141,17 @@ class _Steps:
         finally:
             probe.end()
 
+    def _forward_for_output(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(map(is_output_request, batch.rids or ())):
+            return original(batch, *args, **kwargs)
+        rows = [SampledRow(id=row.request, start=row.end - len(row.ids), ids=row.ids) for row in self._scheduled(batch)]
+        with self._sampler.step(rows), ExitStack() as stack:
+            if self._head_alone is not None and not self._sampler.needs_model(batch.rids):
+                stack.enter_context(wrapped(self._probe.model, "forward", self._head_alone))
+            result = original(batch, *args, **kwargs)
+            self._sampler.logits(result.logits_output.next_token_logits)
+        return result
+
     def _scheduled(self, batch: Any) -> list[Scheduled]:
         with private_api("a step's rows", "sglang"):
             if not batch.rids or batch.forward_mode.is_idle():
@@ -141,10 +167,12 @@ class _Steps:
     def _before_logits(self, processor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         from sglang.srt.layers.logits_processor import LogitsMetadata
 
+        given = dict(zip(("input_ids", "hidden_states", "lm_head", "logits_metadata"), args, strict=False)) | kwargs
+        if "lm_head" in given and torch.is_tensor(hidden := given.get("hidden_states")) and hidden.is_cpu:
+            self._head_alone = partial(_head_alone, processor, given["lm_head"], hidden[:0].clone())
+
         def compute(rows: torch.Tensor) -> torch.Tensor:
             with private_api("the logits", "sglang"):  # the public route gives log-probabilities, as Python lists
-                given = dict(zip(("input_ids", "hidden_states", "lm_head", "logits_metadata"), args, strict=False))
-                given |= kwargs
                 hidden, batch = given["hidden_states"], given["logits_metadata"]
                 metadata = batch if isinstance(batch, LogitsMetadata) else LogitsMetadata.from_forward_batch(batch)
                 selected = hidden[rows.to(hidden.device)]
@@ -152,3 +180,5 @@ class _Steps:
 
         if self._probe.step is not None:
             self._probe.record_logits(compute)
+        elif self._sampler.active:
+            self._sampler.prompts(compute)

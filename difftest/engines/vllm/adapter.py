@@ -23,6 +23,7 @@ from difftest.engines.base import (
     preload_modules,
 )
 from difftest.engines.vllm import cpu, plugin
+from difftest.engines.vllm.sampling import VllmSampling
 from difftest.errors import CouldNotTest
 from difftest.observe.wrapping import private_api
 from difftest.trace.capture import Launch
@@ -113,6 +114,9 @@ class VllmAdapter(SupportsServed):
         tokens = list(result.outputs[0].token_ids)
         rows = zip([*ids, *tokens], [*result.prompt_logprobs, *result.outputs[0].logprobs], strict=True)
         return tokens, [row[token].logprob if row else None for token, row in rows][1:]
+
+    def sampling(self, launch: Launch, env: list[str]) -> VllmSampling:
+        return VllmSampling(self._llm, self._render_text, launch, env)
 
     def uses_graphs(self) -> bool:
         config = self._llm.llm_engine.vllm_config.compilation_config

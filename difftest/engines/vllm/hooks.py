@@ -9,6 +9,7 @@ from typing import Any
 from difftest.engines.base import cpu_substitutes
 from difftest.engines.vllm import settings
 from difftest.engines.vllm.cache import Caches
+from difftest.engines.vllm.sampler_hooks import SamplerHooks
 from difftest.errors import CouldNotTest
 from difftest.observe import crash
 from difftest.observe.probe import Probe, Router, Scheduled
@@ -64,6 +65,7 @@ def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not probe.launch.served:
             with private_api("the model runner", "vllm"):
                 _Steps(probe, worker)
+                SamplerHooks(probe, worker.model_runner)
         return result
 
 

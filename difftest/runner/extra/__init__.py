@@ -1,7 +1,7 @@
 """Extra runs of a setup besides the main one. To add a kind, subclass `ExtraRun` and list it in `needed`."""
 
 from difftest.case import Setup
-from difftest.runner.extra import accounting, default_loader, served, unread_keys
+from difftest.runner.extra import accounting, default_loader, output, served, unread_keys
 from difftest.runner.extra.base import ExtraRun
 from difftest.runner.options import RunOptions
 
@@ -11,6 +11,7 @@ def needed(setup: Setup, options: RunOptions) -> list[type[ExtraRun]]:
     kinds = {
         default_loader.DefaultLoaderRun: default_loader.applies(setup),
         served.ServedRun: options.served,
+        output.OutputRun: True,
         unread_keys.UnreadKeysRun: True,
         accounting.AccountingRun: True,
     }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from difftest.case import Setup
 from difftest.judge import Evidence
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.started_engine import StartedEngine
@@ -17,6 +18,7 @@ class ExtraRun:
     captures: ClassVar[int] = 1
     """The number of full captures that it writes to disk."""
     reference: ReferenceClient
+    setup: Setup
     folder: Path
     start: Callable[[Launch, str], AbstractContextManager[StartedEngine]]
     """A function that starts the engine, given a launch and a name for its folder and log."""

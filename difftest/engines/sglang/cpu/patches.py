@@ -12,9 +12,9 @@ from difftest.observe.wrapping import wrap
 
 
 def install() -> None:
-    from difftest.engines.sglang.cpu import attention, moe, quantised, recurrent
+    from difftest.engines.sglang.cpu import attention, moe, quantised, recurrent, sampler
 
-    for part in (wide_matmul, recurrent, attention, moe, quantised):
+    for part in (wide_matmul, recurrent, attention, moe, quantised, sampler):
         part.install()
     importlib.import_module("sglang.srt.entrypoints.engine")  # each forked engine would otherwise import it again
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -25,7 +25,7 @@ def install() -> None:
     # Some models make a side stream on any device, and use it only inside CUDA graphs.
     torch.cuda.Stream = torch.cpu.Stream  # type: ignore[assignment,misc]
     wrap(ModelRunner, "__init__", _with_model_files)
-    for name in ("__init__", "forward"):
+    for name in ("__init__", "forward", "sample"):
         setattr(ModelRunner, name, refusing_gpu_code(getattr(ModelRunner, name)))
 
 

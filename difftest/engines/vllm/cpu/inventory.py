@@ -5,6 +5,7 @@ from typing import Any
 
 from difftest.cpu import all_modules
 from difftest.cpu.kernels.quantised import FP8_NAME, INTEGER_NAME
+from difftest.engines.vllm.cpu import sampler
 from difftest.engines.vllm.cpu.attention import PagedAttention
 from difftest.engines.vllm.cpu.mla import LatentAttention
 from difftest.engines.vllm.cpu.moe import ExpertMatmuls
@@ -21,7 +22,8 @@ _NAMES = {
 
 def substitutes(model: Any) -> list[str]:
     found = {type(part) for module in all_modules(model) for part in _parts(module)}
-    return [name for kind, name in _NAMES.items() if kind in found]
+    widened = any(getattr(module, "org_vocab_size", 0) >= sampler.WIDENS_FROM for module in model.modules())
+    return [name for kind, name in _NAMES.items() if kind in found] + [sampler.NAME] * widened
 
 
 def _parts(module: Any) -> Iterator[Any]:

@@ -21,9 +21,9 @@ def install() -> None:
     importlib.import_module("vllm.v1.worker.cpu.shm")
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.device_index = lambda index: contextlib.nullcontext()  # type: ignore[assignment,misc,return-value]
-    from difftest.engines.vllm.cpu import attention, mla, moe, quantised, recurrent
+    from difftest.engines.vllm.cpu import attention, mla, moe, quantised, recurrent, sampler
 
-    for part in (wide_matmul, recurrent, attention, mla, moe, quantised):
+    for part in (wide_matmul, recurrent, attention, mla, moe, quantised, sampler):
         part.install()
     for name in _PRELOADED:
         importlib.import_module(name)

@@ -1,0 +1,65 @@
+"""Report the steps of the output stage to a `SamplerTap`. vLLM's public logits processors run after some of its own."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from difftest.observe.probe import Probe
+from difftest.observe.sampler import SamplerTap, is_output_request
+from difftest.observe.wrapping import private_api, wrap, wrapped
+from difftest.trace.sampling import SampledRow
+
+_SAMPLER = "vllm.v1.worker.gpu.sample.sampler"
+
+
+class SamplerHooks:
+    def __init__(self, probe: Probe, runner: Any) -> None:
+        self._tap, self._model = SamplerTap(probe.root, probe.rank), probe.model
+        self._no_rows: Any = None
+        """An empty tensor like the model's hidden states, once the model has run."""
+        self._skips_model = False
+        wrap(runner, "sample", self._sample)
+        if runner.device.type == "cpu":
+            wrap(runner, "prepare_attn", self._prepare_attn)
+            wrap(self._model, "forward", self._forward)
+
+    def _prepare_attn(self, original: Any, batch: Any) -> Any:
+        self._skips_model = self._no_rows is not None and not self._tap.needs_model(batch.req_ids)
+        return original(batch)
+
+    def _forward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._skips_model and "positions" in kwargs:
+            return self._no_rows.new_zeros(kwargs["positions"].shape[-1], *self._no_rows.shape[1:])
+        return original(*args, **kwargs)
+
+    def _sample(self, original: Any, hidden: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        tap, model, self._no_rows = self._tap, self._model, hidden[:0].clone()
+        if not any(map(is_output_request, batch.req_ids)):
+            return original(hidden, batch, *args, **kwargs)
+        with private_api("a step's rows", "vllm"):
+            bounds, ids, ends = batch.query_start_loc_np, batch.input_ids.tolist(), batch.seq_lens.tolist()
+            fed = [ids[bounds[index] : bounds[index + 1]] for index in range(len(batch.req_ids))]
+            # vLLM appends a random suffix to a request's id.
+            rows = [
+                SampledRow(id=request.partition("-")[0], start=end - len(tokens), ids=tokens)
+                for request, end, tokens in zip(batch.req_ids, ends, fed, strict=False)
+            ]
+
+        def compute_logits(original: Any, *args: Any, **kwargs: Any) -> Any:
+            logits = original(*args, **kwargs)
+            tap.logits(logits)
+            return logits
+
+        def draw(original: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("apply_temperature") is False:
+                tap.drawn_from(logits)
+            return original(logits, *args, **kwargs)
+
+        with tap.step(rows), ExitStack() as stack:
+            tap.prompts(lambda wanted: model.compute_logits(hidden[wanted.to(hidden.device)]))
+            stack.enter_context(wrapped(model, "compute_logits", compute_logits))
+            if hasattr(sampler := sys.modules.get(_SAMPLER), "gumbel_sample"):
+                stack.enter_context(wrapped(sampler, "gumbel_sample", draw))
+            return original(hidden, batch, *args, **kwargs)
