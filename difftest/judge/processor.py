@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 from functools import partial
 
 from difftest.findings import Code, Finding, Stage
-from difftest.judge import activations, rule, sizes
+from difftest.judge import activations, rule, sizes, text_diff
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.trace.plan import PlannedInput
 from difftest.trace.replay import Series
@@ -63,25 +64,48 @@ def _prompt_as_fed(evidence: Evidence, planned: PlannedInput) -> list[int] | Non
     return fed[: next(ends, None) or next(cut, len(fed))]
 
 
+def token_text(evidence: Evidence) -> dict[str, str]:
+    """Return the text of each token id that either side gave, as far as it is known."""
+    decoded = evidence.replay.decoded.values()
+    return evidence.plan.token_text | {token: text for item in decoded for token, text in item.tokens.items()}
+
+
 def _ids_finding(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Finding:
-    at = first_difference(ids, planned.ids)
+    at, decoded = first_difference(ids, planned.ids), evidence.replay.decoded.get(planned.name)
     what = "image's placeholders or the text around them" if planned.media else "chat" if planned.messages else "prompt"
-    lines = [
-        f"The engine gives different ids for the {what}: {len(ids)} against the reference's {len(planned.ids)}.",
-        f'Input "{planned.name}": from position {at} it has {ids[at : at + _CONTEXT]}, '
-        f"and the reference {planned.ids[at : at + _CONTEXT]}.",
-    ]
     code = Code.PLACEHOLDERS if planned.media else Code.CHAT_IDS if planned.messages else Code.TOKEN_IDS
     finding = _finding(code=code, input=planned.name, position=at, message="", sizes=sizes.of_ids(planned, ids))
-    ours, theirs = evidence.plan.processor.tokenizer, evidence.processed.setup.tokenizer
+    lengths = f"{len(ids)} tokens against the reference's {len(planned.ids)}"
+    other_text = decoded is not None and decoded.engine != decoded.reference
+    if decoded is not None and other_text:
+        lines = [
+            f"The engine gives the model different text for the {what}: {lengths}.",
+            f'Input "{planned.name}", from position {at} (- the reference, + the engine):',
+            *text_diff.diff(decoded.reference, decoded.engine),
+        ]
+    else:
+        theirs, ours = (_tokens(evidence, side[at : at + _CONTEXT]) for side in (ids, planned.ids))
+        how = f"splits the {what} into different tokens" if decoded else f"gives different tokens for the {what}"
+        lines = [
+            f"The engine {how}: {lengths}.",
+            f'Input "{planned.name}": from position {at} it has {theirs}, and the reference {ours}.',
+        ]
+    our_class, their_class = evidence.plan.processor.tokenizer, evidence.processed.setup.tokenizer
     if ids == planned.file_ids:
-        lines.append(f"tokenizer.json sides with the engine: transformers' {ours} departs from that file.")
+        lines.append(f"tokenizer.json sides with the engine: transformers' {our_class} departs from that file.")
         finding = replace(finding, severity="warning", at_fault="reference", file="tokenizer.json")
     elif planned.media:
         lines += _differences(evidence)
-    elif theirs and theirs != ours:
-        lines.append(f"The engine uses {theirs}, and the reference {ours}.")
+    elif their_class and their_class != our_class and not other_text:
+        lines.append(f"The engine uses {their_class}, and the reference {our_class}.")
     return replace(finding, message="\n".join(lines))
+
+
+def _tokens(evidence: Evidence, ids: list[int]) -> str:
+    """List tokens as their id and, if it is known, their text. Different ids can decode to the same text."""
+    known = token_text(evidence)
+    quoted = {token: " " + json.dumps(known[str(token)], ensure_ascii=False) for token in ids if str(token) in known}
+    return "[" + ", ".join(f"{token}{quoted.get(token, '')}" for token in ids) + "]"
 
 
 def _judge_media(evidence: Evidence, outcome: Outcome) -> None:

@@ -135,7 +135,7 @@ def _levels(tensor: _Tensor) -> list[int]:
 def _tokens(evidence: Evidence) -> list[dict[str, Any]]:
     """Return both sides' ids around each input's first difference. Inputs that differ come first."""
     pairs = [(planned, ids) for planned in evidence.plan.inputs if (ids := _engine_ids(evidence, planned))]
-    text = {int(token): piece for token, piece in evidence.plan.token_text.items()}
+    text = {int(token): piece for token, piece in processor.token_text(evidence).items()}
     stretches = []
     for planned, ids in sorted(pairs, key=lambda pair: pair[0].ids == pair[1])[:MAX_INPUTS]:
         at = processor.first_difference(ids, planned.ids)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from difftest.reference import agreement, planning, replay, without_replay
+from difftest.reference import agreement, planning, replay, texts, without_replay
 from difftest.reference.captured import Rows
 from difftest.reference.model import ReferenceModel
 from difftest.trace import records
@@ -50,6 +50,9 @@ def measure(folder: str, plan: str, root: str, job: str, released: list[str]) ->
         measured = without_replay.compare_with_itself(planned, capture)
     else:
         measured = replay.measure(reference_in(folder), planned, capture, set(released))
+    if engine_ids := capture.processed().ids:
+        peer_ids = Capture(Path(folder, "peer")).processed().ids if planned.peer else {}
+        measured.decoded = texts.differing(reference_in(folder).frontend.tokenizer, planned, engine_ids, peer_ids)
     records.write(capture.folder / "replay.json", measured)
 
 
