@@ -41,9 +41,13 @@ def merge_skipped_gaps(result: EngineResult, plan: Plan, examined: Collection[st
 
 
 def headline(fault: Fault) -> str:
+    return f"The fault is in {place(fault)}."
+
+
+def place(fault: Fault) -> str:
     if fault.location == fault.within and fault.part in ("block", (fault.location or "").rpartition(".")[2]):
-        return f"The fault is in {fault.location}."
-    return f"The fault is in {fault.within}: {fault.part}."
+        return f"{fault.location}"
+    return f"{fault.within}: {fault.part}"
 
 
 def _explains(plan: Plan, fault: Fault, finding: Finding) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from difftest.case import Case
 from difftest.findings import CaseResult, Finding, Phase
 
 FORMAT = 1
@@ -97,3 +98,5 @@ class Answer:
     details: Details
     repro: dict[str, Any] | None = None
     """The content of repro.yaml."""
+    case: Case | None = None
+    """The case that repro.yaml describes. Its only setup is the faulty one."""

@@ -4,12 +4,13 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from difftest.bisect import git, offline, repro, wording
+from difftest.bisect import git, issue, offline, repro, wording
 from difftest.bisect.answer import Answer, Probe
 from difftest.bisect.journal import Journal
 from difftest.bisect.request import Request, Subject, subject_of
 from difftest.bisect.runs import Target
 from difftest.bisect.search import Search
+from difftest.bisect.standalone import offer, script
 from difftest.case import Overrides
 from difftest.case.text_file import shown
 from difftest.errors import BadUsage
@@ -46,11 +47,13 @@ class Bisection:
         self._listener, subject = listener, self._subject
         with self.writer as writer:
             # Files left by an earlier search could be mistaken for the results of this one.
-            for file in (writer.folder / repro.FILE_NAME, writer.folder / wording.FILE_NAME):
+            for file in (writer.folder / repro.FILE_NAME, writer.folder / issue.FILE_NAME):
                 if file.resolve() != Path(self._request.target).resolve():
                     file.unlink(missing_ok=True)
+            if isinstance(subject, Answer) or not offer.uses_files(subject.case, writer.folder):
+                script.remove(writer.folder)
             if isinstance(subject, Answer):
-                return self._conclude([], subject)
+                return self._conclude([], subject, issue.Extras())
             case = subject.case
             writer.add(named(untested(case, case.dtypes[0], only=subject.setup.name), case))
             writer.write()
@@ -73,9 +76,27 @@ class Bisection:
             if answer.result.engines[0].verdict is not Verdict.MATCH:
                 break
         answer.details.probes = journal.probes
-        code = self._conclude(results[:-1], answer)
+        code = self._conclude(results[:-1], answer, self._for_issue(runner, answer, dtype))
         journal.discard()
         return code
+
+    def _for_issue(self, runner: Runner, answer: Answer, dtype: str | None) -> issue.Extras:
+        """Describe the faulty engine's environment, and write and run the stand-alone script."""
+        case, extras = answer.case, issue.Extras()
+        if case is None:
+            return extras
+        finding = issue.finding_to_show(answer)
+        folder, redact = self.writer.folder, self.writer.secrets.redact
+        try:
+            machine = offer.machine(runner, case.candidates[0], answer.result.id)
+            extras.machine = machine.facts
+            if self._request.script:
+                extras.offer = offer.offer(
+                    runner, case, dtype, finding, folder, cpu_route=machine.cpu_route, redact=redact
+                )
+        except offer.NoScript as reason:
+            answer.details.notes.append(f"There is no stand-alone script: {reason}")
+        return extras
 
     def _test_commit(self, runner: Runner, subject: Subject) -> int:
         """Run the case once, and return the exit code for `git bisect run`."""
@@ -84,17 +105,20 @@ class Bisection:
         codes = {git.exit_code(result.engines[0], self._target) for result in self.writer.results}
         return git.BAD if git.BAD in codes else max(codes)
 
-    def _conclude(self, earlier: list[CaseResult], answer: Answer) -> int:
+    def _conclude(self, earlier: list[CaseResult], answer: Answer, extras: issue.Extras) -> int:
         folder, redact = self.writer.folder, self.writer.secrets.redact
         case_file = repro.text(answer.repro, redact) if answer.repro else None
         self._report([*earlier, answer.result])
-        answer = redact(replace(answer, repro=None))
+        answer = redact(replace(answer, repro=None, case=None))
         content = json.loads((folder / FILE_NAME).read_bytes()) | {"bisect": to_json(answer.details)}
         written = {"Report": write_text(folder / FILE_NAME, json.dumps(content, indent=2) + "\n")}
         if case_file:
             written["Reproduction"] = write_text(folder / repro.FILE_NAME, case_file)
+        if extras.offer:
+            written["Without difftest"] = folder / script.FILE_NAME
         if answer.result.engines[0].first_divergence is not None:
-            written["To file upstream"] = write_text(folder / wording.FILE_NAME, wording.issue(answer, case_file))
+            report = issue.text(answer, case_file, extras)
+            written["To file upstream"] = write_text(folder / issue.FILE_NAME, report)
         for line in (*wording.conclusions(answer.details), *(f"{what}: {shown(p)}" for what, p in written.items())):
             self._listener.say(escaped(line))
         return int(self.writer.exit_code)

@@ -66,6 +66,7 @@ class Search:
             search.run(full=case.tolerance is not None or engine.other_loader)
             details.starts, details.trace_bytes = engine.starts, engine.trace_bytes
             result = _result(search, reference, setup, str(engine.log))
+            self._runner.resources.describe(setup, result)
             first = result.first_divergence
             # Token ids would bypass the processor that is at fault.
             if search.blames and first is not None and first.stage is not Stage.PROCESSOR:
@@ -77,7 +78,9 @@ class Search:
         details.faults = [blame.fault for blame in search.blames]
         answer = Answer(result=_case_result(reference, result), details=details)
         if result.first_divergence is not None:
-            answer.repro = repro.content(self._smallest(setup, result, details), answer.result.dtype, setup)
+            smallest = self._smallest(setup, result, details)
+            answer.case = smallest.model_copy(update={"engines": (setup,)})
+            answer.repro = repro.content(smallest, answer.result.dtype, setup)
         return answer
 
     def _smallest(self, setup: Setup, result: EngineResult, details: Details) -> Case:
@@ -105,7 +108,8 @@ class Search:
         if result.engines[0].first_divergence is None:
             return Answer(result=result, details=details)
         details.notes.append("Without a replay in transformers, bisect cannot narrow down what difftest run finds.")
-        return Answer(result=result, details=details, repro=repro.content(self._case, result.dtype, setup))
+        case = self._case.model_copy(update={"engines": (setup,)})
+        return Answer(result=result, details=details, repro=repro.content(case, result.dtype, setup), case=case)
 
     def _run(self, case: Case, setup: Setup) -> CaseResult:
         return self._runner.run(case.model_copy(update={"engines": (setup,)}), self._dtype)

@@ -1,16 +1,11 @@
-"""Render a search's answer as plain lines, and as ``issue.md``, a bug report to file upstream."""
+"""Render a search's answer as plain lines."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from difftest import __version__
 from difftest.bisect import annotate
-from difftest.bisect.answer import Answer, Details, Releases
-from difftest.report.markdown import code_block, code_span
-from difftest.report.screen import escaped
-
-FILE_NAME = "issue.md"
+from difftest.bisect.answer import Details, Releases
 
 
 def conclusions(details: Details) -> Iterator[str]:
@@ -41,39 +36,3 @@ def _releases(found: Releases) -> Iterator[str]:
         yield f"The first bad release is one of {', '.join(found.first_bad)}. All but the last could not be tested."
     if refused := [version for version, outcome in found.outcomes.items() if outcome == "refused"]:
         yield f"These releases refused the model or crashed, and count as neither good nor bad: {', '.join(refused)}."
-
-
-def issue(answer: Answer, repro: str | None) -> str:
-    """Return issue.md. All text from a case or an engine goes in code spans or blocks, so it cannot inject markup."""
-    result, (engine,) = answer.result, answer.result.engines
-    first = engine.first_divergence
-    assert first is not None
-
-    def block(lines: list[str], language: str = "text") -> str:
-        return code_block("\n".join(escaped(line) for text in lines for line in text.split("\n")), language)
-
-    release = f"{engine.engine} {engine.version or ''}".strip()
-    facts = {
-        "engine": release,
-        "reference": result.reference,
-        "model": result.model,
-        "revision": result.revision,
-        "dtype": result.dtype,
-        "device": engine.device,
-        "attention backend": engine.attention_backend,
-        "model class": ", ".join(filter(None, (engine.model_class, engine.model_file))),
-        "substituted by difftest": "; ".join(engine.substitutes),
-        "difftest": __version__,
-    }
-    place = code_span(first.location, limit=None) if first.location else f"the {first.stage} stage"
-    title = f"# {code_span(release, limit=None)} on {code_span(result.model, limit=None)}: {engine.verdict} at {place}"
-    sections = [title, "## Finding", block([first.message])]
-    if narrowed_down := [*conclusions(answer.details)]:
-        sections += ["## Narrowed down", block(narrowed_down)]
-    sections += ["## Versions", block([f"{name}: {value}" for name, value in facts.items() if value])]
-    if repro is not None:
-        how = "Save this as `repro.yaml`, and run `difftest run repro.yaml`. It has the engine's arguments."
-        sections += ["## To reproduce", how, block([repro.rstrip("\n")], "yaml")]
-    elif shrunk := answer.details.shrunk:
-        sections += ["## Input", block([f"token_ids: {shrunk.token_ids}", f"completion_ids: {shrunk.completion_ids}"])]
-    return "\n\n".join(sections) + "\n"

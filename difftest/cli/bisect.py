@@ -24,6 +24,9 @@ def bisect(
     git_bisect: Annotated[
         bool, typer.Option("--git-bisect", help="Run once, and exit 0 (good), 1 (bad) or 125 (cannot test).")
     ] = False,
+    no_script: Annotated[
+        bool, typer.Option("--no-script", help="Skip the stand-alone script, which takes a cold start of the engine.")
+    ] = False,
     out: Out = None,
     verbose: Verbose = False,
 ) -> None:
@@ -37,7 +40,9 @@ def bisect(
     from difftest.cli.console import Console
     from difftest.report.secrets import Secrets
 
-    request = Request(target=target, engine=engine, over=over, good=good, bad=bad, git_bisect=git_bisect)
+    request = Request(
+        target=target, engine=engine, over=over, good=good, bad=bad, git_bisect=git_bisect, script=not no_script
+    )
     with Console(Secrets([]), verbose=verbose) as console:
         try:
             bisection = Bisection(request, flags.overrides(), flags.options(), out)

@@ -22,7 +22,7 @@ _MAX_FINDINGS = 10
 _REACH_COUNTS = ("prompts", "tokens", "longest_position")
 _MAX_ARGUMENT = 200
 _MAX_LOCATIONS = 3
-_AT_FAULT = {
+AT_FAULT = {
     "reference": "The fault is on the reference's side.",
     "checkpoint": "The fault is in the checkpoint's files.",
 }
@@ -113,7 +113,7 @@ def headline(engine: EngineResult) -> str:
 def answer(engine: EngineResult) -> list[str]:
     """Return the lines under the headline: the first divergence, and the reason for the verdict."""
     first = engine.first_divergence
-    texts = [first.message, _origin(first), _AT_FAULT.get(first.at_fault)] if first else []
+    texts = [first.message, _origin(first), AT_FAULT.get(first.at_fault)] if first else []
     if engine.reason and engine.reason not in texts:
         texts.append(f"Expected: {engine.reason}" if engine.verdict == Verdict.EXPECTED else engine.reason)
     return [line for text in texts if text for line in lines_of(text)]
@@ -154,7 +154,7 @@ def finding_lines(engine: EngineResult) -> list[str]:
         for finding in (finding for finding in causes if finding.severity == severity):
             alike.setdefault((_first_line(finding), "" if finding.location else where(finding)), []).append(finding)
         for (text, place), group in alike.items():
-            text = " ".join(filter(None, (text, _AT_FAULT.get(group[0].at_fault))))
+            text = " ".join(filter(None, (text, AT_FAULT.get(group[0].at_fault))))
             lines.append(f"{lead} {place or 'at ' + _listed([finding.location or '' for finding in group])}: {text}")
     return lines
 

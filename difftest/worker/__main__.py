@@ -26,16 +26,11 @@ from functools import partial
 
 from difftest.engines.base import Adapter
 from difftest.worker import imports, supervisor
+from difftest.worker.environment import OFFLINE
 from difftest.worker.jobs import serve
 
 _CUDA_SUCCESS, _CUDA_NOT_INITIALIZED = 0, 3
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_COMMON_ENVIRONMENT = {
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+_COMMON_ENVIRONMENT = OFFLINE | {
     "TOKENIZERS_PARALLELISM": "false",
     # Checking for a GPU must not initialise CUDA in a process that will fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",

@@ -6,7 +6,7 @@ import random
 import pytest
 import yaml
 
-from difftest.bisect import arguments, confirm, git, localise, releases, repro, wording
+from difftest.bisect import arguments, confirm, git, issue, localise, releases, repro
 from difftest.bisect.answer import Answer, Details
 from difftest.bisect.journal import Journal
 from difftest.bisect.request import Request, subject_of
@@ -173,9 +173,9 @@ def test_the_journal_contains_no_secret_and_ignores_a_damaged_probe(case_file, t
 def test_text_cannot_leave_its_code_block():
     finding = wrong_output("a`b", "```\n<script>\x1b[2J")
     case = CaseResult(id="c", name="c", model="[m](x)", dtype=None, engines=[result(Verdict.DIVERGED, finding)])
-    text = wording.issue(Answer(result=case, details=Details(over="layers")), None)
+    text = issue.text(Answer(result=case, details=Details(over="layers")), None, issue.Extras())
     assert "````text\n```\n<script>\\x1b[2J\n````" in text
-    assert text.startswith("# `vllm` on `[m](x)`: diverged at `` a`b ``")
+    assert text.startswith("# `vllm` differs from `the reference` at `` a`b ``, with `[m](x)`")
 
 
 @pytest.mark.parametrize(
@@ -184,6 +184,9 @@ def test_text_cannot_leave_its_code_block():
         ({}, "Say which to search with --engine"),
         ({"engine": "vllm"}, "mine, other"),
         ({"engine": "sglng"}, 'Did you mean "sglang"'),
+        ({"engine": "nope"}, '^--engine, for .*: unknown engine "nope"'),
+        ({"over": "args", "good": "nope", "bad": "mine"}, '^--good, for .*: unknown engine "nope"'),
+        ({"over": "args", "good": "mine", "bad": "nope"}, '^--bad, for .*: unknown engine "nope"'),
         ({"over": "arg"}, 'Did you mean "args"'),
         ({"good": "mine"}, "go with --over args"),
         ({"over": "args", "good": "mine", "bad": "sglang"}, 'differ in "engine"'),

@@ -1,6 +1,7 @@
 """Faults planted in the real engines, narrowed down, confirmed and shrunk."""
 
 import json
+import re
 import textwrap
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -207,16 +208,22 @@ def test_the_command_shrinks_an_ignored_window_to_one_token_past_it(command, wri
     assert report["bisect"]["reproduced"] is True
     (given,) = load_case(out / repro.FILE_NAME).inputs
     assert (len(given.token_ids), given.completion_ids) == (9, None)
-    assert "attention core" in (out / "issue.md").read_text(encoding="utf-8")
+    # Only this test pays for a cold start of the engine: a case with a patch gets no stand-alone script.
+    issue, script = ((out / name).read_text(encoding="utf-8") for name in ("issue.md", "repro_standalone.py"))
+    assert issue.count("The fault is in model.layers.0.self_attn: attention core.") == 1
+    assert (script in issue, "difftest" in script, "\ntorch: " in issue) == (True, False, True)
+    assert re.search(r"transformers\n +8  prefill .*DIVERGED: 4 of 12 positions differ", issue, re.DOTALL)
     assert "Block boundaries: a difference at layers 0-1" in capsys.readouterr().err
 
 
 def test_a_match_requires_a_full_trace(command, write_case, tmp_path):
+    (tmp_path / "out/repro_model").mkdir(parents=True)  # left by an earlier search
     code, report = command(write_case("llama", "vllm", config={"num_hidden_layers": 2}, **SHORT), tmp_path / "out")
     (result,) = report["cases"][0]["engines"]
     assert (code, result["verdict"], report["bisect"]["faults"]) == (0, "match", [])
     assert result["coverage"]["cache"] > 0
-    assert not {"repro.yaml", "issue.md", "bisect-probes"} & {path.name for path in (tmp_path / "out").iterdir()}
+    left = {path.name for path in (tmp_path / "out").iterdir()}
+    assert not {"repro.yaml", "repro_model", "issue.md", "bisect-probes"} & left
 
 
 def test_a_commit_is_tested_for_git_and_its_capture_is_narrowed_offline(

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import multiprocessing
 import os
 import tempfile
-import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +22,7 @@ from difftest.engines.base import (
     preload_dependencies,
     preload_modules,
 )
-from difftest.engines.sglang import cpu, plugin
+from difftest.engines.sglang import cpu, forking, plugin
 from difftest.engines.sglang.sampling import SglangSampling
 from difftest.observe.wrapping import private_api, wrapped
 from difftest.registry import WATCH_VARIABLE
@@ -60,11 +58,7 @@ class SglangAdapter(SupportsServed):
             preload_dependencies("sglang.srt.models.registry", but_not="sglang.srt.models")
         elif on_cpu_route():
             importlib.import_module(f"{cpu.__name__}.patches").import_model_files()
-        from sglang.srt.entrypoints import engine
-
-        # Engine always uses spawn, and has no setting to change that.
-        fork = multiprocessing.get_context("fork")
-        engine.mp = types.SimpleNamespace(Process=fork.Process, Pipe=fork.Pipe, set_start_method=lambda *_, **__: None)
+        forking.install()
 
     def __init__(self, launch: Launch) -> None:
         if (unreadable := plugin.register()) and (launch.patch or not launch.served):

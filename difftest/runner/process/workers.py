@@ -175,6 +175,11 @@ def expose_difftest(folder: Path, plugins: Mapping[str, Mapping[str, str]]) -> N
     The driver's site-packages cannot go there, because it would shadow the engine's torch.
     """
     (folder / "difftest").symlink_to(Path(difftest.__file__).parent)
+    write_entry_points(folder, plugins)
+
+
+def write_entry_points(folder: Path, plugins: Mapping[str, Mapping[str, str]]) -> None:
+    """Register `plugins` for any interpreter that has `folder` on its path."""
     metadata = folder / "difftest_hooks-0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: difftest-hooks\nVersion: 0\n", encoding="utf-8")

@@ -32,7 +32,14 @@ def install() -> None:
 
 def engine_args(dtype: str, tensor_parallel: int) -> dict[str, Any]:
     """Return the engine arguments for the CPU route, and set the variables that the engine's processes inherit."""
-    os.environ["SGLANG_MAMBA_CONV_DTYPE"] = dtype  # otherwise bfloat16, whatever the model's dtype
-    # SGLang requires a NUMA node or a list of cores for each rank, but binds to them only on its built-in CPU platform.
-    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * tensor_parallel)
+    os.environ.update(variables(dtype, tensor_parallel))
     return {"device": "cpu", "attention_backend": "torch_native"}
+
+
+def variables(dtype: str, tensor_parallel: int) -> dict[str, str]:
+    """Return the CPU route's environment variables that depend on how the engine is started."""
+    return {
+        "SGLANG_MAMBA_CONV_DTYPE": dtype,  # otherwise bfloat16, whatever the model's dtype
+        # SGLang requires a NUMA node or a list of cores for each rank, but binds only on its built-in CPU platform.
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * tensor_parallel),
+    }
