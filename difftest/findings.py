@@ -124,6 +124,9 @@ class Code(StrEnum):
     MISSING_ATTRIBUTE = "missing-attribute"
 
     # Activations
+    FED_IDS = "fed-ids"
+    STOPPED_EARLY = "stopped-early"
+    LOST_REQUEST = "lost-request"
     EMBEDDINGS = "embeddings"
     OUTPUT = "output"
     BLOCK_OUTPUT = "block-output"

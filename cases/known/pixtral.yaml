@@ -8,4 +8,5 @@ expect:
   - engine: sglang
     versions: "<=1.0.1"
     stage: processor
+    code: chat-ids
     reason: A chat without images gets a second BOS token.

@@ -7,4 +7,6 @@ expect:
   - engine: sglang
     versions: "<=1.0.1"
     stage: load
+    code: exception
+    message: layer_types puts layers [1] in the wrong KV pool
     reason: Refuses a sliding layer that its model code does not build.

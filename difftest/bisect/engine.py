@@ -12,6 +12,7 @@ from pathlib import Path
 from difftest.case import Setup
 from difftest.environments import devices
 from difftest.judge import Evidence
+from difftest.runner import unsupported
 from difftest.runner.engine_run import EngineRun
 from difftest.runner.extra import default_loader
 from difftest.runner.options import RunOptions
@@ -84,6 +85,7 @@ class Engine:
 
     def _running(self) -> StartedEngine:
         if self._started is None:
+            unsupported.refuse(self._setup, self._reference.plan)
             launch = launch_for(self._reference, self._setup)
             if self.other_loader:  # provenance can only be traced under the default loader
                 self._default_root = self._default_root or self._start(default_loader.without_loader_args(launch)).root

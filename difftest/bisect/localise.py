@@ -91,6 +91,8 @@ def _within(evidence: Evidence, findings: list[Finding], trace: SubmoduleTrace) 
         lines += measured.patterns.get(series.input, [])
         if " or " in part:
             lines.append("The engine exposes no tensor between these operations, so they cannot be told apart.")
+        elif location in measured.hidden:
+            lines.append(f"The engine showed no output of {part}. It is fused, skipped or replaced by another module.")
         fault = Fault(location=location, part=part, within=measured.site.point, layer=series.layer, evidence=lines)
         fault = replace(fault, input=series.input, phase=phase, position=position)
         starts = {s.input: s.positions[scored.first or 0] for s, scored in bad}
@@ -137,6 +139,8 @@ def name(
     for item in [*unseen, measured]:
         if item is measured or site.side != "value" or item.site.side not in CORE_INPUTS:
             steps |= {_step(module): module for module in item.after} | _steps(trace, item.site)
+    if measured.hidden:
+        steps = _before_the_core(trace, measured)
     if trace.experts and site.module == site.point:
         if "router" in steps and flipped:
             return steps["router"], "router"
@@ -148,6 +152,18 @@ def name(
         return site.point, " or ".join(steps)
     after = "the step before the " + CORE if site.side in CORE_INPUTS else f"the step before {_short(site.module)}"
     return site.point, _short(site.point) if site.module == site.point and site.side == "out" else after
+
+
+def _before_the_core(trace: SubmoduleTrace, measured: SiteMeasurement) -> dict[str, str]:
+    """Return the operations that can have made a wrong query, key or value, if the engine hid or skipped some.
+
+    A rotation keeps each head's length, and does nothing at position 0. That tells it from a norm or a projection.
+    """
+    hidden = {module.removeprefix(measured.site.point + "."): module for module in measured.hidden}
+    rotary = _steps(trace, measured.site)
+    if rotary and measured.keeps_lengths:
+        return rotary
+    return hidden if measured.wrong_unrotated else hidden | rotary
 
 
 def _steps(trace: SubmoduleTrace, site: Site) -> dict[str, str]:

@@ -8,7 +8,7 @@ from difftest.trace.plan import within
 
 _NEW_STAGES = ("output",)
 """The stages that the first release lacks, and that a run at low effort may leave out."""
-NEW_CODES = ("unread-key",)
+NEW_CODES = ("unread-key", "competing-weights", "dangling-link", "path-is-a-pattern")
 """The codes, in the other stages, for which the first release has no check."""
 
 

@@ -61,9 +61,10 @@ def _blame(evidence: Evidence, crash: Crash) -> tuple[Party, str | None]:
         return "unknown", None
     if crash.kind == "killed" and crash.frame is None:
         return "unknown", "transformers loads and runs this checkpoint. Something outside may have ended the engine."
-    slow = " If it is only slow, raise timeout." if crash.kind == "hung" else ""
+    if crash.kind == "hung":
+        return "unknown", "It made no progress after its timeout either. If it only waits that long, raise timeout."
     unless = ", unless the setup's args are" if evidence.has_args else ""
-    return "engine", f"transformers loads and runs this checkpoint, so the engine is at fault{unless}.{slow}"
+    return "engine", f"transformers loads and runs this checkpoint, so the engine is at fault{unless}."
 
 
 def _facts(crash: Crash) -> Iterator[str]:
@@ -105,6 +106,8 @@ def _location(evidence: Evidence, crash: Crash) -> str | None:
     holders = [(name, point) for a in evidence.aligned for point, name in a.modules.items() if within(module, name)]
     if holders:
         return max(holders, key=lambda holder: len(holder[0]))[1]
+    if any(name.rpartition(".")[0] == module for found in plan.parameters.values() for name in found):
+        return module
     point = plan.point_of(module)
     return point.name if point else None
 

@@ -19,7 +19,7 @@ _finding = partial(Finding, at_fault="engine", stage=Stage.PROCESSOR, quotes_inp
 def judge(evidence: Evidence) -> Outcome:
     outcome = Outcome(gaps=list(evidence.processed.gaps))
     for planned in evidence.plan.inputs:
-        ids = _prompt_as_fed(evidence, planned) if planned.media else evidence.processed.ids.get(planned.name)
+        ids = prompt_as_fed(evidence, planned) if planned.media else evidence.processed.ids.get(planned.name)
         if ids is not None:
             outcome.compared += 1
             if planned.name in evidence.peer_ids:
@@ -47,7 +47,7 @@ def first_difference(left: list[int], right: list[int]) -> int:
     return next((at for at in range(shared) if left[at] != right[at]), shared)
 
 
-def _prompt_as_fed(evidence: Evidence, planned: PlannedInput) -> list[int] | None:
+def prompt_as_fed(evidence: Evidence, planned: PlannedInput) -> list[int] | None:
     """Return the prompt ids that reached the model, or None if the record is incomplete.
 
     An image's placeholders are final only at the model, where they may have ids that are private to the engine.

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from difftest.case import Expectation
 from difftest.findings import Code, EngineResult, Finding, Gap, Stage, Verdict
-from difftest.judge import activations, consequences, expect, identity, load, profile, weights
+from difftest.judge import activations, consequences, expect, identity, load, profile, requests, weights
 from difftest.judge.evidence import Cause, Evidence, Outcome
 from difftest.judge.stages import Check, checks_for
 
@@ -148,6 +148,7 @@ def _shortfall(evidence: Evidence, result: EngineResult) -> str | None:
         checked = "decode against prefill, and allocated cache shapes against expected ones"
         return f"There is no reference. {plan.no_reference} The engine was only checked against itself: {checked}."
     cut_short = {finding.input for finding in errors if finding.code == Code.PLACEHOLDERS}
+    cut_short |= requests.faults(evidence).keys()
     for name, reason in evidence.replay.incomplete.items():
         if name not in cut_short:
             return f'Input "{name}" was not compared in full: {reason}.'

@@ -36,6 +36,7 @@ def align(model: nn.Module, tensor_owners: TensorOwners, plan: Plan) -> Aligned:
         aligned.modules = {name: name for name in _blocks_without_reference(model, plan.layers)}
     for point in plan.points:  # a block comes before its parts
         found = _by_weights(point, tensor_owners, plan, modules, aligned) or _by_order(point, plan, modules, aligned)
+        found = found or _unloaded(point, tensor_owners, plan, modules, aligned)
         if found:
             aligned.modules[point.name] = found
         else:
@@ -87,6 +88,26 @@ def _by_order(point: Point, plan: Plan, modules: Mapping[str, nn.Module], aligne
     ours = [p.name for p in plan.points if (p.block, p.tower, p.tensors) == (point.block, point.tower, [])]
     theirs = [f"{parent}.{name}" for name, child in modules[parent].named_children() if is_bare_norm(child)]
     return theirs[ours.index(point.name)] if len(ours) == len(theirs) else None
+
+
+def _unloaded(
+    point: Point, tensor_owners: TensorOwners, plan: Plan, modules: Mapping[str, nn.Module], aligned: Aligned
+) -> str | None:
+    """Match a part whose tensors were all skipped with a child of its block that has parameters and got no tensor.
+
+    That is the child of the same name, or else the only one, if no other part of the block was skipped.
+    """
+    if (block := aligned.modules.get(point.block or "")) is None:
+        return None
+    parts = (part for part in plan.points if part.block == point.block and part.tensors)
+    skipped = [part.name for part in parts if not any(tensor in tensor_owners.modules for tensor in part.tensors)]
+    if point.name not in skipped:
+        return None
+    children = {f"{block}.{name}": child for name, child in modules[block].named_children()}
+    empty = [name for name, child in children.items() if [*child.parameters()] and not tensor_owners.tensors.get(name)]
+    if (same := block + point.name.removeprefix(point.block or "")) in empty:
+        return same
+    return empty[0] if len(empty) == len(skipped) == 1 else None
 
 
 def _blocks_without_reference(model: nn.Module, layers: int | None) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import sys
 import time
 import traceback
@@ -23,6 +24,8 @@ from difftest.trace import records
 from difftest.trace.capture import Crash
 
 _MAX_TEXT = 600
+_REJECTIONS = {"VLLMValidationError", "ValidationError", "TemplateError"}
+"""The exceptions with which the engines, pydantic and a chat template reject a request."""
 
 Frames = list[tuple[FrameType, int]]
 """Frames with their line numbers, outermost first."""
@@ -117,10 +120,16 @@ def describe(error: BaseException) -> Crash:
         attribute=root.name if isinstance(root, AttributeError) else None,
     )
     crash = _locate(crash, [step for link in chain for step in traceback.walk_tb(link.__traceback__)])
+    if crash.during == "load" and crash.tensor is None and crash_context.model is not None:
+        with suppress(Exception):
+            _add_module_named(crash, str(root))
     if any(map(is_exhaustion, chain)):
         return replace(crash, kind="could-not-test", exception=f"Out of memory or disk: {crash.exception}")
     if (own := blame.difftest_statement(root)) is not None:
         crash.frame, crash.engine_frame = _place(own.tb_frame, own.tb_lineno), crash.frame
+    if crash.during != "load" and _REJECTIONS & {kind.__name__ for link in chain for kind in type(link).__mro__}:
+        # An adapter builds a request with the engine's classes, so their validation can raise in difftest's frame.
+        return replace(crash, kind="raised" if own is None else "could-not-test", cause="invalid-request")
     if blame.is_our_bug(root):
         return replace(crash, kind="could-not-test", exception=f"difftest itself failed: {crash.exception}")
     return crash if own is None else replace(crash, cause="substitute")
@@ -211,6 +220,20 @@ def _add_module(crash: Crash, innermost_first: list[FrameType]) -> None:
             crash.module_class = type(module).__name__
             crash.module_tensors = crash_context.tensors_of(module)
             crash.shapes |= _shapes({f"its {name}": p for name, p in module.named_parameters(recurse=False)})
+            return
+
+
+def _add_module_named(crash: Crash, text: str) -> None:
+    """Name the module of the first parameter that the exception lists, such as one of several that were not loaded.
+
+    Such a check runs after a loop over the whole model, so its frame's variables hold an unrelated module.
+    """
+    words = set(re.findall(r"[\w.]*\w", text))
+    for name, _ in crash_context.model.named_parameters():
+        if name in words and (owner := name.rpartition(".")[0]):
+            module = crash_context.model.get_submodule(owner)
+            crash.module, crash.module_class = owner, type(module).__name__
+            crash.module_tensors, crash.shapes = crash_context.tensors_of(module), {}
             return
 
 

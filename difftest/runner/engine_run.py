@@ -14,7 +14,7 @@ from difftest.errors import CouldNotTest
 from difftest.judge import Evidence, alignment
 from difftest.judge.rule import EPSILON
 from difftest.observe import reads
-from difftest.runner import extra
+from difftest.runner import controls, extra, unsupported
 from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import Resources
@@ -42,6 +42,7 @@ class EngineRun:
         extras = [
             kind(reference, self._setup, self._folder, self._start) for kind in extra.needed(self._setup, options)
         ]
+        unsupported.refuse(self._setup, reference.plan)
         self._require_disk_space(captures=1 + sum(run.captures for run in extras))
         for run in extras:
             launch = run.before(launch)
@@ -52,6 +53,9 @@ class EngineRun:
         crash = engine.crash
         if crash is not None and _may_be_dtype_refusal(crash) and not any(run.proves_dtype for run in extras):
             crash = self._as_refusal(crash, launch)
+        if crash is not None and not any(finding.severity == "error" for finding in reference.findings):
+            crash = controls.checked(crash, launch, capture, self._start)
+            crash = controls.refused_input(crash, reference.case, launch)
         self._progress("replaying")
         evidence = replace(gather(reference, capture, crash), version=self._version, has_args=bool(self._setup.args))
         for run in extras:
@@ -63,6 +67,7 @@ class EngineRun:
     def run_as_reference(self) -> None:
         """Capture this engine into the reference's folder, so that the other engines can be compared with it."""
         reference, engine = self._reference, self._setup.engine
+        unsupported.refuse(self._setup, reference.plan)
         self._require_disk_space(captures=2)
         capture, crash = self._capture(launch_for(reference, self._setup), "peer")
         if crash is not None:
@@ -149,7 +154,6 @@ def _may_be_dtype_refusal(crash: Crash) -> bool:
 
     A dtype mismatch between two tensors of one operation is a fault, not a refusal.
     """
-    deliberate = (crash.source or "").startswith(("raise", "assert"))
-    declines = deliberate or re.search(r"support|not implemented for", crash.exception, re.I)
+    declines = crash.deliberate or re.search(r"support|not implemented for", crash.exception, re.I)
     names = r"\b(dtype|b?float(16|32)?|[bf][fp]16|fp32|half)\b"
     return bool(crash.kind == "raised" and declines and re.search(names, f"{crash.exception} {crash.source}", re.I))

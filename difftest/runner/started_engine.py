@@ -66,6 +66,7 @@ def start(
 def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
     """Return the launch settings, with the context length, batch size and KV cache sized for the plan's inputs."""
     case, plan = reference.case, reference.plan
+    parallel = replace(case.parallel, tensor=setup.argument("tensor") or case.tensor_parallel)
     # Doubled, because an engine's processor may expand an image into more tokens than the reference's.
     longest = max(len(planned.all_ids) * (2 if planned.media else 1) for planned in plan.inputs)
     length = int(min(64 * math.ceil((longest + 16) / 64), plan.max_positions or math.inf))
@@ -79,7 +80,7 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         dtype=plan.dtype,
         args=setup.args,
         patch=setup.patch,
-        parallel=case.parallel,
+        parallel=parallel,
         trust_remote_code=case.trust_remote_code,
         has_tokenizer=plan.has_tokenizer,
         multimodal=plan.multimodal,
@@ -91,7 +92,7 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         chunk=plan.chunk,
         prefix_cache=any(planned.repeats for planned in plan.inputs),
         cache_bytes=max(64 * _MEBIBYTE, cache_bytes) if elements else 1024 * _MEBIBYTE,
-        threads=threads(setup, case.parallel.ranks),
+        threads=threads(setup, parallel.ranks),
     )
 
 

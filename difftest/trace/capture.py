@@ -219,8 +219,9 @@ class Crash:
     time: float = 0.0
     exception: str
     exception_type: str | None = None
-    cause: Literal["unreadable", "out-of-memory", "substitute"] | None = None
-    """The cause, if known: a private API that this release lacks, the OOM killer, or one of difftest's CPU kernels."""
+    cause: Literal["unreadable", "out-of-memory", "substitute", "invalid-request"] | None = None
+    """The cause, if known: a private API that this release lacks, the OOM killer, one of difftest's CPU kernels, or the
+    engine's validation of a request."""
     raised_as: str | None = None
     """The exception that reached the caller, if it wraps `exception`."""
     frame: str | None = None
@@ -239,6 +240,11 @@ class Crash:
     phase: Phase | None = None
     input: str | None = None
     position: int | None = None
+
+    @property
+    def deliberate(self) -> bool:
+        """Whether an explicit check raised it."""
+        return (self.source or "").startswith(("raise", "assert"))
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,12 @@ class SiteMeasurement:
     patterns: dict[str, list[str]] = field(default_factory=dict)
     """Input -> sentences on the affected rows, heads or channels, and on the error's pattern."""
     partial: bool = False
+    hidden: list[str] = field(default_factory=list)
+    """For an input of the attention core: the modules with weights that feed it, and whose output was not shown."""
+    keeps_lengths: bool = True
+    """Whether each head's vector has the reference's length, as it does if only its rotation is wrong."""
+    wrong_unrotated: bool = False
+    """Whether the lengths differ at position 0, which no rotary embedding turns, by more than one common factor."""
 
 
 @dataclass(kw_only=True)

@@ -112,6 +112,32 @@ def test_every_part_of_attention_and_mlp_is_named_in_order_and_confirmed(narrow,
     assert answer.result.engines[0].first_divergence.location == "model.layers.0.self_attn.q_proj"
 
 
+def test_a_norm_that_is_swapped_or_left_out_is_named_and_not_the_rotary(narrow):
+    patch = planted("""
+        def rewire(module, query_norm, key_norm, stretch=1):
+            def forward(positions, hidden_states):
+                q, k, v = module.qkv_proj(hidden_states)[0].split([module.q_size, module.kv_size, module.kv_size], -1)
+                q, k = query_norm(q.view(len(q), -1, module.head_dim)), key_norm(k.view(len(k), -1, module.head_dim))
+                q, k = module.rotary_emb(positions * stretch, q.flatten(1), k.flatten(1))
+                return module.o_proj(module.attn(q, k, v))[0]
+
+            module.forward = forward
+
+        rewire(attention[0], attention[0].q_norm, attention[0].q_norm)
+        rewire(attention[1], torch.clone, torch.clone)
+        # As in a fused kernel, the norms are applied, and their modules are not called.
+        rewire(attention[2], attention[2].q_norm.forward_native, attention[2].k_norm.forward_native, stretch=2)
+    """)
+    answer = narrow("qwen3", "vllm", config={"num_hidden_layers": 3}, patch=patch, effort="quick")
+    assert places(answer) == [
+        ("0.self_attn.k_norm", "k_norm"),
+        ("1.self_attn.q_norm", "q_norm"),
+        ("1.self_attn.k_norm", "k_norm"),
+        ("2.self_attn", "rotary"),
+    ]
+    assert all(fault.confirmed for fault in answer.details.faults)
+
+
 def test_a_router_and_one_expert_are_told_apart(narrow, engine):
     patch = planted("""
         mixtures = [getattr(layer, "mlp", None) or layer.block_sparse_moe for layer in layers]

@@ -38,6 +38,9 @@ def inside(folder: str, plan: str, root: str, job: str, part: str, inputs: list[
     incomparable = replays[0].incomparable() if replays else set()
     for replay in replays:
         replay.add_to(found, incomparable)
+    hidden = replays[-1].hidden_sources(incomparable) if replays else {}
+    for measurement in found.measurements:
+        measurement.hidden = hidden.get(measurement.site, [])
     return dataclasses.asdict(found)
 
 

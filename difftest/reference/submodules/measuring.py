@@ -98,6 +98,36 @@ class PartReplay:
             if site in seen:
                 by_head = any(later.side == "attended" for later in [*walk.sites][max(0, order - 1) :])
                 self._note(measurement, order, seen[site], rounded.get(site), head_size if by_head else None)
+            if site in seen and site.side in CORE_INPUTS:
+                self._note_lengths(measurement, seen[site], head_size)
+
+    def _note_lengths(self, measurement: SiteMeasurement, seen: _Pair, head_size: int | None) -> None:
+        """Compare the length of each head's vector, which a norm sets and a rotation keeps."""
+        rows, width = seen.reference.shape
+        shape = (rows, -1, head_size if head_size and width % head_size == 0 else width)
+        ratios = seen.engine.values.float().reshape(shape).norm(dim=-1) / seen.reference.reshape(shape).norm(dim=-1)
+        limit = 2 * torch.finfo(getattr(torch, self._plan.dtype)).eps + 10 * _FLOAT32_NOISE
+        measurement.keeps_lengths &= bool(((ratios - 1).abs() <= limit).all())
+        if len(first := ratios[seen.engine.positions == 0]):
+            # One row may have a single head, so the common factor is taken from all of them.
+            uneven = ratios.max() > ratios.min() * (1 + 2 * limit)
+            measurement.wrong_unrotated |= bool(((first - 1).abs() > limit).any() and uneven)
+
+    def hidden_sources(self, incomparable: Collection[Site]) -> dict[Site, list[str]]:
+        """Return, for each input of the attention core, the modules that feed it and whose output was not compared.
+
+        The order of the calls does not tell, since the query's, key's and value's modules take turns. So each such
+        output is made NaN in turn. The engine's values replace it at the next sites that it reaches, which show it.
+        """
+        seen, found = self._run("float32", incomparable), dict[Site, list[str]]()
+        sites = [*self._walk.sites]
+        core = [site for site in sites if site.side in CORE_INPUTS and site in seen]
+        for site in sites[: sites.index(core[0])] if core else ():
+            if site.side == "out" and site not in seen:
+                marked = self._run("float32", incomparable, poisoned=site)
+                for reached in (one for one in core if one in marked and marked[one].reference.isnan().any()):
+                    found.setdefault(reached, []).append(site.module)
+        return found
 
     def _note(
         self, measurement: SiteMeasurement, order: int, seen: _Pair, rounded: _Pair | None, head_size: int | None
@@ -131,14 +161,16 @@ class PartReplay:
             described = [line.replace("channels", "experts") for line in described]
         measurement.patterns[self._planned.name] = described
 
-    def _run(self, dtype: str, incomparable: Collection[Site]) -> dict[Site, _Pair]:
+    def _run(self, dtype: str, incomparable: Collection[Site], poisoned: Site | None = None) -> dict[Site, _Pair]:
         """Run the reference to the end of the part, and return both values of each site that was injected.
 
-        The `incomparable` sites are not injected.
+        The `incomparable` sites are not injected, and the `poisoned` site is filled with NaN.
         """
         model, seen = self._reference.model(dtype), dict[Site, _Pair]()
 
         def on_site(site: Site, rows: torch.Tensor) -> torch.Tensor | None:
+            if site == poisoned:
+                return torch.full_like(rows, torch.nan)
             new = None if site in incomparable else self._exchange(site, rows, seen)
             if site.side == "routes":
                 self._routes = (rows if new is None else new)[:, : rows.shape[1] // 2].long().tolist()

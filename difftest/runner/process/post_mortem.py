@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import psutil
 
 from difftest.errors import CouldNotTest
 from difftest.observe import crash_dump
+from difftest.runner.process import stall
 from difftest.trace import records
 from difftest.trace.capture import Crash
 
@@ -35,11 +37,20 @@ class PostMortem:
         self._oom_kills = _oom_kills()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def hung(self, session: int | None, seconds: float) -> Crash:
+    def timed_out(self, session: int | None, seconds: float, has_answered: Callable[[], bool]) -> Crash:
+        """Return a crash that says where the model hung, or one of the kind "could-not-test" if it may only be slow."""
+        running = [pid for pid in self._model_pids() if _is_alive(pid)]
+        if stall.is_stuck([self._folder / f"{pid}.json" for pid in running], seconds, has_answered):
+            return self._hung(session, running, seconds)
+        doing = self._last_location(running)
+        where = f" It was in {doing.module}." if doing.module else ""
+        exception = f"There was no answer after {seconds:g} seconds, and no sign of a hang.{where} Raise timeout."
+        return Crash(kind="could-not-test", exception=exception)
+
+    def _hung(self, session: int | None, running: list[int], seconds: float) -> Crash:
         """Signal the session's processes to dump their stacks, and return a crash that says where the model hung."""
         # Only the session and the model's processes handle the signal. It would kill any other process, and the engine
         # would then shut down.
-        running = [pid for pid in self._model_pids() if _is_alive(pid)]
         for pid in {*running, *([session] if session else [])}:
             with contextlib.suppress(psutil.Error):
                 psutil.Process(pid).send_signal(crash_dump.ASK)

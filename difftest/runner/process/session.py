@@ -62,7 +62,7 @@ class Session:
             self._wait_for_reply()
             line = self._replies.readline()
         except TimeoutError:
-            raise JobFailed(self._post_mortem.hung(self._pid, self._seconds)) from None
+            raise JobFailed(self._post_mortem.timed_out(self._pid, self._seconds, self._has_answered)) from None
         except OSError:
             line = b""
         if not line.endswith(b"\n"):
@@ -110,6 +110,11 @@ class Session:
                     raise TimeoutError
         if all(key.fileobj is self._lifeline for key, _ in ready):
             raise self._ended()
+
+    def _has_answered(self) -> bool:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._jobs, selectors.EVENT_READ)
+            return bool(selector.select(0))
 
     def _ended(self) -> JobFailed:
         if (code := self._exit_code()) is None:

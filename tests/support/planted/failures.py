@@ -73,6 +73,60 @@ def hang_in_a_kernel(model):
     _before_mlp(model, stall, decode=True)
 
 
+def be_slow(model):
+    """Take two seconds for each module, and so never finish within a test's timeout."""
+    for layer in model.model.layers:
+        for part in (layer.input_layernorm, layer.self_attn, layer.mlp):
+            part.register_forward_pre_hook(lambda module, args: time.sleep(2))
+
+
+def mishandle_requests(model):
+    """Change an id of the longest request, and end the shortest early. In vLLM, also drop the third."""
+
+    def spoil(ids):
+        if len(ids) == 70:
+            ids[5] += 1
+        return len(ids) == 12
+
+    if "sglang" in type(model).__module__:
+        owner, name = sys.modules["sglang.srt.managers.scheduler"].Scheduler, "_add_request_to_queue"
+
+        def add(scheduler, request, *args, **kwargs):
+            if spoil(request.origin_input_ids):
+                request.sampling_params.max_new_tokens = 2
+            return original(scheduler, request, *args, **kwargs)
+    else:
+        owner, name = sys.modules["vllm.v1.engine.llm_engine"].LLMEngine, "add_request"
+
+        def add(engine, request, prompt, sampling):
+            if spoil(prompt["prompt_token_ids"]):
+                sampling.max_tokens, sampling.trace_decode_token_ids = 2, sampling.trace_decode_token_ids[:2]
+            return len(prompt["prompt_token_ids"]) == 20 or original(engine, request, prompt, sampling)
+
+    original = getattr(owner, name)
+    setattr(owner, name, add)
+
+
+def never_schedule_again(model):
+    """Make vLLM's scheduler forget every request after the first, while its front end still waits for them."""
+    scheduler = sys.modules["vllm.v1.core.sched.scheduler"].Scheduler
+    add = scheduler.add_request
+    scheduler.add_request = lambda self, request: add(self, request) if request.num_prompt_tokens == 70 else None
+
+
+def refuse_difftests_arguments(model):
+    """Make vLLM reject, once the model is built, a batch size that only difftest asks for."""
+    core = sys.modules["vllm.v1.engine.core"].EngineCore
+    allocate = core._initialize_kv_caches
+
+    def check(self, config):
+        if config.scheduler_config.max_num_seqs < 100:
+            raise ValueError("planted limit")
+        return allocate(self, config)
+
+    core._initialize_kv_caches = check
+
+
 def nan_then_sampler(model):
     def refusing_nan(sample):
         def checked(sampler, logits, *args, **kwargs):

@@ -1,0 +1,52 @@
+"""Find the crashes that come from the arguments or from an input, and so say nothing against the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from difftest.case import Case
+from difftest.runner.started_engine import StartedEngine
+from difftest.trace.capture import Capture, Crash, Launch
+
+Start = Callable[[Launch, str], AbstractContextManager[StartedEngine]]
+
+
+def checked(crash: Crash, launch: Launch, capture: Capture, start: Start) -> Crash:
+    """Return `crash`, or a crash of the kind "could-not-test" if the engine starts once the arguments are changed.
+
+    A crash in a step, on a tensor or in the model's code stands whatever the arguments are, since they only lead the
+    engine to it. An explicit check in the model's code can be a refusal of an argument, though.
+    """
+    if crash.kind not in ("raised", "killed") or crash.during != "load":
+        return crash
+    # Another loader is tested on purpose. Once it has a model to load, its failures are findings.
+    if crash.tensor or (crash.module and not crash.deliberate) or ("load_format" in launch.args and capture.loaded()):
+        return crash
+
+    def starts(changed: Launch, name: str) -> bool:
+        with start(replace(changed, default_loader_root=None), name) as engine:
+            return engine.crash is None
+
+    if launch.args and starts(replace(launch, args={}), "without-args"):
+        names = ", ".join(f'"{name}"' for name in launch.args)
+        reason = f"The engine starts here without the setup's args ({names}), and not with them. Change or remove them."
+    elif starts(replace(launch, served=True), "defaults"):
+        reason = "The engine starts with its defaults, and not with the arguments and hooks that difftest adds."
+    else:
+        return crash
+    return replace(crash, kind="could-not-test", exception=f"{reason} {crash.exception}")
+
+
+def refused_input(crash: Crash, case: Case, launch: Launch) -> Crash:
+    """Return `crash`, or a crash of the kind "could-not-test" if the engine rejected a request as invalid.
+
+    The default inputs are valid for an engine without `args`, so there a rejection stands.
+    """
+    checks_input = crash.during == "processor" and crash.deliberate and crash.exception_type == "ValueError"
+    if crash.module or not (crash.cause == "invalid-request" or checks_input) or not (case.inputs or launch.args):
+        return crash
+    what = f'input "{crash.input}"' if crash.during == "processor" and crash.input else "a request"
+    reason = f"The engine rejects {what} as invalid. Change the input, or the setup's args."
+    return replace(crash, kind="could-not-test", exception=f"{reason} {crash.exception}")
