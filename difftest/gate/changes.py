@@ -22,9 +22,8 @@ class _Remark(NamedTuple):
     details: Sequence[str] = ()
 
 
-SCHEDULED = (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)
 SCHEDULING_SLACK = 0.1
-"""The share by which the counts of the `SCHEDULED` stages may fall, since they vary with batching.
+"""The share by which the counts of the `scope.SCHEDULED` stages may fall, since they vary with batching.
 
 The counts of `inputs`, `tokens` and `tensors` do not vary.
 """
@@ -185,11 +184,11 @@ def _model(old: Entry, new: Entry) -> Iterator[_Remark]:
 
 
 def _coverage(old: Entry, new: Entry) -> Iterator[_Remark]:
-    counts = scope.counts_within(old, new)
+    before, counts = scope.comparable_counts(old, new)
     lost = [
         f"{name} {count} to {counts.get(name, 0)}"
-        for name, count in old.coverage.items()
-        if counts.get(name, 0) < count * (1 - SCHEDULING_SLACK if name in SCHEDULED else 1)
+        for name, count in before.items()
+        if counts.get(name, 0) < count * (1 - SCHEDULING_SLACK if name in scope.SCHEDULED else 1)
     ]
     if lost:
         yield _Remark("failure", "lost-coverage", f"Less was compared: {', '.join(lost)}.")
@@ -236,7 +235,7 @@ def _looser(old: dict[str, float], new: dict[str, float]) -> bool:
 def _depth(cause: Cause) -> tuple[int, bool, int]:
     """Return a sort key for how early a cause is. The stages that compare values rank equally, and sort by time."""
     stages = list(Stage)
-    stage = stages.index(Stage.ACTIVATIONS if cause.stage in SCHEDULED else cause.stage)
+    stage = stages.index(Stage.ACTIVATIONS if cause.stage in scope.SCHEDULED else cause.stage)
     return stage, cause.phase == "decode", 1 << 30 if cause.stage is Stage.LOGITS else cause.layer or 0
 
 

@@ -15,6 +15,8 @@ _LONGEST = 40
 def tested(evidence: Evidence) -> dict[str, Any]:
     """Return the summary that is stored as ``measures["tested"]``."""
     seen = {series.input for series in evidence.replay.series}
+    # Beyond `quick`, an input that agrees end to end may not be replayed, and which ones are depends on rounding.
+    seen |= {p.name for p in evidence.plan.inputs if p.effort != "quick" and evidence.replay.fed.get(p.name)}
     added: dict[str, dict[str, int]] = {}
     for planned in (planned for planned in evidence.plan.inputs if planned.name in seen):
         counts = added.setdefault(planned.effort, {"inputs": 0, "tokens": 0})

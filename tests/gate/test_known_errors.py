@@ -98,10 +98,29 @@ def test_what_a_higher_effort_finds_is_newly_covered_and_hides_no_regression(for
     assert against({}, crash=Crash(during="run", exception="KeyError", input="quick")) == CRASH
 
 
+def test_a_newly_covered_cause_does_not_excuse_its_module_on_the_old_inputs():
+    new = run({"standard|h.0.attn|key": [1.0], OUT: [0.0, 1.0]}, efforts=STANDARD)
+    assert [finding.consequence for finding in new.engines[0].findings] == [False, True]
+    assert gate(run(), new, format_1=True) == (1, ["new-divergence"])
+
+
 def test_more_inputs_do_not_make_up_for_one_that_the_baseline_covered():
     evidence = evidence_of(efforts=STANDARD, crash=Crash(during="run", exception="KeyError", input="standard"))
     evidence.replay.series = [series for series in evidence.replay.series if series.input == "standard"]
     assert gate(run(), as_case(judged(evidence)), format_1=True) == (1, ["lost-coverage", "newly-covered"])
+
+
+def test_an_input_that_agrees_and_is_not_replayed_is_no_lost_coverage():
+    evidence = evidence_of(efforts=STANDARD)
+    evidence.replay.series = [series for series in evidence.replay.series if series.input == "quick"]
+    assert gate(run({"standard|h.0.attn|out": [1.0]}, efforts=STANDARD), as_case(judged(evidence))) == (0, ["fixed"])
+
+
+def test_the_output_stage_is_newly_covered_until_a_baseline_has_it():
+    old, new = run(), with_cause(run(), code="text", stage=Stage.OUTPUT)
+    assert gate(old, new, format_1=True) == (0, ["newly-covered"])
+    old.engines[0].coverage["output"] = new.engines[0].coverage["output"] = 9
+    assert gate(old, new) == (1, ["new-divergence"])
 
 
 def with_cause(case, **fields):
