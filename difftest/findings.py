@@ -138,6 +138,7 @@ class Code(StrEnum):
 
     # Cache
     CACHE_SHAPE = "cache-shape"
+    WRONG_PREFIX_HIT = "wrong-prefix-hit"
     CACHE_KEY = "cache-key"
     CACHE_VALUE = "cache-value"
     CACHE_LATENT = "cache-latent"

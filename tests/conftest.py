@@ -67,7 +67,7 @@ def write_case(tmp_path):
             setup["patch"] = f"{name}_patch.py:apply"
         model = str(model) if "/" in str(model) else {"tiny": model, "config": config or {}}
         path = tmp_path / f"{name}.yaml"
-        content = {"model": model, "dtype": "float32", "engines": {engine: setup}, **keys}
+        content = {"model": model, "dtype": "float32", "effort": "quick", "engines": {engine: setup}, **keys}
         path.write_text(yaml.safe_dump(content), encoding="utf-8")
         return path
 

@@ -57,6 +57,7 @@ class Prober:
         self.plan, self.engine = replace(reference.plan, left_out=[]), engine
         self._reference, self._journal, self._base_key = reference, journal, base_key
         self._plans = 0
+        self._plan_file = reference.plan_file
 
     def ask(self, questions: Sequence[Question], describe: Describe) -> list[ProbeResult]:
         """Run the probes. The engine runs all before the reference measures any, so a GPU needs only one start."""
@@ -75,7 +76,18 @@ class Prober:
         key, asked = [self._base_key, "everything"], "Every module, as difftest run compares them"
         saved = self._journal.load(key, ProbeResult)
         probed = saved or ProbeResult(evidence=self.engine.full_trace())
+        self._add_stress(probed.evidence)
         return self._note(key, asked, probed, describe, resumed=saved is not None)
+
+    def _add_stress(self, evidence: Evidence) -> None:
+        """Send the full trace's stress workload in all later probes, and measure those of its inputs that diverged."""
+        if (stress := evidence.plan.stress) is None or stress.limits is None:
+            return
+        wrong = {finding.input for finding in judging.value_findings(evidence)}
+        inputs = [replace(p, group=None) if p.name in wrong else p for p in evidence.plan.inputs]
+        self.plan = replace(evidence.plan, inputs=inputs, left_out=[], stress=replace(stress, screen=False))
+        self._base_key, self._plan_file = [self._base_key, "stress"], self.engine.folder / "plan-stress.json"
+        records.write(self._plan_file, self.plan)
 
     def logits(self, stages: list[list[Intervention]], starts: dict[str, int]) -> tuple[list[list[Series]], bool]:
         """Compare the engine's logits with the reference's, once for each list of interventions in `stages`.
@@ -89,12 +101,13 @@ class Prober:
         prefix_sources = [planned.repeats for planned in self.plan.inputs if planned.name in starts and planned.repeats]
         sites = [dataclasses.asdict(intervention.site) for stage in stages for intervention in stage]
         self.engine.release_gpu()
-        self._call("values", self._reference.plan_file, sites=sites, inputs=[*inputs, *prefix_sources], out=values)
+        self._call("values", self._plan_file, sites=sites, inputs=[*inputs, *prefix_sources], out=values)
         self.engine.trace_bytes += values.stat().st_size
-        runs = [self.engine.run(RecordSpec(logits=starts, interventions=stage, values=str(values))) for stage in stages]
+        specs = [RecordSpec(logits=starts, interventions=stage, values=str(values)) for stage in stages]
+        runs = [self.engine.run(spec, self._plan_file) for spec in specs]
         self.engine.release_gpu()
         jobs = [[job.capture.root, job.capture.job] for job in runs]
-        measured = self._call("logits", self._reference.plan_file, jobs=jobs, inputs=inputs)
+        measured = self._call("logits", self._plan_file, jobs=jobs, inputs=inputs)
         for job in runs:
             self.engine.delete_capture(job)
         self._journal.save(key, measured)
@@ -109,7 +122,7 @@ class Prober:
         return probed
 
     def _run(self, question: Question) -> JobResult:
-        plan_file = None
+        plan_file = self._plan_file
         if question.inputs is not None or self._reference.plan.left_out:
             self._plans += 1
             plan_file = self.engine.folder / f"plan-{self._plans}.json"
@@ -138,7 +151,8 @@ class Prober:
 def _best_inputs(evidence: Evidence, part: str, findings: list[Finding]) -> list[str]:
     """Choose the inputs to measure `part` on, preferring long ones that diverge. Each costs a few reference passes."""
     wrong = {i.series.input for i in activations.scored(evidence) if i.series.point == part and i.score.share > 1}
-    ranked = sorted(evidence.plan.inputs, key=lambda planned: (planned.name not in wrong, -len(planned.all_ids)))
+    measured = [planned for planned in evidence.plan.inputs if not planned.group]
+    ranked = sorted(measured, key=lambda planned: (planned.name not in wrong, -len(planned.all_ids)))
     more = _MORE_FOR_EXPERTS if any(routing.point == part for routing in evidence.replay.routings) else _MORE_INPUTS
     return [*(finding.input for finding in findings if finding.input), *(planned.name for planned in ranked[:more])]
 

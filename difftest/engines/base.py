@@ -22,7 +22,7 @@ from difftest.cpu import on_cpu_route
 from difftest.engines.sampling import SamplingClient
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.trace.capture import Launch
-from difftest.trace.plan import PlannedInput, ProcessorSetup, within
+from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup, within
 
 MediaSink = Callable[[list[Mapping[str, Any]]], None]
 """A callback that receives the processor's outputs by name, one mapping per image."""
@@ -34,7 +34,7 @@ class Request:
 
     id: str
     input: PlannedInput
-    cache_salt: str
+    cache_salt: str | None
     """Only requests with the same salt may share a prefix cache."""
     keep_media: MediaSink
     """The callback to give the processor's tensors to before the model runs, if the input has media."""
@@ -67,6 +67,13 @@ class Adapter(ABC):
     @abstractmethod
     def __init__(self, launch: Launch) -> None: ...
 
+    def limits(self) -> EngineLimits:
+        """Return the limits that size the stress workload. The default is an engine without a scheduler."""
+        return EngineLimits()
+
+    def start_job(self) -> None:  # noqa: B027
+        """Forget any images from earlier jobs, so that the processor and the vision tower run again."""
+
     @abstractmethod
     def processor_setup(self) -> ProcessorSetup: ...
 
@@ -78,7 +85,8 @@ class Adapter(ABC):
     def generate(self, requests: Sequence[Request]) -> None:
         """Run the requests in one batch, and force each input's `decode_ids` through decode.
 
-        A text input is sent as its `ids`. An input with media comes alone, and goes through the engine's processor.
+        A text input is sent as its `ids`. An input with media goes through the engine's processor. It comes alone,
+        unless `limits` says that the engine does not chunk a lone request.
         """
 
     def sampling(self, launch: Launch, env: list[str]) -> SamplingClient:

@@ -10,6 +10,7 @@ from difftest.case import Tolerance
 from difftest.findings import Finding, Gap, Phase
 from difftest.trace.capture import Aligned, Crash, Inventory, Loaded, Processed, Ready
 from difftest.trace.changes import Change, ChangedReplay, UnreadKey
+from difftest.trace.effort import EFFORTS
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Served
 from difftest.trace.sampling import Outputs
@@ -67,13 +68,16 @@ class Evidence:
         planned = self.input(name)
         prefills = sum(taken.start < len(planned.ids) for taken in self.replay.steps.get(name, ())) or 1
         index = self.plan.inputs.index(planned)
-        return Moment(max(0, step - prefills + 1), order, planned.derived, position, not cache, index)
+        effort = EFFORTS.index(planned.effort)
+        return Moment(max(0, step - prefills + 1), order, planned.derived, position, not cache, index, effort=effort)
 
 
 @dataclass(frozen=True, order=True)
 class Moment:
     """The time at which a difference appears. It sorts by step, then by module order, then by position."""
 
+    effort: int = field(default=0, kw_only=True)
+    """The index of the input's effort. It sorts first, so that a wider workload keeps the first divergence."""
     step: int
     """The decode step, from 1. All of prefill is step 0, however it was chunked."""
     order: int

@@ -27,6 +27,10 @@ def judge(evidence: Evidence) -> Outcome:
             if ids != planned.ids:
                 outcome.findings.append(_ids_finding(evidence, planned, ids))
     _judge_media(evidence, outcome)
+    # The inputs of a wider workload add nothing to a finding of the same kind.
+    first = {finding.code: finding for finding in reversed(outcome.findings)}
+    quick = {planned.name for planned in evidence.plan.inputs if planned.effort == "quick"}
+    outcome.findings = [f for f in outcome.findings if f is first[f.code] or f.input in quick]
     ours, theirs = evidence.plan.processor, evidence.processed.setup
     if ours.processor and theirs.processor:
         outcome.compared += 1

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from difftest.case import Expectation
-from difftest.findings import Code, EngineResult, Finding, Gap, Stage, Verdict
-from difftest.judge import activations, consequences, expect, identity, load, profile, requests, weights
+from difftest.findings import CRASH_CODES, Code, EngineResult, Finding, Gap, Stage, Verdict
+from difftest.judge import activations, consequences, expect, identity, load, paths, profile, requests, weights
 from difftest.judge.evidence import Cause, Evidence, Outcome
 from difftest.judge.stages import Check, checks_for
+from difftest.trace.effort import EFFORTS
 
 _NOT_EXCUSED_BY_TOLERANCE = (Code.NOT_FINITE, Code.CACHE_SHAPE, Code.VOCABULARY, Code.TOLERANCE, Code.SERVED)
 """The codes that a case's `tolerance` does not excuse."""
@@ -35,8 +36,9 @@ def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[E
     marked, unverified = consequences.mark(evidence, observed, causes, _remaining(evidence))
 
     findings = [*evidence.checkpoint, *(finding for check in checks for finding in outcomes[check].findings)]
-    result.findings = _with_crash(evidence, sorted(findings + marked, key=lambda found: found.stage is Stage.OUTPUT))
+    findings = _with_crash(evidence, sorted(findings + marked, key=lambda found: found.stage is Stage.OUTPUT))
     result.gaps += unverified
+    result.findings = [_with_effort(evidence, finding) for finding in findings]
     result.gaps += [*evidence.plan.gaps, *(g for ready in evidence.ready for g in ready.gaps), *evidence.replay.gaps]
     result.notes += evidence.replay.notes
     for stage in Stage:
@@ -51,6 +53,8 @@ def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[E
     result.gaps, result.notes = [*dict.fromkeys(result.gaps)], [*dict.fromkeys(result.notes)]
     result.measures["profile"] = profile.profile(evidence)
     result.measures["tested"] = identity.tested(evidence)
+    if reach := paths.reach(evidence):
+        result.measures["reach"] = reach
     result.verdict, result.reason = _verdict(evidence, result)
     expect.apply(result, expectations, evidence.plan)
     # A known divergence must not hide that the rest went unchecked.
@@ -118,6 +122,16 @@ def _with_crash(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
     stages = list(Stage)
     before = sum(stages.index(earlier.stage) <= stages.index(finding.stage) for earlier in findings)
     return [*findings[:before], finding, *findings[before:]]
+
+
+def _with_effort(evidence: Evidence, finding: Finding) -> Finding:
+    """Mark a finding that only a wider workload than that of `effort: quick` shows."""
+    inputs = [planned for planned in evidence.plan.inputs if planned.name == finding.input]
+    if inputs and finding.code in CRASH_CODES and not inputs[0].media and finding.stage is not Stage.PROCESSOR:
+        inputs = [p for p in evidence.plan.inputs if p.round == inputs[0].round and not p.media]  # they ran together
+    effort = min((planned.effort for planned in inputs), key=EFFORTS.index, default="quick")
+    read_directly = finding.stage in (Stage.SETTINGS, Stage.WEIGHTS)
+    return finding if effort == "quick" or read_directly else replace(finding, effort=effort)
 
 
 def _verdict(evidence: Evidence, result: EngineResult) -> tuple[Verdict, str | None]:

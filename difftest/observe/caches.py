@@ -57,6 +57,7 @@ class CacheRecorder:
             positions = torch.arange(end - len(values), end) if read.rows else torch.tensor([end - 1])
             if read.rows:
                 fresh = self._fresh((span.input, read.layer, read.kind), end - len(values), values)
+                fresh |= positions >= span.start  # a preempted request writes the same rows again
                 values, positions = values[fresh], positions[fresh]
             if len(positions):
                 step.add(key, values if read.rows else values[None])

@@ -32,6 +32,8 @@ from difftest.trace import keys, records
 from difftest.trace.capture import Capture, ConfigReads, Inventory, Job, Launch, Loaded, Ready, Span
 from difftest.trace.plan import Plan, Point
 
+_STRESS_LOGIT_ROWS = 2
+
 SettingsReader = Callable[[Any, dict[str, str], Plan], dict[str, Any]]
 Layout = TypeVar("Layout", bound=CacheLayout)
 
@@ -202,10 +204,10 @@ class Probe:
         `compute(rows)` returns [rows, vocabulary]. It may run a collective, so every rank must call this method.
         """
         assert self.step is not None
-        most = self._plan.logit_rows
+        most = [_STRESS_LOGIT_ROWS if self._inputs[s.input].group else self._plan.logit_rows for s in self.step.spans]
         step, self.step = self.step, None  # the extra calls of the head must not be recorded
         try:
-            wanted = torch.cat([span.row + _spread(len(span.ids), most) for span in step.spans])
+            wanted = torch.cat([s.row + _spread(len(s.ids), n) for s, n in zip(step.spans, most, strict=True)])
             with step.reading(Stage.LOGITS):
                 slices = [snapshot(logits) for rows in wanted.split(64) if (logits := compute(rows)) is not None]
                 if slices:
@@ -228,13 +230,19 @@ class Probe:
         assert self.step is not None
         for index, span in enumerate(self.step.spans):
             with self.step.reading(Stage.CACHE):
-                self._caches.record(self.step, index, filter(self._is_wanted, read(index)))
+                self._caches.record(self.step, index, filter(partial(self._is_wanted, span), read(index)))
             if span.start + len(span.ids) >= len(self._inputs[span.input].all_ids):
                 self._caches.forget(span.input)
         self.step.flush()
 
-    def _is_wanted(self, read: CacheRead) -> bool:
-        return not self._left_out or self._plan.cache_point(read.layer, read.kind) not in self._left_out
+    def wants_layer(self, span: Span, layer: int) -> bool:
+        """Return whether this request's cache in `layer` is recorded, so that an adapter need not read the others."""
+        stress = self._plan.stress
+        return not (stress and self._inputs[span.input].group) or layer in stress.cache_layers
+
+    def _is_wanted(self, span: Span, read: CacheRead) -> bool:
+        left_out = self._left_out and self._plan.cache_point(read.layer, read.kind) in self._left_out
+        return not left_out and self.wants_layer(span, read.layer)
 
     def _take_inventory(self) -> None:
         if inventory.add_tensors(self._inventory, self.model):

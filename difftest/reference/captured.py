@@ -2,7 +2,7 @@
 
 An engine runs an input over several steps (prefill chunks, then decode), and a step may batch it with other requests.
 The replay runs it as a single prefill. So each tensor's rows are cut out of the steps and concatenated in step order.
-This assumes that the engine computes each position only once.
+Where a preempted request computes a position again, the later rows count.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from difftest.reference.disk import Extent, joined
 from difftest.reference.step_files import CapturedSteps, StepFiles
 from difftest.reference.tables import Lazy, Table, picked
 from difftest.trace import keys
+from difftest.trace.capture import Span
 from difftest.trace.plan import PlannedInput
 from difftest.trace.ranges import runs
 from difftest.trace.replay import StepTaken
@@ -68,41 +69,45 @@ class _RequestStep:
     """The step's number among this request's steps, or `FROM_PREFIX_CACHE`."""
     end: int
     """Rows from this position on are not used."""
+    time: tuple[int, int]
+    """The step's number among all steps, and `index`."""
+
+    @property
+    def span(self) -> Span:
+        return self.step.spans[self.index]
 
 
 class CapturedInput:
     """One input's captured tensors. A list that a method returns has one entry for each rank that has the tensor.
 
     If the engine took the input's first tokens from its prefix cache, it computed no rows for them. They are then read
-    from another input that has the same prefix and computed it from position 0.
+    from an earlier input that has the same prefix.
     """
 
     def __init__(self, steps: CapturedSteps, planned: PlannedInput, others: list[PlannedInput]) -> None:
         self._keys = steps.keys
         self._layouts: dict[tuple[tuple[int, int, int], ...], tuple[torch.Tensor, torch.Tensor]] = {}
-        self._pieces = [_pieces(rank, planned.name, len(planned.all_ids)) for _, rank in sorted(steps.ranks.items())]
-        pieces = max(self._pieces, key=len, default=[])
-        spans = [piece.step.spans[piece.index] for piece in pieces]
-        self.steps = [
-            StepTaken(start=span.start, batched=len(piece.step.spans) > 1, used_slot=span.used_slot)
-            for piece, span in zip(pieces, spans, strict=True)
-        ]
-        self.skipped = spans[0].start if spans else 0
+        ranks = [rank for _, rank in sorted(steps.ranks.items())]
+        own = [_own_steps(rank, planned) for rank in ranks]
+        pieces = max(own, key=len, default=[])
+        prompts = {other.name: len(other.ids) for other in others}
+        self.steps = [_taken(piece, prompts) for piece in pieces]
+        self.skipped = min((piece.span.start for piece in pieces), default=0)
         """The number of positions that the engine took from its prefix cache."""
         self.fed = planned.all_ids[: self.skipped]
         """The ids that the model was fed. Skipped positions have the planned ids."""
-        for span in spans:
-            self.fed[span.start :] = span.ids
-        self.prefix_source: str | None = None
-        """The input that supplies the rows of the skipped positions."""
-        for other in sorted(others, key=lambda other: other.name != planned.repeats) if self.skipped else ():
-            if other.all_ids[: self.skipped] == self.fed[: self.skipped] and other.media == planned.media:
-                cached = [_pieces(rank, other.name, self.skipped) for _, rank in sorted(steps.ranks.items())]
-                if cached[0] and cached[0][0].step.spans[cached[0][0].index].start == 0:
-                    borrowed = [[replace(p, number=FROM_PREFIX_CACHE) for p in rank] for rank in cached]
-                    self._pieces = [early + own for early, own in zip(borrowed, self._pieces, strict=True)]
-                    self.prefix_source = other.name
-                    break
+        for piece in pieces:
+            self.fed += planned.all_ids[len(self.fed) : piece.span.start]
+            self.fed[piece.span.start :] = piece.span.ids
+        sources = _sources(ranks[own.index(pieces)], planned, others, self.skipped) if self.skipped else []
+        self.wrong_hit = bool(self.skipped and not sources)
+        """Whether no earlier input has the tokens and images that the engine took from its prefix cache."""
+        self._pieces = [_history(rank, planned, others) for rank in ranks]
+        same_media = [other for other in others if planned.media and other.media == planned.media]
+        self._tower_steps = [
+            [mine, *(_own_steps(rank, other) for other in same_media)] for rank, mine in zip(ranks, own, strict=True)
+        ]
+        """For each rank, the input's own steps, and those of inputs that may have filled the encoder cache for it."""
 
     def rows(self, key: str, within: range = _EVERY_POSITION) -> list[Rows[torch.Tensor]]:
         """Return the result of `stored`, read into memory."""
@@ -118,7 +123,7 @@ class CapturedInput:
         listing = keys.rows(key)
 
         def find(piece: _RequestStep) -> tuple[Extent, list[_RowRun]] | None:
-            values, span = piece.step.tensors.get(key), piece.step.spans[piece.index]
+            values, span = piece.step.tensors.get(key), piece.span
             if values is None:
                 return None
             shift = span.row - span.start
@@ -149,8 +154,9 @@ class CapturedInput:
     def tower(self, key: str) -> list[Lazy]:
         """Return a vision tower tensor from all calls of its module, flattened and concatenated."""
         found = []
-        for pieces in self._pieces:
-            calls = []
+        first = keys.join(key, 0)
+        for options in self._tower_steps:
+            pieces, calls = next((ps for ps in options if any(first in p.step.tensors for p in ps)), []), []
             for piece in pieces:
                 call = 0
                 while (values := piece.step.tensors.get(keys.join(key, call))) is not None:
@@ -199,12 +205,60 @@ def _row_runs(positions: list[int], wanted: range) -> list[_RowRun]:
     return found
 
 
-def _pieces(steps: dict[int, StepFiles], name: str, end: int) -> list[_RequestStep]:
-    """Return one rank's steps in which input `name` starts before position `end`, in order."""
+def _own_steps(steps: dict[int, StepFiles], planned: PlannedInput) -> list[_RequestStep]:
+    """Return one rank's steps that start within the input's planned ids, in order."""
+    end = len(planned.all_ids)
     found = [
-        (step, index)
-        for _, step in sorted(steps.items())
+        (step, index, time)
+        for time, step in sorted(steps.items())
         for index, span in enumerate(step.spans)
-        if span.input == name and span.start < end
+        if span.input == planned.name and span.start < end
     ]
-    return [_RequestStep(step, index, number, end) for number, (step, index) in enumerate(found)]
+    return [_RequestStep(step, index, number, end, (time, index)) for number, (step, index, time) in enumerate(found)]
+
+
+def _history(steps: dict[int, StepFiles], planned: PlannedInput, others: list[PlannedInput]) -> list[_RequestStep]:
+    """Return the steps that hold the input's rows, each position once: those of a cached prefix, then its own."""
+    pieces: list[_RequestStep] = []
+    for piece in _own_steps(steps, planned):
+        pieces = [*_before(piece.span.start, pieces), piece]
+    skipped = pieces[0].span.start if pieces else 0
+    for source in _sources(steps, planned, others, skipped)[:1] if skipped else ():
+        cached = _before(skipped, _history(steps, source, others))
+        pieces = [*(replace(piece, number=FROM_PREFIX_CACHE) for piece in cached), *pieces]
+    return pieces
+
+
+def _before(end: int, pieces: list[_RequestStep]) -> list[_RequestStep]:
+    if pieces and pieces[-1].span.start + len(pieces[-1].span.ids) <= end:
+        return pieces
+    kept = [piece for piece in pieces if piece.span.start < end]
+    return [replace(p, end=min(p.end, end)) if p.span.start + len(p.span.ids) > end else p for p in kept]
+
+
+def _sources(
+    steps: dict[int, StepFiles], planned: PlannedInput, others: list[PlannedInput], length: int
+) -> list[PlannedInput]:
+    """Return the earlier inputs with the same first `length` tokens and images. The one that it repeats comes first."""
+    sent = _own_steps(steps, planned)[0].time
+    before_images = planned.image_span is not None and length <= planned.image_span[0]
+    alike = [
+        other
+        for other in others
+        if other.all_ids[:length] == planned.all_ids[:length] and (other.media == planned.media or before_images)
+    ]
+    earlier = [other for other in alike if any(piece.time < sent for piece in _own_steps(steps, other)[:1])]
+    return sorted(earlier, key=lambda other: other.name != planned.repeats)
+
+
+def _taken(piece: _RequestStep, prompts: Mapping[str, int]) -> StepTaken:
+    spans = piece.step.spans
+    return StepTaken(
+        start=piece.span.start,
+        batched=len(spans) > 1,
+        used_slot=piece.span.used_slot,
+        tokens=len(piece.span.ids),
+        rows=sum(len(span.ids) for span in spans),
+        requests=len(spans),
+        decoding=sum(span.start >= prompts.get(span.input, 0) for span in spans),
+    )

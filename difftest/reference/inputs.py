@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import random
 from dataclasses import dataclass, replace
@@ -25,6 +26,15 @@ _RESERVED = 8
 _LIMIT_KEYS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _AWKWARD = "In 2031,  4096 crates cost $17.25\n\n\t- naïve café, 東京, Привет 🙂  "
+_CALL = {"id": "call12345", "type": "function", "function": {"name": "add", "arguments": '{"a": 2}'}}
+_CONVERSATION: tuple[tuple[str, list[dict[str, Any]]], ...] = (
+    ("system", [{"role": "system", "content": "Be brief."}]),
+    ("user", [{"role": "user", "content": "Add one."}]),
+    ("tool", [{"role": "assistant", "content": "", "tool_calls": [_CALL]}]),
+    ("tool", [{"role": "tool", "tool_call_id": _CALL["id"], "content": "Three"}]),
+    ("assistant", [{"role": "assistant", "content": "It is 3."}]),
+    ("user", [{"role": "user", "content": "Thanks."}]),
+)
 _PASSAGE = (
     "The ferry left the quay at seven, with forty crates of pears and one piano on deck. By noon the wind had turned, "
     "so the mate lashed the piano to the rail and wrote the change of course in the log. Nobody on the island could "
@@ -43,6 +53,11 @@ class Limits:
     rescales: bool
     """Whether the rotary embedding of every position depends on the length of the sequence."""
 
+    @property
+    def switches(self) -> list[int]:
+        """The lengths past which the rotary embedding of every position changes."""
+        return [size for key, size in self.windows.items() if self.rescales and key.endswith(_LIMIT_KEYS[-1])]
+
     @classmethod
     def of(cls, config: dict[str, Any]) -> Limits:
         text = text_section(config)
@@ -58,12 +73,12 @@ class InputPlanner:
     def __init__(self, request: PlanRequest, frontend: Frontend, limits: Limits, images: bool, folder: Path) -> None:
         self.gaps: list[Gap] = []
         self._request, self._frontend, self._limits = request, frontend, limits
-        self._images, self._folder = images, folder
+        self._images, self.folder = images, folder
 
     def inputs(self) -> list[PlannedInput]:
         """Return the case's inputs, or the defaults, with all ids set. Untested limits are recorded in `gaps`."""
         given = self._request.inputs
-        planned = [self._finalise(item) for item in (self._defaults() if given is None else given)]
+        planned = [self.finalise(item) for item in (self._defaults() if given is None else given)]
         room, spare = self._limits.positions, _RESERVED - 1 if given is None else 0
         for item in planned:
             if room and (length := len(item.all_ids)) >= room - spare:
@@ -87,6 +102,7 @@ class InputPlanner:
             inputs += [PlannedInput(name="prompt", prompt="The capital of France is")]
             if encoding.chat_renderer(self._frontend, self._images) is not None:
                 inputs += [PlannedInput(name="chat", messages=[{"role": "user", "content": "Name a fruit."}])]
+                inputs += self._conversation() if self._request.effort != "quick" else []
             awkward = _AWKWARD + (self._frontend.tokenizer.eos_token or "") + " end"
             inputs += [PlannedInput(name="awkward", prompt=awkward, decode_ids=[])]
         room = min(TOKEN_BUDGET, self._limits.positions or TOKEN_BUDGET) - self._request.decode_steps - _RESERVED
@@ -98,11 +114,21 @@ class InputPlanner:
             before = max(1, limit - self._request.decode_steps // 2)
             inputs += [PlannedInput(name=f"decode-across-{limit}", ids=self.filler(before, skip=5))]
         if self._images:
-            image = _draw_test_image(self._folder / "image.png")
+            image = _draw_test_image(self.folder / "image.png")
             inputs += [PlannedInput(name="image", prompt="Describe it.", images=[str(image)])]
         return inputs
 
-    def _finalise(self, item: PlannedInput) -> PlannedInput:
+    def _conversation(self) -> list[PlannedInput]:
+        """Return a chat with as many of the system, assistant and tool turns as the chat template accepts."""
+        for omitted in ((), ("system",), ("tool",), ("system", "tool")):
+            messages = [turn for part, turns in _CONVERSATION if part not in omitted for turn in turns]
+            chat = PlannedInput(name="conversation", messages=messages, decode_ids=[], effort="standard")
+            with contextlib.suppress(BadUsage):
+                return [self.finalise(chat)]
+        self.gaps.append(Gap(stage=Stage.PROCESSOR, reason="The chat template refuses a chat of several turns."))
+        return []
+
+    def finalise(self, item: PlannedInput) -> PlannedInput:
         """Fill in an input's prompt ids and decode ids, and check them against the vocabulary."""
         if item.images:
             item = self._place_images(item)
@@ -144,6 +170,14 @@ class InputPlanner:
             text = first["content"]
             first["content"] = [*slots, *([{"type": "text", "text": text}] if isinstance(text, str) else text)]
         return replace(item, messages=messages)
+
+    @property
+    def image_token(self) -> int | None:
+        return getattr(self._frontend.processor, "image_token_id", None)
+
+    def text(self, tokens: int) -> str:
+        """Return ordinary text of about this many tokens."""
+        return str(self._frontend.tokenizer.decode(self.filler(tokens))).strip()
 
     def filler(self, count: int, skip: int = 0) -> list[int]:
         """Return `count` ordinary tokens. Unlike the model's greedy choices, they are the same on every machine."""

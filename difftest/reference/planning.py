@@ -28,6 +28,7 @@ from difftest.reference import workload
 from difftest.reference.inputs import InputPlanner, Limits
 from difftest.reference.model import ReferenceModel
 from difftest.reference.sizing import sizes_of
+from difftest.reference.stress_planning import add_stress
 from difftest.trace import budget
 from difftest.trace.plan import Plan, PlannedInput, PlanRequest, Point, within
 
@@ -72,8 +73,11 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
         plan.settings = settings.read(model, {point.name: point.name for point in plan.points}, plan)
     names, sizes = [planned.name for planned in plan.inputs], sizes_of(reference, plan, config)
     plan = budget.fit(partial(_with_serving_paths, plan, request, planner), names, sizes, request.disk_budget)
+    parameters = sum(math.prod(header.shape) for header in headers(Path(request.reference)).values())
+    add_stress(plan, request, planner, limits, sizes, parameters or 1 << 30)
     if (tokenizer := reference.frontend.tokenizer) is not None:
         ids = {token for item in plan.inputs for token in (*item.all_ids, *(item.file_ids or ()))}
+        ids |= {*plan.stress.tokens} if plan.stress else set()
         plan.token_text = {str(token): tokenizer.decode([token]) for token in sorted(ids) if token < len(tokenizer)}
     return plan
 

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import dtype_name
-from difftest.reference import agreement, cache_layouts, tables
+from difftest.reference import agreement, cache_layouts, screening, tables
 from difftest.reference.agreement import StandalonePass
 from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
 from difftest.reference.conventions import constant_factor, norms, overall_error, peak_error, ratio
@@ -33,10 +33,12 @@ from difftest.reference.tables import Lazy, Table, narrowed, packed, picked
 from difftest.trace import keys
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
-from difftest.trace.replay import Agreement, Mismatch, Replay, Series, Side
+from difftest.trace.replay import Agreement, Mismatch, Replay, Series, Side, recomputed_from
 
 _LAST = 1 << 30
 """A `Series.order` that sorts after every point."""
+_BASELINE_INPUTS = 8
+"""How many of the case's inputs show screening the usual end-to-end error."""
 _CACHE_KINDS: tuple[Side, ...] = ("key", "value", "latent", "conv", "state")
 _LOGITS: dict[Side, str] = {"logits": keys.ALL_LOGITS, "sampled": keys.SAMPLED_LOGITS}
 
@@ -47,20 +49,47 @@ Observer = Callable[[Series, Rows, Table], None]
 def measure(
     reference: ReferenceModel, plan: Plan, capture: Capture, released: Collection[str], observer: Observer | None = None
 ) -> Replay:
-    """Replay every input. A ``point|side`` in `released` is compared, but its value is not injected."""
+    """Replay the case's inputs, and those of the stress workload that screening selects.
+
+    A ``point|side`` in `released` is compared, but its value is not injected.
+    """
     steps = CapturedSteps(capture)
     replay = Replay(gaps=list(steps.gaps))
+    own = [planned for planned in plan.inputs if not planned.group]
+    captures = {planned.name: CapturedInput(steps, planned, plan.inputs) for planned in plan.inputs}
+    lengths: dict[str, int] = {}
+    for planned in plan.inputs:
+        # The variants of an image input would only repeat that the engine gave it other ids.
+        repeats_fault = planned.media and planned.group and any(p.media and not lengths.get(p.name, 1) for p in own)
+        lengths[planned.name] = 0 if repeats_fault else usable_length(planned, captures[planned.name], replay)
+    selected = _screen(reference, plan, captures, lengths, capture.folder)
     for index, planned in enumerate(plan.inputs):
-        captured = CapturedInput(steps, planned, plan.inputs)
-        measurement = _Measurement(reference, plan, planned, captured, replay)
+        measurement = _Measurement(reference, plan, planned, captures[planned.name], replay)
         measurement.observer = observer
-        if (media := capture.media_file(index)).exists():
+        if (media := capture.media_file(index)).exists() and planned.name in replay.fed:
             measurement.media(load_file(media))
-        if length := usable_length(planned, captured, replay):
+        if (length := lengths[planned.name]) and planned.group and planned.name not in selected:
+            replay.screened.append(planned.name)
+        elif length:
             measurement.model(length, set(released), capture.folder)
     if capture.crash() is not None:
         replay.silent.clear()  # the crash explains the missing tensors
     return replay
+
+
+def _screen(
+    reference: ReferenceModel, plan: Plan, captures: dict[str, CapturedInput], lengths: dict[str, int], folder: Path
+) -> list[str]:
+    """Return the inputs of the stress workload that are to be replayed."""
+    ran = [planned for planned in plan.inputs if lengths[planned.name]]
+    stress, own = [planned for planned in ran if planned.group], [planned for planned in ran if not planned.group]
+    if not (stress and plan.stress and plan.stress.screen):
+        return []
+    errors = {
+        p.name: screening.errors_of(reference, plan, p, captures[p.name], lengths[p.name], folder)
+        for p in (*own[:_BASELINE_INPUTS], *stress)
+    }
+    return screening.select(plan, errors, {name for name in errors if recomputed_from(captures[name].steps)})
 
 
 def usable_length(planned: PlannedInput, captured: CapturedInput, replay: Replay) -> int:
@@ -73,9 +102,12 @@ def usable_length(planned: PlannedInput, captured: CapturedInput, replay: Replay
     replay.fed[planned.name], replay.steps[planned.name] = fed, captured.steps
     agreeing = (token in (expected, -1) for token, expected in zip(fed, wanted, strict=False))
     length = next((position for position, agrees in enumerate(agreeing) if not agrees), min(len(fed), len(wanted)))
-    if captured.skipped and captured.prefix_source is None:
-        length, reason = 0, "the engine took its start from a prefix cache that no other input filled alone"
-    elif length < min(len(fed), len(wanted)):
+    if captured.wrong_hit:
+        replay.wrong_hits[planned.name] = captured.skipped
+        return 0
+    if planned.abort_after is not None and length == len(fed):
+        return length
+    if length < min(len(fed), len(wanted)):
         reason = f"the engine's model was fed other ids from position {length} on"
     else:
         reason = f"the engine ran only {length} of its {len(wanted)} positions"
@@ -122,7 +154,7 @@ class _Measurement:
         passes = PassRunner(plan, ids, prompt, self._encoded, self._captured, injection, spill, wanted)
         alone = [
             agreement.run_alone(self._reference, plan, planned, length, dtype, self._encoded, wanted, folder)
-            for dtype in dict.fromkeys(("float32", plan.dtype))
+            for dtype in dict.fromkeys(("float32", plan.dtype if planned.effort == "quick" else "float32"))
         ]
         if scale := injection.find_stream_scale(alone[0].blocks):
             replay.notes.append(f"The engine keeps its residual stream scaled by {scale:.2g}, which its norms undo.")
@@ -156,6 +188,8 @@ class _Measurement:
         replay.silent |= injection.silent
         self._caches(exact, noise_pass, injection.order)
         compared = self._logits(logits, exact, noise_pass)
+        # Screening selects the worst inputs, which would skew the end-to-end figures.
+        compared = compared if planned.effort == "quick" else None
         overall = None if compared is None else agreement.measure(planned, compared, alone[0], alone[-1])
         self._routings(length, exact, noise_pass, overall, alone)
         if overall is not None:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from difftest.findings import Gap, Stage
-from difftest.trace.capture import ROW_KINDS
 from difftest.trace.paths import ServingPath
 from difftest.trace.plan import Plan, PlannedInput
 
@@ -67,8 +66,9 @@ def _possible(plan: Plan, paths: list[str]) -> list[str]:
     reasons: dict[str, str] = {}
     if plan.max_positions and plan.max_positions < CROSSES_A_CHUNK + 16:
         reasons = dict.fromkeys((ServingPath.CHUNKS, ServingPath.PREFIX), "the model takes too few tokens")
-    if any(kind not in ROW_KINDS for kinds in plan.cache_shapes.values() for kind in kinds):
-        reasons[ServingPath.PREFIX] = "the engines cache a recurrent state only at long intervals"
-    for path in (path for path in paths if path in reasons):
+    if plan.has_state:
+        reasons.setdefault(ServingPath.PREFIX, "with a recurrent state it needs the stress workload of effort standard")
+    left_to_stress = [ServingPath.PREFIX] if plan.has_state and plan.effort != "quick" else []
+    for path in (path for path in paths if path in reasons and path not in left_to_stress):
         plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f'The "{path}" path was not exercised: {reasons[path]}.'))
     return [path for path in paths if path not in reasons]

@@ -14,6 +14,7 @@ from difftest.errors import CouldNotTest
 from difftest.judge import Evidence, alignment
 from difftest.judge.rule import EPSILON
 from difftest.observe import reads
+from difftest.reference.stress import with_stress
 from difftest.runner import controls, extra, unsupported
 from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient
@@ -47,7 +48,8 @@ class EngineRun:
         for run in extras:
             launch = run.before(launch)
         with self._start(launch, _MAIN) as engine:
-            self.capture = capture = engine.capture(reference.plan_file)
+            plan_file = self._plan_for(engine)
+            self.capture = capture = engine.capture(plan_file or reference.plan_file)
             for run in extras:
                 run.during(engine)
         crash = engine.crash
@@ -57,7 +59,8 @@ class EngineRun:
             crash = controls.checked(crash, launch, capture, self._start)
             crash = controls.refused_input(crash, reference.case, launch)
         self._progress("replaying")
-        evidence = replace(gather(reference, capture, crash), version=self._version, has_args=bool(self._setup.args))
+        evidence = gather(reference, capture, crash, plan_file)
+        evidence = replace(evidence, version=self._version, has_args=bool(self._setup.args))
         for run in extras:
             run.after(evidence, capture)
         if (crash := evidence.crash) is not None and crash.cause == "unreadable":
@@ -75,6 +78,14 @@ class EngineRun:
         reference.plan.peer, reference.peer_ids = f"{engine} {self._version}", capture.processed().ids
         reference.opened_files |= self.reads
         records.write(reference.plan_file, reference.plan)
+
+    def _plan_for(self, engine: StartedEngine) -> Path | None:
+        """Write the plan with the stress workload for this engine's limits. Return None if the plan has none."""
+        plan = self._reference.plan
+        if plan.stress is None:
+            return None
+        records.write(self._folder / "plan.json", with_stress(plan, engine.limits()))
+        return self._folder / "plan.json"
 
     def _require_disk_space(self, captures: int) -> None:
         """Fail if the captures do not fit. Capturing less would make a case's meaning depend on the machine."""
@@ -121,8 +132,9 @@ def gather(
     `plan_file` is the plan that the job ran, if it differs from the case's plan. Points that may mean something else in
     the engine are left out of a second replay, and those that it confirms become `Evidence.misaligned`.
     """
+    plan = reference.plan if plan_file is None else records.read(plan_file, Plan)
     evidence = Evidence(
-        plan=reference.plan if plan_file is None else records.read(plan_file, Plan),
+        plan=replace(plan, other_weights=reference.plan.other_weights),
         config=reference.config,
         checkpoint=reference.findings,
         loaded=capture.loaded(),

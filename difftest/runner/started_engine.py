@@ -16,6 +16,8 @@ from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import FREE_SPACE_HINT, Resources, threads
 from difftest.trace import records
 from difftest.trace.capture import ROW_KINDS, Capture, Crash, Launch
+from difftest.trace.paths import ServingPath
+from difftest.trace.plan import EngineLimits
 
 _MEBIBYTE = 1 << 20
 
@@ -33,6 +35,9 @@ class StartedEngine:
         """Run the plan's inputs and record its points. See `Job.extension`."""
         self.call("capture", plan=plan_file, job=job, extension=extension)
         return Capture(self.root, job)
+
+    def limits(self) -> EngineLimits:
+        return EngineLimits(**self.call("limits") or {})
 
     def call(self, job: str, /, **arguments: Any) -> Any:
         """Run a job in the engine's session. Return its value, or None after a crash."""
@@ -68,14 +73,16 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
     case, plan = reference.case, reference.plan
     parallel = replace(case.parallel, tensor=setup.argument("tensor") or case.tensor_parallel)
     # Doubled, because an engine's processor may expand an image into more tokens than the reference's.
-    longest = max(len(planned.all_ids) * (2 if planned.media else 1) for planned in plan.inputs)
+    stress = plan.stress
+    inputs = [*plan.inputs, *(stress.images if stress else ())]
+    longest = max(stress.longest if stress else 0, *(len(p.all_ids) * (2 if p.media else 1) for p in inputs))
     length = int(min(64 * math.ceil((longest + 16) / 64), plan.max_positions or math.inf))
     elements = [(kind, math.prod(shape)) for kinds in plan.cache_shapes.values() for kind, shape in kinds.items()]
     request = sum(size * (length + 256 if kind in ROW_KINDS else 4) for kind, size in elements)
     # An engine refuses to start unless its KV cache holds one request of the configured context length.
     per_token = sum(size for kind, size in elements if kind in ROW_KINDS)
     cache_bytes = max(32 * request, 6 * per_token * (setup.argument("context_length") or 0))
-    return Launch(
+    launch = Launch(
         model=str(reference.checkpoint),
         dtype=plan.dtype,
         args=setup.args,
@@ -93,6 +100,20 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         prefix_cache=any(planned.repeats for planned in plan.inputs),
         cache_bytes=max(64 * _MEBIBYTE, cache_bytes) if elements else 1024 * _MEBIBYTE,
         threads=threads(setup, parallel.ranks),
+    )
+    if stress is None:
+        return launch
+    states = sum(size for kind, size in elements if kind not in ROW_KINDS)
+    # The pool holds any one round, but not all of them, so the oldest entries of the prefix cache are evicted.
+    first_rounds = stress.longest + min(4 * length, sum(len(p.all_ids) for p in plan.inputs if not p.media))
+    pool = max(length + 64, first_rounds + 192, stress.batch * (stress.shortest + 20))
+    return replace(
+        launch,
+        max_batch=stress.batch,
+        chunk=stress.step if ServingPath.CHUNKS in stress.paths else None,
+        prefix_cache=ServingPath.PREFIX in stress.paths,
+        cache_bytes=launch.cache_bytes + 12 * stress.batch * states,
+        pool_tokens=64 * math.ceil(pool / 64),
     )
 
 

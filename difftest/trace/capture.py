@@ -53,6 +53,8 @@ class Launch:
     chunk: int | None = None
     prefix_cache: bool = False
     cache_bytes: int = 0
+    pool_tokens: int | None = None
+    """For the stress workload, the size of a KV cache that holds its widest batch, but not all its requests."""
     threads: int = 1
     default_loader_root: str | None = None
     """With a non-default `load_format`, the root of a capture of the same setup under the default loader."""

@@ -9,6 +9,7 @@ from difftest.findings import Gap
 from difftest.trace.effort import Effort
 
 LEFT_OUT = "left out, to keep the capture within the case's disk_budget"
+NO_SALT = "default"
 
 
 @dataclass(kw_only=True)
@@ -31,12 +32,26 @@ class PlannedInput:
     """The ids that tokenizer.json alone gives for the same text."""
     round: int = 0
     """The input's round. A round's inputs are sent together, and finish before the next round starts."""
+    turn: int = 0
+    """Its place within the round. Inputs with the same number are sent in the plan's order."""
     repeats: str | None = None
     """The input whose prefix this one repeats, and may find in the prefix cache. No other inputs share a cache."""
     derived: bool = False
     """Whether difftest added this input to exercise a serving path."""
     effort: Effort = "quick"
     """The least effort at which difftest sends this input."""
+    group: str | None = None
+    """The part of the stress workload that it belongs to. Such an input is replayed only if screening selects it."""
+    tenant: str | None = None
+    """Inputs of the same tenant share a prefix cache. Those of `NO_SALT` are sent without a cache salt."""
+    abort_after: int | None = None
+    """Abort the request once it has generated this many tokens."""
+    spare_pages: int | None = None
+    """Preempt a request of this round: leave only this many pages of the KV cache free while this one runs."""
+    beside: str | None = None
+    """The input with media that this one is sent with, whatever its round."""
+    image_span: list[int] | None = None
+    """The positions of the first and the last image token."""
     prefill_of: str | None = None
     """The input whose prompt and decode tokens this one runs as a single prefill. Used if there is no reference."""
 
@@ -102,6 +117,49 @@ class ProcessorSetup:
     image_settings: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class EngineLimits:
+    """The scheduling limits that a started engine resolved its arguments to."""
+
+    page: int = 1
+    """The tokens in a page of the KV cache."""
+    step: int | None = None
+    """The most tokens in a step, or None if the engine does not split a prompt."""
+    chunks_alone: bool = True
+    """Whether a prompt is split at `step` even if no other request is running."""
+    batch: int = 1
+    """The most requests in a step."""
+    prefix_cache: bool = False
+    mixes: bool = False
+    """Whether one step can hold both prefill and decode."""
+
+
+@dataclass(kw_only=True)
+class Stress:
+    """What the stress workload needs to know of the model. See `reference.stress`."""
+
+    longest: int
+    """The most tokens in a request, decode included."""
+    shortest: int = 0
+    """Every prompt is longer than this."""
+    step: int
+    batch: int
+    """With `step`, the limits that the engine is started with."""
+    paths: list[str]
+    """The case's `paths`."""
+    tokens: list[int]
+    """Ordinary ids, to draw prompts from."""
+    small_model: bool = False
+    """Whether a long input is cheap enough to replay without a reason for suspicion."""
+    cache_layers: list[int] = field(default_factory=list)
+    """The layers whose caches are read."""
+    images: list[PlannedInput] = field(default_factory=list)
+    limits: EngineLimits | None = None
+    """The engine's limits, once the workload has been added to the plan's inputs."""
+    screen: bool = True
+    """If false, the inputs that have a `group` are only sent, to load the engine while others are measured."""
+
+
 @dataclass(kw_only=True)
 class Plan:
     dtype: str
@@ -147,6 +205,7 @@ class Plan:
     """The most tokens of one request in one prefill step."""
     paths: list[str] = field(default_factory=list)
     """The serving paths that the inputs are arranged to take."""
+    stress: Stress | None = None
     logit_rows: int = 128
     """The most rows of logits captured per request and step.
 
@@ -157,6 +216,11 @@ class Plan:
     disk_bytes: int = 0
     """The estimated size of one engine's capture and its replay."""
     gaps: list[Gap] = field(default_factory=list)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a layer keeps a conv or recurrent state."""
+        return any(kind in ("conv", "state") for kinds in self.cache_shapes.values() for kind in kinds)
 
     def point_of(self, name: str) -> Point | None:
         """Return the innermost point that is, or contains, the reference's module or parameter `name`."""

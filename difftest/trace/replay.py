@@ -119,6 +119,19 @@ class StepTaken:
     start: int
     batched: bool
     used_slot: bool
+    tokens: int = 0
+    """The input's tokens in the step. This and the later fields are zero in early captures."""
+    rows: int = 0
+    """The tokens of all the step's requests."""
+    requests: int = 0
+    decoding: int = 0
+    """How many of the requests are past their prompt."""
+
+
+def recomputed_from(steps: Sequence[StepTaken]) -> int | None:
+    """Return the index of the first step that goes back to an earlier position, as a preempted request does."""
+    later = range(1, len(steps))
+    return next((n for n in later if steps[n].start < steps[n - 1].start + steps[n - 1].tokens), None)
 
 
 @dataclass(kw_only=True)
@@ -155,6 +168,10 @@ class Replay:
     steps: dict[str, list[StepTaken]] = field(default_factory=dict)
     incomplete: dict[str, str] = field(default_factory=dict)
     """Input -> why some of its positions were not compared."""
+    wrong_hits: dict[str, int] = field(default_factory=dict)
+    """Input -> the length of a prefix-cache hit that no earlier request's tokens and images justify."""
+    screened: list[str] = field(default_factory=list)
+    """The inputs that were compared only end to end, since screening found nothing unusual in them."""
     silent: dict[str, str] = field(default_factory=dict)
     """Point -> what the capture lacks for it: its input, its output or some steps."""
     gaps: list[Gap] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import faulthandler
 import json
 import os
@@ -23,7 +24,7 @@ from difftest.observe import crash
 from difftest.registry import TRACE_VARIABLE
 from difftest.trace import records
 from difftest.trace.capture import Capture, Job, Launch, Processed
-from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.plan import NO_SALT, Plan, PlannedInput
 from difftest.trace.sampling import FOLDER, OutputPlan
 from difftest.worker import sampling
 
@@ -64,12 +65,16 @@ class Session:
         crash.crash_context.package = self._adapter.distribution
         self._engine = self._adapter(records.read(self._root / "launch.json", Launch))
 
+    def limits(self) -> dict[str, Any]:
+        return dataclasses.asdict(self._engine.limits())
+
     def capture(self, plan: str, job: str, extension: dict[str, Any] | None) -> None:
         """Send the plan's inputs through the engine, and record them in the capture folder for `job`."""
         inputs = records.read(Path(plan), Plan).inputs
         capture = Capture(self._root, job)
         self._jobs += 1
-        ids = {planned.name: f"difftest_{self._jobs}_{index}" for index, planned in enumerate(inputs)}
+        # No id is a prefix of another, since SGLang aborts requests by prefix.
+        ids = {planned.name: f"difftest_{self._jobs}_{index}_" for index, planned in enumerate(inputs)}
         names = {request: name for name, request in ids.items()}
         records.write(
             self._root / "job.json", Job(folder=str(capture.folder), plan=plan, requests=names, extension=extension)
@@ -79,18 +84,19 @@ class Session:
         records.write(capture.folder / "processed.json", self._process(inputs))
 
         crash.crash_context.during = "run"
+        self._engine.start_job()
         requests = [
-            Request(ids[p.name], p, ids.get(p.repeats or "", ids[p.name]), partial(_keep_media, capture.media_file(n)))
+            Request(ids[p.name], p, self._salt(p, ids), partial(_keep_media, capture.media_file(n)))
             for n, p in enumerate(inputs)
         ]
-        text = [request for request in requests if not request.input.media]
+        text = sorted((r for r in requests if not (r.input.media or r.input.beside)), key=lambda r: r.input.turn)
         for number in sorted({request.input.round for request in text}):
             self._engine.generate([request for request in text if request.input.round == number])
-        # An input with media runs alone, so that every row in the vision tower belongs to it.
+        # Inputs with media run one at a time, so that every row in the vision tower belongs to that input.
         for request in (request for request in requests if request.input.media):
             crash.crash_context.during, crash.crash_context.input = "processor", request.input.name
             crash.crash_context.phase = crash.crash_context.position = None
-            self._engine.generate([request])
+            self._engine.generate([request, *(r for r in requests if r.input.beside == request.input.name)])
 
     def serve(self, requests: list[dict[str, Any]]) -> dict[str, Any]:
         """Generate greedily through the engine's public API, for `--served`."""
@@ -108,6 +114,12 @@ class Session:
             return str(error)
         sampling.run(client, records.read(Path(plan), OutputPlan), self._root / FOLDER)
         return None
+
+    def _salt(self, planned: PlannedInput, ids: dict[str, str]) -> str | None:
+        """Return the input's cache salt. It includes the job's number, so that no job hits an earlier one's cache."""
+        if planned.tenant is None:
+            return ids.get(planned.repeats or "", ids[planned.name])
+        return None if planned.tenant == NO_SALT and self._jobs == 1 else f"{self._jobs}-{planned.tenant}"
 
     def _process(self, inputs: list[PlannedInput]) -> Processed:
         processed = Processed()

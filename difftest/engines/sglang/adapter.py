@@ -22,12 +22,12 @@ from difftest.engines.base import (
     preload_dependencies,
     preload_modules,
 )
-from difftest.engines.sglang import cpu, forking, plugin
+from difftest.engines.sglang import cpu, forking, plugin, pressure
 from difftest.engines.sglang.sampling import SglangSampling
 from difftest.observe.wrapping import private_api, wrapped
 from difftest.registry import WATCH_VARIABLE
 from difftest.trace.capture import Launch
-from difftest.trace.plan import PlannedInput, ProcessorSetup
+from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
 
 
 class _Tokenized(BaseException):
@@ -77,6 +77,18 @@ class SglangAdapter(SupportsServed):
         self._engine = Engine(**(_arguments(launch) | launch.args))
         self._manager = self._engine.tokenizer_manager
 
+    def limits(self) -> EngineLimits:
+        settings = self._engine.get_server_info()
+        with private_api("the scheduler's limits", "sglang"):
+            step = settings["chunked_prefill_size"]
+            return EngineLimits(
+                page=settings["page_size"] or 1,
+                step=step if step and step > 0 else None,
+                batch=settings["max_running_requests"] or 1 << 30,
+                prefix_cache=not settings["disable_radix_cache"],
+                mixes=bool(settings.get("enable_mixed_chunk")),
+            )
+
     def processor_setup(self) -> ProcessorSetup:
         with private_api("the processor", "sglang"):  # Engine exposes neither tokenizer nor processor
             return describe_processor(self._manager.tokenizer, self._manager.processor)
@@ -98,7 +110,7 @@ class SglangAdapter(SupportsServed):
         self._engine.generate(
             input_ids=[request.input.ids for request in requests],
             rid=[request.id for request in requests],
-            cache_salt=[request.cache_salt for request in requests],
+            cache_salt=[request.cache_salt or "" for request in requests],
             sampling_params=[_sampling(request.input) for request in requests],
             custom_logit_processor=_forcing(),
         )
@@ -161,7 +173,7 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         "skip_tokenizer_init": not launch.has_tokenizer,
         "log_level": "info",
         # Without these, the pools take all free memory.
-        "max_total_tokens": max(2048, 4 * launch.max_length),
+        "max_total_tokens": launch.pool_tokens or max(2048, 4 * launch.max_length),
         "max_mamba_cache_size": 6 * max(8, launch.max_batch),
         "max_running_requests": launch.max_batch,
     }
@@ -181,7 +193,9 @@ def _arguments(launch: Launch) -> dict[str, Any]:
 
 def _sampling(planned: PlannedInput) -> dict[str, Any]:
     forced = forced_tokens(planned)
-    return {"temperature": 0, "max_new_tokens": len(forced), "ignore_eos": True, "custom_params": {"forced": forced}}
+    custom = {"forced": forced, pressure.ABORT_AFTER: planned.abort_after}
+    custom[pressure.RETRACT_AFTER] = 2 if planned.spare_pages else None
+    return {"temperature": 0, "max_new_tokens": len(forced), "ignore_eos": True, "custom_params": custom}
 
 
 def _forcing() -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,16 +28,16 @@ class Caches(CacheLayout):
             self._add_attention_layers()
             self._add_state_layers()
 
-    def read(self, slot: torch.Tensor, span: Span) -> Iterator[CacheRead]:
-        """Yield the rows and states of the request in `slot`, for every layer."""
+    def read(self, slot: torch.Tensor, span: Span, wanted: Callable[[Span, int], bool]) -> Iterator[CacheRead]:
+        """Yield the rows and states of the request in `slot`, for each wanted layer."""
         with private_api("the cache", "sglang"):
-            for layer, window in self._windows.items():
+            for layer, window in (item for item in self._windows.items() if wanted(span, item[0])):
                 first = max(0, span.start - window) if window >= 0 else 0
                 rows = self._requests.req_to_token[slot, first : span.start + len(span.ids)].long()
                 if self._in_window_pool(layer):
                     rows = self._window_rows(rows)
                 yield from (CacheRead(layer, kind, held[rows]) for kind, held in self._row_pools(layer).items())
-            for layer in self._state_layers:
+            for layer in (layer for layer in self._state_layers if wanted(span, layer)):
                 index = self._requests.get_mamba_indices(slot)
                 yield from (
                     CacheRead(layer, k, held[index], rows=False) for k, held in self._state_pools(layer).items()

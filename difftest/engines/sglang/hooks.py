@@ -11,7 +11,7 @@ import torch
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from difftest.engines.base import cpu_substitutes
-from difftest.engines.sglang import settings
+from difftest.engines.sglang import pressure, settings
 from difftest.engines.sglang.cache import Caches
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.observe import crash
@@ -46,6 +46,7 @@ def install() -> None:
         wrap(Scheduler, "__init__", _start_scheduler)
         wrap(Scheduler, "run_event_loop", crash.reporting)
         wrap(ModelRunner, "load_model", _load_model)
+    pressure.install()
 
 
 def _start_scheduler(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -135,7 +136,8 @@ class _Steps:
             if getattr(result, "can_run_graph", False):
                 raise CouldNotTest("Hooks do not run in CUDA graphs. Remove their settings from args and use --served.")
             if (caches := self._caches) is not None:
-                probe.record_caches(lambda index: caches.read(batch.req_pool_indices[index], step.spans[index]))
+                slots = batch.req_pool_indices
+                probe.record_caches(lambda index: caches.read(slots[index], step.spans[index], probe.wants_layer))
             probe.record_sampled(result.logits_output.next_token_logits)
             return result
         finally:

@@ -22,12 +22,12 @@ from difftest.engines.base import (
     has_vendor_platform,
     preload_modules,
 )
-from difftest.engines.vllm import cpu, plugin
+from difftest.engines.vllm import cpu, plugin, pressure
 from difftest.engines.vllm.sampling import VllmSampling
 from difftest.errors import CouldNotTest
 from difftest.observe.wrapping import private_api
 from difftest.trace.capture import Launch
-from difftest.trace.plan import PlannedInput, ProcessorSetup
+from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
 
 _CHUNK = "vision_chunk"
 """The modality that some models use for both images and video."""
@@ -71,6 +71,26 @@ class VllmAdapter(SupportsServed):
         if not launch.args.get("enforce_eager", True) and not launch.served:
             raise CouldNotTest("Hooks do not run in CUDA graphs. Remove enforce_eager from args and use --served.")
         self._llm = LLM(**(_arguments(launch) | launch.args))
+        self._has_run_images = False
+
+    def limits(self) -> EngineLimits:
+        with private_api("the scheduler's limits", "vllm"):  # no public call returns the resolved values
+            config = self._llm.llm_engine.vllm_config
+            cache, scheduler = config.cache_config, config.scheduler_config
+            step = scheduler.long_prefill_token_threshold or scheduler.max_num_batched_tokens
+            return EngineLimits(
+                page=max(cache.block_size, getattr(cache, "cache_hit_alignment_tokens", None) or 0),
+                step=step if scheduler.enable_chunked_prefill else None,
+                chunks_alone=not scheduler.long_prefill_token_threshold,
+                batch=scheduler.max_num_seqs,
+                prefix_cache=bool(cache.enable_prefix_caching),
+                mixes=True,
+            )
+
+    def start_job(self) -> None:
+        if self._has_run_images:
+            self._llm.reset_mm_cache()
+            self._llm.llm_engine.reset_encoder_cache()
 
     def processor_setup(self) -> ProcessorSetup:
         with private_api("the processor", "vllm"):  # the public API exposes only the tokenizer
@@ -90,13 +110,20 @@ class VllmAdapter(SupportsServed):
             sampling = SamplingParams(
                 temperature=0, max_tokens=len(forced), ignore_eos=True, detokenize=False, trace_decode_token_ids=forced
             )
+            if request.input.spare_pages:
+                sampling.extra_args = {pressure.SPARE_PAGES: request.input.spare_pages}
             engine.add_request(request.id, self._prompt(request), sampling)
+        aborts = {request.id: request.input.abort_after for request in requests}
         while engine.has_unfinished_requests():
-            engine.step()
+            for output in engine.step():
+                if len(output.outputs[0].token_ids) == aborts.get(output.request_id) and not output.finished:
+                    engine.abort_request([output.request_id])
 
     def _prompt(self, request: Request) -> Any:
         if not request.input.media:
-            return self._render_text({"prompt_token_ids": request.input.ids, "cache_salt": request.cache_salt})
+            salt = {"cache_salt": request.cache_salt} if request.cache_salt else {}
+            return self._render_text({"prompt_token_ids": request.input.ids, **salt})
+        self._has_run_images = True
         prompt = self._render(request.input)
         with private_api("the processor's tensors", "vllm"):  # no public call returns them
             items = [item.get_data() for items in prompt["mm_kwargs"].values() for item in items if item is not None]
@@ -168,12 +195,13 @@ def _arguments(launch: Launch) -> dict[str, Any]:
             "enable_trace_replay": True,
             "enable_prefix_caching": launch.prefix_cache,
             "max_num_seqs": min(launch.max_batch, launch.args.get("max_num_batched_tokens") or launch.max_batch),
-            "mm_processor_cache_gb": 0,
         }
+        arguments |= {} if launch.pool_tokens else {"mm_processor_cache_gb": 0}
     if launch.chunk and not launch.served and launch.args.get("enable_chunked_prefill", True):
         # A step's token budget must fit the largest possible image, so with images the cap is per request instead.
         cap = "long_prefill_token_threshold" if launch.images else "max_num_batched_tokens"
-        arguments[cap] = max(min(launch.chunk, launch.max_length), launch.args.get("max_num_seqs") or 0)
+        most = launch.max_length * (1 if launch.images else arguments["max_num_seqs"])
+        arguments[cap] = max(min(launch.chunk, most), launch.args.get("max_num_seqs") or 0)
     if "gpu_memory_utilization" not in launch.args:
         # Given a size in bytes, vLLM uses this fraction only to check at startup that enough GPU memory is free.
         arguments |= {"kv_cache_memory_bytes": launch.cache_bytes, "gpu_memory_utilization": 0.1}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,10 +42,10 @@ class Caches(CacheLayout):
                 for name in group.layer_names:
                     self._add(names.get(id(modules[name]), name), modules[name], table, group)
 
-    def read(self, tables: Any, index: int, span: Span) -> Iterator[CacheRead]:
-        """Yield the rows and states of the batch's request `index`, for every layer."""
+    def read(self, tables: Any, index: int, span: Span, wanted: Callable[[Span, int], bool]) -> Iterator[CacheRead]:
+        """Yield the rows and states of the batch's request `index`, for each wanted layer."""
         with private_api("the cache", "vllm"):
-            for layer in self._layers:
+            for layer in (layer for layer in self._layers if wanted(span, layer.number)):
                 table = tables[layer.table][index : index + 1]
                 yield from _rows(layer, table, span) if layer.widths else _states(layer, table[0], span)
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from difftest.engines.base import cpu_substitutes
-from difftest.engines.vllm import settings
+from difftest.engines.vllm import pressure, settings
 from difftest.engines.vllm.cache import Caches
 from difftest.engines.vllm.sampler_hooks import SamplerHooks
 from difftest.errors import CouldNotTest
@@ -32,6 +32,7 @@ def install() -> None:
 
         wrap(EngineCore, "__init__", crash.reporting)
         wrap(WorkerWrapperBase, "init_device", _init_device)
+    pressure.install()
 
 
 def _init_device(original: Any, wrapper: Any) -> Any:
@@ -121,7 +122,8 @@ class _Steps:
         with self._probe.flushing():
             result = original(*args, **kwargs)
             if (step := self._probe.step) is not None and (caches := self._caches) is not None:
-                self._probe.record_caches(lambda index: caches.read(self._tables, index, step.spans[index]))
+                wanted = self._probe.wants_layer
+                self._probe.record_caches(lambda index: caches.read(self._tables, index, step.spans[index], wanted))
             return result
 
     def _sample(self, original: Any, hidden: Any, *args: Any, **kwargs: Any) -> Any:
