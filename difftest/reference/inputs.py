@@ -26,7 +26,7 @@ _RESERVED = 8
 _LIMIT_KEYS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _AWKWARD = "In 2031,  4096 crates cost $17.25\n\n\t- naïve café, 東京, Привет 🙂  "
-_CALL = {"id": "call12345", "type": "function", "function": {"name": "add", "arguments": '{"a": 2}'}}
+_CALL = {"id": "call12345", "type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
 _CONVERSATION: tuple[tuple[str, list[dict[str, Any]]], ...] = (
     ("system", [{"role": "system", "content": "Be brief."}]),
     ("user", [{"role": "user", "content": "Add one."}]),

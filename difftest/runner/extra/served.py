@@ -52,6 +52,7 @@ def _generate(engine: StartedEngine, reference: ReferenceClient, plan_file: Path
     """Let the engine generate freely, and write a plan to `plan_file` that forces the same tokens in another run."""
     plan = reference.plan
     inputs = [planned for planned in plan.inputs if not (planned.media or planned.derived or planned.prefill_of)]
+    inputs = [planned for planned in inputs if planned.effort == "quick"]  # only these get end-to-end figures
     requests = [{"ids": planned.ids, "steps": len(planned.decode_ids or ()) + 1} for planned in inputs]
     answer = engine.call("serve", requests=requests) if requests else None
     if answer is None:
