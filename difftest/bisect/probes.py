@@ -85,7 +85,7 @@ class Prober:
             return
         wrong = {finding.input for finding in judging.value_findings(evidence)}
         inputs = [replace(p, group=None) if p.name in wrong else p for p in evidence.plan.inputs]
-        self.plan = replace(evidence.plan, inputs=inputs, left_out=[], stress=replace(stress, screen=False))
+        self.plan = replace(evidence.plan, inputs=inputs, left_out=[], stress=replace(stress, selected=[]))
         self._base_key, self._plan_file = [self._base_key, "stress"], self.engine.folder / "plan-stress.json"
         records.write(self._plan_file, self.plan)
 

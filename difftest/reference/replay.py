@@ -83,8 +83,10 @@ def _screen(
     """Return the inputs of the stress workload that are to be replayed."""
     ran = [planned for planned in plan.inputs if lengths[planned.name]]
     stress, own = [planned for planned in ran if planned.group], [planned for planned in ran if not planned.group]
-    if not (stress and plan.stress and plan.stress.screen):
+    if not (stress and plan.stress):
         return []
+    if plan.stress.selected is not None:
+        return plan.stress.selected
     errors = {
         p.name: screening.errors_of(reference, plan, p, captures[p.name], lengths[p.name], folder)
         for p in (*own[:_BASELINE_INPUTS], *stress)

@@ -84,8 +84,8 @@ class EngineRun:
         plan = self._reference.plan
         if plan.stress is None:
             return None
-        records.write(self._folder / "plan.json", with_stress(plan, engine.limits()))
-        return self._folder / "plan.json"
+        records.write(plan_file := Capture(engine.root).plan_file, with_stress(plan, engine.limits()))
+        return plan_file
 
     def _require_disk_space(self, captures: int) -> None:
         """Fail if the captures do not fit. Capturing less would make a case's meaning depend on the machine."""
@@ -149,6 +149,9 @@ def gather(
         return evidence
     try:
         evidence.replay = reference.replay(capture, (), plan_file)
+        if plan_file and plan.stress and plan.stress.selected is None:  # every later replay takes the same inputs
+            plan.stress.selected = [p.name for p in plan.inputs if p.group and p.name not in evidence.replay.screened]
+            records.write(plan_file, plan)
         if evidence.plan.reference and (suspects := alignment.suspects(evidence)):
             second = reference.replay(capture, suspects, plan_file)
             evidence.misaligned = sorted(alignment.confirmed(evidence, second))

@@ -55,7 +55,8 @@ def keep(
     resources.progress(f"{reference.id}: {result.name}: saving tensors")
     index = KeptIndex()
     if evidence.replay.series:
-        where = {"folder": reference.scratch, "plan": reference.plan_file, "root": capture.root, "job": capture.job}
+        plan_file = reference.plan_of(capture)
+        where = {"folder": reference.scratch, "plan": plan_file, "root": capture.root, "job": capture.job}
         reference.call(_SAVE, released=sorted(evidence.misaligned), modules=sorted(modules), out=out, **where)
         index = records.read(out / INDEX, KeptIndex)
     if not index.files:

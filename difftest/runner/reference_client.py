@@ -134,6 +134,10 @@ class ReferenceClient:
         if self.plan.disk_bytes >= _REPORT_DISK_FROM_BYTES:
             self._resources.progress(f"{self.id}: each engine needs about {in_gigabytes(self.plan.disk_bytes)} of disk")
 
+    def plan_of(self, capture: Capture) -> Path:
+        """Return the plan that a main run followed: the one with that engine's stress workload, or the case's."""
+        return capture.plan_file if capture.plan_file.exists() else self.plan_file
+
     def replay(self, capture: Capture, released: Collection[str] = (), plan_file: Path | None = None) -> Replay:
         """Replay `capture`. At the `released` ``point|side`` keys, the reference keeps its own value."""
         where = {"plan": plan_file or self.plan_file, "root": capture.root, "job": capture.job}

@@ -8,6 +8,7 @@ config-reads-RANK.json   the config keys that it has read
 changed-RANK.safetensors its weights that changed after loading
 crash-PID.json
 job.json                 the requests of the current job; a started engine takes any number of jobs
+JOB/plan.json            the plan with the stress workload, if there is one
 JOB/processed.json       its tokenizer's ids for each input
 JOB/media-N.safetensors  its processor's tensors for input N
 JOB/aligned-RANK.json    its module for each point
@@ -259,6 +260,10 @@ class Capture:
     @property
     def folder(self) -> Path:
         return self.root / self.job
+
+    @property
+    def plan_file(self) -> Path:
+        return self.folder / "plan.json"
 
     def loaded(self) -> list[Loaded]:
         return _read_all(self.root, "loaded-*.json", Loaded)

@@ -156,8 +156,8 @@ class Stress:
     images: list[PlannedInput] = field(default_factory=list)
     limits: EngineLimits | None = None
     """The engine's limits, once the workload has been added to the plan's inputs."""
-    screen: bool = True
-    """If false, the inputs that have a `group` are only sent, to load the engine while others are measured."""
+    selected: list[str] | None = None
+    """The inputs with a `group` that are replayed. None until screening has chosen them."""
 
 
 @dataclass(kw_only=True)

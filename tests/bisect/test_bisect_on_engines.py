@@ -268,3 +268,14 @@ def test_a_commit_is_tested_for_git_and_its_capture_is_narrowed_offline(
     assert code == 1
     assert [(f["location"], f["confirmed"]) for f in report["bisect"]["faults"]] == [("model.layers.1.mlp", False)]
     assert report["bisect"]["shrunk"]["token_ids"] == [5]
+
+
+def test_a_fault_that_only_a_wide_batch_shows_is_narrowed_down(narrow):
+    patch = planted("""
+        def last_rows(tensor):
+            return torch.cat([tensor[:32], tensor[32:] * 1.5]) if 32 < len(tensor) <= 40 else tensor
+        corrupt(layers[1].mlp.down_proj, last_rows)
+    """)
+    answer = narrow("qwen3", "sglang", patch=patch, effort="standard", paths=["batch"])
+    assert places(answer) == [("1.mlp.down_proj", "down_proj")]
+    assert answer.details.faults[0].input.startswith("wide-")

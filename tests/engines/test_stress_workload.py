@@ -74,7 +74,7 @@ def test_deep_effort_adds_random_schedules(run, engine):
         ("vllm", "positions >= 300", 0, 300),
         ("sglang", "rows >= 512", 0, None),
         ("sglang", "(rows >= 32) & decoding", 1.1, None),
-        ("vllm", "(positions == 16) & decoding & (len(rows) > 8)", 0, 16),
+        ("vllm", "(positions == 64) & decoding & (len(rows) > 8)", 0, 64),
     ],
 )
 def test_a_fault_beyond_the_quick_workload_is_placed(run, engine, where, factor, first_position):

@@ -31,9 +31,10 @@ def _add_request(original: Any, scheduler: Any, request: Any) -> Any:
         with contextlib.suppress(AttributeError):
             pool = scheduler.kv_cache_manager.block_pool
             # A request takes blocks in each group of layers, and two more in a group that has a recurrent state.
-            groups = [group.kv_cache_spec for group in scheduler.kv_cache_config.kv_cache_groups]
-            page = scheduler.block_size
-            spare = sum(spare * max(1, page // spec.block_size) + 2 * hasattr(spec, "shapes") for spec in groups)
+            spare = sum(
+                spare * max(1, scheduler.block_size // group.block_size) + 2 * ("Mamba" in type(group).__name__)
+                for group in scheduler.kv_cache_manager.coordinator.single_type_managers
+            )
             _held[request.request_id] = pool.get_new_blocks(max(0, pool.get_num_free_blocks() - spare))
     return original(scheduler, request)
 

@@ -35,7 +35,7 @@ class AccountingRun(ExtraRun):
             if parameters:
                 where = {"folder": reference.scratch, "plan": reference.plan_file}
                 changed.caches_reached = reference.call(f"{JOBS}:caches_reached", parameters=parameters, **where)
-            made, replay = replay_with(changes, reference, evidence, capture, reference.plan_file)
+            made, replay = replay_with(changes, reference, evidence, capture, reference.plan_of(capture))
         except CouldNotTest:
             return  # the first replay stands, and the judge lists each cause that was not reproduced as a gap
         if replay.incomplete == evidence.replay.incomplete:  # else the changed reference gave NaN
