@@ -25,6 +25,8 @@ from difftest.reference.workload import CHUNK, CROSSES_A_CHUNK
 from difftest.trace.paths import ServingPath
 from difftest.trace.plan import NO_SALT, EngineLimits, Plan, PlannedInput
 
+LEAST_LENGTH = 128
+"""The workload needs room for requests of this many tokens."""
 _USUAL_PAGE = 16
 """Smaller pages are treated as this size, since kernels tile their keys in blocks that are at least as long."""
 _WIDE_DECODE = 3
@@ -42,6 +44,11 @@ def with_stress(plan: Plan, limits: EngineLimits) -> Plan:
     """Return the plan with the stress requests among its inputs."""
     if plan.stress is None or plan.stress.limits is not None:
         return plan
+    longest = min(plan.stress.longest, (limits.pool or 1 << 30) - 2 * max(limits.page, _USUAL_PAGE))
+    if longest < LEAST_LENGTH + plan.stress.shortest:
+        reason = f"The stress workload did not run: the engine's KV cache holds only {limits.pool} tokens."
+        return replace(plan, stress=None, gaps=[*plan.gaps, Gap(stage=Stage.ACTIVATIONS, reason=reason)])
+    plan = replace(plan, stress=replace(plan.stress, longest=longest))
     return _Builder(plan, limits).build()
 
 

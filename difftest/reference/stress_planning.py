@@ -9,7 +9,7 @@ from pathlib import Path
 
 from difftest.findings import Gap, Stage
 from difftest.reference.inputs import InputPlanner, Limits
-from difftest.reference.stress import with_stress
+from difftest.reference.stress import LEAST_LENGTH, with_stress
 from difftest.reference.workload import CHUNK
 from difftest.trace import budget
 from difftest.trace.paths import ServingPath
@@ -21,7 +21,7 @@ _LONGEST, _LONGEST_IF_SMALL, _LONGEST_WITH_STATE = 520, 2064, 1100
 """Past the 256 positions that bfloat16 can count and the tiles of 512; past float16's 2,048; past a hybrid's page."""
 _STEP, _WIDER_STEP = 320, 576
 _BATCH, _WIDER_BATCH = 40, 136
-_LEAST_LENGTH, _MARGIN = 128, 16
+_MARGIN = 16
 _ALL_CACHES_UP_TO = 4
 
 
@@ -37,8 +37,8 @@ def add_stress(
     longest, shortest = room if deep else min(wanted, room), 0
     # Where the rotary embedding depends on a request's length, all requests stay on one side of the switch.
     for switch in limits.switches:
-        longest, shortest = (longest, switch) if switch < _LEAST_LENGTH else (min(longest, switch - 1), shortest)
-    if plan.reference is None or longest < _LEAST_LENGTH + shortest:
+        longest, shortest = (longest, switch) if switch < LEAST_LENGTH else (min(longest, switch - 1), shortest)
+    if plan.reference is None or longest < LEAST_LENGTH + shortest:
         why = "it needs transformers as the reference" if plan.reference is None else "the model takes too few tokens"
         plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f"The stress workload did not run: {why}."))
         return
@@ -57,7 +57,7 @@ def add_stress(
     tower = max(sizes.tower_elements.values(), default=0)
     sizes = replace(sizes, tower_elements={**sizes.tower_elements, **{p.name: tower for p in stress.images}})
     usual = EngineLimits(page=16, step=stress.step, batch=stress.batch, prefix_cache=True)
-    while stress.longest >= _LEAST_LENGTH + shortest:
+    while stress.longest >= LEAST_LENGTH + shortest:
         needed = budget.estimate(with_stress(replace(plan, stress=stress), usual), sizes, request.disk_budget)
         if request.disk_budget is None or needed <= request.disk_budget:
             plan.stress, plan.disk_bytes = stress, needed

@@ -129,6 +129,8 @@ class EngineLimits:
     """Whether a prompt is split at `step` even if no other request is running."""
     batch: int = 1
     """The most requests in a step."""
+    pool: int | None = None
+    """The tokens that the KV cache holds, if the engine can start with fewer than its context length."""
     prefix_cache: bool = False
     mixes: bool = False
     """Whether one step can hold both prefill and decode."""
