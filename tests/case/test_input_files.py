@@ -194,6 +194,11 @@ def test_a_row_with_an_empty_input_is_skipped_and_counted(read):
     assert case.input_notes[0].endswith("Rows skipped for an empty input: 2.")
 
 
+def test_a_row_of_data_is_not_taken_for_the_header(read):
+    with pytest.raises(BadUsage, match='which of the columns "kind", "sentence" is the input'):
+        read("a.csv", "kind,sentence\nclaim,It is.\nquestion,Is it?\nclaim,It is not.\n")
+
+
 def test_column_settles_what_is_ambiguous(read):
     rows = jsonl([{"prompt": "a", **chat("b"), "Answer": "c"}])
     with pytest.raises(BadUsage, match=r'^a\.jsonl:1: .* any of the columns "prompt", "messages"\. .*"column"'):

@@ -14,6 +14,8 @@ from difftest.case.wording import describe, quote
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _NAME = re.compile(r"([^\W\d]\w*)?")
+_DATA = re.compile(r"^\d+$|[.?!]$|(\S+\s+){4}")
+"""A number or a sentence, which the name of a column is not."""
 _TITLE_ROWS = 20
 """How many rows are searched for the header, which may have a title above it."""
 
@@ -78,8 +80,12 @@ def _cell_text(value: Any) -> str:
 
 
 def _header_among(records: Sequence[Record], source: Source) -> int | None:
-    known = (at for at, (_, cells) in enumerate(records) if any(is_known(cell, source.column) for cell in cells))
-    return next(known, None)
+    """Return the index of the header. Below the first row, a row of data may have a cell such as "question" too."""
+    for at, (_, cells) in enumerate(records):
+        others = [cell.strip() for cell in cells if not is_known(cell, source.column)]
+        if len(others) < len(cells) and not (at and any(map(_DATA.search, others))):
+            return at
+    return None
 
 
 def _below_header(source: Source, records: Iterator[Record]) -> Iterator[Row]:
@@ -87,7 +93,7 @@ def _below_header(source: Source, records: Iterator[Record]) -> Iterator[Row]:
     top: list[Record] = []
     for record in islice(records, _TITLE_ROWS):  # one at a time, so that no row past `limit` is parsed
         top.append(record)
-        if _header_among([record], source) is not None:
+        if _header_among(top, source) is not None:
             start = len(top) - 1
             break
     else:
