@@ -203,6 +203,8 @@ def run_details(engine: EngineResult) -> Iterator[str]:
         sizes = (("widest_step", "tokens in a step"), ("widest_batch", "requests in a batch"))
         widest = ", ".join(f"{reach[key]} {unit}" for key, unit in sizes if reach.get(key))
         yield f"Paths: {', '.join(map(str, reach['paths'])) or 'none'}." + (f" Up to {widest}." if widest else "")
+        if screened := reach.get("screened_only"):
+            yield f"Prompts that were compared only end to end, and not layer by layer: {screened}."
     facts = [
         tested(engine),
         engine.implementation and f"{engine.implementation} implementation",

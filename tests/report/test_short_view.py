@@ -24,7 +24,12 @@ from tests.support.reports import write_reports
 
 GOLDEN = Path(__file__).parents[1] / "formats/golden"
 REACH = {"effort": "standard", "prompts": 24, "tokens": 12_345, "longest_position": 2100}
-REACH |= {"widest_step": 512, "widest_batch": 17, "paths": [f"path-{number}" for number in range(10)]}
+REACH |= {
+    "widest_step": 512,
+    "widest_batch": 17,
+    "screened_only": 9,
+    "paths": [f"path-{number}" for number in range(10)],
+}
 
 
 def match(name, version, **changes):
@@ -93,7 +98,14 @@ def test_a_match_on_two_engines_fits_in_12_lines_of_100_columns(printed, changes
 
 def test_verbose_adds_the_gaps_the_paths_and_the_figures(printed, tmp_path):
     text = "\n".join(printed(case_of(match("vllm", "0.35.0")), verbose=True))
-    for detail in ("Not compared: cache. Unread cache.", "path-9", "17 requests", "KL 1e-13", "paged attention"):
+    for detail in (
+        "Not compared: cache. Unread cache.",
+        "path-9",
+        "17 requests",
+        "by layer: 9",
+        "KL 1e-13",
+        "paged attention",
+    ):
         assert detail in text
     assert "KL" not in compare("match", tmp_path)
     assert "KL 8.3e-05" in compare("match", tmp_path, "-v")
