@@ -6,11 +6,10 @@ late, and none arrives for a link's target or from another machine on a network 
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-
-from difftest.runner.store.fingerprint import stamp
 
 _CLOCK_TICK = 20 * 10**6
 """How far the file system's clock may lag behind `time.time_ns`."""
@@ -34,8 +33,12 @@ def _state(path: str) -> _State:
 
     The ctime of a file with hard links is not used, since installing the same file elsewhere updates it.
     """
-    found = stamp(path)
-    return found and (found.inode, found.size, found.modified, found.changed if found.links == 1 else found.modified)
+    try:
+        found = os.stat(path)  # noqa: PTH116 (a Path for each file doubles the time)
+    except (OSError, ValueError):
+        return None
+    modified = found.st_mtime_ns
+    return found.st_ino, found.st_size, modified, found.st_ctime_ns if found.st_nlink == 1 else modified
 
 
 class Files:
@@ -44,30 +47,38 @@ class Files:
     def __init__(self, ignored: Callable[[str], bool]) -> None:
         self._ignored = ignored
         self._listings: dict[Hashable, Listing] = {}
-        self._named: set[str] = set()
         self._used: dict[str, _State] = {}
 
     def add(self, paths: Iterable[object], since: int) -> None:
         """Watch more files, which need not exist. One that changed after the time `since` counts as changed."""
-        new = set(map(str, paths)) - self._named
-        self._named |= new
-        self._remember(new, since)
+        self._remember(map(str, paths), since)
 
     def add_listing(self, key: Hashable, listing: Listing, since: int) -> None:
         """Watch whichever files `listing` returns, now and later. Only the first listing with this `key` is kept."""
         if key not in self._listings:
-            self._listings[key] = lambda: (path for path in listing() if not _EDITOR_FILE.search(path))
-            self._remember(self._listings[key](), since)
+            self._listings[key] = listing
+            self._remember(self._unseen(listing), since)
 
     def changes(self, *, accept: bool = False) -> list[Change]:
         """Return the changes since the files were last used. With `accept`, their present state counts as used."""
-        paths = self._named.union(self._used, *(listing() for listing in self._listings.values()))
-        now = {path: _state(path) for path in paths if not self._ignored(path)}
-        changed = sorted(path for path, state in now.items() if state != self._used.get(path))
+        paths = set(self._used).union(*map(self._unseen, self._listings.values()))
+        now = {path: _state(path) for path in paths}
+        changed = sorted(path for path in paths if now[path] != self._used.get(path) and not self._ignored(path))
         found = [Change(path, edited=None not in (now[path], self._used.get(path))) for path in changed]
         if accept:
             self._used = now
         return found
+
+    def any_changed(self, paths: Iterable[str]) -> bool:
+        """Return whether any of these files has changed. Files that are not in this set are passed over."""
+        known = (path for path in paths if path in self._used)
+        return any(_state(path) != self._used[path] and not self._ignored(path) for path in known)
+
+    def ending_with(self, end: str) -> list[str]:
+        return [path for path in self._used if path.endswith(end)]
+
+    def _unseen(self, listing: Listing) -> list[str]:
+        return [path for path in listing() if path not in self._used and not _EDITOR_FILE.search(path)]
 
     def _remember(self, paths: Iterable[str], since: int) -> None:
         for path in paths:

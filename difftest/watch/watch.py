@@ -31,7 +31,10 @@ from difftest.runner.store.fingerprint import walk
 from difftest.watch.files import Change, Files
 from difftest.watch.stale import outdates_worker, remove_bytecode
 
-_POLL_SECONDS, _SETTLE_SECONDS = 0.2, 0.05
+_POLL_SECONDS, _SETTLE_SECONDS = 0.05, 0.03
+_IDLE_SHARE = 0.1
+"""The share of a core that looking at every file may take between runs."""
+_MAX_LIKELY = 100
 _SOURCE_SUFFIXES = (".py", ".yaml", ".yml")
 _REPORTS = ("report.json", "report.html", "junit.xml", "summary.md")
 _REWRITTEN_AFTER = 3
@@ -55,11 +58,15 @@ class Watch(AbstractContextManager["Watch"]):
         self._own, self._cases, self._reference = (Files(self._is_ignored) for _ in range(3))
         self._code: dict[WorkerKey, Files] = {}
         self._imported_after: dict[WorkerKey, int] = {}
+        self._likely: set[str] = set()
+        """The files that are likely to be edited: those of the model and the case, and those edited before."""
+        self._next_scan = 0.0
         self._kept: Case | None = None
         """The case whose reference is still loaded and valid."""
         self._reference_workers: set[WorkerKey] = set()
         self._own.add_listing("difftest", partial(_files_in, Path(difftest.__file__).parent), self._started)
         for target in targets:
+            self._likely.add(str(Path(target).absolute()))
             self._cases.add_listing(target, partial(_case_files, Path(target).absolute()), self._started)
 
     def __exit__(self, *exception: object) -> None:
@@ -73,6 +80,7 @@ class Watch(AbstractContextManager["Watch"]):
                 yield
             finally:
                 self._cases.add(paths, self._started)
+                self._likely.update([*map(str, paths)][:_MAX_LIKELY])
 
     def open(
         self, out: Path, consent: Callable[[str], bool], progress: Callable[[str], None]
@@ -101,6 +109,7 @@ class Watch(AbstractContextManager["Watch"]):
         with contextlib.closing(self._outcomes(runner, runs)) as outcomes:
             for outcome in outcomes:
                 self._watch_reads(runner)
+                self._note_model_files(outcome[1])
                 if changed := {change.path for change in self._changes()}:
                     self.interrupted, data = True, (path for path in changed if not path.endswith(_SOURCE_SUFFIXES))
                     self._rewritten = Counter({path: self._rewritten[path] + 1 for path in data}) | self._given_up()
@@ -115,11 +124,11 @@ class Watch(AbstractContextManager["Watch"]):
 
     def wait(self) -> list[str]:
         """Block until files have changed, drop what they make stale, and return their paths."""
-        while not self.interrupted:
-            started = time.monotonic()
-            if self._changes():
+        # Looking at every file takes tenths of a second, so the likeliest ones are looked at more often.
+        while not (self.interrupted or any(files.any_changed(self._likely) for files in self._groups)):
+            if time.monotonic() > self._next_scan and self._changes():
                 break
-            time.sleep(max(_POLL_SECONDS, 4 * (time.monotonic() - started)))
+            time.sleep(_POLL_SECONDS)
         time.sleep(_SETTLE_SECONDS)  # an editor may save in several writes
         return self.refresh()
 
@@ -140,7 +149,9 @@ class Watch(AbstractContextManager["Watch"]):
             for key in (key for key, found in code.items() if outdates_worker(found, workers.imported(key))):
                 workers.discard(key)
                 self._imported_after[key] = self._started
-        return sorted({change.path for change in changes})
+        paths = sorted({change.path for change in changes})
+        self._likely.update(paths if len(paths) <= _MAX_LIKELY else ())
+        return paths
 
     def _outcomes(self, runner: Runner, runs: Sequence[tuple[Case, str | None]]) -> Generator[tuple[int, Outcome]]:
         kept, self._kept = self._kept, None
@@ -202,9 +213,20 @@ class Watch(AbstractContextManager["Watch"]):
             for folder in (path for path in paths if path.endswith("/")):
                 files.add_listing(folder, partial(walk, folder, lambda subfolder: False), self._started)
 
+    def _note_model_files(self, outcome: Outcome) -> None:
+        names = {engine.model_file for engine in outcome.engines} if isinstance(outcome, CaseResult) else ()
+        for name in filter(None, names):
+            self._likely.update(path for files in self._code.values() for path in files.ending_with(name))
+
+    @property
+    def _groups(self) -> list[Files]:
+        return [self._own, self._cases, self._reference, *self._code.values()]
+
     def _changes(self) -> list[Change]:
-        groups = (self._own, self._cases, self._reference, *self._code.values())
-        return [change for files in groups for change in files.changes()]
+        started = time.process_time()
+        found = [change for files in self._groups for change in files.changes()]
+        self._next_scan = time.monotonic() + (time.process_time() - started) / _IDLE_SHARE
+        return found
 
     def _given_up(self) -> Counter[str]:
         return Counter({path: count for path, count in self._rewritten.items() if count >= _REWRITTEN_AFTER})
