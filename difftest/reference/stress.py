@@ -111,7 +111,7 @@ class _Builder:
         while name in self._names:
             name += "+"
         self._names.add(name)
-        fields = {"decode_ids": self._draw(f"after {name}", decode), "effort": "standard"} | more
+        fields: dict[str, Any] = {"decode_ids": self._draw(f"after {name}", decode), "effort": "standard"} | more
         return PlannedInput(name=name, ids=ids, derived=True, group=group, **fields)
 
     def _sharing(self, name: str, group: str, start: list[int], source: PlannedInput) -> PlannedInput:

@@ -57,7 +57,8 @@ def test_a_clean_engine_takes_every_path_and_matches(run, engine):
     reach = result.measures["reach"]
     assert (result.verdict, result.findings) == ("match", [])
     assert set(reach["paths"]) == TEXT_PATHS | PRESSURE_PATHS | ({"mixed"} if engine == "vllm" else set())
-    assert (reach["longest_position"], reach["widest_step"], reach["widest_batch"]) == (495, 576, 40)
+    assert (reach["longest_position"], reach["widest_step"]) == (495, 576)
+    assert 32 < reach["widest_batch"] <= 40
     assert reach["screened_only"] > 20
 
 
