@@ -28,7 +28,8 @@ class ServedRun(ExtraRun):
                 self._served = _generate(engine, self.reference, self._plan_file)
             if (crash := engine.crash) is not None and crash.kind != "could-not-test":
                 # Baselines of format 1 record every exception of a served run under the type "As".
-                self._served.crash = replace(crash, exception=f"As served: {crash.exception}", exception_type="As")
+                name = "As" if crash.kind == "raised" else crash.exception_type
+                self._served.crash = replace(crash, exception=f"As served: {crash.exception}", exception_type=name)
         return launch
 
     def during(self, engine: StartedEngine) -> None:
