@@ -210,6 +210,12 @@ def test_a_stream_holds_back_what_may_be_a_stop_string_and_no_more(texts, found)
     assert codes(sent, [THE, CAT, SAT], " the ca", "stop", "t s", chunks=chunks) == found
 
 
+def test_an_engine_that_merges_parts_may_send_tokens_ahead_of_their_text():
+    chunks = [Chunk(text=" the", tokens=2, finished=False), Chunk(text=" the cat", tokens=2, finished=True)]
+    sent, rules = request("cumulative", max_tokens=2), Rules(streams_each_token=False)
+    assert codes(sent, [THE, CAT], " the cat", chunks=chunks, rules=rules) == []
+
+
 @pytest.mark.parametrize(("state", "code"), [("overran", "stopping"), ("lost", "reply"), ("finished", "reply")])
 def test_a_request_with_no_sample_is_a_finding(state, code):
     assert [wrong.code for wrong in outputs(request(), Reply(state=state), Record([])).wrong] == [code]

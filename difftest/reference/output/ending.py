@@ -151,7 +151,8 @@ def _wrong_stream(request: OutputRequest, completion: Completion, rules: Rules, 
         if not completion.text.startswith(chunk.text):
             return f"The stream sent {chunk.text!r}, which is not the start of the final text {completion.text!r}."
         known = texts.after[min(chunk.tokens, len(completion.tokens))]
-        if not known.endswith(INCOMPLETE) and len(chunk.text) < len(known) - held:
+        # Where parts are merged, one may have more tokens than it has text for.
+        if rules.streams_each_token and not known.endswith(INCOMPLETE) and len(chunk.text) < len(known) - held:
             return f"After {chunk.tokens} tokens the stream had sent only {chunk.text!r} of {known!r}."
     return None
 
