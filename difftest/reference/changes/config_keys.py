@@ -17,6 +17,7 @@ from difftest.observe import amplify
 from difftest.reference.changes.attempt import attempt
 from difftest.trace.changes import TRIAL_IDS, UnreadKey
 from difftest.trace.plan import Plan
+from difftest.trace.settings import Setting
 
 _ROUNDING = 1e-4
 """The relative change of a float32 output up to which a key may only have reordered operations."""
@@ -80,7 +81,7 @@ class KeyEffects:
             return None
         pairs = zip(self._outputs, self._run(other), strict=True)
         matters = any((theirs - ours).norm() > _ROUNDING * ours.norm() for ours, theirs in pairs)
-        if not (matters or even_if_idle) or self._settings_of(other) != self._settings:
+        if not (matters or even_if_idle) or self._changes_a_setting(other):
             return None
         return UnreadKey(key=key, value=_as_text(value), default=_as_text(default), matters=matters)
 
@@ -89,7 +90,7 @@ class KeyEffects:
         return self._run(self._model)
 
     @cached_property
-    def _settings(self) -> tuple[Any, Any]:
+    def _settings(self) -> dict[tuple[str, str], Any]:
         return self._settings_of(self._model)
 
     def _run(self, model: Any) -> list[torch.Tensor]:
@@ -100,9 +101,18 @@ class KeyEffects:
                 outputs.append(model(**encoding.model_inputs([*TRIAL_IDS], {}, model))["logits"])
         return outputs
 
-    def _settings_of(self, model: Any) -> tuple[Any, Any]:
+    def _changes_a_setting(self, other: Any) -> bool:
+        """Return whether `other` differs in a setting that the reference shows, and the settings stage so compares."""
+        theirs = self._settings_of(other)
+        return any(theirs.get(place) != value for place, value in self._settings.items())
+
+    def _settings_of(self, model: Any) -> dict[tuple[str, str], Any]:
         found = settings.read(model, {point.name: point.name for point in self._plan.points}, self._plan)
-        return found["values"], found["tables"]
+        return {
+            (point, setting): [found["tables"][index] for index in held.values()] if setting == Setting.ROTARY else held
+            for point, values in found["values"].items()
+            for setting, held in values.items()
+        }
 
 
 def _as_text(value: Any) -> str:
