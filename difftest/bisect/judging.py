@@ -57,4 +57,5 @@ def merged(boundaries: Evidence, detailed: Evidence, blocks: Collection[str]) ->
     )
     misaligned = [key for key in boundaries.misaligned if not inside(key)] + [*filter(inside, detailed.misaligned)]
     plan = replace(plan, left_out=[part for part in plan.left_out if not inside(part)])
-    return replace(boundaries, plan=plan, replay=replay, misaligned=misaligned, changed=None)
+    unused = [part for part in boundaries.unused if not inside(part)] + [*filter(inside, detailed.unused)]
+    return replace(boundaries, plan=plan, replay=replay, misaligned=misaligned, changed=None, unused=unused)

@@ -13,6 +13,7 @@ from difftest.bisect.journal import Journal
 from difftest.findings import Finding
 from difftest.judge import Evidence, activations
 from difftest.runner.engine_run import gather
+from difftest.runner.extra import unused_modules
 from difftest.runner.reference_client import ReferenceClient
 from difftest.trace import records
 from difftest.trace.plan import Plan, PlannedInput
@@ -132,6 +133,7 @@ class Prober:
 
     def _measure(self, question: Question, job: JobResult) -> ProbeResult:
         evidence = replace(gather(self._reference, job.capture, job.crash, job.plan_file), version=self.engine.version)
+        evidence.unused = unused_modules.find(self._reference, evidence, job.capture, job.plan_file)
         probed = ProbeResult(evidence=evidence)
         findings = judging.value_findings(replace(evidence, tolerance=None), question.blocks) if question.blocks else []
         for finding in findings:

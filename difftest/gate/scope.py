@@ -11,7 +11,7 @@ SCHEDULED = (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS)
 """The stages whose counts vary with how the engine schedules its requests."""
 _NEW_STAGES = (Stage.OUTPUT,)
 """The stages that the first release lacks, and that a run at low effort may leave out."""
-NEW_CODES = ("unread-key", "competing-weights", "dangling-link", "path-is-a-pattern")
+NEW_CODES = ("unread-key", "unused-module", "competing-weights", "dangling-link", "path-is-a-pattern")
 """The codes, in the other stages, for which the first release has no check."""
 
 

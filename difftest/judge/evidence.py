@@ -45,6 +45,8 @@ class Evidence:
     usual_loaded: list[Loaded] = field(default_factory=list)
     """The same setup's load under the default loader, if the setup has another `load_format`."""
     unread_keys: list[UnreadKey] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    """The parts that the engine is shown to leave out. See `judge.unused`."""
     changed: ChangedReplay | None = None
     """The replay with the engine's wrong settings and weights. None if it has none, or if that was not tried."""
 

@@ -68,7 +68,7 @@ def causes_with_effects(evidence: Evidence) -> tuple[list[Cause], list[Finding]]
         return [], []
     with activations.scored_once(evidence):
         # Nearly every run ends here, before its values are compared: no setting or weight is even in doubt.
-        if not any(outcome.findings or outcome.gaps for outcome in _explain(evidence, []).values()):
+        if not (evidence.unused or any(one.findings or one.gaps for one in _explain(evidence, []).values())):
             return [], []
         observed = _compare(evidence)[1]
         causes = [cause for outcome in _explain(evidence, observed).values() for cause in outcome.causes]

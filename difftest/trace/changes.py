@@ -23,9 +23,10 @@ class Change:
     embedding  the parameter `target` becomes the input embeddings
     round      the parameter `target` is rounded to the dtype `value`
     values     the parameter `target` gets the values that the engine holds for the checkpoint tensor `holder`
+    skip       the point `target` returns its input
     """
 
-    kind: Literal["setting", "key", "zero", "embedding", "round", "values"]
+    kind: Literal["setting", "key", "zero", "embedding", "round", "values", "skip"]
     target: str
     setting: str = ""
     holder: str = ""

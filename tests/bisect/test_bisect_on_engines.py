@@ -138,6 +138,32 @@ def test_a_norm_that_is_swapped_or_left_out_is_named_and_not_the_rotary(narrow):
     assert all(fault.confirmed for fault in answer.details.faults)
 
 
+def test_modules_that_a_block_leaves_out_are_named_and_a_fused_one_is_not(run, narrow):
+    patch = planted("""
+        import functools, types
+
+        def calling(layer, **others):
+            view = types.SimpleNamespace(**dict(layer.named_children()) | others)
+            layer.forward = functools.partial(type(layer).forward, view)
+
+        # As in a fused kernel, these apply the norm without calling its module.
+        fused = layers[1].post_attention_layernorm.forward_native
+        last = layers[2].post_feedforward_layernorm.forward_native
+        calling(layers[0], post_attention_layernorm=torch.clone, post_feedforward_layernorm=torch.clone)
+        calling(layers[1], post_attention_layernorm=fused, post_feedforward_layernorm=torch.clone)
+        calling(layers[2], post_feedforward_layernorm=lambda values: last(values) * 1.5)
+    """)
+    keys = {"config": {"num_hidden_layers": 3}, "patch": patch, "effort": "quick", **SHORT}
+    for result in (run("gemma2", "sglang", **keys), narrow("gemma2", "sglang", **keys).result.engines[0]):
+        causes = [(f.code, f.location.removeprefix("model.layers.")) for f in result.findings if not f.consequence]
+        assert causes == [
+            ("unused-module", "0.post_attention_layernorm"),
+            ("unused-module", "0.post_feedforward_layernorm"),
+            ("unused-module", "1.post_feedforward_layernorm"),
+            ("block-output", "2"),
+        ]
+
+
 def test_a_router_and_one_expert_are_told_apart(narrow, engine):
     patch = planted("""
         mixtures = [getattr(layer, "mlp", None) or layer.block_sparse_moe for layer in layers]

@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from difftest.observe.calls import activations_in
 from difftest.reference import replay
 from difftest.reference.changes import config_keys, settings, weights
 from difftest.reference.changes.attempt import attempt
@@ -36,12 +37,22 @@ def measure(
         for change in (change for change in wanted if change.kind in weights.KINDS):
             if weights.apply(stack, models, change, capture):
                 made.append(change)
+        for change in (change for change in wanted if change.kind == "skip"):
+            for model in models.values():
+                module = model.get_submodule(change.target)
+                stack.enter_context(module.register_forward_hook(_input_as_output, with_kwargs=True, prepend=True))
+            made.append(change)
         if not made:
             return []
         with attempt():
             records.write(Path(out), replay.measure(reference.with_models(models), planned, capture, set(released)))
             return [change.id for change in made]
     return []
+
+
+def _input_as_output(module: Any, args: Any, kwargs: Any, output: Any) -> Any:
+    given = activations_in(args, kwargs)[0].clone()
+    return (given, *output[1:]) if isinstance(output, tuple) else given
 
 
 def key_effects(folder: str, plan: str, keys: list[str], even_if_idle: bool) -> list[dict[str, Any]]:
