@@ -31,7 +31,6 @@ def crash_finding(evidence: Evidence, crash: Crash) -> Finding:
         position=crash.position,
         exception_type=crash.exception_type,
         signature=_signature(crash),
-        effort=_effort(evidence, crash),
         quotes_input=crash.phase is not None,
         message="\n".join(filter(None, [*_facts(crash), why])),
     )
@@ -44,11 +43,6 @@ def _signature(crash: Crash) -> str | None:
     text = re.split(r"[\n\[{]", crash.exception)[0] if crash.kind == "raised" else ""
     text = re.sub(r"0x[0-9a-fA-F]+|\b[0-9a-f]{8,}\b|\d+", "N", re.sub(r"(?<!\w)/\S+", "PATH", text))
     return " ".join(filter(None, (text[:_MAX_SIGNATURE].strip(), function))) or None
-
-
-def _effort(evidence: Evidence, crash: Crash) -> str | None:
-    effort = next((planned.effort for planned in evidence.plan.inputs if planned.name == crash.input), "quick")
-    return None if effort == "quick" else effort
 
 
 def _blame(evidence: Evidence, crash: Crash) -> tuple[Party, str | None]:

@@ -20,9 +20,7 @@ STANDARD = ("quick", "standard")
 
 
 def run(wrong=None, model="a/b", **fields):
-    result = judged(evidence_of(wrong, **fields))
-    result.findings = [replace(f, effort=f.input) if f.input == "standard" else f for f in result.findings]
-    return as_case(result, model)
+    return as_case(judged(evidence_of(wrong, **fields)), model)
 
 
 def crashed(text, frame="load, vllm/a.py:1", **fields):
@@ -99,8 +97,8 @@ def test_what_a_higher_effort_finds_is_newly_covered_and_hides_no_regression(for
 
 
 def test_a_newly_covered_cause_does_not_excuse_its_module_on_the_old_inputs():
-    new = run({"standard|h.0.attn|key": [1.0], OUT: [0.0, 1.0]}, efforts=STANDARD)
-    assert [finding.consequence for finding in new.engines[0].findings] == [False, True]
+    cause = {"code": "cache-key", "stage": Stage.CACHE, "location": "h.0.attn", "effort": "standard"}
+    new = with_cause(run({OUT: [1.0]}, efforts=STANDARD), **cause)
     assert gate(run(), new, format_1=True) == (1, ["new-divergence"])
 
 

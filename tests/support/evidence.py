@@ -21,7 +21,8 @@ def evidence_of(wrong=None, *, efforts=("quick",), **fields):
         points.append(Point(name=f"h.{layer}", kind="block", layer=layer))
         points.append(Point(name=f"h.{layer}.attn", kind="part", block=f"h.{layer}", layer=layer))
     inputs = [
-        PlannedInput(name=effort, ids=[*range(TOKENS - 2)], decode_ids=[1, 1], effort=effort) for effort in efforts
+        PlannedInput(name=effort, ids=[*range(TOKENS - 2)], decode_ids=[1, 1], effort=effort, round=index)
+        for index, effort in enumerate(efforts)
     ]
     plan = Plan(dtype="float32", inputs=inputs, effort=efforts[-1], reference="transformers", layers=2, points=points)
     rows = {"positions": [*range(TOKENS)], "steps": [0] * TOKENS, "noise": [0.0] * TOKENS, "dtype": "float32"}

@@ -21,7 +21,7 @@ class UnusedModulesRun(ExtraRun):
     captures = 0
 
     def after(self, evidence: Evidence, capture: Capture) -> None:
-        evidence.unused = find(self.reference, evidence, capture, self.reference.plan_file)
+        evidence.unused = find(self.reference, evidence, capture, self.reference.plan_of(capture))
 
 
 def find(reference: ReferenceClient, evidence: Evidence, capture: Capture, plan_file: Path) -> list[str]:
