@@ -44,7 +44,7 @@ def _score(results: Results, counted: Sequence[Result]) -> str:
     for dtype in clean.DTYPES:
         runs = [result for result in counted if result.dtype == dtype]
         rows.append([f"False alarms in {dtype}, of {len(runs)}", *(sum(map(rule, runs)) for rule in RULES.values())])
-    return _table(["", *RULES], rows)
+    return table(["", *RULES], rows)
 
 
 def _faults(results: Results) -> str:
@@ -69,7 +69,7 @@ def _faults(results: Results) -> str:
         ]
         for fault in FAULTS
     ]
-    return _table(["Stage", "Fault", "Module", "float32", "Others", "bfloat16", "Others"], rows)
+    return table(["Stage", "Fault", "Module", "float32", "Others", "bfloat16", "Others"], rows)
 
 
 def _letter(name: str, rule: Callable[[Result], bool], runs: Sequence[Result]) -> str:
@@ -98,7 +98,7 @@ def _margins(counted: Sequence[Result]) -> str:
     rows = [[name, len(runs), worst(runs, "rms"), worst(runs, "token")] for name, runs in groups.items() if runs]
     paths = Counter(path for result in counted for path in result.paths)
     taken = ", ".join(f"{path} {count}" for path, count in paths.most_common())
-    return _table(["", "Runs", "Worst RMS", "Worst token"], rows) + f"\n\nRuns that took each serving path: {taken}."
+    return table(["", "Runs", "Worst RMS", "Worst token"], rows) + f"\n\nRuns that took each serving path: {taken}."
 
 
 def _unmatched(unplanted: Sequence[Result]) -> str:
@@ -111,7 +111,7 @@ def _unmatched(unplanted: Sequence[Result]) -> str:
         return f"Could not test: {(result.reason or '').partition('. ')[0]}"
 
     counts = Counter((r.subject, r.engine, why(r)) for r in unplanted if r.verdict is not Verdict.MATCH)
-    return _table(["Family", "Engine", "Why", "Runs"], [[*key, count] for key, count in sorted(counts.items())])
+    return table(["Family", "Engine", "Why", "Runs"], [[*key, count] for key, count in sorted(counts.items())])
 
 
 def _runs_of(fault: Fault, dtype: str, results: Results) -> list[Result]:
@@ -125,6 +125,6 @@ def _short(run: str) -> str:
     return f"{family}, {label}, {engine}"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines)

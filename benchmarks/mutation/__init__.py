@@ -1,0 +1,1 @@
+"""How many random faults in the engines' own source difftest catches. See docs/mutation.md."""
