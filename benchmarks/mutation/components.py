@@ -47,7 +47,11 @@ _FILES: dict[str, dict[str, tuple[str, ...]]] = {
             "srt/managers/scheduler_components/output_streamer.py",
         ),
         "scheduler": (
-            "srt/managers/schedule*.py",
+            "srt/managers/scheduler.py",
+            "srt/managers/schedule_batch.py",
+            "srt/managers/schedule_policies/*",
+            "srt/managers/scheduler_components/batch_result_processor.py",
+            "srt/managers/scheduler_components/prefill_admission.py",
             "srt/managers/decode_rows.py",
             "srt/managers/req.py",
         ),
