@@ -139,7 +139,7 @@ class Sglang(Client):
             chunked_prefill_size=STEP_TOKENS,
             max_running_requests=BATCH,
             max_total_tokens=CACHE_TOKENS,
-            random_seed=0,
+            random_seed=0,  # a seed for each request needs a kernel that the CPU route lacks
             sleep_on_idle=True,
             # A round then reaches the scheduler in one message, so every run has the same steps.
             enable_tokenizer_batch_encode=True,
@@ -178,7 +178,6 @@ class Sglang(Client):
             **request.options,
             "max_new_tokens": request.max_tokens,
             "min_new_tokens": request.min_tokens,
-            "sampling_seed": request.seed,
             "logit_bias": {str(token): value for token, value in self.bias(request).items()} or None,
         }
 

@@ -15,15 +15,17 @@ MAIN_MODEL = "qwen3"
 
 COMPONENTS = ("model", "layers", "runner", "scheduler", "cache", "sampler", "detokeniser")
 PER_MODEL = ("model", "layers")
-"""The components that differ between models. Only in these are lines mutated that run just while the engine starts."""
+"""The components that differ between models."""
+BUILDING = ("*/models/*", "*/rotary_embedding/*")
+"""The files in which lines are mutated that run only while the engine starts. Elsewhere, few of those are silent."""
 
 _MODEL_FILES = ("qwen2", "qwen3", "mixtral", "llama")
 _FILES: dict[str, dict[str, tuple[str, ...]]] = {
     "vllm": {
         "model": tuple(f"model_executor/models/{name}.py" for name in _MODEL_FILES),
-        "layers": ("model_executor/layers/*",),
+        "layers": ("model_executor/layers/*", "ir/ops/*"),
         "sampler": ("v1/worker/gpu/sample/*", "v1/sample/*", "sampling_params.py"),
-        "runner": ("v1/worker/*",),
+        "runner": ("v1/worker/gpu*", "v1/worker/utils.py"),
         "scheduler": ("v1/core/sched/*", "v1/request.py"),
         "cache": ("v1/core/*",),
         "detokeniser": (

@@ -20,6 +20,7 @@ from typing import Any
 from benchmarks.mutation import workload
 from benchmarks.mutation.apply import Compiled
 from benchmarks.mutation.clients import CLIENTS
+from benchmarks.mutation.mutants import module_of
 from benchmarks.mutation.paused import Job, PausedEngine, Stopped
 from benchmarks.mutation.tracing import read_lines
 
@@ -45,7 +46,7 @@ class Host:
         for phase in ("starting", "serving"):
             lines[phase] = read_lines(path := self._folder / f"{phase}.lines")
             path.unlink()
-        self._warm_up(json.loads((self._folder / "modules.json").read_text(encoding="utf-8")), lines["serving"])
+        self._warm_up(json.loads((self._folder / "modules.json").read_text(encoding="utf-8")), lines)
         engine.close()
         engine = self._engines[model] = PausedEngine(self._client, model, self._folder, Job({}))
         again, seconds = engine.run(Job(stops), float("inf"))
@@ -81,16 +82,16 @@ class Host:
             with contextlib.closing(PausedEngine(self._client, model, self._folder, Job({}, mutant))) as engine:
                 yield engine
 
-    def _warm_up(self, modules: list[str], served: dict[str, set[int]]) -> None:
+    def _warm_up(self, modules: list[str], lines: dict[str, dict[str, set[int]]]) -> None:
         """Import modules and translate Triton kernels here, so that no run has to."""
         from triton.runtime.interpreter import InterpretedFunction
 
-        for name in modules:
+        started, served = ([module_of(self._package.name, file) for file in files] for files in lines.values())
+        for name in (*modules, *started, *served):
             with contextlib.suppress(ImportError):  # some entries of sys.modules are made at run time
                 importlib.import_module(name)
-        for file in served:
-            module = sys.modules.get(".".join((self._package.name, *Path(file).with_suffix("").parts)))
-            for value in list(vars(module).values()) if module else ():
+        for module in filter(None, map(sys.modules.get, served)):
+            for value in list(vars(module).values()):
                 if type(value) is InterpretedFunction:
                     value.rewrite()
         gc.freeze()

@@ -32,7 +32,11 @@ class Mutant:
 
     @property
     def module(self) -> str:
-        return ".".join((self.engine, *PurePosixPath(self.file).with_suffix("").parts)).removesuffix(".__init__")
+        return module_of(self.engine, self.file)
+
+
+def module_of(engine: str, file: str) -> str:
+    return ".".join((engine, *PurePosixPath(file).with_suffix("").parts)).removesuffix(".__init__")
 
 
 def drawn(mutants: Iterable[Mutant], seed: int) -> list[Mutant]:

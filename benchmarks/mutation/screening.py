@@ -8,12 +8,13 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
 from benchmarks.mutation import workspace
-from benchmarks.mutation.components import COMPONENTS, MAIN_MODEL, MODELS, PER_MODEL, component_of
+from benchmarks.mutation.components import BUILDING, COMPONENTS, MAIN_MODEL, MODELS, PER_MODEL, component_of
 from benchmarks.mutation.mutants import Mutant, drawn
 from benchmarks.mutation.operators import edits
 from benchmarks.mutation.results import SILENT, Log, Screened
@@ -83,7 +84,8 @@ def population(engine: str, surveys: Mapping[str, Mapping[str, Any]]) -> Iterato
         for phase in ("starting", "serving"):
             for file, lines in survey[phase].items():
                 component = component_of(engine, file)
-                if component and (component in PER_MODEL or (model, phase) == (MAIN_MODEL, "serving")):
+                wanted = phase == "serving" or any(fnmatchcase(file, glob) for glob in BUILDING)
+                if component and wanted and (component in PER_MODEL or model == MAIN_MODEL):
                     models[file, component] = dict.fromkeys(lines, model) | models.get((file, component), {})
     for (file, component), model_of in models.items():
         source = Path(surveys[MAIN_MODEL]["package"], file).read_text(encoding="utf-8")

@@ -57,7 +57,7 @@ _ROUNDS = (
         False,
         (
             Request("same prefix", _SYSTEM + "Name a large fish.", 4, logprobs=1),
-            Request("stop token", "1, 2, 3, 4, 5, 6, 7, 8, 9, 10,", 5),
+            Request("stop token", "1, 2, 3, 4, 5, 6, 7, 8, 9 and then", 5),
             Request("top-k, top-p", "A poem:", 4, seed=7, options={"temperature": 0.7, "top_k": 12, "top_p": 0.8}),
             Request("min-p", "A name:", 4, seed=8, options={"temperature": 1.3, "min_p": 0.4}),
         ),
