@@ -24,7 +24,7 @@ def main() -> None:
     screen.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     score = phases.add_parser("score", help="run difftest on a list of silent mutants")
     score.set_defaults(phase=_score)
-    score.add_argument("list", type=Path, help="such as benchmarks/mutation/silent/seed-1.jsonl")
+    score.add_argument("list", type=Path, help="such as reports/mutation/seed-1.jsonl")
     score.add_argument("ids", nargs="*", default=["*"], help="globs, such as 'vllm/v1/core/*'")
     score.add_argument("--effort", choices=EFFORTS, default="standard")
     score.add_argument("--timeout", type=int, default=120, help="seconds for each engine's run")
