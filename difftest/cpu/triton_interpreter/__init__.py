@@ -14,7 +14,9 @@ def install() -> None:
 
     Call this before importing any kernel: modules bind `exp = tl.exp` and create their autotuners at import.
     """
-    from difftest.cpu.triton_interpreter import language, narrow_floats
+    from difftest.cpu.triton_interpreter import language, memory, narrow_floats, typed_once
 
     narrow_floats.install()
+    memory.install()
+    typed_once.install()
     language.install()

@@ -34,6 +34,7 @@ _LIBDEVICE: dict[str, Callable] = {
 def install() -> None:
     _patch_builtins_once()
     _skip_autotuning()
+    _cache_numpy_dtypes()
     _protect_launch_arguments()
     interpreter.ASTTransformer.visit_For = _loop_over_tensors
     for name, function in _LIBDEVICE.items():
@@ -43,6 +44,7 @@ def install() -> None:
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter.TensorHandle.__post_init__ = lambda self: None
     # On a CPU a kernel works on its arguments in place: nothing is copied to a host and back.
+    interpreter.GridExecutor._init_args_hst = lambda self, arguments, keywords: (list(arguments), dict(keywords))
     interpreter.GridExecutor._restore_args_dev = lambda self, *arguments: None
 
 
@@ -60,6 +62,18 @@ def _skip_autotuning() -> None:
         original(self, function, names, configs and configs[:1], *args, **kwargs)
 
     Autotuner.__init__ = with_first_config
+
+
+def _cache_numpy_dtypes() -> None:
+    """Remember each type's NumPy dtype. The interpreter rebuilds its whole table for every lookup."""
+    original, known = interpreter._get_np_dtype, dict[str, Any]()
+
+    def numpy_dtype(dtype: Any) -> Any:
+        if dtype.name not in known:
+            known[dtype.name] = original(dtype)
+        return known[dtype.name]
+
+    interpreter._get_np_dtype = numpy_dtype
 
 
 def _protect_launch_arguments() -> None:
