@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from difftest.findings import Code, Finding, Stage
 from difftest.judge.evidence import Evidence, Outcome
+from difftest.trace.effort import EFFORTS
 from difftest.trace.sampling import WrongOutput
 
 _LISTED = 4
@@ -47,9 +50,11 @@ def required(evidence: Evidence, compared: int) -> str | None:
 
 
 def _finding(wrong: list[WrongOutput], requests: int) -> Finding:
+    wrong = sorted(wrong, key=lambda item: EFFORTS.index(item.effort))
     first, others = wrong[0], [f'"{item.request}"' for item in wrong[1:]]
     lines = [first.message]
     if others:
         more = f" and {len(others) - _LISTED} more" * (len(others) > _LISTED)
         lines.append(f"It shows in {len(wrong)} of {requests} requests: also {', '.join(others[:_LISTED])}{more}.")
-    return Finding(code=first.code, at_fault="engine", stage=Stage.OUTPUT, message="\n".join(lines))
+    finding = Finding(code=first.code, at_fault="engine", stage=Stage.OUTPUT, message="\n".join(lines))
+    return finding if first.effort == "quick" else replace(finding, effort=first.effort)

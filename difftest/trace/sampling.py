@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from difftest.findings import Gap
+from difftest.trace.effort import Effort
 
 FOLDER, PLAN, STEPS, GENERATED, OVERRAN = "output", "plan.json", "steps", "generated.json", "overran"
 ID_PREFIX = "difftest_output_"
@@ -90,8 +91,12 @@ class OutputRequest:
     unless: Literal["shows_distribution", "sets_chunk"] | None = None
     """The field of `Rules` that makes this costly request needless, since a cheap one then checks the same."""
     bad_word_ids: list[list[int]] = field(default_factory=list)
-    given: bool = False
-    """Whether it is one of the case's inputs."""
+    effort: Effort = "standard"
+    """The least effort that sends it. That is ``quick`` for the case's inputs, and for no other request."""
+
+    @property
+    def given(self) -> bool:
+        return self.effort == "quick"
 
 
 @dataclass(kw_only=True)
@@ -129,7 +134,9 @@ class Rules:
     earliest_stop_string: bool = True
     """Of the stop strings that one token completes, whether the one that ends first wins, or the first listed."""
     context: int | None = None
-    """The length, with the prompt, at which a request ends. None if the engine refuses such a request instead."""
+    """The length, with the prompt, at which a request ends. None if difftest cannot tell."""
+    longest: int | None = None
+    """The length beyond which the engine may lower a request's `max_tokens`."""
     masked_tokens: list[int] = field(default_factory=list)
     streams_each_token: bool = True
     has_text: bool = True
@@ -221,8 +228,7 @@ class WrongOutput:
 
     code: str
     request: str
-    given: bool = False
-    """Whether the request is one of the case's inputs."""
+    effort: Effort = "standard"
     message: str
 
 

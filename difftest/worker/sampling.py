@@ -19,8 +19,8 @@ def run(client: SamplingClient, plan: OutputPlan, folder: Path) -> None:
     """Send the requests that the engine supports, and write their replies to `folder`."""
     generated = Generated(rules=client.rules())
     for request in plan.requests:
-        if request.given and (lacking := _lacking(request, generated.rules)):
-            generated.replies[request.name] = Reply(state="refused", refusal=f"It has no {lacking[0]} in this setup.")
+        if request.given and (reason := _refusal(request, generated.rules)):
+            generated.replies[request.name] = Reply(state="refused", refusal=reason)
     plan = replace(plan, requests=[request for request in plan.requests if _applies(request, generated.rules)])
     (folder / sampling.STEPS).mkdir(parents=True)
     records.write(folder / sampling.PLAN, plan)
@@ -32,14 +32,17 @@ def run(client: SamplingClient, plan: OutputPlan, folder: Path) -> None:
         records.write(folder / sampling.GENERATED, generated)
 
 
-def _lacking(request: OutputRequest, rules: Rules) -> list[str]:
-    return [name for name in request.sampling.changed() if name in rules.unsupported]
+def _refusal(request: OutputRequest, rules: Rules) -> str | None:
+    if rules.longest is not None and len(request.ids) + request.sampling.max_tokens > rules.longest:
+        return f"It takes {rules.longest} tokens in this setup, prompt and max_tokens together."
+    lacking = (name for name in request.sampling.changed() if name in rules.unsupported)
+    return next((f"It has no {name} in this setup." for name in lacking), None)
 
 
 def _applies(request: OutputRequest, rules: Rules) -> bool:
     if request.fills_context and not 0 < (rules.context or 0) - len(request.ids) < request.sampling.max_tokens:
         return False
-    return not _lacking(request, rules) and not (request.unless and getattr(rules, request.unless))
+    return not _refusal(request, rules) and not (request.unless and getattr(rules, request.unless))
 
 
 class _Round:

@@ -16,6 +16,7 @@ from difftest.case import load_case
 from difftest.cli.app import app
 from difftest.judge.saved import Saver
 from difftest.report.json_file import from_json
+from tests.support.planted import setup as planted_setup
 
 SHORT = {"inputs": [{"token_ids": list(range(5, 29)), "completion_ids": [7, 8]}], "paths": []}
 
@@ -305,3 +306,13 @@ def test_a_fault_that_only_a_wide_batch_shows_is_narrowed_down(narrow):
     answer = narrow("qwen3", "sglang", patch=patch, effort="standard", paths=["batch"])
     assert places(answer) == [("1.mlp.down_proj", "down_proj")]
     assert answer.details.faults[0].input.startswith("wide-")
+
+
+def test_a_fault_in_the_sampler_is_not_blamed_on_a_layer(narrow):
+    inputs = [{"token_ids": [5, 6], "sampling": {"temperature": 0, "max_tokens": 2}}]
+    keys = {"inputs": inputs, "effort": "quick", "config": {"num_hidden_layers": 1}}
+    answer = narrow("qwen3", "vllm", setup=planted_setup("vllm", "output:vllm_worst_token"), **keys)
+
+    assert [(found.stage, found.code) for found in answer.result.engines[0].findings] == [("output", "chosen-token")]
+    assert answer.details.faults == []
+    assert answer.repro["inputs"][0]["sampling"] == {"temperature": 0, "max_tokens": 2}

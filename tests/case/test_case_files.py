@@ -227,3 +227,24 @@ def test_any_file_gives_a_case_or_an_error_that_names_it(tmp_path):
             assert str(error).startswith("a.yaml:")
 
     check()
+
+
+def test_an_input_gives_sampling(load):
+    case = load("model: a/b\ninputs: [{prompt: Hi, sampling: {top_k: -1, stop: 10, logit_bias: {7: -2}, seed: null}}]")
+    sampling = case.inputs[0].sampling
+    assert (sampling.top_k, sampling.stop, sampling.logit_bias, sampling.temperature) == (0, ("10",), {7: -2.0}, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "message"),
+    [
+        ("{temprature: 1}", 'Did you mean "temperature"'),
+        ("{top_p: 0}", "sampling.top_p: expected more than 0"),
+        ("{min_tokens: 20}", 'Raise "max_tokens"'),
+        ("{temperature: 0, n: 2}", "greedy sampling gives one sample"),
+        ("greedy", "expected a mapping"),
+    ],
+)
+def test_bad_sampling_is_named(load, sampling, message):
+    with pytest.raises(BadUsage, match=f"a.yaml:2: .*{message}"):
+        load(f"model: a/b\ninputs: [{{prompt: Hi, sampling: {sampling}}}]")

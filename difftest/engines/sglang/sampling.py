@@ -19,7 +19,8 @@ _RENAMED = {
 }
 _UNSUPPORTED = ["allowed_token_ids", "bad_words"]
 _OF_THE_REQUEST = ("logprobs", "logprob_token_ids", "prompt_logprobs")
-_POLL_SECONDS, _PING_SECONDS = 0.02, 1.0
+_POLL_SECONDS, _PING_SECONDS = 0.02, 0.5
+_QUESTIONS_FOR_A_PING = 5
 
 
 class SglangSampling(SamplingClient):
@@ -30,15 +31,16 @@ class SglangSampling(SamplingClient):
         self._engine, self._manager, self._args = engine, engine.tokenizer_manager, launch.args
         self._tasks: set[asyncio.Task[None]] = set()
         self._ping: asyncio.Task[Any] | None = None
-        self._heard = time.monotonic()
+        self._heard, self._questions = time.monotonic(), 0
         with private_api("the ids of a request's samples", "sglang"):  # they are random, and known only from the reply
             wrap(GenerateReqInput, "regenerate_rid", _extend_id)
 
     def rules(self) -> Rules:
         from sglang.srt.layers import sampler
 
-        with private_api("the end tokens", "sglang"):  # Engine exposes neither its tokenizer nor its model's config
+        with private_api("the end tokens and the longest request", "sglang"):  # Engine exposes neither
             tokenizer = self._manager.tokenizer
+            longest = self._manager.max_req_input_len
             ends = token_ids(self._manager.model_config.hf_eos_token_id)
         for name in ("eos_token_id", "additional_stop_token_ids"):
             ends += token_ids(getattr(tokenizer, name, None))
@@ -52,6 +54,7 @@ class SglangSampling(SamplingClient):
             ignores_stop_tokens=True,
             delays_stop_strings=False,
             earliest_stop_string=False,
+            longest=longest,
             streams_each_token=False,  # it merges the parts that a client has not read yet
             has_text=tokenizer is not None,
             unsupported=_UNSUPPORTED + (["stop", "min_tokens"] if tokenizer is None else []),
@@ -68,16 +71,27 @@ class SglangSampling(SamplingClient):
         )
         for task in done:
             task.result()
-        # The scheduler is another process. Only a reply shows that it has had a turn, so ask for one if none comes.
-        answered = self._ping is not None and self._ping.done()
-        if done or answered:
+        if done:
             self._heard = time.monotonic()
-        if answered:
-            self._ping = None
-        elif self._ping is None and time.monotonic() - self._heard > _PING_SECONDS:
+        return time.monotonic() - self._heard > _PING_SECONDS and self._answers()
+
+    def _answers(self) -> bool:
+        """Return whether the scheduler, which is another process, has shown that it is taking turns.
+
+        The reply to a new request shows that best, since it takes the same way as the others. If every slot is held,
+        only a question about its state gets through, and the other replies are given longer to arrive.
+        """
+        self._heard = time.monotonic()
+        if self._ping is None:
             ping = self._engine.async_generate(input_ids=[3], sampling_params={"max_new_tokens": 1, "temperature": 0})
             self._ping = self._engine.loop.create_task(ping)
-        return answered
+            return False
+        if self._ping.done():
+            self._ping = None
+            return True
+        self._engine.get_server_info()
+        self._questions += 1
+        return self._questions % _QUESTIONS_FOR_A_PING == 0
 
     def preempt(self) -> None:
         with private_api("the retraction of requests", "sglang"):  # only the HTTP server exposes it

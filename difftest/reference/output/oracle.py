@@ -91,7 +91,7 @@ class Oracle:
                 first.setdefault(code, message)
             for code, message in first.items():
                 text = f"{message}\n{_describe(request)}"
-                outputs.wrong.append(WrongOutput(code=code, request=request.name, given=request.given, message=text))
+                outputs.wrong.append(WrongOutput(code=code, request=request.name, effort=request.effort, message=text))
         if any(reply.state in ("overran", "lost") for reply in self._replies.values()):
             self._gaps.append("A request did not end, so the remaining ones were not checked.")
         outputs.gaps = [Gap(stage=Stage.OUTPUT, reason=reason) for reason in dict.fromkeys(self._gaps)]

@@ -56,9 +56,13 @@ class DefaultRequests:
             [*self._penalties()],
             [*self._filters()],
             [*self._unsteered()],
-            *self._draws(),
+            *self._draws(3, 3),
             *([request] for request in self._alone()),
             *self._long(),
+            *(
+                [replace(request, name=f"{request.name} (deep)", effort="deep") for request in batch]
+                for batch in (self._deep() if self._material.deep else ())
+            ),
         ]
         numbered = (replace(request, round=number) for number, batch in enumerate(rounds) for request in batch)
         context = self._material.context
@@ -140,6 +144,9 @@ class DefaultRequests:
         everything = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.3}
         bias = {str(b): -1.5, str(c): 1.25, str(a): 0.5}
         yield self._request("every penalty", mixed, 6, **shown, **everything, logit_bias=bias, seed=1, preempted=True)
+        # A scheduler in another process may be some steps further on when the order to preempt reaches it.
+        longer = {"preempted": True, "unless": "shows_distribution"}
+        yield self._request("every penalty, for longer", mixed, 14, **shown, **everything, **longer)
         opposite = {"repetition_penalty": 0.8, "frequency_penalty": -0.3, "presence_penalty": -0.6}
         yield self._request("negative penalties", mixed, 3, **shown, **opposite, seed=200, stream="delta")
         yield self._request("repetition penalty", close, 2, ids=prompt, repetition_penalty=1.25)
@@ -179,9 +186,8 @@ class DefaultRequests:
         streamed = {"ids": self._prompt(7)[1:], "prompt_logprobs": 0, "stream": "delta"}
         yield self._request("streamed prompt log-probabilities", None, 2, **streamed, chunk=3)
 
-    def _draws(self) -> Iterator[Round]:
+    def _draws(self, n: int, length: int) -> Iterator[Round]:
         """Yield the rounds that test how often each token is drawn."""
-        n, length = (16, 16) if self._material.deep else (3, 3)
         top, crowd = self._crowd[0], self._crowd[1:]
 
         def against_crowd(chance: float, temperature: float) -> Steering:
@@ -228,16 +234,22 @@ class DefaultRequests:
         if material.context > 16:
             ids = self._prompt(material.context - 2)
             yield [self._scripted("the context length", [a, b], 4, ids=ids, fills_context=True)]
-        if material.chunk and (material.small or material.deep):
-            scored = {"ids": self._prompt(material.chunk + 3), "prompt_logprobs": 1, "logprobs": 1}
-            unless = None if material.deep else "sets_chunk"
-            yield [self._request("long prompt log-probabilities", None, 1, **scored, unless=unless)]
-        if material.deep:
-            free = {"temperature": 1.0, "seed": 700, "ignore_eos": True, "frequency_penalty": 0.2, "logprobs": 2}
-            yield [
-                self._request("long output", None, 60, **free, top_p=0.95),
-                self._request("long stream", None, 60, **free, top_k=30, stream="delta", preempted=True),
-            ]
+        if material.chunk and material.small:
+            yield [self._long_scored_prompt(material.chunk, unless="sets_chunk")]
+
+    def _long_scored_prompt(self, chunk: int, **given: Any) -> OutputRequest:
+        scored = {"ids": self._prompt(chunk + 3), "prompt_logprobs": 1, "logprobs": 1}
+        return self._request("long prompt log-probabilities", None, 1, **scored, **given)
+
+    def _deep(self) -> Iterator[Round]:
+        yield from self._draws(16, 16)
+        if self._material.chunk:
+            yield [self._long_scored_prompt(self._material.chunk)]
+        free = {"temperature": 1.0, "seed": 700, "ignore_eos": True, "frequency_penalty": 0.2, "logprobs": 2}
+        yield [
+            self._request("long output", None, 60, **free, top_p=0.95),
+            self._request("long stream", None, 60, **free, top_k=30, stream="delta", preempted=True),
+        ]
 
 
 def _ranked(*tokens: int) -> list[Level]:

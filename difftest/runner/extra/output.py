@@ -92,7 +92,7 @@ class OutputRun(ExtraRun):
         for given in self.reference.case.inputs or ():
             if given.sampling is not None and given.name in planned:
                 parameters = records.build(Sampling, given.sampling.model_dump(mode="json"))
-                whole = OutputRequest(name=given.name, ids=planned[given.name].ids, sampling=parameters, given=True)
+                whole = OutputRequest(name=given.name, ids=planned[given.name].ids, sampling=parameters, effort="quick")
                 requests += [whole, replace(whole, name=f"{given.name} (streamed)", stream="delta")]
         return requests
 
@@ -107,6 +107,6 @@ class OutputRun(ExtraRun):
         needed = int(min(limit, max((len(r.ids) + r.sampling.max_tokens + _MARGIN for r in given), default=0)))
         if needed <= launch.max_length:
             return launch
-        return replace(
-            launch, max_length=needed, cache_bytes=launch.cache_bytes * math.ceil(needed / launch.max_length)
-        )
+        cache_bytes = launch.cache_bytes * math.ceil(needed / launch.max_length)
+        pool = launch.pool_tokens and max(launch.pool_tokens, 64 * math.ceil(needed / 64) + 64)
+        return replace(launch, max_length=needed, cache_bytes=cache_bytes, pool_tokens=pool)

@@ -44,7 +44,7 @@ def vllm_loses_a_reply(model):
     from vllm.v1.engine.output_processor import RequestState
 
     def make(original, state, *args, **kwargs):
-        return None if state.n > 1 else original(state, *args, **kwargs)
+        return None if state.parent_req else original(state, *args, **kwargs)
 
     wrap(RequestState, "make_request_output", make)
 
