@@ -14,10 +14,9 @@ from difftest.engines.hf import encoding
 from difftest.observe.calls import returned_values
 from difftest.reference.captured import Rows
 from difftest.reference.disk import Spill
-from difftest.reference.model import ReferenceModel
+from difftest.reference.model import ReferenceModel, upcasting
 from difftest.reference.routing import watch_routers
 from difftest.reference.tables import Lazy, by_row, narrowed, picked
-from difftest.reference.upcast import upcasting
 from difftest.trace.budget import pass_cache_limit
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Agreement, Closeness

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import copy
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from difftest.cpu.kernels import upcast
 from difftest.engines.hf import encoding
 from difftest.engines.hf.loading import Frontend, load_model
 from difftest.observe.probe import apply_patch
+from difftest.observe.wrapping import wrapped
 from difftest.reference.offload import limit
 from difftest.reference.offload.loader import offloading
 from difftest.reference.offload.store import WeightStore
@@ -62,3 +64,8 @@ class ReferenceModel:
             apply_patch(request.patch, model)
             self._models[dtype] = model
         return self._models[dtype]
+
+
+def upcasting(model: Any) -> AbstractContextManager[None]:
+    """Return a context for a forward pass, which patches `F.linear` if the CPU lacks support for the model's dtype."""
+    return wrapped(torch.nn.functional, "linear", upcast.linear) if model.dtype in upcast.SLOW_DTYPES else nullcontext()

@@ -16,9 +16,9 @@ from difftest.errors import stop_if_exhausted
 from difftest.reference.captured import CapturedInput
 from difftest.reference.disk import Spill
 from difftest.reference.injection import Injection, PointSide, Visit
+from difftest.reference.model import upcasting
 from difftest.reference.routing import Choice, watch_routers
 from difftest.reference.tables import Lazy
-from difftest.reference.upcast import upcasting
 from difftest.trace import keys
 from difftest.trace.capture import ROW_KINDS
 from difftest.trace.plan import Plan

@@ -5,7 +5,7 @@ import torch
 from transformers import GptOssConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from difftest.cpu.kernels import experts, quantised
+from difftest.cpu.kernels import experts, quantised, upcast
 from difftest.errors import CouldNotTest
 
 
@@ -85,3 +85,24 @@ def test_a_width_that_straddles_words_is_refused():
 def test_each_fp8_scale_covers_its_part(scale, block, expected):
     ones = torch.ones(3, 3).to(torch.float8_e4m3fn)
     assert quantised.from_fp8(ones, torch.tensor(scale), [2, 1], block).tolist() == expected
+
+
+class EngineParameter(torch.nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Parameter, EngineParameter])
+def test_an_upcast_linear_sums_in_float32_and_rounds_once(monkeypatch, kind):
+    monkeypatch.setattr(upcast, "SLOW_DTYPES", {torch.bfloat16})
+    torch.manual_seed(0)
+    rows, weight, bias = (torch.randint(-9, 9, shape).bfloat16() for shape in ((9, 4096), (600, 4096), (600,)))
+    given = []
+
+    def original(*operands):
+        given.append(operands[1].dtype)
+        return torch.nn.functional.linear(*operands)
+
+    found = upcast.linear(original, rows, kind(weight, requires_grad=False), bias)
+
+    assert torch.equal(found, (rows.double() @ weight.double().T + bias.double()).bfloat16())
+    assert given == [torch.float32] * 3

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from difftest.cpu.kernels import wide_matmul
+from difftest.cpu.kernels import upcast, wide_matmul
 from difftest.cpu.patching import refusing_gpu_code
 from difftest.observe.wrapping import wrap
 
@@ -16,6 +16,7 @@ def install() -> None:
 
     for part in (wide_matmul, recurrent, attention, moe, quantised, sampler):
         part.install()
+    wrap(torch.nn.functional, "linear", upcast.linear)
     importlib.import_module("sglang.srt.entrypoints.engine")  # each forked engine would otherwise import it again
     from sglang.srt.model_executor.model_runner import ModelRunner
 

@@ -5,7 +5,8 @@ import importlib
 
 import torch
 
-from difftest.cpu.kernels import wide_matmul
+from difftest.cpu.kernels import upcast, wide_matmul
+from difftest.observe.wrapping import wrap
 
 # Each forked engine would otherwise import these again.
 _PRELOADED = (
@@ -25,5 +26,6 @@ def install() -> None:
 
     for part in (wide_matmul, recurrent, attention, mla, moe, quantised, sampler):
         part.install()
+    wrap(torch.nn.functional, "linear", upcast.linear)
     for name in _PRELOADED:
         importlib.import_module(name)
