@@ -119,6 +119,11 @@ class Rules:
     """Whether the repetition penalty applies to the prompt's tokens too."""
     renormalises: bool = True
     """Whether top-p is a share of what min-p and top-k have left, and not of the whole distribution."""
+    top_p_resolution: float = 2**-18
+    """How close two probabilities must be for top-p to take them for a tie, as a share of the largest one.
+
+    vLLM's kernel finds the cut by halving the range of probabilities at most 18 times.
+    """
     logprobs: Literal["raw", "penalised", "tempered", "filtered"] | None = "raw"
     """The last step that returned log-probabilities include. None if the engine is set to return something else."""
     end_tokens: list[int] = field(default_factory=list)

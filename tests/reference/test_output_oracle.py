@@ -102,6 +102,12 @@ def test_a_tie_at_the_edge_of_a_filter_may_go_either_way():
     assert kept([3, 3, 1], temperature=0) == ([], [0, 1])
 
 
+def test_top_p_cannot_tell_apart_probabilities_that_are_closer_than_its_search():
+    logits = np.log([0.996, 0.001001, 0.001, 0.0009, 0.0006, 0.000499])
+    assert kept(logits, top_p=0.9965) == ([0], [0, 1, 2])
+    assert kept(logits, Rules(top_p_resolution=0), top_p=0.9965) == ([0, 1], [0, 1])
+
+
 def test_the_logits_of_the_final_draw_are_compared_exactly():
     expected = distribution(np.array([2.0, 1, 0, -1]), Sampling(temperature=0.5, top_k=2), Rules())
     assert wrong_draw(np.array([14, 12, -np.inf, -np.inf]), expected) is None

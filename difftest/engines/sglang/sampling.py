@@ -48,6 +48,7 @@ class SglangSampling(SamplingClient):
             order=["counts", "repetition", "bias"],
             penalises_prompt=False,
             renormalises=False,
+            top_p_resolution=0.0,
             logprobs="penalised" if getattr(sampler, "SGLANG_RETURN_ORIGINAL_LOGPROB", False) else "tempered",
             end_tokens=ends,
             reads_end_tokens="json_model_override_args" not in self._args,

@@ -77,10 +77,10 @@ def distribution(scores: np.ndarray, sampling: Sampling, rules: Rules) -> Distri
         # A token stays if the tokens that come before it, in order of probability, have less than top_p in all.
         weights = np.exp(scores - scores.max())
         least, most = (weights[must].sum(), weights[may].sum()) if rules.renormalises else (weights.sum(),) * 2
-        ascending = np.sort(scores[may])
-        above = np.append(np.cumsum(np.exp(ascending - scores.max())[::-1])[::-1], 0.0)
-        surely_before = above[np.searchsorted(ascending, scores + close, side="right")]
-        maybe_before = above[np.searchsorted(ascending, scores - close, side="left")] - weights
+        ascending, tied = np.sort(weights[may]), weights * close + rules.top_p_resolution
+        above = np.append(np.cumsum(ascending[::-1])[::-1], 0.0)
+        surely_before = above[np.searchsorted(ascending, weights + tied, side="right")]
+        maybe_before = above[np.searchsorted(ascending, weights - tied, side="left")] - weights
         must = must & (maybe_before < (sampling.top_p - _MASS_ROUNDING) * least)
         may = may & (surely_before <= (sampling.top_p + _MASS_ROUNDING) * most)
     return Distribution(scores, must, may)
