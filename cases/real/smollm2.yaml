@@ -1,3 +1,3 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-dtype: [float32, bfloat16]
+dtype: bfloat16
 tags: [real]

@@ -27,6 +27,7 @@ model: {tiny: llama, config: {num_hidden_layers: 2}}
 dtype: float32
 inputs: [{name: "<b>first</b>", token_ids: [5, 9, 11, 7, 3, 8]}]
 decode_steps: 2
+effort: quick
 """
 
 

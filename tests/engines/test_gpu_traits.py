@@ -35,6 +35,11 @@ def run_one(runner, case, name):
     return result
 
 
+def gaps(result):
+    """Leave out the output stage, which does not run at quick effort."""
+    return [gap for gap in result.gaps if gap.stage is not Stage.OUTPUT]
+
+
 def causes(result):
     return [(finding.location, finding.phase) for finding in result.findings if not finding.consequence]
 
@@ -61,14 +66,14 @@ def test_a_spawned_engine_that_reuses_memory_matches_job_after_job(runner, case,
     results = [EngineResult(name=engine, engine=engine, verdict=Verdict.ERROR) for _ in captures]
     for capture, result in zip(captures, results, strict=True):
         conclude(gather(reference, capture, None), result)
-        assert (result.verdict, result.findings, result.gaps) == (Verdict.MATCH, [], [])
+        assert (result.verdict, result.findings, gaps(result)) == (Verdict.MATCH, [], [])
         assert result.coverage[Stage.CACHE] > 0
     assert results[0].coverage == results[1].coverage
 
 
 def test_a_small_fault_is_named_exactly_in_an_engine_that_reuses_memory(runner, case, engine):
     result = run_one(runner, case, f"{engine}-faulty")
-    assert (result.verdict, result.gaps) == (Verdict.DIVERGED, []), result.reason
+    assert (result.verdict, gaps(result)) == (Verdict.DIVERGED, []), result.reason
     assert causes(result) == [("model.layers.1.mlp", "prefill")]
     assert all(sign in Path(result.log).read_text(encoding="utf-8") for sign in SIGNS[engine])
 
@@ -76,11 +81,11 @@ def test_a_small_fault_is_named_exactly_in_an_engine_that_reuses_memory(runner, 
 def test_modules_that_are_fused_away_or_return_tuples_are_gaps(runner, case, engine):
     result = run_one(runner, case, f"{engine}-fused")
     assert (result.verdict, result.findings) == (Verdict.MATCH, []), result.reason
-    gaps = {gap.location.removeprefix("model.layers."): gap.reason for gap in result.gaps}
+    reasons = {gap.location.removeprefix("model.layers."): gap.reason for gap in gaps(result)}
     quantised = {"0.input_layernorm", "0.self_attn", "2.post_attention_layernorm", "2.mlp"}
-    assert gaps.keys() == {"0.mlp", "1.self_attn", *quantised}
-    assert "some steps" in gaps["1.self_attn"]
-    assert all("judged with its block" in reason for reason in gaps.values())
+    assert reasons.keys() == {"0.mlp", "1.self_attn", *quantised}
+    assert "some steps" in reasons["1.self_attn"]
+    assert all("judged with its block" in reason for reason in reasons.values())
 
 
 def test_a_fault_in_an_uncaptured_module_is_named_at_its_block(runner, case, engine):

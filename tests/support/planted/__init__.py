@@ -22,7 +22,7 @@ def setup(engine, patch, **keys):
 def case_file(folder, setups, model="qwen3", layers=2, **keys):
     tiny = {"tiny": model, "config": {"num_hidden_layers": layers} if layers else {}}
     content = {"model": tiny, "dtype": "float32", "engines": setups, "inputs": INPUTS, "decode_steps": 3}
-    content |= {"paths": ["batch"], **keys}
+    content |= {"paths": ["batch"], "effort": "quick", **keys}
     path = folder / f"{folder.name}.yaml"
     path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")
     return path

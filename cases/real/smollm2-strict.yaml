@@ -1,0 +1,4 @@
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+dtype: float32
+effort: quick
+tags: [real]
