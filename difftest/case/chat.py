@@ -1,10 +1,10 @@
 """Validate messages, tools and template variables, and bring them into the form that transformers' templates take."""
 
-import json
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from difftest.case import json_text
 from difftest.case.wording import describe, quote
 
 # transformers and the engines take these as arguments of their own, and no two of them in the same way.
@@ -20,7 +20,9 @@ def _from_json(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
+        return json_text.loads(value)
+    except json_text.DuplicateKey:
+        raise
     except (ValueError, RecursionError):
         raise ValueError(f"expected JSON, found {describe(value)}.") from None
 
@@ -52,6 +54,10 @@ def _tool_call(call: Any) -> dict[str, Any]:
 
 
 def _part(part: Any) -> dict[str, Any]:
+    # Many templates also take bare text as a part, or go by a part's key.
+    part = {"text": part} if isinstance(part, str) else part
+    if isinstance(part, dict) and part.get("type") is None:
+        part = part | {"type": next((key for key in ("text", "image", "image_url") if key in part), None)}
     if not isinstance(part, dict) or not isinstance(part.get("type"), str):
         raise ValueError(f'a content part needs a "type", as in {{type: text, text: Hello}}, found {describe(part)}.')
     if part["type"] == "text" and not isinstance(part.get("text"), str):
@@ -60,12 +66,12 @@ def _part(part: Any) -> dict[str, Any]:
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
+    if "tool_calls" in message and message.get("content") is None:
+        message = message | {"content": ""}  # which is what both engines give a template
     message = {key: value for key, value in message.items() if value is not None}
     if not isinstance(message.get("role"), str) or not message["role"].strip():
         raise ValueError('a message needs a "role", as in {role: user, content: Hello}.')
     if calls := _from_json(message.pop("tool_calls", None)):
-        # Both engines give a template empty text for a call without content.
-        message.setdefault("content", "")
         message["tool_calls"] = [*map(_tool_call, calls if isinstance(calls, list) else [calls])]
     if isinstance(message.get("content"), list):
         message["content"] = [*map(_part, message["content"])]

@@ -30,8 +30,9 @@ _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _TEXT_KEYS = {"model", "revision", "version", "versions", "packages", "python", "patch", "engine", "engines", "name"}
-_TEXT_KEYS |= {"prompt", "content", "text", "file", "images", "location", "reason", "tags", "tiny", "column", "stop"}
-_JSON_KEYS = {"tools", "chat_template_kwargs", "arguments"}
+_TEXT_KEYS |= {"prompt", "content", "text", "file", "images", "location", "reason", "tags", "tiny"}
+_TEXT_KEYS_OF_INPUTS = (["inputs", "column"], ["inputs", "sampling", "stop"])
+_JSON_KEYS = (["inputs", "tools"], ["inputs", "chat_template_kwargs"])
 """The parts of an input whose keys are the user's own, so that a "name" or "text" in them may be a number."""
 
 
@@ -69,9 +70,9 @@ def _is_text_key(keys: Keys) -> bool:
         names = names[2:]
     elif names[:1] in (["reference"], ["model"]) and len(names) > 1:
         names = names[1:]
-    if not names or names[0] in ("args", "config") or (names[0] == "inputs" and _JSON_KEYS.intersection(names)):
+    if not names or names[0] in ("args", "config") or names[:2] in _JSON_KEYS:
         return False
-    return names[0] == "env" or names[-1] in _TEXT_KEYS
+    return names[0] == "env" or names[-1] in _TEXT_KEYS or names in _TEXT_KEYS_OF_INPUTS
 
 
 def _scalar(node: yaml.ScalarNode, keys: Keys) -> Any:

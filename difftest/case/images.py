@@ -25,6 +25,9 @@ def with_images_found(item: Input, place: Place) -> Input:
     """
     listed = [_located(image, place / "images" / index) for index, image in enumerate(item.images)]
     placed: list[Path | str] = []
+    contents = (message["content"] for message in item.messages or () if isinstance(message["content"], list))
+    # With a listed image for each part {type: image}, those parts only mark places, whatever else they hold.
+    marks_only = len(listed) == sum(part["type"] == "image" for parts in contents for part in parts)
 
     def rebuilt(part: dict[str, Any], at: Place) -> dict[str, Any]:
         kind = "text" if part["type"] in _TEXT_PARTS else part["type"]
@@ -33,6 +36,7 @@ def with_images_found(item: Input, place: Place) -> Input:
         if kind not in _IMAGE_PARTS:
             raise at.invalid(f"difftest takes parts with text or an image, and not this {describe(part['type'])}.")
         given = next((part[key] for key in ("image_url", "image", "url", "path") if part.get(key)), None)
+        given = None if marks_only and kind == "image" else given
         if given is None and not listed:
             raise at.invalid('this part has no image. Give it an "image_url", or list a file for it under "images".')
         placed.append(listed.pop(0) if given is None else _located(given, at))

@@ -41,13 +41,14 @@ class Inputs:
         source, columns, before = Source(path, column), Columns(column), len(self.entries)
         if limit is None and path.stat().st_size > MAX_MIB * 2**20:
             raise source.place().error(TOO_LARGE)
-        found = ((value, row) for row in formats.rows(source) if (value := columns.input_of(row.value, row.place)))
+        found = ((value, row) for row in formats.rows(source) if (value := columns.input_of(row)))
         for value, row in islice(found, limit):
             # A data set's names need not be unique, so they are numbered as default names are.
             self.entries.append((value, row.place, value.pop("name", f"{source.stem}-{row.number}")))
         if len(self.entries) == before:
-            raise source.place().error('has no inputs. Give it rows with a "prompt", such as {"prompt": "Hello"}.')
-        self.notes.append(" ".join([f"{shown(path)}:", *columns.summary(), *source.remarks]))
+            advice = columns.if_all_empty() or 'Give it rows with a "prompt", such as {"prompt": "Hello"}.'
+            raise source.place().error(f"has no inputs. {advice}")
+        self.notes.append(" ".join([f"{shown(path)}:", *columns.summary(), *dict.fromkeys(source.remarks)]))
 
     def fields(self) -> dict[str, Any]:
         """Validate the entries, and return the fields of `Case` that they set."""

@@ -43,6 +43,14 @@ def _label(item: Path | str) -> PurePath:
     return item.parent / item.stem if isinstance(item, Path) else PurePath(item)
 
 
+def _are_cases(files: list[Path]) -> bool:
+    """Return whether YAML files are cases, and not the settings that a trainer leaves beside its checkpoints."""
+    try:
+        return all(map(load_case, files))
+    except BadUsage:
+        return False
+
+
 def _expand(target: str) -> Iterable[Path | str]:
     """Return a target's case files as `Path`s, or its checkpoint folder or hub id as a string."""
     if not target.strip():
@@ -52,7 +60,7 @@ def _expand(target: str) -> Iterable[Path | str]:
     if is_folder(path):
         if discovery.is_checkpoint(path):
             return [str(path)]
-        if not is_trainer_output(path) and (files := discovery.case_files(path)):
+        if (files := discovery.case_files(path)) and (not is_trainer_output(path) or _are_cases(files)):
             return files
         raise place.error(
             what_it_is(path) or "this folder holds neither case files (*.yaml) nor a checkpoint (config.json)."

@@ -16,8 +16,6 @@ TOO_MANY = f"more than the limit of {MAX_VALUES} values, with aliases expanded."
 
 _FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PROSE_KEYS = ("content", "text", "prompt", "description", "reason")
-_MESSAGE_KEYS = ("role", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content", "thinking", "weight")
-_KEY_NAME = re.compile(r"[a-z_$][\w$-]*|<<", re.ASCII)
 
 
 class YamlError(Exception):
@@ -64,11 +62,9 @@ def check_commas(node: yaml.MappingNode) -> None:
         if value.tag.endswith(":null"):  # as in {vllm: null, sglang}
             continue
         has_colon = after.value != "" or ":" in (rest.end_mark.buffer or "")[rest.end_mark.index : after.end_mark.index]
-        # The rest may have a colon of its own, as in {content: Hello, translate: Hallo}.
-        if key.value == "content" and any(name.value == "role" for name, _ in node.value):
-            is_key = rest.value in (*_MESSAGE_KEYS, "<<")
-        else:
-            is_key = key.value not in _PROSE_KEYS or bool(_KEY_NAME.fullmatch(rest.value))
+        # The rest may have a colon of its own, as in {content: Hello, translate this: Hallo}. A single word before it
+        # cannot be told from a key, since a message may have any key that its template reads.
+        is_key = key.value not in _PROSE_KEYS or not _is_unquoted(rest) or len(rest.value.split()) == 1
         if not (has_colon and is_key):
             problem = f"the value of {quote(key.value)} is cut at a comma, because it is inside {{ }}."
             raise YamlError(line_of(value), f"{problem} Put the whole value in quotes.")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from difftest.case import Case, Tiny, load_case
+from difftest.case import Case, Tiny, load_case, load_targets
 from difftest.errors import BadUsage
 
 
@@ -148,7 +148,6 @@ def test_too_many_values_are_refused_before_the_slow_parser_starts(load, monkeyp
         ("inputs: [{messages: [{content: Yes, please, role: user}]}]", "content"),
         ("inputs: [{messages: [{role: user, content: Hello, translate this: Hallo}]}]", "content"),
         ("inputs: [{messages: [{role: user, content: [{type: text, text: It costs 1,000}]}]}]", "text"),
-        ("inputs: [{messages: [{role: user, content: Hello, translate: Hallo}]}]", "content"),
         ('inputs: [{messages: [{role: user, content: He said, "no"}]}]', "content"),
         ("inputs: [{prompt: Say your, name}]", "prompt"),
         ("engines: {vllm: {env: {CUDA_VISIBLE_DEVICES: 0,1}}}", "CUDA_VISIBLE_DEVICES"),
@@ -170,6 +169,38 @@ inputs:
     assert [setup.name for setup in case.engines] == ["vllm", "hf", "sglang"]
     assert [message["content"] for message in case.inputs[0].messages] == ["Hello, you", "Hi"]
     assert case.inputs[1].prompt == "Hello, you"
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("content: Hi, lang: en", {"content": "Hi", "lang": "en"}),
+        ("content: Hi, ID: 3, stop: true, column: 2", {"content": "Hi", "ID": 3, "stop": True, "column": 2}),
+        ('content: Hi, "sent by": me', {"content": "Hi", "sent by": "me"}),
+        ("content: [Hi, {text: you}]", {"content": [{"type": "text", "text": text} for text in ("Hi", "you")]}),
+        ("tool_calls: []", {"content": ""}),
+        ("content: null, tool_calls: null", {"content": ""}),
+        (
+            "tool_calls: [{type: function, function: {name: f, arguments: {location: 01234, stop: 5}}}]",
+            {
+                "content": "",
+                "tool_calls": [
+                    {"type": "function", "function": {"name": "f", "arguments": {"location": "01234", "stop": 5}}}
+                ],
+            },
+        ),
+    ],
+)
+def test_messages_that_the_first_release_took(load, written, read):
+    (item,) = load(f"model: a/b\ninputs: [{{messages: [{{role: user, {written}}}]}}]").inputs
+    assert item.messages == ({"role": "user"} | read,)
+
+
+def test_cases_in_a_trainers_folder_are_run(load, tmp_path):
+    (tmp_path / "checkpoint-5").mkdir()
+    for name in ("config.json", "trainer_state.json"):
+        (tmp_path / "checkpoint-5" / name).touch()
+    assert [load("model: ./checkpoint-5")] == load_targets([tmp_path])
 
 
 def test_a_legacy_encoding_is_not_guessed(load):

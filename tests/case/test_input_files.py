@@ -40,7 +40,7 @@ PROMPTS = [
     "  spaces around  ",
 ]
 ROWS = [{"id": number, "prompt": prompt, "answer": "Yes"} for number, prompt in enumerate(PROMPTS)]
-HI = {"role": "user", "content": "Hi"}
+HI, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "A"}
 
 
 def jsonl(rows):
@@ -107,6 +107,9 @@ TEXT_FILES = {
     "lines.json": jsonl(ROWS),
     "lines.txt": jsonl(ROWS),
     "lines.data": jsonl(ROWS),
+    "lines.csv": jsonl(ROWS),
+    "array.txt": json.dumps(ROWS, indent=2),
+    "with-a-list.json": jsonl({"sentence": p, "tags": ["a", "b"]} for p in PROMPTS),
     "array.json": json.dumps(ROWS, indent=2),
     "array.jsonl": json.dumps(ROWS),
     "strings.json": json.dumps(PROMPTS, ensure_ascii=False),
@@ -127,6 +130,8 @@ TABLES = {
     "one-column-semicolons.csv": table([{"question": p} for p in PROMPTS], delimiter=";"),
     "tabs.tsv": table(delimiter="\t"),
     "tabs.txt": table(delimiter="\t"),
+    "commas.txt": table(),
+    "commas-in-a-name.tsv": table(delimiter="\t").replace("answer", "yes, no, both, neither"),
 }
 BINARY_FILES = {
     "table.parquet": parquet(ROWS),
@@ -134,7 +139,7 @@ BINARY_FILES = {
     "lines.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
 }
 CHAT_FILES = {
-    "openai.jsonl": jsonl({"messages": [*chat(p)["messages"], {"role": "assistant", "content": "A"}]} for p in PROMPTS),
+    "openai.jsonl": jsonl({"id": 1, "messages": [*chat(p)["messages"], ANSWER]} for p in PROMPTS),
     "batch.jsonl": jsonl({"custom_id": "r", "method": "POST", "body": {"model": "m", **chat(p)}} for p in PROMPTS),
     "sharegpt.json": json.dumps(
         [{"id": "x", "conversations": [{"from": "human", "value": p}, {"from": "gpt", "value": "A"}]} for p in PROMPTS]
@@ -192,6 +197,35 @@ def test_a_row_with_an_empty_input_is_skipped_and_counted(read):
     case = read("a.csv", "id,prompt,text\n1,a,x\n2,,y\n3,b,z\nTotal,,\n")
     assert [(item.name, item.prompt) for item in case.inputs] == [("a-1", "a"), ("a-3", "b")]
     assert case.input_notes[0].endswith("Rows skipped for an empty input: 2.")
+
+
+def test_an_empty_first_row_does_not_take_another_column(read):
+    assert prompts(read("a.csv", "prompt,text\n,The answer\nb,y\n")) == ["b"]
+    assert prompts(read("a.json", '["", "b"]')) == ["b"]
+
+
+def test_a_json_array_takes_numbers_of_any_size(read):
+    row = {"id": 2**64, "prompt": "a", "chat_template_kwargs": {"scale": 0.1}}
+    assert read("a.json", json.dumps([row])).inputs[0].chat_template_kwargs == {"scale": 0.1}
+
+
+def test_the_note_names_what_a_table_leaves_out(read):
+    case = read("a.csv", ",prompt,\n0,a,\n,prompt,\n1,b,mine\n,prompt,\n")
+    assert case.input_notes == (
+        'a.csv: 2 inputs, from "prompt". Rows that repeat the header were skipped. '
+        "Text in a column without a name was ignored.",
+    )
+    assert prompts(read("a.csv", "id,prompt\n1,a,\n2,b,\n")) == ["a", "b"]
+
+
+def test_json_lines_that_the_first_release_took_keep_their_meaning(read, tmp_path):
+    case = read("a.json", "\n" + jsonl([{"messages": [HI, ANSWER]}]))
+    assert [(item.name, item.messages) for item in case.inputs] == [("a-2", (HI, ANSWER))]
+    assert "The assistant's last turn was kept in 1" in case.input_notes[0]
+    assert read("a.jsonl", jsonl([{"messages": [HI, ANSWER]}]), column="messages").inputs[0].messages == (HI,)
+    Path("[1].png").write_bytes(png("red"))
+    (item,) = read("a.jsonl", jsonl([chat([{"type": "image", "url": URL}]) | {"images": "[1].png"}])).inputs
+    assert (item.images, item.messages[0]["content"]) == ((tmp_path / "[1].png",), [{"type": "image"}])
 
 
 def test_a_row_of_data_is_not_taken_for_the_header(read):
@@ -314,13 +348,21 @@ URL = "https://images.invalid/a.png"
         ("a.jsonl", chat([{"type": "video_url", "video_url": {"url": URL}}]), 'and not this "video_url"'),
         ("a.jsonl", chat([{"type": "image_url", "image_url": data_url(b"text")}]), "this data URL holds no image"),
         ("a.jsonl", chat([{"type": "image"}]), "this part has no image"),
-        ("a.jsonl", chat(["Hi"]), 'a content part needs a "type"'),
+        ("a.jsonl", chat([{"words": "Hi"}]), 'a content part needs a "type"'),
         ("a.jsonl", {"messages": [HI], "tools": [{"type": "web_search"}]}, 'expected a function with a "name"'),
         ("a.jsonl", {"messages": [HI], "chat_template_kwargs": {"tokenize": True}}, '"tokenize" is an argument'),
         ("a.jsonl", {"conversations": [{"from": "humna", "value": "Hi"}]}, 'Did you mean "human"'),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "\\ud800"}]}', "half a pair"),
         ("a.jsonl", {"premise": "a", "hypothesis": "b"}, 'which of the columns "premise", "hypothesis" is the input'),
         ("a.json", '[{"prompt": "a"}, {"prompt": "b', "a.json, row 2: not valid JSON"),
+        ("a.json", '[{"prompt": "a"}, {"prompt": "b", "prompt": "c"}]', 'a.json, row 2: duplicate key "prompt". Keep'),
+        ("a.json", '{"data": ["a"],\n"data": ["b"]}', 'duplicate key "data"'),
+        ("a.csv", 'messages\n"[{""role"": ""a"", ""role"": ""b""}]"\n', 'a.csv:2: messages: duplicate key "role"'),
+        ("a.csv", "id,prompt,notes\n1,Hi,\n2,Hello, you,\n", "a.csv:3: this row has 4 cells, and the header 3"),
+        ("a.csv", "sentence,label\n42,yes\nIs it so?,no\n", 'a.csv:3: cannot tell which of the columns "label", "sent'),
+        ("a.csv", "sentence,sentence\nOne,Two\n", 'which of the columns "sentence", "sentence (2)" is the input'),
+        ("a.csv", "kind,words\nclaim,So\nquestion,Why\nclaim,No\n", 'which of the columns "kind", "words" is the'),
+        ("a.csv", "prompt,text\n,Hi\n", 'has no inputs. "prompt" is empty in every row.'),
         ("a.json", "[]", "a.json: has no inputs"),
         ("a.csv", "id,prompt\n1,Hello, you\n", "a.csv:2: this row has 3 cells, and the header 2"),
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,"Hello\n3,Hi\n', "a.csv:4: not valid CSV"),

@@ -4,6 +4,7 @@ import base64
 from typing import Any
 
 from difftest.case.datasets import turns
+from difftest.case.datasets.source import Row
 from difftest.case.model import Input
 from difftest.case.place import Place
 from difftest.case.wording import closest, describe, unknown
@@ -19,6 +20,8 @@ _RANKS = (
 """The columns that may hold the input. The first group that a row has decides, and two of one group are ambiguous."""
 _SOURCES = tuple(name for rank in _RANKS for name in rank)
 _OPTIONAL = tuple(name for name in Input.model_fields if name not in _RANKS[0])
+_AS_IN_A_CASE = {"name", "prompt", "messages", "token_ids", "completion_ids", "images"}
+"""A JSON line with no other keys is an input as a case spells it, so its chat is not cut before the answer."""
 _IDENTIFIERS = ("id", "idx", "index", "uuid", "name")
 _HOW = 'Name it with "column" or --column.'
 _LISTED = 6
@@ -40,16 +43,19 @@ class Columns:
         self._column = column and _key(column)
         self._only_text: str | None = None
         """The first row's only column of text, if it has no known column."""
-        self._rows = self._empty = self._answers = 0
+        self._rows = self._empty = self._answers = self._kept_answers = 0
         self._seen: dict[str, str] = {}
         """Each column in lower case -> its name in the file."""
         self._used: dict[str, None] = {}
 
-    def input_of(self, value: Any, place: Place) -> dict[str, Any] | None:
+    def input_of(self, read: Row) -> dict[str, Any] | None:
         """Return the keys of an input, not yet validated, or None if the row's input is empty."""
+        value, place = read.value, read.place
         self._rows += 1
         if isinstance(value, str) and not self._column:
-            return {"prompt": value}
+            self._empty += not value
+            return {"prompt": value} if value else None
+        whole = read.is_json_line and not self._column and isinstance(value, dict) and value.keys() <= _AS_IN_A_CASE
         if isinstance(value, list) and value and all(map(turns.role_of, value)):
             value = {"messages": value}
         if not isinstance(value, dict):
@@ -65,13 +71,12 @@ class Columns:
             return None
         given = self._content(source, row, place / self._seen[source])
         for name in _OPTIONAL:
-            if name != source and (found := self._take(row, name)) is not None:
+            if name not in (source, "images") and (found := self._take(row, name)) is not None:
                 given[name] = str(found) if name == "name" else turns.decoded(found, place / name)
-        if "images" not in given and (image := self._take(row, "image")) is not None:
-            given["images"] = turns.decoded(image, place / "image")
-        if "images" in given:
-            given["images"] = [*map(_image, images if isinstance(images := given["images"], list) else [images])]
-        return self._as_chat(given, source, row, place)
+        if (images := self._take(row, "images") or self._take(row, "image")) is not None:
+            images = turns.decoded(images, place / "images") if turns.lists_images(images) else images
+            given["images"] = [*map(_image, images if isinstance(images, list) else [images])]
+        return self._as_chat(given, source, row, place, whole)
 
     def summary(self) -> list[str]:
         """Return sentences that say what was taken from the rows so far, and what was not."""
@@ -83,7 +88,17 @@ class Columns:
             said.append(f"Rows skipped for an empty input: {self._empty}.")
         if self._answers:
             said.append(f"The assistant's last turn was left out of {self._answers}.")
+        if self._kept_answers:
+            said.append(
+                f"The assistant's last turn was kept in {self._kept_answers}, and SGLang makes such a turn a user's. "
+                'To leave it out, name the column "messages" with "column" or --column.'
+            )
         return said
+
+    def if_all_empty(self) -> str | None:
+        """Return advice for a file that gave no input, if that is because its column was empty."""
+        used = self._names(list(self._used))
+        return f"{used} is empty in every row. Is the input in another column? {_HOW}" if used else None
 
     def _names(self, keys: list[str]) -> str:
         more = f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else ""
@@ -104,15 +119,16 @@ class Columns:
             filled = [name for name in present if not _is_empty(row[name])]
             if len(filled) > 1:
                 raise place.error(f"the input could be any of the columns {self._names(filled)}. {_HOW}")
-            # An empty cell in the column that other rows use is not a reason to take another column.
-            if found := filled or [name for name in present if name in self._used]:
+            # An empty cell is not a reason to take a column of a later group, which may hold the answer.
+            if found := filled or [name for name in present if name in self._used] or present:
                 return found[0]
-        if empty := [name for name in _SOURCES if name in row]:
-            return empty[0]
         texts = [name for name, value in row.items() if _is_prose(name, value)]
         if self._rows == 1 and len(texts) == 1:
             self._only_text = texts[0]
         if self._only_text in row:
+            if others := [name for name in texts if name != self._only_text]:
+                names = self._names([str(self._only_text), *others])
+                raise place.error(f"cannot tell which of the columns {names} is the input. {_HOW}")
             return str(self._only_text)
         for name in row if self._rows > 1 else ():
             if name not in _OPTIONAL and closest(name, self._used):
@@ -136,7 +152,9 @@ class Columns:
             value = f"{value}\n\n{more}"
         return {"prompt": value}
 
-    def _as_chat(self, given: dict[str, Any], source: str, row: dict[str, Any], place: Place) -> dict[str, Any]:
+    def _as_chat(
+        self, given: dict[str, Any], source: str, row: dict[str, Any], place: Place, whole: bool
+    ) -> dict[str, Any]:
         """Make a prompt a chat if the row has something that only a chat can carry, and complete a chat's turns."""
         if "token_ids" in given:
             return given
@@ -150,6 +168,8 @@ class Columns:
         if system and messages and turns.role_of(messages[0]) != "system":
             messages = [{"role": "system", "content": system}, *messages]
         asked = messages if "completion_ids" in given else turns.without_answer(messages)
+        if whole:
+            self._kept_answers, asked = self._kept_answers + (len(asked) < len(messages)), messages
         self._answers += len(asked) < len(messages)
         return given | {"messages": turns.with_placeholders(asked, len(given.get("images", ())))}
 

@@ -1,6 +1,5 @@
 """Choose the reader for a file of inputs, and read plain text."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -15,6 +14,8 @@ def rows(source: Source) -> Iterator[Row]:
     """Return the file's rows. They are read as they are asked for, except from a spreadsheet."""
     if source.head().startswith(_LFS_POINTER):
         raise source.place().error("is a Git LFS pointer, not the data. Run `git lfs pull` in its folder.")
+    if json_rows.starts_with_a_row(source):
+        return json_rows.lines(source)
     if reader := _READERS.get(source.suffix):
         return reader(source)
     if json_rows.first_line(source).startswith("{"):
@@ -25,7 +26,7 @@ def rows(source: Source) -> Iterator[Row]:
 
 
 def _text(source: Source) -> Iterator[Row]:
-    """Read one prompt per line. A .txt file may also be JSON Lines, or Excel's tab-separated table with a header."""
+    """Read one prompt per line. A .txt file may also be JSON, or a table with a header."""
     lines = source.lines(source.text_encoding())
     top = []
     for line in lines:
@@ -33,19 +34,14 @@ def _text(source: Source) -> Iterator[Row]:
         if line.strip():
             break
     first, lines = "".join(top[-1:]), chain(top, lines)
-    if _is_object(first):
+    if json_rows.object_in(first):
         return json_rows.lines(source)
-    if source.column or tables.is_header(first, "\t", source):
+    if re.match(r'\s*([\[{]\s*$|\[\s*\{\s*")', first):
+        return _json_lines(source) if "[" in first else json_rows.document(source)
+    if source.column or tables.is_header_of_text(first, source):
         return tables.separated(source, lines)
     numbered = ((number, line.removesuffix("\n")) for number, line in enumerate(lines, start=1) if line.strip())
     return (Row(line, source.place(number), number) for number, line in numbered)
-
-
-def _is_object(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
-        return False
 
 
 def _json_lines(source: Source) -> Iterator[Row]:

@@ -2,10 +2,11 @@
 
 import io
 import json
-from collections import Counter
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
+from difftest.case import json_text
 from difftest.case.datasets.columns import is_known
 from difftest.case.datasets.source import Row, Source
 from difftest.case.wording import quote
@@ -15,7 +16,25 @@ _BLANK = "\ufeff \t\r\n"
 
 def first_line(source: Source) -> str:
     """Return the start of the file's first line that is not blank."""
-    return source.head().decode(source.json_encoding(), "replace").lstrip(_BLANK).partition("\n")[0].strip()
+    start = source.head().decode(source.json_encoding(), "replace").lstrip(_BLANK)
+    return start.replace("\r", "\n").partition("\n")[0].strip()
+
+
+def object_in(line: str) -> dict[str, Any]:
+    """Return the JSON object that is the whole of `line`, or {} if there is none."""
+    try:
+        return value if isinstance(value := json.loads(line), dict) else {}
+    except (ValueError, RecursionError):
+        return {}
+
+
+def starts_with_a_row(source: Source) -> bool:
+    """Return whether the first line is a JSON object with an input. The file is then JSON Lines, whatever its name."""
+    return _has_input(object_in(first_line(source)), source)
+
+
+def _has_input(value: dict[str, Any], source: Source) -> bool:
+    return any(is_known(key, source.column) for key in value.keys() - {"prompts"})
 
 
 def lines(source: Source) -> Iterator[Row]:
@@ -24,11 +43,13 @@ def lines(source: Source) -> Iterator[Row]:
             continue
         place = source.place(number)
         try:
-            value = json.loads(line.strip(), object_pairs_hook=_without_duplicates)
+            value = json_text.loads(line.strip())
+        except json_text.DuplicateKey as error:
+            raise place.error(str(error)) from None
         except (ValueError, RecursionError) as error:
             problem = error.msg if isinstance(error, json.JSONDecodeError) else error
             raise place.error(f'not valid JSON: {problem}. Write one per line, such as {{"prompt": "Hi"}}.') from None
-        yield Row(value, place, number)
+        yield Row(value, place, number, is_json_line=True)
 
 
 def document(source: Source) -> Iterator[Row]:
@@ -42,14 +63,16 @@ def document(source: Source) -> Iterator[Row]:
 
 
 def _objects(source: Source) -> Iterator[Any]:
-    for value in _parsed(source, ""):
-        plain = not isinstance(value, dict) or any(is_known(key, source.column) for key in value.keys() - {"prompts"})
-        lists = [] if plain else [key for key, item in value.items() if isinstance(item, list)]
-        if len(lists) == 1:  # as in {"version": 1, "data": [...]}
+    """Return the file's objects or, if it is one object that wraps an array, the items of that array."""
+    values = _parsed(source, "")
+    first = list(islice(values, 1))
+    if first and isinstance(first[0], dict) and not _has_input(first[0], source):
+        lists = [key for key, item in first[0].items() if isinstance(item, list)]
+        first += islice(values, 1)
+        if len(first) == len(lists) == 1:  # as in {"version": 1, "data": [...]}
             source.remarks.append(f"Its rows are those under {quote(lists[0])}.")
-            yield from value[lists[0]]
-        else:
-            yield value
+            return iter(first[0][lists[0]])
+    return chain(first, values)
 
 
 def _parsed(source: Source, prefix: str) -> Iterator[Any]:
@@ -60,18 +83,17 @@ def _parsed(source: Source, prefix: str) -> Iterator[Any]:
         try:
             text = io.TextIOWrapper(file, encoding)
             utf8 = ijson.from_iter(iter(lambda: text.read(2**16).encode(), b""))
-            for value in ijson.items(utf8, prefix, use_float=True, multiple_values=True):
+            # Not `use_float`, with which an integer must fit in 64 bits, as a hash in an id column may not.
+            for value in ijson.items(utf8, prefix, multiple_values=True, map_type=json_text.StreamedObject):
+                yield json_text.plain(value)
                 count += 1
-                yield value
+        except json_text.DuplicateKey as error:
+            raise source.row_place(count + 1).error(str(error)) from None
+        except RecursionError:
+            raise source.row_place(count + 1).error("its values are nested too deeply.") from None
         except UnicodeError:
             raise source.place().error("not valid Unicode text. Save the file as UTF-8.") from None
         except ijson.JSONError as error:
             problem = str(error).partition("\n")[0].rstrip(".")
-            raise source.row_place(count + 1).error(f"not valid JSON: {problem}.") from None
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries = dict(pairs)
-    if len(entries) < len(pairs):
-        raise ValueError(f"duplicate key {quote(Counter(key for key, _ in pairs).most_common(1)[0][0])}")
-    return entries
+            advice = "Look for a cut, a stray comma, single quotes, or NaN in place of null."
+            raise source.row_place(count + 1).error(f"not valid JSON: {problem}. {advice}") from None

@@ -30,6 +30,7 @@ class Row(NamedTuple):
     place: Place
     number: int
     """The number in the input's default name: its line in a file of one input per line, or else its position."""
+    is_json_line: bool = False
 
 
 @dataclass

@@ -23,8 +23,14 @@ Record = tuple[int, Sequence[str]]
 """A row's line in the file, and its cells."""
 
 
-def is_header(line: str, delimiter: str, source: Source) -> bool:
+def _is_header(line: str, delimiter: str, source: Source) -> bool:
     return any(is_known(cell.strip(' "\n'), source.column) for cell in line.split(delimiter))
+
+
+def is_header_of_text(line: str, source: Source) -> bool:
+    """Return whether a text file's first line is a header. In prose, unlike there, a space follows each comma."""
+    delimiters = (each for each in _DELIMITERS if each == "\t" or f"{each} " not in line)
+    return any(_is_header(line, each, source) for each in delimiters)
 
 
 def separated(source: Source, lines: Iterator[str]) -> Iterator[Row]:
@@ -32,10 +38,12 @@ def separated(source: Source, lines: Iterator[str]) -> Iterator[Row]:
     top = list(islice(lines, _TITLE_ROWS))
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', "".join(top[:1])):  # Excel's way to name the delimiter
         top[0] = "\n"
-    headers = (line for line in top if any(is_header(line, each, source) for each in _DELIMITERS))
+    headers = (line for line in top if any(_is_header(line, each, source) for each in _DELIMITERS))
     header = next(headers, None) or next((line for line in top if line.strip()), "")
     unquoted = re.sub(r'"[^"]*"', '""', header)
-    delimiter = declared[1] if declared else max((_NO_DELIMITER, *_DELIMITERS), key=unquoted.count)
+    # A column's name may contain another delimiter, as in "prompt;notes, hints, links".
+    fitting = [each for each in _DELIMITERS if _is_header(header, each, source)] or [*_DELIMITERS]
+    delimiter = declared[1] if declared else max((_NO_DELIMITER, *fitting), key=unquoted.count)
     # A space after a delimiter is part of the prompt, unless the header has one after every delimiter too.
     padded = 0 < unquoted.count(delimiter) == unquoted.count(f"{delimiter} ")
     return _below_header(source, _records(source, chain(top, lines), delimiter, padded))
@@ -85,6 +93,8 @@ def _header_among(records: Sequence[Record], source: Source) -> int | None:
         others = [cell.strip() for cell in cells if not is_known(cell, source.column)]
         if len(others) < len(cells) and not (at and any(map(_DATA.search, others))):
             return at
+        if not (at or source.column) and len(others) > 1 and all(cell and _NAME.fullmatch(cell) for cell in others):
+            return None  # a name above every column is not a title
     return None
 
 
@@ -105,11 +115,19 @@ def _below_header(source: Source, records: Iterator[Record]) -> Iterator[Row]:
     _check_header(source, line, names)
     if start:
         source.remarks.append(f"The rows above the header, on line {line}, were skipped.")
-    rows = (record for record in chain(top[start + 1 :], records) if record[1] != header)
-    for number, (line, cells) in enumerate(rows, start=1):
-        if any(cell.strip() for cell in cells[len(names) :]):
+    names = [f"{name} ({at + 1})" if name and name in names[:at] else name for at, name in enumerate(names)]
+    number = width = 0
+    for line, cells in chain(top[start + 1 :], records):
+        if cells == header:
+            source.remarks.append("Rows that repeat the header were skipped.")
+            continue
+        number, width = number + 1, width or max(len(cells), len(names))
+        # Some programs end every row with a delimiter. One row that is longer than the first has had its text cut.
+        if any(cell.strip() for cell in cells[len(names) - (len(cells) > width) :]):
             problem = f"this row has {len(cells)} cells, and the header {len(names)}."
             raise source.place(line).error(f"{problem} Put text that contains the delimiter in double quotes.")
+        if any(cell.strip() and not name for name, cell in zip(names[1:], cells[1:], strict=False)):
+            source.remarks.append("Text in a column without a name was ignored.")  # the first would be pandas' index
         row = {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
         yield Row(dict.fromkeys(filter(None, names)) | row, source.place(line), number)
 

@@ -1,8 +1,9 @@
 """Convert the conversations of ShareGPT and Alpaca to messages, and cut a conversation before its answer."""
 
-import json
+import re
 from typing import Any
 
+from difftest.case import json_text
 from difftest.case.place import Place
 from difftest.case.wording import describe, unknown
 
@@ -65,11 +66,18 @@ def with_placeholders(messages: list[Any], images: int) -> list[Any]:
     return [turn | {"content": in_parts(turn["content"])} if marks(turn) else turn for turn in messages]
 
 
+def lists_images(value: Any) -> bool:
+    """Return whether `value` is JSON text for one image or several, and not a file name such as ``[1].png``."""
+    return isinstance(value, str) and re.match(r'\s*(\[\s*["{\]]|\{\s*")', value) is not None
+
+
 def decoded(value: Any, place: Place) -> Any:
     """Decode a list or a mapping that a cell holds as JSON text. Return any other value as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
-        return json.loads(value)
+        return json_text.loads(value)
+    except json_text.DuplicateKey as error:
+        raise place.invalid(str(error)) from None
     except (ValueError, RecursionError):
         raise place.invalid(f"expected JSON, with double quotes, found {describe(value)}.") from None
