@@ -34,6 +34,7 @@ class Contents:
     damage: dict[str, DamagedFile] = field(default_factory=dict)
     others: dict[str, dict[str, TensorHeader]] = field(default_factory=dict)
     """The safetensors files that the engines read, and transformers does not."""
+    damaged_others: dict[str, DamagedFile] = field(default_factory=dict)
     _parsed: dict[str, dict[str, Any] | ValueError] = field(default_factory=dict)
 
     @cached_property
@@ -109,5 +110,5 @@ def _read(contents: Contents, header: Callable[[str], dict[str, TensorHeader]]) 
             try:
                 contents.others[other] = header(other)
             except DamagedFile as damage:
-                contents.others[other] = damage.tensors
+                contents.others[other], contents.damaged_others[other] = damage.tensors, damage
     return contents

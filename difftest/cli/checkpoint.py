@@ -41,7 +41,8 @@ def check(
         trust_remote_code=trust_remote_code,
     )
     if as_json:
-        typer.echo(json.dumps(to_json(result), indent=2))
+        # A CI runner takes "##[" anywhere in a line for a command. The escape leaves the JSON's value unchanged.
+        typer.echo(json.dumps(to_json(result), indent=2).replace("##", r"\u0023\u0023"))
     else:
         say(*summary(checkpoint, result))
     raise typer.Exit(result.exit_code)

@@ -7,11 +7,13 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 from difftest.case import load_case, load_targets
 from difftest.checkpoint.check import check
 from difftest.checkpoint.files import fetch, read_config
 from difftest.checkpoint.truncate import first_layers
+from difftest.cli.app import app
 from difftest.errors import BadUsage
 from tests.support.editing import assert_clean, only_finding, shard
 
@@ -146,3 +148,28 @@ def test_a_config_without_weights_points_to_where_they_are(make):
     shutil.copytree(folder, folder / "checkpoint-5")
     (folder / "model.safetensors").unlink()
     assert only_finding(folder).message.endswith(f"the last: {folder / 'checkpoint-5'}")
+
+
+def test_a_damaged_file_that_only_the_engines_read_is_an_error(make):
+    folder = make("llama")
+    (folder / "model_old.safetensors").write_bytes(POINTER)
+    finding = only_finding(folder)
+    assert (finding.code, finding.severity) == ("competing-weights", "error")
+    assert "model_old.safetensors is a Git LFS pointer" in finding.message
+
+
+def test_pickles_under_other_names(make):
+    folder = make("llama")
+    shutil.copy(pickled(folder), folder / "model_old.bin")
+    (folder / "training_args.bin").touch()
+    assert "pytorch_model.bin. vLLM and SGLang also read model_old.bin." in only_finding(folder).message
+    (folder / "pytorch_model.bin").rename(folder / "pytorch_model-00001-of-00001.bin")
+    assert (only_finding(folder).code, only_finding(folder).severity) == ("missing-index", "error")
+
+
+def test_the_json_of_check_holds_no_command_to_a_ci_runner(make):
+    folder = make("llama")
+    (folder / "###[error]a.safetensors").write_bytes(POINTER)
+    printed = CliRunner().invoke(app, ["check", str(folder), "--json"]).stdout
+    assert "##[" not in printed
+    assert json.loads(printed)["findings"][0]["file"] == "###[error]a.safetensors"

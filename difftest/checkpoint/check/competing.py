@@ -32,6 +32,10 @@ def check_competing(context: Context, result: CheckResult) -> None:
             f"Move the files that are out of date to another folder{', with their index' if contents.index else ''}.",
             file=rivals[0],
         )
+    elif contents.damaged_others:
+        file, damage = next(iter(contents.damaged_others.items()))
+        advice = f"{file} {damage}, so the engines will fail to load. Move it to another folder."
+        result.error(Code.COMPETING_WEIGHTS, sides, advice, file=file)
     else:
         others = list(contents.others)
         advice = f"If the model does not need {wording.some(others)}, move it out. An engine may fail on its tensors."

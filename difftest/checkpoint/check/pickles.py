@@ -15,6 +15,7 @@ from difftest.findings import Code
 
 _ZIP = b"PK\x03\x04"
 _BARE_PICKLE = b"\x80"
+_SKIPPED_BY_ENGINES = ("training_args.bin", "optimizer.bin")
 _NOT_TORCH = "is not a file that torch.save wrote"
 
 
@@ -30,14 +31,28 @@ def check_pickles(contents: Contents, result: CheckResult) -> dict[str, DamagedF
         message = f"{PICKLE_INDEX} names {wording.count(len(absent), 'file')} that the checkpoint lacks"
         advice = "Download or upload what is missing."
         result.error(Code.MISSING_SHARD, f"{message}: {wording.some(absent)}.", advice, file=absent[0])
-    elif read and (others := [name for name in present if name not in read]):
+    elif not read and present:
         result.error(
+            Code.MISSING_INDEX,
+            f"The weights are in {wording.some(present)}, but there is no usable {PICKLE_INDEX}.",
+            f"transformers finds them only through that index, or in {PICKLE}.",
+            file=PICKLE_INDEX,
+        )
+    elif read and (others := [name for name in _read_by_engines(contents.files) if name not in read]):
+        # A file under another name need not hold the model's weights.
+        (result.error if any(name in present for name in others) else result.warning)(
             Code.COMPETING_WEIGHTS,
             f"transformers reads {wording.some(read)}. vLLM and SGLang also read {wording.some(others)}.",
             "Move the files that are out of date to another folder.",
             file=others[0],
         )
     return {name: damage for name in present if (damage := _damage(contents.folder / name))}
+
+
+def _read_by_engines(names: list[str]) -> list[str]:
+    return [
+        name for name in names if name.endswith(".bin") and "/" not in name and not name.endswith(_SKIPPED_BY_ENGINES)
+    ]
 
 
 def _damage(path: Path) -> DamagedFile | None:
