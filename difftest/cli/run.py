@@ -35,10 +35,11 @@ KeepTensors = Annotated[
 class RunCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Give a bare --keep-tensors an empty value. Typer has no option whose value may be left out."""
-        pairs = zip(args, [*args[1:], "--"], strict=False)
-        return super().parse_args(
-            ctx, [f"{word}=" if word == _KEEP and not _is_glob(after) else word for word, after in pairs]
-        )
+        words = list(args)
+        for at, word in enumerate(args):
+            if word == _KEEP and args[at - 1 : at] != ["--prompt"] and not any(map(_is_glob, args[at + 1 : at + 2])):
+                words[at] += "="
+        return super().parse_args(ctx, words)
 
 
 def _is_glob(word: str) -> bool:

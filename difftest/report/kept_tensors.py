@@ -32,7 +32,7 @@ class Tensors:
     reference: Tensor
     """What transformers computes in float32 from `engine_input`."""
     engine_input: Tensor | None
-    """What the module was given in the engine. None if that was not recorded for all of the rows."""
+    """What the module was given in the engine. None if that was not recorded for all of the rows, or has others."""
     reference_input: Tensor | None
     """What transformers computes for that input, from the engine's earlier values."""
 
@@ -59,7 +59,9 @@ def read_tensors(
         if (kept.module, kept.input, kept.kind) == (chosen.module, chosen.input, f"input{call}"):
             inputs = load_file(folder / kept.file)
             rows = {position: row for row, position in enumerate(inputs["positions"].tolist())}
-            if rows.keys() >= set(wanted):
+            # In a vision tower a position is only a row's number, and a module may merge several patches into one.
+            merges = "token_ids" not in found and len(rows) != len(wanted)
+            if rows.keys() >= set(wanted) and not merges:
                 given = {name: tensor[[rows[position] for position in wanted]] for name, tensor in inputs.items()}
     return Tensors(
         module=chosen.module,

@@ -29,4 +29,5 @@ def _quote(word: str, unicode: bool) -> str:
         return "".join(f"\\x{byte:02x}" for byte in character.encode(errors=errors))
 
     quoted = shlex.quote(word)
+    quoted = f"'{word}'" if quoted.startswith("=") else quoted  # zsh replaces "=name" with the path of that command
     return quoted if printable(word) and escaped(f"_{quoted}") == f"_{quoted}" else f"$'{''.join(map(spell, word))}'"

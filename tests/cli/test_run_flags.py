@@ -26,3 +26,8 @@ def test_the_glob_of_keep_tensors_may_be_left_out(line, target, globs):
 def test_ray_is_refused(flag):
     ended = CliRunner().invoke(app, ["run", "./model", flag, "--ray", "auto"])
     assert str(ended.exception) == f"{flag} works only on this machine. Remove it, or --ray."
+
+
+def test_a_prompt_may_look_like_the_flag():
+    given = get_command(app).commands["run"].make_context("run", ["gpt2", "--prompt", "--keep-tensors"]).params
+    assert [*given["prompts"]] == ["--keep-tensors"]
