@@ -9,6 +9,7 @@ import yaml
 
 from difftest.bisect.answer import Shrunk
 from difftest.case import Case, Input, Setup
+from difftest.case.document import Dumper
 
 FILE_NAME = "repro.yaml"
 _COPIED = (
@@ -16,6 +17,7 @@ _COPIED = (
     "layers",
     "tensor_parallel",
     "modalities",
+    "effort",
     "tolerance",
     "timeout",
     "disk_budget",
@@ -53,7 +55,7 @@ def text(keys: dict[str, Any], redact: Callable[[Any], Any]) -> str:
     left_out: list[str] = []
 
     def without_secrets(setup: dict[str, Any]) -> dict[str, Any]:
-        secret = [name for name, value in setup.get("env", {}).items() if redact(value) != value]
+        secret = [name for name, value in setup.get("env", {}).items() if is_secret(name, value, redact)]
         left_out.extend(secret)
         env = {name: value for name, value in setup.get("env", {}).items() if name not in secret}
         return {key: value for key, value in (setup | {"env": env}).items() if value}
@@ -63,7 +65,14 @@ def text(keys: dict[str, Any], redact: Callable[[Any], Any]) -> str:
     notes = [f"# Left out, as it may be a secret. Set it in your shell: {name!a}\n" for name in left_out]
     if redact(public) != public:
         notes.append("# Secrets are redacted below. Put their values back before you run this.\n")
-    return "".join(notes) + yaml.safe_dump(redact(public), sort_keys=False, default_flow_style=None, width=110)
+    return "".join(notes) + yaml.dump(
+        redact(public), Dumper=Dumper, sort_keys=False, default_flow_style=None, width=110
+    )
+
+
+def is_secret(name: str, value: str, redact: Callable[[Any], Any]) -> bool:
+    """Return whether a variable of `env` holds a secret."""
+    return bool(redact({name: value}) != {name: value})
 
 
 def _setup(setup: Setup) -> dict[str, Any]:

@@ -55,6 +55,15 @@ class _Composer(yaml.SafeLoader):
         return node
 
 
+class Dumper(yaml.SafeDumper):
+    """A YAML writer that also quotes the text which `parse_yaml`, unlike PyYAML, would read as a number."""
+
+
+Dumper.add_implicit_resolver(
+    _TAG + "float", re.compile(rf"({_INTEGER.pattern}|{_FLOAT.pattern}|[-+]?\.(?i:inf|nan))$"), list("-+.0123456789")
+)
+
+
 def _join_surrogates(node: yaml.ScalarNode) -> str:
     """Join surrogate pairs in a scalar's text. JSON escapes an emoji as a pair, and PyYAML does not join it."""
     try:

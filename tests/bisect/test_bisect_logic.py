@@ -12,7 +12,7 @@ from difftest.bisect.journal import Journal
 from difftest.bisect.request import Request, subject_of
 from difftest.bisect.runs import Target
 from difftest.bisect.shrink import Cut, shortest
-from difftest.case import Overrides, Setup, load_case
+from difftest.case import Case, Overrides, Setup, load_case
 from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult, Finding, Stage, Verdict
 from difftest.report.secrets import Secrets
@@ -158,6 +158,16 @@ def test_a_reproduction_loads_from_another_folder_and_contains_no_secret(case_fi
     again = load_case(tmp_path / "elsewhere" / "repro.yaml")
     assert again.engines == (setup.model_copy(update={"env": {"MODE": "fast"}}),)
     assert (again.model, again.inputs, again.layers, again.dtypes) == (case.model, case.inputs, 2, ("float32",))
+
+
+def test_a_reproduction_keeps_the_effort_and_quoted_numbers_and_drops_short_secrets(tmp_path):
+    args = {"tag": "1e3", "build": "089", "scale": 1e-5, "seed": 3}
+    setup = Setup(name="vllm", engine="vllm", args=args | {"password": 8675}, env={"DB_PASSWORD": "zq"})
+    case = Case(name="c", model="a/b", engines=(setup,), effort="deep")
+    (tmp_path / "repro.yaml").write_text(repro.text(repro.content(case, None, setup), Secrets([case], {}).redact))
+    again = load_case(tmp_path / "repro.yaml")
+    assert (again.effort, again.engines[0].env) == ("deep", {})
+    assert again.engines[0].args == args | {"password": "[redacted]"}
 
 
 def test_the_journal_contains_no_secret_and_ignores_a_damaged_probe(case_file, tmp_path):

@@ -1,7 +1,10 @@
 """The stand-alone script and issue.md. test_bisect_on_engines.py runs the script on a real divergence."""
 
+import math
 import re
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -26,6 +29,38 @@ def test_the_script_prints_agreement_on_a_clean_model(runner, write_case, tmp_pa
     assert ran.outcome == "matched", ran.output
     assert ran.result[-1].startswith("MATCH: every position agrees.")
     assert "difftest" not in written.text
+
+
+@pytest.mark.parametrize(("overflows", "error"), [(False, 0), (False, 1), (True, 1)])
+def test_the_script_does_not_agree_because_transformers_overflows(monkeypatch, overflows, error):
+    import torch
+
+    class Model:
+        narrow = True
+
+        def eval(self):
+            return self
+
+        def float(self):
+            self.narrow = False
+            return self
+
+        def __call__(self, input_ids):
+            value = torch.inf if overflows and self.narrow else 0.0
+            return SimpleNamespace(logits=torch.full((*input_ids.shape, 4), value))
+
+    loader = SimpleNamespace(from_pretrained=lambda model: Model())
+    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(Auto=loader, __version__="5"))
+    blanks = {"engine_arguments": {}, "transformers_arguments": {}, "env": {}}
+    given = {"model": "''", "prompt": [1, 2], "steps": 2, "narrow": True, "ratio": 3, "floor": 0.01, "run_engine": ""}
+    text = script._template().render(
+        **script.OUTPUT, **blanks, **given, engine="vllm", file_name="a", auto_class="Auto"
+    )
+    names = {"__name__": "script"}
+    exec(text, names)
+    names["version"] = lambda name: "1"
+    names["run_engine"] = lambda *_: ([0, 0], [{0: error - math.log(4)}] * 3)
+    assert names["main"]() == error
 
 
 def test_the_cpu_plugin_has_all_that_it_imports_and_no_hooks(engine, tmp_path):

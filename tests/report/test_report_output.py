@@ -7,13 +7,17 @@ import pytest
 from difftest.case import Case, Setup
 from difftest.errors import BadUsage
 from difftest.findings import CaseResult, EngineResult, Finding, Gap, Stage, Verdict, exit_code
+from difftest.report import shell
 from difftest.report.folder import make_folder
 from difftest.report.json_file import RunningReport, from_json, to_json
+from difftest.report.kept_tensors import read_tensors
 from difftest.report.progress import Progress
 from difftest.report.results import merge, untested
 from difftest.report.screen import Screen
 from difftest.report.secrets import Secrets
 from difftest.report.terminal import case_view
+from difftest.trace import records
+from difftest.trace.kept import INDEX, KeptFile, KeptIndex
 from tests.support.reports import write_report
 
 COVERAGE = {"processor": 4, "weights": 47, "activations": 96, "logits": 4}
@@ -175,3 +179,46 @@ def test_settings_are_not_secrets():
     env = {"TOKENIZERS_PARALLELISM": "false", "MAX_TOKENS": "8192", "USE_AUTH": "true", "BACKEND": "FLASH_ATTN"}
     redacted = secrets(env, {"HF_TOKEN": "from-the-shell"}).redact("false 8192 true FLASH_ATTN from-the-shell")
     assert redacted == "false 8192 true FLASH_ATTN [redacted]"
+
+
+@pytest.mark.parametrize(
+    ("args", "secret"),
+    [
+        ({"password": 86753099}, "86753099"),
+        ({"loader": {"db_password": 867}}, "867"),
+        ({"secret_key": "zq"}, "zq"),
+        ({"token": 8675309911}, "8675309911"),
+        ({"credentials": {"user": "me", "value": "hunter2hunter2"}}, "hunter2"),
+        ({"extra_config": '{"user": "me", "password": "hunter2"}'}, "hunter2"),
+        ({"store": "host=db password=zq port=5"}, "zq"),
+    ],
+)
+def test_a_secret_in_args_is_redacted_whatever_its_type_and_length(tmp_path, args, secret):
+    settings = {"hf_overrides": {"image_token_id": 151655, "num_experts_per_token": 2, "key_multiplier": 0.08838834}}
+    setup = Setup(name="v", engine="vllm", args=args | settings)
+    flags = [f"--arg v.{name.replace('_', '-')}={value}" for name, value in args.items()]
+    found = result(f"ValueError: {args!r} {json.dumps(args)}", args=setup.args, notes=flags)
+    redacted = Secrets([Case(name="q", model="a/b", engines=(setup,))], {}).redact(found)
+    assert secret not in write_report(tmp_path, [redacted]).read_text() + printed(redacted, verbose=True)
+    assert redacted.engines[1].args["hf_overrides"] == settings["hf_overrides"]
+
+
+def test_a_word_that_zsh_would_expand_is_quoted():
+    assert shell.join(["--prompt", "=ls", "a=b"]) == "--prompt '=ls' a=b"
+
+
+def test_a_module_that_merges_patches_is_not_given_the_first_patches_as_its_input(tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    index = KeptIndex()
+    for kind, rows in (("input", 8), ("output", 2)):
+        values = {"engine": torch.ones(rows, 3), "reference": torch.ones(rows, 3), "positions": torch.arange(rows)}
+        save_file(values, tmp_path / kind)
+        index.files.append(KeptFile(module="visual.merger", input="image", kind=kind, file=kind))
+    records.write(tmp_path / INDEX, index)
+    cases = [{"id": "q", "name": "q", "engines": [{"name": "vllm", "tensors": str(tmp_path)}]}]
+    output, given = (
+        read_tensors(cases, case=None, engine=None, module=None, input=None, kind=kind) for kind in (None, "input")
+    )
+    assert (len(output.engine), output.engine_input, len(given.engine)) == (2, None, 8)

@@ -16,6 +16,7 @@ from typing import Any
 import jinja2
 
 import difftest
+from difftest.bisect.repro import is_secret
 from difftest.case import Setup, Tiny
 from difftest.judge import served
 from difftest.registry import spec
@@ -81,6 +82,7 @@ def write(
         write_cpu_plugin(folder / PLUGIN_FOLDER, part, part.cpu_environment(launch))
     no_tokenizer = {} if plan.has_tokenizer else {"skip_tokenizer_init": True}
     steps = max(_LEAST_STEPS, len(planned.decode_ids or ()) + 1)
+    env = {name: text for name, text in setup.env.items() if name not in _OF_THIS_MACHINE}
     text = _template().render(
         **OUTPUT,
         engine=spec(setup.engine).distribution,
@@ -91,7 +93,7 @@ def write(
         engine_arguments=redact(shared | no_tokenizer | part.arguments(launch) | _args(setup)),
         # transformers' default attention ignores some settings, such as a soft cap.
         transformers_arguments=redact(shared | {"attn_implementation": "eager"} | _args(case.reference)),
-        env={name: text for name, text in setup.env.items() if redact(text) == text and name not in _OF_THIS_MACHINE},
+        env={name: text for name, text in env.items() if not is_secret(name, text, redact)},
         auto_class="AutoModelForImageTextToText" if plan.multimodal else "AutoModelForCausalLM",
         run_engine=inspect.getsource(part.run_engine),
         narrow=plan.dtype != "float32",
