@@ -363,6 +363,7 @@ URL = "https://images.invalid/a.png"
         ("a.csv", "sentence,sentence\nOne,Two\n", 'which of the columns "sentence", "sentence (2)" is the input'),
         ("a.csv", "kind,words\nclaim,So\nquestion,Why\nclaim,No\n", 'which of the columns "kind", "words" is the'),
         ("a.csv", "prompt,text\n,Hi\n", 'has no inputs. "prompt" is empty in every row.'),
+        ("a.json", '[{"answer": "a"}, {"prompt": "b", "answer": "c"}]', 'any of the columns "answer", "prompt"'),
         ("a.json", "[]", "a.json: has no inputs"),
         ("a.csv", "id,prompt\n1,Hello, you\n", "a.csv:2: this row has 3 cells, and the header 2"),
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,"Hello\n3,Hi\n', "a.csv:4: not valid CSV"),

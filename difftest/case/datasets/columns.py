@@ -121,6 +121,9 @@ class Columns:
                 raise place.error(f"the input could be any of the columns {self._names(filled)}. {_HOW}")
             # An empty cell is not a reason to take a column of a later group, which may hold the answer.
             if found := filled or [name for name in present if name in self._used] or present:
+                if self._only_text:  # the first row lacked the input, and its other text was taken for it
+                    names = self._names([self._only_text, found[0]])
+                    raise place.error(f"the input could be any of the columns {names}. {_HOW}")
                 return found[0]
         texts = [name for name, value in row.items() if _is_prose(name, value)]
         if self._rows == 1 and len(texts) == 1:
