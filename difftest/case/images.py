@@ -15,7 +15,8 @@ from difftest.case.wording import describe
 
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_OTHER_TEXT_PARTS = ("thinking", "refusal")
+_TEXT_KEY_OF_PART = {"text": "text", "thinking": "thinking", "refusal": "refusal", "tool_reference": "name"}
+_MEDIA_KEY = re.compile(r"image|video|audio|file|url|path|uuid")
 
 
 def with_images_found(item: Input, place: Place) -> Input:
@@ -31,8 +32,10 @@ def with_images_found(item: Input, place: Place) -> Input:
 
     def rebuilt(part: dict[str, Any], at: Place) -> dict[str, Any]:
         kind = "text" if part["type"] in _TEXT_PARTS else part["type"]
-        if kind in ("text", *_OTHER_TEXT_PARTS) and isinstance(part.get(kind), str):
-            return {"type": kind, kind: part[kind]}
+        if kind in _TEXT_KEY_OF_PART and isinstance(part.get(_TEXT_KEY_OF_PART[kind]), str):
+            # A template may read other keys, such as the languages of a translation.
+            others = (key for key in part if key != "type" and part[key] is not None and not _MEDIA_KEY.search(key))
+            return {"type": kind} | {key: part[key] for key in others}
         if kind not in _IMAGE_PARTS:
             raise at.invalid(f"difftest takes parts with text or an image, and not this {describe(part['type'])}.")
         given = next((part[key] for key in ("image_url", "image", "url", "path") if part.get(key)), None)

@@ -178,6 +178,10 @@ inputs:
         ("content: Hi, ID: 3, stop: true, column: 2", {"content": "Hi", "ID": 3, "stop": True, "column": 2}),
         ('content: Hi, "sent by": me', {"content": "Hi", "sent by": "me"}),
         ("content: [Hi, {text: you}]", {"content": [{"type": "text", "text": text} for text in ("Hi", "you")]}),
+        (
+            "content: [{type: text, text: Hi, lang: en, image_url: a.png}, {type: tool_reference, name: f}]",
+            {"content": [{"type": "text", "text": "Hi", "lang": "en"}, {"type": "tool_reference", "name": "f"}]},
+        ),
         ("tool_calls: []", {"content": ""}),
         ("content: null, tool_calls: null", {"content": ""}),
         (
