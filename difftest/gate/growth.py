@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from difftest.findings import Stage
+from difftest.gate import scope
 from difftest.gate.baseline import Entry, Error
 from difftest.trace.effort import EFFORTS
 
@@ -26,7 +28,9 @@ def spread(old: Entry, new: Entry) -> list[Error]:
     if old.effort is None:
         return []
     known, ran = {error.identity for error in old.errors}, EFFORTS[: EFFORTS.index(old.effort) + 1]
-    return [e for e in new.errors if e.identity not in known and e.effort in ran and e.over_limit >= CLEARLY_WRONG]
+    added = [e for e in new.errors if e.identity not in known and e.effort in ran]
+    # Ids, requests and replies are compared exactly, and so have no limit.
+    return [e for e in added if not 0 < e.over_limit < CLEARLY_WRONG and not scope.lacks_stage(old, e.stage)]
 
 
 def _is_larger(old: Error, new: Error) -> bool:
@@ -40,5 +44,7 @@ def _is_wider(old: Error, new: Error) -> bool:
 
 
 def _in_words(error: Error) -> str:
+    if error.stage is Stage.OUTPUT:
+        return f"{error.worst:g} of the greedy requests"
     size = f"{error.worst:.2g}"
     return f"{size} on {error.wrong} of {error.tokens} tokens (rms {error.rms:.2g})" if error.tokens else size

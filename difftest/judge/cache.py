@@ -58,7 +58,7 @@ def _describe(item: Scored, extent: str) -> dict[str, Any]:
 
 def _agreeing_in_decode(evidence: Evidence) -> set[str]:
     """Return the points whose outputs all agreed and include a decode step, which reads the cache."""
-    if evidence.plan.reference is None or evidence.crash is not None:
+    if evidence.plan.reference is None or evidence.capture_crashed:
         return set()
     outputs = [item for item in activations.scored(evidence) if item.series.side == "out"]
     decoded = {i.series.point for i in outputs if i.series.positions[-1] >= len(evidence.input(i.series.input).ids)}
@@ -153,7 +153,7 @@ def _gaps(
             found.point,
             f"The engine holds its {CACHES[found.side]} as {found.engine}, the reference as {found.reference}.",
         )
-    if not evidence.replay.series or evidence.crash:
+    if not evidence.replay.series or evidence.capture_crashed:
         return
     seen: set[tuple[int | None, str]] = {(item.series.layer, item.series.side) for item in items}
     seen |= {(mismatch.layer, mismatch.side) for mismatch in mismatches}

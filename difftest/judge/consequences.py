@@ -21,7 +21,9 @@ from difftest.trace.replay import Replay, Routing, Series
 
 Timed = list[tuple[Moment, Finding]]
 
-_NOT_REPLAYED = (Code.TOLERANCE, Code.VOCABULARY, Code.SERVED, Code.CACHE_SHAPE)
+_OF_THE_RUN = (Code.TOLERANCE, Code.VOCABULARY, Code.SERVED)
+"""The codes that no difference in one module's values explains."""
+_NOT_REPLAYED = (*_OF_THE_RUN, Code.CACHE_SHAPE)
 """The codes of findings that do not come from a series, so that a second replay says nothing about them."""
 _ROW_CACHES = (Code.CACHE_KEY, Code.CACHE_VALUE, Code.CACHE_LATENT)
 
@@ -149,7 +151,9 @@ def _among_themselves(differences: list[_Difference], *, whole_model: bool) -> l
 
 def _leads_to(earlier: Finding, later: Finding) -> bool:
     """Return whether `earlier` can explain `later`, another kind of difference in the same module."""
-    if earlier.location != later.location or _same_tensor(earlier, later) or later.code == Code.TOLERANCE:
+    if earlier.location != later.location or _same_tensor(earlier, later) or later.code in _OF_THE_RUN:
         return False
+    if later.code == Code.NOT_FINITE:  # values that are wrong and finite do not explain a NaN
+        return earlier.code == Code.CACHE_SHAPE
     # A module writes its keys and values before it computes its output.
     return not (earlier.code == Code.OUTPUT and later.code in _ROW_CACHES)

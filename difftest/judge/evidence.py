@@ -36,6 +36,8 @@ class Evidence:
     tolerance: Tolerance | None = None
     served: Served | None = None
     outputs: Outputs | None = None
+    greedy_requests: list[str] = field(default_factory=list)
+    """The output stage's requests whose replies do not depend on chance."""
     unreadable: str | None = None
     """Why the engine could not be captured, if only the served run is available."""
     peer_ids: dict[str, list[int]] = field(default_factory=dict)
@@ -49,6 +51,12 @@ class Evidence:
     """The parts that the engine is shown to leave out. See `judge.unused`."""
     changed: ChangedReplay | None = None
     """The replay with the engine's wrong settings and weights. None if it has none, or if that was not tried."""
+
+    @property
+    def capture_crashed(self) -> bool:
+        """Whether a crash cut the capture short. One in the output stage or in the served run leaves it complete."""
+        crash = self.crash
+        return crash is not None and crash.during != "output" and not (self.served and self.served.crash == crash)
 
     def input(self, name: str) -> PlannedInput:
         return next(planned for planned in self.plan.inputs if planned.name == name)

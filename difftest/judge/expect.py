@@ -102,8 +102,10 @@ def _applies(expectation: Expectation, result: EngineResult) -> bool:
 
 
 def _matches(expectation: Expectation, finding: Finding) -> bool:
-    only_a_location = not (expectation.stage or expectation.code or expectation.message)
-    if finding.code in _STOPS and only_a_location and not finding.consequence:
+    pinned = expectation.code or expectation.message
+    # The first release had no pins, so a stage is enough for a crash in the stages that it had.
+    names_it = pinned or (expectation.stage and finding.stage is not Stage.OUTPUT)
+    if finding.code in _STOPS and not names_it and not finding.consequence:
         return False
     in_place = expectation.location is None or fnmatchcase(finding.location or "", expectation.location)
     # Messages hold shapes such as [2, 64], which a glob reads as a set of characters.

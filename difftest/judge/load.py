@@ -48,7 +48,7 @@ def _signature(crash: Crash) -> str | None:
 def _blame(evidence: Evidence, crash: Crash) -> tuple[Party, str | None]:
     """Return who is at fault, and a sentence that says why, if there is one."""
     if any(finding.severity == "error" for finding in evidence.checkpoint):
-        return "checkpoint", None
+        return "unknown" if crash.during == "output" else "checkpoint", None
     if crash.cause == "substitute":
         return "unknown", "That is difftest's substitute for a GPU kernel. Either it is wrong, or what it was given is."
     if not evidence.plan.reference:

@@ -22,8 +22,12 @@ _DECODE_KL, _DECODE_TOP1 = 3.0, 0.5
 def judge(evidence: Evidence) -> Outcome:
     scored = [Scored(s, rule.score(s, evidence.plan.dtype)) for s in evidence.replay.series if s.side in _SUBJECTS]
     outcome = outcome_of(evidence, Stage.LOGITS, scored, _describe)
-    # The sampled rows are a subset of the same logits, so only the earlier finding is kept.
-    outcome.timed = sorted(outcome.timed, key=lambda item: item[0])[:1]
+    # The sampled rows are a subset of the same logits, so only the earlier finding is kept, with the larger error.
+    kept: dict[str, tuple[Moment, Finding]] = {}
+    for when, finding in sorted(outcome.timed, key=lambda item: item[0]):
+        first, earlier = kept.get(finding.code, (when, finding))
+        kept[finding.code] = first, replace(earlier, sizes=sizes.larger(earlier.sizes, finding.sizes))
+    outcome.timed = [*kept.values()]
     for mismatch in [mismatch for mismatch in evidence.replay.mismatches if mismatch.side == "logits"][:1]:
         message = f"The engine gives {mismatch.engine} logits a token, and the reference {mismatch.reference}."
         outcome.timed.append((_AT_THE_END, _finding(evidence, Code.VOCABULARY, message)))
@@ -64,7 +68,7 @@ def _compare_distributions(evidence: Evidence, outcome: Outcome) -> None:
             beyond.append(f"In decode alone, top-1 agreement is {decode[1]:.1%}.")
     if beyond:
         finding = _finding(evidence, Code.TOLERANCE, "\n".join([*beyond, worst]))
-        outcome.timed.append((_AT_THE_END, replace(finding, at_fault="unknown", sizes=sizes.of_figure(evidence, kl))))
+        outcome.timed.append((_AT_THE_END, replace(finding, at_fault="unknown", sizes=sizes.of_figure(kl))))
 
 
 def _ranking(evidence: Evidence) -> list[tuple[str, float]]:

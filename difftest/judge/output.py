@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
-from difftest.findings import Code, Finding, Stage
+from difftest.findings import Code, Finding, Size, Stage
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.trace.effort import EFFORTS
 from difftest.trace.sampling import WrongOutput
@@ -34,7 +35,11 @@ def judge(evidence: Evidence) -> Outcome:
     by_code: dict[str, list[WrongOutput]] = {code: [] for code in _ORDER}
     for wrong in outputs.wrong:
         by_code.setdefault(wrong.code, []).append(wrong)
-    findings = [_finding(wrong, outputs.requests) for wrong in by_code.values() if wrong]
+    findings = [
+        replace(_finding(wrong, outputs.requests), sizes=_sizes(wrong, evidence.greedy_requests))
+        for wrong in by_code.values()
+        if wrong
+    ]
     measures = {"tokens": outputs.tokens} if outputs.requests else {}
     return Outcome(findings=findings, compared=outputs.requests, gaps=outputs.gaps, measures=measures)
 
@@ -42,11 +47,19 @@ def judge(evidence: Evidence) -> Outcome:
 def required(evidence: Evidence, compared: int) -> str | None:
     """Return why the stage falls short of what the case asks for, or None."""
     outputs = evidence.outputs
-    if outputs is not None and outputs.failure:
+    if outputs is None or (evidence.crash and evidence.crash.during == "output"):
+        return None
+    if outputs.failure:
         return f"The engine's output was not checked. {outputs.failure}"
-    if outputs is not None and outputs.untested:
+    if outputs.untested:
         return f'The "sampling" of input "{outputs.untested[0]}" was not checked. The gaps say why.'
     return None
+
+
+def _sizes(wrong: list[WrongOutput], greedy: list[str]) -> dict[str, Size]:
+    """Return, for each effort, how many greedy requests show a fault. Whether the others do can vary between runs."""
+    counts = Counter(item.effort for item in wrong if item.request in greedy)
+    return {effort: Size(worst=count, rms=count) for effort, count in counts.items()}
 
 
 def _finding(wrong: list[WrongOutput], requests: int) -> Finding:

@@ -89,7 +89,7 @@ def reach(evidence: Evidence) -> dict[str, Any] | None:
 
 def gaps(evidence: Evidence) -> Iterable[Gap]:
     """Yield a gap for each planned path that the engine never took, unless it crashed."""
-    if evidence.crash is None:
+    if not evidence.capture_crashed:
         took = taken(evidence)
         for path in (path for path in evidence.plan.paths if path not in took):
             yield Gap(stage=Stage.ACTIVATIONS, reason=f'The "{path}" path was not exercised: the engine never took it.')

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from difftest.findings import Code, Finding, Size, Stage
 from difftest.judge import processor
 from difftest.judge.evidence import Evidence, Outcome
@@ -21,9 +23,11 @@ def judge(evidence: Evidence) -> Outcome:
 def faults(evidence: Evidence) -> dict[str, Code]:
     """Return what went wrong with each input that the engine did not run as it was sent."""
     replay = evidence.replay
-    # A crash ends every request. If no request was seen at all, it may be the hooks that missed them.
-    if evidence.crash is not None or not any(replay.fed.values()):
+    # If no request was seen at all, it may be the hooks that missed them.
+    if not any(replay.fed.values()):
         return {}
+    # A crash ends the requests of the last round that was seen, and of all later ones.
+    last = max((_round(planned) for planned in evidence.plan.inputs if replay.fed.get(planned.name)), default=0)
     found = {}
     for planned in (p for p in evidence.plan.inputs if p.name in replay.incomplete and p.name in replay.fed):
         fed, wanted = processor.fed_ids(evidence, planned), planned.all_ids
@@ -32,9 +36,14 @@ def faults(evidence: Evidence) -> dict[str, Code]:
             # An engine expands an image's placeholders itself, and the processor stage judges that.
             if not planned.media or processor.prompt_as_fed(evidence, planned) == planned.ids:
                 found[planned.name] = Code.FED_IDS
-        elif len(fed) < len(wanted):
+        elif len(fed) < len(wanted) and not (evidence.capture_crashed and _round(planned) >= last):
             found[planned.name] = Code.STOPPED_EARLY if fed else Code.LOST_REQUEST
     return found
+
+
+def _round(planned: PlannedInput) -> float:
+    """Return when the input is sent. Those with media, and those sent beside them, follow the numbered rounds."""
+    return math.inf if planned.media or planned.beside else planned.round
 
 
 def _finding(evidence: Evidence, code: Code, inputs: list[PlannedInput]) -> Finding:

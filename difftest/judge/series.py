@@ -28,8 +28,11 @@ Describe = Callable[[Scored, str], dict[str, Any]]
 
 
 def outcome_of(evidence: Evidence, stage: Stage, scored: list[Scored], describe: Describe) -> Outcome:
-    """Return one finding for each tensor that diverges, based on the input that shows it first."""
-    outcome, earliest = Outcome(compared=len(scored)), dict[str, tuple[Moment, Scored]]()
+    """Return one finding for each tensor that diverges, based on the input that shows it first.
+
+    A tensor that is merely wrong for one input and NaN for another gets a finding for each.
+    """
+    outcome, earliest = Outcome(compared=len(scored)), dict[tuple[str, bool], tuple[Moment, Scored]]()
     by_key: dict[str, list[Scored]] = {}
     for item in scored:
         series, row = item.series, item.score.first
@@ -39,8 +42,9 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: list[Scored], describe:
         when = evidence.moment(
             series.input, series.steps[row], series.order, series.positions[row], cache=series.side in CACHES
         )
-        if series.key not in earliest or when < earliest[series.key][0]:
-            earliest[series.key] = when, item
+        kind = series.key, item.score.finite
+        if kind not in earliest or when < earliest[kind][0]:
+            earliest[kind] = when, item
     for when, item in earliest.values():
         series, point = item.series, evidence.plan.point_of(item.series.point)
         tower = point is not None and point.tower

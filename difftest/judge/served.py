@@ -72,7 +72,7 @@ def _compare(evidence: Evidence, served: Served, rows: list[tuple[str, int, floa
                 input=name,
                 position=position,
                 message=message,
-                sizes=sizes.of_figure(evidence, gap),
+                sizes=sizes.of_figure(gap),
             )
             outcome.timed.append((_AFTER_ALL, finding))
     outcome.measures["served_margin"] = round(max(shares), 3)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
 
 from difftest.findings import Size
@@ -33,9 +34,19 @@ def of_ids(planned: PlannedInput, ids: Sequence[int]) -> dict[str, Size]:
     return {planned.effort: Size(worst=share, rms=share, wrong=wrong, tokens=len(planned.ids))}
 
 
-def of_figure(evidence: Evidence, figure: float) -> dict[str, Size]:
-    """Return the size of an error that is one figure for the whole run, such as a mean KL divergence."""
-    return {evidence.plan.effort: Size(worst=_rounded(figure), rms=_rounded(figure))}
+def of_figure(figure: float) -> dict[str, Size]:
+    """Return the size of an end-to-end figure, such as a mean KL divergence. It covers the inputs of `quick`."""
+    return {"quick": Size(worst=_rounded(figure), rms=_rounded(figure))}
+
+
+def larger(first: dict[str, Size], second: dict[str, Size]) -> dict[str, Size]:
+    """Return the sizes of `first`, each with the larger error of the two, and those that only `second` has."""
+    both = {
+        effort: replace(size, worst=max(size.worst, other.worst), rms=max(size.rms, other.rms))
+        for effort, size in first.items()
+        if (other := second.get(effort))
+    }
+    return second | first | both
 
 
 def _size(items: list[tuple[Series, Score]]) -> Size:

@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from difftest.case import Expectation
+from difftest.case import Case, Expectation
 from difftest.findings import CRASH_CODES, Code, EngineResult, Finding, Gap, Stage, Verdict
 from difftest.judge import activations, consequences, expect, identity, load, paths, profile, requests, weights
 from difftest.judge.evidence import Cause, Evidence, Outcome
 from difftest.judge.stages import Check, checks_for
 from difftest.trace.effort import EFFORTS
 
-_NOT_EXCUSED_BY_TOLERANCE = (Code.NOT_FINITE, Code.CACHE_SHAPE, Code.VOCABULARY, Code.TOLERANCE, Code.SERVED)
+_NOT_EXCUSED_BY_TOLERANCE = (
+    Code.NOT_FINITE,
+    Code.CACHE_SHAPE,
+    Code.WRONG_PREFIX_HIT,
+    Code.VOCABULARY,
+    Code.TOLERANCE,
+    Code.SERVED,
+)
 """The codes that a case's `tolerance` does not excuse."""
 
 
@@ -48,7 +55,7 @@ def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[E
             result.notes += outcome.notes
             if outcome.measures:
                 result.measures.setdefault(stage, {}).update(outcome.measures)
-    for name, reason in () if evidence.crash else evidence.replay.incomplete.items():
+    for name, reason in () if evidence.capture_crashed else evidence.replay.incomplete.items():
         result.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f'Input "{name}" was not compared in full: {reason}.'))
     result.gaps, result.notes = [*dict.fromkeys(result.gaps)], [*dict.fromkeys(result.notes)]
     result.measures["profile"] = profile.profile(evidence)
@@ -74,6 +81,17 @@ def causes_with_effects(evidence: Evidence) -> tuple[list[Cause], list[Finding]]
         causes = [cause for outcome in _explain(evidence, observed).values() for cause in outcome.causes]
     findings = [finding for _, finding in observed]
     return [c for c in causes if any(f.location == c.location or c.reaches(f) for f in findings)], findings
+
+
+def needs_full_replay(evidence: Evidence, case: Case) -> bool:
+    """Return whether a divergence that the case may accept could hide another in a request that was only screened.
+
+    Screening compares each request's end-to-end error with that of the case's inputs, so it needs those to be right.
+    """
+    if not (case.expect and evidence.replay.screened) or case.tolerance:
+        return False
+    with activations.scored_once(evidence):
+        return any(finding.input and not evidence.input(finding.input).group for _, finding in _compare(evidence)[1])
 
 
 def _compare(evidence: Evidence) -> tuple[dict[Check, Outcome], consequences.Timed]:
@@ -114,7 +132,8 @@ def _with_crash(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
     if crash is None or crash.kind == "could-not-test":
         return findings
     finding = load.crash_finding(evidence, crash)
-    causes = [earlier for earlier in findings if earlier.severity == "error"]
+    # An engine that gets as far as the output stage has already run every input with these faults.
+    causes = [earlier for earlier in findings if earlier.severity == "error" and crash.during != "output"]
     fatal = (Code.NOT_FINITE, Code.CACHE_SHAPE, *weights.FATAL) if crash.during == "run" else ()
     finding = replace(finding, consequence=any(c.stage is Stage.CHECKPOINT or c.code in fatal for c in causes))
     if finding.stage is Stage.ACTIVATIONS or finding.consequence:
@@ -148,10 +167,11 @@ def _verdict(evidence: Evidence, result: EngineResult) -> tuple[Verdict, str | N
 def _shortfall(evidence: Evidence, result: EngineResult) -> str | None:
     """Return why the run cannot pass even without an unexpected finding, or None if it can."""
     crash, plan = evidence.crash, evidence.plan
-    if crash is not None:
-        where = f" ({crash.frame})" if crash.frame else ""
-        return crash.exception + where if crash.kind == "could-not-test" else None
-    if evidence.served is not None and evidence.served.failure:
+    if crash is not None and crash.kind == "could-not-test":
+        return crash.exception + (f" ({crash.frame})" if crash.frame else "")
+    if evidence.capture_crashed:
+        return None
+    if evidence.served is not None and evidence.served.failure and not (crash and crash == evidence.served.crash):
         return f"The served run was not compared: {evidence.served.failure}"
     if evidence.served is not None and not evidence.served.observed:
         return None if result.coverage.get(Stage.LOGITS) else "The engine gave no log-probabilities."

@@ -1,6 +1,7 @@
 """The output stage's oracle, on replies that are written out by hand."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from difftest.reference.output.distribution import distribution, log_softmax, penalised, wrong_draw
 from difftest.reference.output.frequencies import Tally
 from difftest.reference.output.oracle import Oracle, SamplerInput, Vocabulary
+from difftest.reference.output.requests import DefaultRequests, Material
 from difftest.trace.sampling import (
     Chunk,
     Completion,
@@ -233,3 +235,24 @@ def test_a_token_without_its_logits_is_a_gap():
         request(max_tokens=1), Reply(completions=[completion], prompt_tokens=1, state="finished"), Record([])
     )
     assert (found.wrong, [gap.stage for gap in found.gaps]) == ([], ["output"])
+    assert found.requests == 0
+
+
+def test_a_token_that_no_step_sampled_is_a_finding():
+    assert codes(request(max_tokens=2), [CAT, CAT], " cat cat", logits=[favouring(CAT)], fed=[HI]) == ["reply"]
+
+
+@pytest.mark.parametrize(
+    ("effort", "configured", "found"), [("standard", False, ["reply"]), ("standard", True, []), ("quick", False, [])]
+)
+def test_a_default_request_may_be_refused_only_by_a_configured_engine(effort, configured, found):
+    plan = OutputPlan(requests=[replace(request(), effort=effort)])
+    generated = Generated(rules=Rules(), replies={"r": Reply(state="refused", refusal="No.")})
+    result = Oracle(plan, generated, Record([]), Vocabulary([decode]), 2**-23).compare(configured=configured)
+    assert ([wrong.code for wrong in result.wrong], len(result.gaps)) == (found, 0 if found else 1)
+
+
+def test_deep_effort_samples_in_the_rows_of_a_wide_batch():
+    sent = DefaultRequests(Material(range(3, 99), [2], [5, 6, 7, 8], context=512, deep=True, batch=40)).requests()
+    last = next(request for request in sent if request.name == "filters in a wide batch (deep)")
+    assert [request for request in sent if request.round == last.round].index(last) > 32

@@ -29,7 +29,7 @@ _FEWEST_TOKENS = 16
 """The ordinary tokens that the default requests need."""
 
 
-def plan(folder: str, out: str, context: int, chunk: int | None, small: bool) -> None:
+def plan(folder: str, out: str, context: int, chunk: int | None, small: bool, batch: int) -> None:
     """Write the default requests to `out`. The case's own are added by the caller."""
     reference, planned = reference_in(folder), records.read(Path(folder, "plan.json"), Plan)
     checkpoint, tokenizer = Path(reference.request.checkpoint), _tokenizer(folder, planned)
@@ -46,13 +46,13 @@ def plan(folder: str, out: str, context: int, chunk: int | None, small: bool) ->
         result.gaps.append(Gap(stage=Stage.OUTPUT, reason="The vocabulary is too small for the default requests."))
     elif planned.effort != "quick":
         deep = planned.effort == "deep"
-        material = Material(ordinary, ends, ordinary[-12:], None, None, context, chunk, small, deep)
+        material = Material(ordinary, ends, ordinary[-12:], None, None, context, chunk, small, deep, batch)
         requests = DefaultRequests(material if tokenizer is None else _with_text(material, tokenizer, size)).requests()
         result.requests = requests
     records.write(Path(out), result)
 
 
-def compare(folder: str, output: str) -> None:
+def compare(folder: str, output: str, configured: bool) -> None:
     """Check the replies in the engine's folder `output`, and write outputs.json there."""
     planned, root = records.read(Path(folder, "plan.json"), Plan), Path(output)
     sent = records.read(root / sampling.PLAN, OutputPlan)
@@ -61,7 +61,7 @@ def compare(folder: str, output: str) -> None:
     vocabulary = Vocabulary() if tokenizer is None else Vocabulary(_decoders(folder, tokenizer), len(tokenizer))
     epsilon = torch.finfo(getattr(torch, planned.dtype)).eps
     oracle = Oracle(sent, generated, Recorded(root / sampling.STEPS, sent), vocabulary, epsilon)
-    records.write(root / "outputs.json", oracle.compare())
+    records.write(root / "outputs.json", oracle.compare(configured=configured))
 
 
 def _tokenizer(folder: str, planned: Plan) -> Any:

@@ -78,17 +78,23 @@ class Oracle:
         self._ends = {*self._rules.end_tokens, *(plan.end_tokens if self._rules.reads_end_tokens else ())}
         self._gaps: list[str] = [] if self._vocabulary.decoders else [_NO_TEXT]
 
-    def compare(self) -> Outputs:
-        outputs = Outputs()
+    def compare(self, *, configured: bool = False) -> Outputs:
+        """Check every reply. `configured` says that the setup has `args` or `env`, which may rule a request out."""
+        outputs, defaults = Outputs(), {request.name for request in self._plan.requests if not request.given}
+        excused = [name for name in self._replies if configured or name not in defaults]
+        for name in (name for name in excused if self._replies[name].state == "refused"):
+            self._gaps.append(f'The engine refused the request "{name}". {self._replies[name].refusal}')
         for request in self._plan.requests:
             reply = self._replies.get(request.name)
-            if reply is None or reply.state in ("running", "refused"):
+            if reply is None or reply.state == "running" or (reply.state == "refused" and request.name in excused):
                 continue
-            outputs.requests += 1
+            unread = self._gaps.count(_NO_LOGITS)
             outputs.tokens += sum(len(completion.tokens) for completion in reply.completions)
             first: dict[Code, str] = {}
             for code, message in self._check(request, reply):
                 first.setdefault(code, message)
+            # The gate then sees lost coverage if a new release keeps its sampler's logits from difftest.
+            outputs.requests += bool(first) or self._gaps.count(_NO_LOGITS) == unread
             for code, message in first.items():
                 text = f"{message}\n{_describe(request)}"
                 outputs.wrong.append(WrongOutput(code=code, request=request.name, effort=request.effort, message=text))
@@ -101,6 +107,9 @@ class Oracle:
         sampling, completions = request.sampling, reply.completions
         if reply.state == "overran":
             yield Code.STOPPING, "Generation does not stop. The request was still running past its max_tokens."
+            return
+        if reply.state == "refused":
+            yield Code.REPLY, f"The engine refuses a valid request: {reply.refusal}"
             return
         if reply.state == "lost":
             yield Code.REPLY, "The engine no longer runs the request, and never returned it as finished."
@@ -150,14 +159,19 @@ class Oracle:
             logprobs = None
         elif problem := _wrong_sum(completion):
             yield Code.LOGPROBS, problem
+        seen, steps = False, {row.start + len(row.ids) - len(request.ids) for row in self._record.rows(completion.id)}
         for step, token in enumerate(tokens):
             attempts = [
                 self._check_token(request, tokens[: step + 1], given, logprobs[step] if logprobs else None)
                 for given in self._record.inputs(request, completion.id, step)
             ]
+            if not attempts and seen and step not in steps:
+                yield Code.REPLY, f"The reply has token {token} as output token {step}, which no step sampled."
+                return
             if not attempts:
                 self._gaps.append(_NO_LOGITS)
                 continue
+            seen = True
             problems, expected = min(attempts, key=lambda attempt: len(attempt[0]))
             yield from ((code, f"{message} This is output token {step}.") for code, message in problems)
             if expected is None:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from difftest.trace.paths import WIDE_FROM
 from difftest.trace.sampling import Level, OutputRequest, Sampling, Steering
 
 Round = list[OutputRequest]
@@ -39,6 +40,8 @@ class Material:
     small: bool = False
     """Whether the model is small enough that a long prompt costs little."""
     deep: bool = False
+    batch: int = 0
+    """The most requests that the engine runs together."""
 
 
 class DefaultRequests:
@@ -237,12 +240,29 @@ class DefaultRequests:
         if material.chunk and material.small:
             yield [self._long_scored_prompt(material.chunk, unless="sets_chunk")]
 
+    def _wide(self) -> Iterator[Round]:
+        """Yield a wide batch. The requests in its last rows use every part of the sampler."""
+        if self._material.batch < WIDE_FROM + 1:
+            return
+        a, b, c = self._crowd[:3]
+        ids, tokens = self._prompt(1), itertools.cycle(self._crowd)
+        ahead = [self._scripted(f"row {row}", [next(tokens)], 2, ids=ids) for row in range(WIDE_FROM - 1)]
+        close = Steering(mean=-2, steps=[[Level(tokens=[t], logit=x) for t, x in ((a, 4), (b, 3.5), (c, 2))]])
+        changed = {"ids": ids, "logprobs": 1, "presence_penalty": 1.0, "logit_bias": {str(b): 0.8}}
+        filters = {"temperature": 0.7, "top_k": 12, "top_p": 0.9, "min_p": 0.05}
+        yield [
+            *ahead,
+            self._request("greedy in a wide batch", close, 2, **changed),
+            self._request("filters in a wide batch", self._noise(1), 2, **changed, **filters),
+        ]
+
     def _long_scored_prompt(self, chunk: int, **given: Any) -> OutputRequest:
         scored = {"ids": self._prompt(chunk + 3), "prompt_logprobs": 1, "logprobs": 1}
         return self._request("long prompt log-probabilities", None, 1, **scored, **given)
 
     def _deep(self) -> Iterator[Round]:
         yield from self._draws(16, 16)
+        yield from self._wide()
         if self._material.chunk:
             yield [self._long_scored_prompt(self._material.chunk)]
         free = {"temperature": 1.0, "seed": 700, "ignore_eos": True, "frequency_penalty": 0.2, "logprobs": 2}

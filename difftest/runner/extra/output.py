@@ -25,7 +25,6 @@ _QUICK = 'Sampling, stopping and text are checked from effort "standard", or for
 class OutputRun(ExtraRun):
     captures = 0
     _plan: OutputPlan | None = None
-    _crashed = False
 
     def before(self, launch: Launch) -> Launch:
         reference, given = self.reference, self._given()
@@ -38,7 +37,9 @@ class OutputRun(ExtraRun):
         self._plan_file = self.folder / "output-plan.json"
         context = self.setup.argument("context_length") or launch.max_length
         options = {"context": context, "chunk": launch.chunk, "small": reference.size_on_disk() < _SMALL_BYTES}
-        reference.call(f"{_JOBS}:plan", folder=reference.scratch, out=self._plan_file, **options)
+        reference.call(
+            f"{_JOBS}:plan", folder=reference.scratch, out=self._plan_file, batch=launch.max_batch, **options
+        )
         self._plan = plan = records.read(self._plan_file, OutputPlan)
         last = max((request.round for request in plan.requests), default=-1)
         taken = {request.name for request in given}
@@ -54,33 +55,29 @@ class OutputRun(ExtraRun):
             engine.renew_timeout()
             if reason := engine.call("sample", plan=self._plan_file, env=sorted(self.setup.env)):
                 self._gap(reason)
-            self._crashed = engine.crash is not None
+            if (crash := engine.crash) is not None and crash.cause == "unreadable":
+                self._gap(crash.exception)
+                engine.crash = None
+            elif crash is not None:
+                engine.crash = replace(crash, during="output", phase=None, input=None, position=None)
 
     def after(self, evidence: Evidence, capture: Capture) -> None:
-        outputs, folder, crash = self._outputs, capture.root / sampling.FOLDER, evidence.crash
+        outputs, folder = self._outputs, capture.root / sampling.FOLDER
         evidence.outputs = outputs
-        if self._crashed and crash is not None and crash.cause == "unreadable":
-            self._gap(crash.exception)
-            evidence.crash = None
-        elif self._crashed and crash is not None and crash.kind != "could-not-test":
-            evidence.crash = replace(crash, during="output", phase=None, input=None, position=None)
-        if not (folder / sampling.GENERATED).exists():
+        if self._plan is None or not (folder / sampling.GENERATED).exists():
             return
+        evidence.greedy_requests = [r.name for r in self._plan.requests if r.sampling.temperature == 0]
         try:
-            self.reference.call(f"{_JOBS}:compare", folder=self.reference.scratch, output=folder)
+            configured = bool(self.setup.args or self.setup.env)
+            self.reference.call(f"{_JOBS}:compare", folder=self.reference.scratch, output=folder, configured=configured)
         except CouldNotTest as error:
             outputs.failure = str(error)
             return
         replies = records.read(folder / sampling.GENERATED, sampling.Generated).replies
         done = {name for name, reply in replies.items() if reply.state not in ("running", "refused")}
         found = records.read(folder / "outputs.json", Outputs)
-        refusals = [
-            Gap(stage=Stage.OUTPUT, reason=f'The engine refused the request "{name}". {reply.refusal}')
-            for name, reply in replies.items()
-            if reply.state == "refused"
-        ]
         untested = [name for name in outputs.untested if name not in done]
-        evidence.outputs = replace(found, gaps=[*outputs.gaps, *found.gaps, *refusals], untested=untested)
+        evidence.outputs = replace(found, gaps=[*outputs.gaps, *found.gaps], untested=untested)
 
     def _gap(self, reason: str) -> None:
         self._outputs.gaps.append(Gap(stage=Stage.OUTPUT, reason=reason))

@@ -44,9 +44,9 @@ class ServedRun(ExtraRun):
             return
         if crash is not None and crash.cause == "unreadable" and not served.failure:
             evidence.crash, evidence.unreadable, evidence.replay, self._observed = None, crash.exception, Replay(), None
-        if evidence.crash is None:
+        if not evidence.capture_crashed:
             _compare(served, self.reference, self._plan_file, self._observed)
-            evidence.served, evidence.crash = served, served.crash
+            evidence.served, evidence.crash = served, evidence.crash or served.crash
 
 
 def _generate(engine: StartedEngine, reference: ReferenceClient, plan_file: Path) -> Served:

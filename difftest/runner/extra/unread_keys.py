@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
 from pathlib import Path
 
 from difftest.errors import CouldNotTest
+from difftest.findings import Gap, Stage
 from difftest.judge import Evidence, activations, config_keys
 from difftest.runner.extra.accounting import JOBS, replay_with
 from difftest.runner.extra.base import ExtraRun
@@ -29,16 +29,19 @@ class UnreadKeysRun(ExtraRun):
     def after(self, evidence: Evidence, capture: Capture) -> None:
         reference, read = self.reference, capture.config_reads()
         # A reference's patch may have changed modules, which a model built from another config would lack.
-        if read is None or evidence.crash or not evidence.replay.series or reference.setup.patch:
+        if read is None or evidence.capture_crashed or not evidence.replay.series or reference.setup.patch:
             return
         if not (unread := [key for key in evidence.plan.config_keys if key not in read]):
             return
         differing = [item.series.input for item in activations.scored(evidence) if item.score.first is not None]
-        with contextlib.suppress(CouldNotTest):  # a key that stays undecided is a gap
+        try:
             where = {"folder": reference.scratch, "plan": reference.plan_file}
             found = reference.call(f"{JOBS}:key_effects", keys=unread, even_if_idle=bool(differing), **where)
             evidence.unread_keys = records.build(list[UnreadKey], found)
             self._decide(evidence, capture, differing[:1] or [evidence.plan.inputs[0].name])
+        except CouldNotTest as error:
+            reason = f"The config keys that the engine never reads were not all checked. {error}"
+            evidence.replay.gaps.append(Gap(stage=Stage.SETTINGS, reason=reason))
 
     def _decide(self, evidence: Evidence, capture: Capture, names: list[str]) -> None:
         """Decide each key from the inputs `names` if they show its effect, and else from amplified values."""
