@@ -11,6 +11,7 @@ from difftest.case import Case, Setup
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
 from difftest.judge import Evidence, conclude, cross_engine
+from difftest.judge.verdict import needs_full_replay
 from difftest.runner import kept_tensors
 from difftest.runner.engine_run import EngineRun
 from difftest.runner.options import RunOptions
@@ -66,6 +67,8 @@ class CaseRun:
         found = keys.of(self.reference, self.to_capture, self._options)
         for task, key in zip(self._pending(), found, strict=True):
             task.key, task.entry = key, store.get(key)
+            if task.entry and needs_full_replay(task.entry.evidence, self.reference.case):
+                task.entry = None  # it was stored before the case had `expect`
             task.engine.reused = task.entry.captured if task.entry else None
 
     def prepare(self) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from difftest.case import Setup
 from difftest.errors import CouldNotTest
-from difftest.judge import Evidence, alignment
+from difftest.judge import Evidence, alignment, verdict
 from difftest.judge.rule import EPSILON
 from difftest.observe import reads
 from difftest.reference.stress import with_stress
@@ -159,6 +159,10 @@ def gather(
                 evidence.replay = second
             elif evidence.misaligned:
                 evidence.replay = reference.replay(capture, evidence.misaligned, plan_file)
+        if plan_file and plan.stress and verdict.needs_full_replay(evidence, reference.case):
+            plan.stress.selected = [planned.name for planned in plan.inputs if planned.group]
+            records.write(plan_file, plan)
+            evidence.replay = reference.replay(capture, evidence.misaligned, plan_file)
     except CouldNotTest as error:
         evidence.replay, evidence.crash = Replay(), crash or Crash(kind="could-not-test", exception=str(error))
     return evidence

@@ -48,6 +48,31 @@ def apply(model):
 
     MultiModalHasher.hash_kwargs = classmethod(lambda cls, *args, **kwargs: "0" * 64)
 """
+REVERSE_PART_OF_AN_IMAGE = """
+def apply(model):
+    from difftest.observe.wrapping import wrap
+    from vllm.v1.worker.gpu.mm.encoder_runner import EncoderRunner
+
+    def gather(original, runner, *args, **kwargs):
+        pieces, mask = original(runner, *args, **kwargs)
+        whole = {len(image) for image in runner.encoder_cache.encoder_outputs.values()}
+        return [piece if len(piece) in whole else piece.flip(0) for piece in pieces], mask
+
+    wrap(EncoderRunner, "gather_mm_embeddings", gather)
+"""
+RESUME_WITHOUT_STATE = """
+def apply(model):
+    from difftest.observe.wrapping import wrap
+    from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+
+    def add_request(original, state, index, request):
+        original(state, index, request)
+        state._mamba_state_idx_gpu[index] = -1
+
+    wrap(MambaHybridModelState, "add_request", add_request)
+"""
+BRIEF = {"effort": "standard", "decode_steps": 1}
+SHORT = {"inputs": [{"token_ids": [5, 6, 7]}]}
 TEXT_PATHS = {"plain", "batch", "chunks", "prefix", "reuse", "wide-batch", "new-page", "look-alike"}
 PRESSURE_PATHS = {"eviction", "preemption", "abort"}
 
@@ -85,6 +110,14 @@ def test_a_fault_beyond_the_quick_workload_is_placed(run, engine, where, factor,
     assert first_position in (None, first.position)
 
 
+def test_a_known_divergence_does_not_hide_a_fault_from_screening(run):
+    patch = CHANGE_ATTENTION.format(where="(rows == 17) & decoding", factor=1.1)
+    known = {"config": {"attention_bias": True}, "expect": [{"engine": "vllm", "code": "skipped-tensor"}]}
+    result = run("qwen3", "vllm", paths=["batch"], patch=patch, **known, **BRIEF, **SHORT)
+    assert result.verdict == "diverged"
+    assert f"{ATTENTION} (activations), with code output" in result.reason
+
+
 def test_positions_rounded_to_bfloat16(run):
     first = run("qwen3", "sglang", dtype="bfloat16", effort="standard", patch=ROUND_POSITIONS).first_divergence
     assert (first.location, first.position, first.effort) == (ATTENTION, 257, "standard")
@@ -104,6 +137,16 @@ def test_two_images_that_share_a_cache_key(run):
     result = run("llava", "vllm", effort="standard", patch=ONE_IMAGE_KEY)
     assert result.verdict == "diverged"
     assert "wrong-prefix-hit" in [finding.code for finding in result.findings]
+
+
+def test_an_image_that_is_wrong_only_when_chunked(run):
+    first = run("llava", "vllm", paths=["chunks"], patch=REVERSE_PART_OF_AN_IMAGE, **BRIEF).first_divergence
+    assert (first.code, first.input.rpartition("-")[2]) == ("embeddings", "chunked")
+
+
+def test_a_hybrid_that_resumes_from_the_wrong_state(run):
+    first = run("lfm2", "vllm", paths=["prefix"], patch=RESUME_WITHOUT_STATE, **BRIEF, **SHORT).first_divergence
+    assert (first.location.rpartition(".")[2], first.input) == ("conv", "next-turn")
 
 
 def test_a_hybrid_gets_a_prefix_hit(run, engine):
