@@ -46,6 +46,8 @@ class Watching:
     def __init__(self, target: Path, out: Path) -> None:
         self.output = ""
         """What it printed for the last run, and for any run that it dropped before that one."""
+        self.answered_at = 0.0
+        """When that run gave its first verdict, which may be a match at quick effort."""
         self._out = out
         command = [sys.executable, "-m", "difftest", "run", str(target), "--out", str(out), "--watch"]
         self._process = subprocess.Popen(
@@ -55,12 +57,14 @@ class Watching:
     def wait(self, seconds: float = 900) -> None:
         """Block until it is watching again. End it, and raise, if that takes more than `seconds`."""
         assert self._process.stdout is not None
-        self.output = ""
+        self.output, self.answered_at = "", 0.0
         timer = threading.Timer(seconds, self._process.terminate)
         timer.start()
         try:
             for line in self._process.stdout:
                 self.output += line
+                if not self.answered_at and ("a match at quick effort" in line or "Watching for changes" in line):
+                    self.answered_at = time.perf_counter()
                 if "Watching for changes" in line:
                     return
         finally:

@@ -23,28 +23,32 @@ _EDITS = [(_RIGHT, _WRONG, Verdict.DIVERGED), (_WRONG, _RIGHT, Verdict.MATCH)] *
 def measure(work: Path) -> Iterator[Row]:
     for engine, model_file in _MODEL_FILES.items():
         python, package = editable_copy(engine, work / engine)
-        for effort in ("standard", "quick"):
-            (folder := work / engine / effort).mkdir()
-            case, setups = folder / "case.yaml", {engine: {"python": str(python)}}
-            content = {"model": {"tiny": "qwen3"}, "dtype": "float32", "effort": effort, "engines": setups}
-            case.write_text(yaml.safe_dump(content))
-            times = _edit_times(case, package / model_file, folder / "watched")
-            # The cold run comes last, so that it finds the engine in the page cache.
-            cold = command.run(case, folder / "cold", folder / "store")
-            yield Row(
-                work=f"An edit to {engine}'s qwen3.py under `--watch`, {effort} effort",
-                figure=statistics.median(times),
-                against="a cold run",
-                baseline=cold.seconds,
-                unit="s",
-                limit=0.2,
-                detail="median of " + ", ".join(f"{seconds:.1f}" for seconds in times),
-            )
+        case, setups = work / engine / "case.yaml", {engine: {"python": str(python)}}
+        case.write_text(yaml.safe_dump({"model": {"tiny": "qwen3"}, "dtype": "float32", "engines": setups}))
+        first, whole = _edit_times(case, package / model_file, work / engine / "watched")
+        # The cold run comes last, so that it finds the engine in the page cache.
+        cold = command.run(case, work / engine / "cold", work / engine / "store")
+        yield Row(
+            work=f"An edit to {engine}'s qwen3.py under `--watch`",
+            figure=statistics.median(first),
+            against="a cold run",
+            baseline=cold.seconds,
+            unit="s",
+            limit=0.2,
+            detail=f"median of {_listed(first)}; the whole workload of a match: {_listed(whole)}",
+        )
 
 
-def _edit_times(case: Path, file: Path, out: Path) -> list[float]:
-    """Return the seconds from each edit to its verdict. Raise on a wrong verdict, since a stale one would be fast."""
-    times = []
+def _listed(times: list[float]) -> str:
+    return ", ".join(f"{seconds:.1f}" for seconds in times)
+
+
+def _edit_times(case: Path, file: Path, out: Path) -> tuple[list[float], list[float]]:
+    """Return the seconds from each edit to its first verdict, and to the end of each run that matches.
+
+    Raise on a wrong verdict, since a stale one would be fast.
+    """
+    first, whole = [], []
     with closing(command.Watching(case, out)) as watching:
         watching.wait()
         for old, new, verdict in _EDITS:
@@ -52,5 +56,6 @@ def _edit_times(case: Path, file: Path, out: Path) -> list[float]:
             edit(file, old, new)
             if watching.next_result().verdict is not verdict:
                 raise RuntimeError(f"The verdict after an edit was not {verdict}:\n{watching.output}")
-            times.append(time.perf_counter() - started)
-    return times
+            first.append(watching.answered_at - started)
+            whole += [time.perf_counter() - started] * (verdict is Verdict.MATCH)
+    return first, whole

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from difftest.case.text_file import shown
 from difftest.cli.console import Console
 from difftest.errors import DifftestError
+from difftest.findings import CaseResult
 from difftest.report.secrets import Secrets
 from difftest.suite import Suite
 from difftest.watch import Watch
@@ -30,6 +32,7 @@ def run_forever(
         else:
             with suite.writer as writer, console_for(writer.secrets) as console:
                 out, secrets = writer.folder, writer.secrets
+                watch.on_quick_match = partial(_say_quick_match, console)
                 try:
                     suite.run(console, watch)
                 finally:
@@ -46,3 +49,7 @@ def run_forever(
         names = shown(Path(changed[0])) if changed else "A file"
         names += f" and {len(changed) - 1} more" if changed[1:] else ""
         console.log(f"{names} changed{' during the run, so its result is dropped' * interrupted}. Running again.")
+
+
+def _say_quick_match(console: Console, result: CaseResult) -> None:
+    console.log(f"{result.id}: a match at quick effort. Running the rest of the workload.")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import shutil
 import threading
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -133,6 +133,18 @@ class ReferenceClient:
         self.plan = replace(records.read(self.plan_file, Plan), other_weights=bool(original))
         if self.plan.disk_bytes >= _REPORT_DISK_FROM_BYTES:
             self._resources.progress(f"{self.id}: each engine needs about {in_gigabytes(self.plan.disk_bytes)} of disk")
+
+    @contextmanager
+    def at_quick_effort(self) -> Iterator[None]:
+        """Leave the stress workload and the output stage's own requests out of the runs inside this context."""
+        whole, self.plan = self.plan, replace(self.plan, effort="quick", stress=None)
+        records.write(self.plan_file, self.plan)
+        try:
+            yield
+        finally:
+            self.plan = whole
+            if self.plan_file.exists():  # a run that fails closes the reference
+                records.write(self.plan_file, whole)
 
     def plan_of(self, capture: Capture) -> Path:
         """Return the plan that a main run followed: the one with that engine's stress workload, or the case's."""

@@ -7,7 +7,7 @@ import json
 import os
 import types
 from array import array
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import cache, partial
@@ -45,16 +45,16 @@ def plain(value: Any) -> Any:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-def map_text(value: Any, change: Callable[[str], str], skip: Collection[str] = ()) -> Any:
-    """Return a copy of a text or a record with `change` applied to each string, except in the fields in `skip`."""
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of a text or a record with `change` applied to each string."""
     if isinstance(value, str) and not isinstance(value, Enum):
         return change(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = (field.name for field in dataclasses.fields(value) if field.name not in skip)
-        return dataclasses.replace(value, **{name: map_text(getattr(value, name), change, skip) for name in names})
+        names = (field.name for field in dataclasses.fields(value))
+        return dataclasses.replace(value, **{name: map_text(getattr(value, name), change) for name in names})
     if isinstance(value, dict):
-        return {key: map_text(item, change, skip) for key, item in value.items()}
-    return [map_text(item, change, skip) for item in value] if isinstance(value, list | tuple) else value
+        return {key: map_text(item, change) for key, item in value.items()}
+    return [map_text(item, change) for item in value] if isinstance(value, list | tuple) else value
 
 
 def dumps(record: Any) -> str:

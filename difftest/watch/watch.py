@@ -20,6 +20,7 @@ from typing import Self
 import difftest
 from difftest import environments, registry
 from difftest.case import Case, Setup, discovery, locations
+from difftest.environments import devices
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, Verdict
 from difftest.report.folder import DEFAULT_PARENT
@@ -49,6 +50,8 @@ class Watch(AbstractContextManager["Watch"]):
     def __init__(self, targets: Iterable[str], options: RunOptions) -> None:
         self.interrupted = False
         """Whether a file changed during the last run, whose remaining outcomes were therefore dropped."""
+        self.on_quick_match: Callable[[CaseResult], None] = lambda result: None
+        """A hook for a match at quick effort, which is followed by the run at the case's own effort."""
         self._options, self._opened = options, ExitStack()
         self._runner: Runner | None = None
         self._started = time.time_ns()
@@ -139,16 +142,21 @@ class Watch(AbstractContextManager["Watch"]):
             raise CouldNotTest(f"difftest's own code has changed ({own[0].path}). Start the command again.")
         code = {key: files.changes(accept=True) for key, files in self._code.items()}
         reference = self._reference.changes(accept=True)
-        if reference or any(code.get(key) for key in self._reference_workers):
+        # A file that is no longer watched may have changed, so whatever holds it counts as stale.
+        unwatched = set(self.unwatched)
+        held = any(self._reference.ending_with(path) for path in unwatched)
+        if reference or held or any(code.get(key) for key in self._reference_workers):
             self._kept = None
         changes = [*self._cases.changes(accept=True), *reference, *(c for found in code.values() for c in found)]
         for change in changes:
             remove_bytecode(Path(change.path))
         if self._runner is not None:
             workers = self._runner.resources.workers
-            for key in (key for key, found in code.items() if outdates_worker(found, workers.imported(key))):
-                workers.discard(key)
-                self._imported_after[key] = self._started
+            for key, found in code.items():
+                if outdates_worker(found, imported := workers.imported(key)) or unwatched & (imported or set()):
+                    workers.discard(key)
+                    self._imported_after[key] = self._started
+                    self._kept = None if key in self._reference_workers else self._kept
         paths = sorted({change.path for change in changes})
         self._likely.update(paths if len(paths) <= _MAX_LIKELY else ())
         return paths
@@ -162,12 +170,27 @@ class Watch(AbstractContextManager["Watch"]):
         ((case, dtype),) = runs
         case = kept if kept is not None and kept == case else case
         try:
-            result = runner.run(case, dtype)
+            early = self._quick_failure(runner, case, dtype) if case is kept else None
+            result = early or runner.run(case, dtype)
         except DifftestError as error:
             yield 0, error
         else:
             self._kept = None if any(engine.verdict is Verdict.ERROR for engine in result.engines) else case
             yield 0, result
+
+    def _quick_failure(self, runner: Runner, case: Case, dtype: str | None) -> CaseResult | None:
+        """Run at quick effort first, which shows most faults sooner. Return the result if every engine fails."""
+        # On a GPU each run imports the engine. An expected divergence may need the case's own effort.
+        if case.effort == "quick" or case.expect or any(devices.gpu_count(setup.env) for setup in case.candidates):
+            return None
+        with runner.reference(case, dtype).at_quick_effort():
+            result = runner.run(case, dtype)
+        verdicts = {engine.verdict for engine in result.engines}
+        if verdicts == {Verdict.MATCH}:
+            self._watch_reads(runner)
+            if not self._changes():
+                self.on_quick_match(result)
+        return result if verdicts <= {Verdict.DIVERGED, Verdict.CRASHED} else None
 
     def _watch_cases(self, runner: Runner, cases: Sequence[Case]) -> None:
         """Watch what the cases name, and the code of their interpreters, before any of it is used."""

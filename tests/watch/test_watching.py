@@ -74,6 +74,22 @@ def test_each_kind_of_edit_is_seen_in_vllm(tmp_path):
         assert (imports(out, "vllm"), imports(out, "hf")) == (2, 1)
 
 
+def test_a_match_at_quick_effort_is_not_the_last_word(tmp_path):
+    patch, out = tmp_path / "fix.py", tmp_path / "out"
+    hook = "lambda module, args, output: output * (1.5 if output.shape[-2] > ROWS else 1)"
+    patch.write_text(f"ROWS = 9999\ndef apply(model):\n    model.model.layers[1].mlp.register_forward_hook({hook})\n")
+    case = case_file(tmp_path, {"hf": {"patch": "fix.py:apply"}}, effort="standard", paths=["chunks"])
+
+    with closing(Watching(case, out)) as watching:
+        assert location(watching) is None
+        edit(patch, "9999", "0")
+        assert location(watching) == "model.layers.1.mlp"
+        assert "a match at quick effort" not in watching.output
+        edit(patch, "ROWS = 0", "ROWS = 200")
+        assert location(watching) == "model.layers.1.mlp"
+        assert "a match at quick effort" in watching.output
+
+
 def test_sglang_is_not_imported_again_for_a_model_file_although_it_imports_them_all(tmp_path):
     python, package = editable_copy("sglang", tmp_path)
     case, out = case_file(tmp_path, {"sglang": {"python": str(python)}}, effort="quick"), tmp_path / "out"
