@@ -51,7 +51,7 @@ def gate(
         suite, writer = None, ReportWriter(out)
         writer.results = read_reports([*reports, *map(Path, targets or ())])
     else:
-        suite = Suite(targets or [], flags.overrides(), flags.options(served=served), out, shard, ray)
+        suite = Suite(targets or [], flags.overrides(), flags.options(served=served, gated=True), out, shard, ray)
         writer, known = suite.writer, entries_for_shard(known, suite.own, suite.elsewhere)
 
     class GateConsole(Console):

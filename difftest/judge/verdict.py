@@ -83,12 +83,12 @@ def causes_with_effects(evidence: Evidence) -> tuple[list[Cause], list[Finding]]
     return [c for c in causes if any(f.location == c.location or c.reaches(f) for f in findings)], findings
 
 
-def needs_full_replay(evidence: Evidence, case: Case) -> bool:
-    """Return whether a divergence that the case may accept could hide another in a request that was only screened.
+def needs_full_replay(evidence: Evidence, case: Case, gated: bool = False) -> bool:
+    """Return whether a divergence that the case or a gate may accept could hide another in a screened request.
 
     Screening compares each request's end-to-end error with that of the case's inputs, so it needs those to be right.
     """
-    if not (case.expect and evidence.replay.screened) or case.tolerance:
+    if not ((case.expect or gated) and evidence.replay.screened) or case.tolerance:
         return False
     with activations.scored_once(evidence):
         return any(finding.input and not evidence.input(finding.input).group for _, finding in _compare(evidence)[1])

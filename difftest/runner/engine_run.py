@@ -59,7 +59,7 @@ class EngineRun:
             crash = controls.checked(crash, launch, capture, self._start)
             crash = controls.refused_input(crash, reference.case, launch)
         self._progress("replaying")
-        evidence = gather(reference, capture, crash, plan_file)
+        evidence = gather(reference, capture, crash, plan_file, options.gated)
         evidence = replace(evidence, version=self._version, has_args=bool(self._setup.args))
         for run in extras:
             run.after(evidence, capture)
@@ -125,7 +125,11 @@ class EngineRun:
 
 
 def gather(
-    reference: ReferenceClient, capture: Capture, crash: Crash | None, plan_file: Path | None = None
+    reference: ReferenceClient,
+    capture: Capture,
+    crash: Crash | None,
+    plan_file: Path | None = None,
+    gated: bool = False,
 ) -> Evidence:
     """Replay one job's capture and return the evidence.
 
@@ -159,7 +163,7 @@ def gather(
                 evidence.replay = second
             elif evidence.misaligned:
                 evidence.replay = reference.replay(capture, evidence.misaligned, plan_file)
-        if plan_file and plan.stress and verdict.needs_full_replay(evidence, reference.case):
+        if plan_file and plan.stress and verdict.needs_full_replay(evidence, reference.case, gated):
             plan.stress.selected = [planned.name for planned in plan.inputs if planned.group]
             records.write(plan_file, plan)
             evidence.replay = reference.replay(capture, evidence.misaligned, plan_file)

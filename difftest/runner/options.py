@@ -12,6 +12,8 @@ class RunOptions:
     """Take traces from the store, and add new ones to it."""
     served: bool = False
     """Also run each engine with its own defaults and no hooks."""
+    gated: bool = False
+    """Whether a baseline may accept a divergence, as a case's `expect` does."""
     keep_tensors: tuple[str, ...] = ()
     """Globs of the modules whose tensors are saved. An empty one stands for the first divergence."""
 

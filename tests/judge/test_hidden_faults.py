@@ -135,9 +135,10 @@ def test_a_figure_of_the_whole_run_is_compared_across_efforts():
 
 
 def test_screening_is_not_trusted_beside_a_divergence_that_the_case_may_accept():
-    def needed(wrong, expect):
+    def needed(wrong, expect, gated=False):
         evidence = evidence_of({f"{wrong}|h.0.attn|out": [0.1]}, efforts=STANDARD)
         evidence.plan.inputs[1].group, evidence.replay.screened = "wide-batch", ["wide-0"]
-        return verdict.needs_full_replay(evidence, SimpleNamespace(expect=expect, tolerance=None))
+        return verdict.needs_full_replay(evidence, SimpleNamespace(expect=expect, tolerance=None), gated)
 
+    assert needed("quick", [], gated=True)
     assert [needed("quick", ["one"]), needed("quick", []), needed("standard", ["one"])] == [True, False, False]

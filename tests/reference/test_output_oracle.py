@@ -252,7 +252,7 @@ def test_a_default_request_may_be_refused_only_by_a_configured_engine(effort, co
     assert ([wrong.code for wrong in result.wrong], len(result.gaps)) == (found, 0 if found else 1)
 
 
-def test_deep_effort_samples_in_the_rows_of_a_wide_batch():
-    sent = DefaultRequests(Material(range(3, 99), [2], [5, 6, 7, 8], context=512, deep=True, batch=40)).requests()
-    last = next(request for request in sent if request.name == "filters in a wide batch (deep)")
+def test_the_default_requests_sample_in_the_rows_of_a_wide_batch():
+    sent = DefaultRequests(Material(range(3, 99), [2], [5, 6, 7, 8], context=512, batch=40)).requests()
+    last = next(request for request in sent if request.name == "filters in a wide batch")
     assert [request for request in sent if request.round == last.round].index(last) > 32

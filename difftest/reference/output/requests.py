@@ -62,6 +62,7 @@ class DefaultRequests:
             *self._draws(3, 3),
             *([request] for request in self._alone()),
             *self._long(),
+            *self._wide(),
             *(
                 [replace(request, name=f"{request.name} (deep)", effort="deep") for request in batch]
                 for batch in (self._deep() if self._material.deep else ())
@@ -262,7 +263,6 @@ class DefaultRequests:
 
     def _deep(self) -> Iterator[Round]:
         yield from self._draws(16, 16)
-        yield from self._wide()
         if self._material.chunk:
             yield [self._long_scored_prompt(self._material.chunk)]
         free = {"temperature": 1.0, "seed": 700, "ignore_eos": True, "frequency_penalty": 0.2, "logprobs": 2}
