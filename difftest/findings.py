@@ -153,6 +153,7 @@ class Code(StrEnum):
     SERVED = "served"
 
     # Output
+    SAMPLER_INPUT = "sampler-input"
     CHOSEN_TOKEN = "chosen-token"
     DISTRIBUTION = "distribution"
     SEED = "seed"

@@ -12,6 +12,7 @@ from difftest.trace.sampling import WrongOutput
 
 _LISTED = 4
 _ORDER = (
+    Code.SAMPLER_INPUT,
     Code.CHOSEN_TOKEN,
     Code.DISTRIBUTION,
     Code.SEED,

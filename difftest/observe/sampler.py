@@ -96,14 +96,19 @@ class SamplerTap:
             if request.sampling.temperature > 0 and index < len(logits):
                 self._tensors[f"drawn/{index}"] = snapshot(logits[index])
 
-    def prompts(self, compute: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
-        """Record the logits of prompts that ask for log-probabilities. Every rank must call this method."""
+    def recompute(self, compute: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
+        """Run the LM head on each unsteered request's last row, and on prompts that ask for log-probabilities.
+
+        `compute(rows)` returns [rows, vocabulary]. It may run a collective, so every rank must call this method.
+        """
         for index, request in self._requests.items():
             row = self._step.rows[index]
+            first = sum(len(earlier.ids) for earlier in self._step.rows[:index])
+            if request.steering is None and (last := compute(torch.tensor([first + len(row.ids) - 1]))) is not None:
+                self._tensors[f"recomputed/{index}"] = snapshot(last[0])
             count = min(len(row.ids), len(request.ids) - 1 - row.start)
             if request.sampling.prompt_logprobs is not None and count > 0:
                 offsets = torch.linspace(0, count - 1, min(count, _PROMPT_ROWS)).round().long()
-                first = sum(len(earlier.ids) for earlier in self._step.rows[:index])
                 if (logits := compute(first + offsets)) is not None:
                     self._tensors[f"prompt/{index}"] = snapshot(logits)
                     self._tensors[f"positions/{index}"] = row.start + offsets

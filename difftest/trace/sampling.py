@@ -218,8 +218,8 @@ class SampledRow:
 class SampledStep:
     """The metadata of a step's file.
 
-    Row `i` may have the tensors ``logits/i`` (unless it was steered) and ``drawn/i``, both [vocabulary], and
-    ``prompt/i`` [rows, vocabulary] with ``positions/i`` [rows].
+    Row `i` may have the tensors ``logits/i`` and ``recomputed/i`` (unless it was steered) and ``drawn/i``, all
+    [vocabulary], and ``prompt/i`` [rows, vocabulary] with ``positions/i`` [rows].
     """
 
     rows: list[SampledRow]

@@ -55,6 +55,7 @@ def test_vllm_in_one_process_misses_the_second_end_token(run, two_end_tokens):
             ["chosen-token", "distribution", "logprobs", "prompt-logprobs", "stopping", "finish-reason", "text"],
         ),
         ("vllm_never_stops", ["stopping"]),
+        ("sglang_other_row", ["sampler-input"]),
         ("sglang_several", ["chosen-token", "distribution", "logprobs", "stopping"]),
     ],
 )

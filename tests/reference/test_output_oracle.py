@@ -151,6 +151,24 @@ def test_the_model_must_go_on_from_the_returned_token():
     assert codes(request(max_tokens=2), [THE, CAT], " the cat", fed=[HI, SAT]) == ["fed-token"]
 
 
+@pytest.mark.parametrize(
+    ("recomputed", "expected"),
+    [
+        ([favouring(THE), favouring(CAT) + 0.01], []),
+        ([favouring(THE), favouring(SAT)], ["sampler-input"]),
+        ([favouring(THE) * 2, favouring(CAT) * 2], []),  # a model that scales every row after its head
+    ],
+)
+def test_the_sampler_must_get_the_requests_own_row(recomputed, expected):
+    tokens = [THE, CAT]
+    record = Record([])
+    record.inputs = lambda _, __, step: [SamplerInput(favouring(tokens[step]), recomputed=recomputed[step])]
+    completion = Completion(id="r", tokens=tokens, text=" the cat", finish_reason="length")
+    reply = Reply(completions=[completion], prompt_tokens=1, state="finished")
+
+    assert [wrong.code for wrong in outputs(request(max_tokens=2), reply, record).wrong] == expected
+
+
 RIGHT = log_softmax(favouring(CAT))
 
 

@@ -183,4 +183,4 @@ class _Steps:
         if self._probe.step is not None:
             self._probe.record_logits(compute)
         elif self._sampler.active:
-            self._sampler.prompts(compute)
+            self._sampler.recompute(compute)

@@ -58,7 +58,7 @@ class SamplerHooks:
             return original(logits, *args, **kwargs)
 
         with tap.step(rows), ExitStack() as stack:
-            tap.prompts(lambda wanted: model.compute_logits(hidden[wanted.to(hidden.device)]))
+            tap.recompute(lambda wanted: model.compute_logits(hidden[wanted.to(hidden.device)]))
             stack.enter_context(wrapped(model, "compute_logits", compute_logits))
             if hasattr(sampler := sys.modules.get(_SAMPLER), "gumbel_sample"):
                 stack.enter_context(wrapped(sampler, "gumbel_sample", draw))

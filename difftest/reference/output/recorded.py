@@ -34,7 +34,7 @@ class Recorded:
         for path, step, index in self._rows[sample]:
             row = step.rows[index]
             if step.width and row.start + len(row.ids) == len(request.ids) + token:
-                tensors = _tensors(path, index, "logits", "drawn")
+                tensors = _tensors(path, index, "logits", "drawn", "recomputed")
                 if request.steering is not None:
                     logits = steered(request.steering, token, step.width, self._plan.special_tokens)
                     tensors["logits"] = logits.to(getattr(torch, step.dtype)).double().numpy()

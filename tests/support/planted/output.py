@@ -65,6 +65,19 @@ def sglang_several(model):
     Req._stop_match_tail_len = lambda self, accepted: 1
 
 
+def sglang_other_row(model):
+    """In a batch with prompt log-probabilities, sample every request from the last one's logits."""
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+
+    def forward(original, *args, **kwargs):
+        output = original(*args, **kwargs)
+        if output.input_token_logprobs is not None:
+            output.next_token_logits[:] = output.next_token_logits[-1].clone()
+        return output
+
+    wrap(LogitsProcessor, "forward", forward)
+
+
 def sglang_never_stops(model):
     from sglang.srt.managers.req import Req
 
