@@ -19,7 +19,8 @@ def measure(work: Path) -> Iterator[Row]:
     in_float32 = 4 * sum(header.size for header in headers(fetch(_MODEL, None)).values())
     case = work / "large.yaml"
     inputs = [{"token_ids": random.Random(0).choices(range(100, 20_000), k=1000)}]
-    case.write_text(yaml.safe_dump({"model": _MODEL, "engines": ["vllm", "sglang"], "inputs": inputs}))
+    content = {"model": _MODEL, "engines": ["vllm", "sglang"], "inputs": inputs, "effort": "quick"}
+    case.write_text(yaml.safe_dump(content))
     seen = watched.run(case, work / "report")
     estimate = next((line.partition("needs ")[2] for _, line in seen.lines if " of disk" in line), "under 1 GB")
     yield Row(

@@ -54,7 +54,7 @@ def _overhead(work: Path, layers: int, tokens: int) -> _Overhead:
         tiny.build("llama", {"num_hidden_layers": layers, "max_position_embeddings": 16 * _TOKENS}, model)
     ids = random.Random(0).choices(range(10, read_config(model)["vocab_size"]), k=tokens)
     content = {"model": str(model), "dtype": "bfloat16", "engines": ["vllm"], "inputs": [{"token_ids": ids}]}
-    case.write_text(yaml.safe_dump(content | {"paths": []}))
+    case.write_text(yaml.safe_dump(content | {"paths": [], "effort": "quick"}))
     runs = [watched.run(case, case.with_suffix("")) for _ in range(_REPEATS)]
     command = [sys.executable, "-m", f"{__package__}.model_alone", str(model), str(tokens)]
     needs = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
