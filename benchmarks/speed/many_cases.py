@@ -13,6 +13,8 @@ from difftest.case import load_case, load_targets
 
 _CASES = Path(__file__).parents[2] / "cases"
 _COUNT = 20
+_STRIDE = 4
+"""The baseline is timed on one case in this many, and scaled. Each case has fresh processes, and is mostly imports."""
 
 
 def measure(work: Path) -> Iterator[Row]:
@@ -30,7 +32,8 @@ def measure(work: Path) -> Iterator[Row]:
     changed = command.run(folder, work / "changed", store, "--arg", "vllm.seed=1")
     if changed.captured.count("vllm") != _COUNT:
         raise RuntimeError("A trace of the changed engine was reused.")
-    usual = baseline.seconds(baseline.prepare(load_targets([folder]), work / "baseline"))
+    timed = baseline.seconds(baseline.prepare(load_targets([folder])[::_STRIDE], work / "baseline"))
+    usual = {engine: _STRIDE * seconds for engine, seconds in timed.items()}
 
     yield Row(
         work=f"{_COUNT} tiny cases",

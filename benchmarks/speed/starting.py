@@ -52,7 +52,8 @@ def _project(folder: Path, count: int) -> Path:
     (folder / ".git").mkdir()
     (folder / "pytest.ini").write_text("[pytest]\n", encoding="utf-8")
     shutil.copy(_SOURCE / "difftest.yaml", folder / "cases")
-    for number, source in zip(range(count), itertools.cycle(sorted(_SOURCE.glob("*/*.yaml")))):
+    sources = sorted(path for path in _SOURCE.glob("*/*.yaml") if path.name != "difftest.yaml")
+    for number, source in zip(range(count), itertools.cycle(sources)):
         target = folder / "cases" / source.parent.name / f"{source.stem}-{number}.yaml"
         target.parent.mkdir(exist_ok=True)
         shutil.copy(source, target)
