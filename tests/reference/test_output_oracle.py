@@ -152,21 +152,24 @@ def test_the_model_must_go_on_from_the_returned_token():
 
 
 @pytest.mark.parametrize(
-    ("recomputed", "expected"),
+    ("recomputed", "expected", "unchecked"),
     [
-        ([favouring(THE), favouring(CAT) + 0.01], []),
-        ([favouring(THE), favouring(SAT)], ["sampler-input"]),
-        ([favouring(THE) * 2, favouring(CAT) * 2], []),  # a model that scales every row after its head
+        ([favouring(THE), favouring(CAT) + 0.01], [], False),
+        ([favouring(THE), favouring(SAT)], ["sampler-input"], False),
+        ([favouring(THE) * 2, favouring(CAT) * 2], [], True),  # a model that scales every row after its head
+        ([favouring(THE)[:-1], favouring(CAT)[:-1]], [], True),
     ],
 )
-def test_the_sampler_must_get_the_requests_own_row(recomputed, expected):
+def test_the_sampler_must_get_the_requests_own_row(recomputed, expected, unchecked):
     tokens = [THE, CAT]
     record = Record([])
     record.inputs = lambda _, __, step: [SamplerInput(favouring(tokens[step]), recomputed=recomputed[step])]
     completion = Completion(id="r", tokens=tokens, text=" the cat", finish_reason="length")
     reply = Reply(completions=[completion], prompt_tokens=1, state="finished")
+    found = outputs(request(max_tokens=2), reply, record)
 
-    assert [wrong.code for wrong in outputs(request(max_tokens=2), reply, record).wrong] == expected
+    assert [wrong.code for wrong in found.wrong] == expected
+    assert ["each request gets its own" in gap.reason for gap in found.gaps] == [True] * unchecked
 
 
 RIGHT = log_softmax(favouring(CAT))

@@ -36,10 +36,13 @@ from difftest.trace.sampling import (
 Problem = tuple[Code, str]
 
 _OTHER_ROW = 0.25
-"""The change in one logit, in standard deviations of the row, from which the row is taken for another one."""
+"""How far a logit may be from its recomputed value, in standard deviations of the row."""
 
 _NO_LOGITS = (
     "difftest could not read the sampler's logits, so some tokens and their log-probabilities were not checked."
+)
+_NO_OWN_ROW = (
+    "The sampler's logits never equal the LM head's output, so difftest could not check that each request gets its own."
 )
 _NO_TEXT = "There is no tokenizer, so text and stop strings were not checked."
 _OTHER_LOGPROBS = "The engine is set to return something other than log-probabilities, so they were not checked."
@@ -55,7 +58,7 @@ class SamplerInput:
     """[vocabulary], from a call of the LM head on this request's last hidden state alone."""
 
     def is_own_row(self, epsilon: float) -> bool | None:
-        """Return whether `logits` are `recomputed`, within far more than rounding. None if that is not known."""
+        """Return whether `logits` are close to `recomputed`, or None if the two cannot be compared."""
         if self.recomputed is None or self.recomputed.shape != self.logits.shape:
             return None
         if not (finite := np.isfinite(self.logits) & np.isfinite(self.recomputed)).any():
@@ -90,7 +93,7 @@ class Oracle:
         self._record, self._epsilon = record, epsilon
         self._vocabulary = vocabulary if self._rules.has_text else Vocabulary()
         self._ends = {*self._rules.end_tokens, *(plan.end_tokens if self._rules.reads_end_tokens else ())}
-        self._saw_own_row = False
+        self._own_rows: set[bool | None] = set()
         self._gaps: list[str] = [] if self._vocabulary.decoders else [_NO_TEXT]
 
     def compare(self, *, configured: bool = False) -> Outputs:
@@ -113,7 +116,9 @@ class Oracle:
             for code, message in first.items():
                 text = f"{message}\n{_describe(request)}"
                 outputs.wrong.append(WrongOutput(code=code, request=request.name, effort=request.effort, message=text))
-        if not self._saw_own_row:  # a model may change every row after its head, and the logits stage judges that
+        # A model may change every row after its head, and the logits stage judges that.
+        if self._own_rows and True not in self._own_rows:
+            self._gaps.append(_NO_OWN_ROW)
             outputs.wrong = [wrong for wrong in outputs.wrong if wrong.code != Code.SAMPLER_INPUT]
         if any(reply.state in ("overran", "lost") for reply in self._replies.values()):
             self._gaps.append("A request did not end, so the remaining ones were not checked.")
@@ -210,10 +215,10 @@ class Oracle:
             return [], None
         expected = distribution(scores, sampling, rules)
         found = {Code.CHOSEN_TOKEN: wrong_choice(token, expected, sampling)}
-        own_row = given.is_own_row(self._epsilon)
-        self._saw_own_row |= bool(own_row)
-        if own_row is False:
-            found[Code.SAMPLER_INPUT] = "The sampler is given other logits than those of the request's last position."
+        if given.recomputed is not None:
+            self._own_rows.add(own_row := given.is_own_row(self._epsilon))
+            if own_row is False:
+                found[Code.SAMPLER_INPUT] = "The sampler's logits are not those of the request's last position."
         if given.drawn is not None and given.drawn.shape == logits.shape:
             found[Code.DISTRIBUTION] = wrong_draw(given.drawn, expected)
         if entries is not None and (base := self._logprob_logits(request, logits, scores, expected)) is not None:
