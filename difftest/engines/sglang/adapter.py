@@ -23,6 +23,7 @@ from difftest.engines.base import (
     preload_modules,
 )
 from difftest.engines.sglang import cpu, forking, plugin, pressure
+from difftest.engines.sglang.arguments import engine_arguments
 from difftest.engines.sglang.sampling import SglangSampling
 from difftest.observe.wrapping import private_api, wrapped
 from difftest.registry import WATCH_VARIABLE
@@ -74,7 +75,7 @@ class SglangAdapter(SupportsServed):
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/store"
         if launch.dtype == "float32":
             os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", "float32")  # else bfloat16, whatever the model's dtype
-        self._engine = Engine(**(_arguments(launch) | launch.args))
+        self._engine = Engine(**engine_arguments(launch))
         self._manager = self._engine.tokenizer_manager
 
     def limits(self) -> EngineLimits:
@@ -163,33 +164,6 @@ class SglangAdapter(SupportsServed):
             _ = self._manager._send_one_request
         with wrapped(self._manager, "_send_one_request", intercept):
             self._engine.loop.run_until_complete(anext(self._manager.generate_request(generation, None)))
-
-
-def _arguments(launch: Launch) -> dict[str, Any]:
-    arguments: dict[str, Any] = {
-        "model_path": launch.model,
-        "dtype": launch.dtype,
-        "tp_size": launch.parallel.tensor,
-        "trust_remote_code": launch.trust_remote_code,
-        "skip_tokenizer_init": not launch.has_tokenizer,
-        "log_level": "info",
-        # Without these, the pools take all free memory.
-        "max_total_tokens": launch.pool_tokens or max(2048, 4 * launch.max_length),
-        "max_mamba_cache_size": 6 * max(8, launch.max_batch),
-        "max_running_requests": launch.max_batch,
-    }
-    if not launch.served or on_cpu_route():
-        arguments["disable_cuda_graph"] = True
-    if not launch.served:
-        arguments |= {"disable_radix_cache": not launch.prefix_cache, "enable_custom_logit_processor": True}
-        arguments |= {"chunked_prefill_size": launch.chunk} if launch.chunk else {}
-    if not launch.served and SglangAdapter.version().startswith("0."):
-        arguments["disable_overlap_schedule"] = True  # these releases do not wait for the forced token
-    if launch.multimodal and not launch.images:
-        arguments["enable_multimodal"] = False
-    if on_cpu_route():
-        arguments |= cpu.engine_args(launch.dtype, launch.parallel.tensor)
-    return arguments
 
 
 def _sampling(planned: PlannedInput) -> dict[str, Any]:

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from difftest.cpu import on_cpu_route
 from difftest.engines.base import (
     Request,
     SupportsServed,
@@ -23,14 +22,12 @@ from difftest.engines.base import (
     preload_modules,
 )
 from difftest.engines.vllm import cpu, plugin, pressure
+from difftest.engines.vllm.arguments import VISION_CHUNK, engine_arguments
 from difftest.engines.vllm.sampling import VllmSampling
 from difftest.errors import CouldNotTest
 from difftest.observe.wrapping import private_api
 from difftest.trace.capture import Launch
 from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
-
-_CHUNK = "vision_chunk"
-"""The modality that some models use for both images and video."""
 
 
 class VllmAdapter(SupportsServed):
@@ -70,7 +67,7 @@ class VllmAdapter(SupportsServed):
         check_arguments("vllm", launch.args, known)
         if not launch.args.get("enforce_eager", True) and not launch.served:
             raise CouldNotTest("Hooks do not run in CUDA graphs. Remove enforce_eager from args and use --served.")
-        self._llm = LLM(**(_arguments(launch) | launch.args))
+        self._llm = LLM(**engine_arguments(launch))
         self._has_run_images = False
 
     def limits(self) -> EngineLimits:
@@ -164,48 +161,14 @@ class VllmAdapter(SupportsServed):
 
         images = [fetch_image(data_url(path)) for path in planned.images]
         with private_api("the model's modalities", "vllm"):  # a chat is converted for the model; a prompt is not
-            chunks = _CHUNK in self._llm.renderer.mm_processor.info.supported_mm_limits
-        data = {_CHUNK: [{"type": "image", "image": image} for image in images]} if chunks else {"image": images}
+            chunks = VISION_CHUNK in self._llm.renderer.mm_processor.info.supported_mm_limits
+        data = {VISION_CHUNK: [{"type": "image", "image": image} for image in images]} if chunks else {"image": images}
         return {"multi_modal_data": data}
 
     def _render_text(self, prompt: dict[str, Any]) -> Any:
         with private_api("the prompt rendering", "vllm"):  # `LLM.generate` gives the ids only after generating
             render = self._llm._preprocess_cmpl
         return render([prompt])[0]
-
-
-def _arguments(launch: Launch) -> dict[str, Any]:
-    arguments: dict[str, Any] = {
-        "model": launch.model,
-        "dtype": launch.dtype,
-        "tensor_parallel_size": launch.parallel.tensor,
-        "trust_remote_code": launch.trust_remote_code,
-        "skip_tokenizer_init": not launch.has_tokenizer,
-        "max_model_len": launch.max_length,
-        "use_tqdm_on_load": False,
-    }
-    if launch.multimodal:
-        images = max(int(launch.images), launch.max_images)
-        arguments["limit_mm_per_prompt"] = {"image": images, _CHUNK: images, "video": 0, "audio": 0}
-    if launch.served:
-        arguments["enforce_eager"] = on_cpu_route()
-    else:
-        arguments |= {
-            "enforce_eager": True,
-            "enable_trace_replay": True,
-            "enable_prefix_caching": launch.prefix_cache,
-            "max_num_seqs": min(launch.max_batch, launch.args.get("max_num_batched_tokens") or launch.max_batch),
-        }
-        arguments |= {} if launch.pool_tokens else {"mm_processor_cache_gb": 0}
-    if launch.chunk and not launch.served and launch.args.get("enable_chunked_prefill", True):
-        # A step's token budget must fit the largest possible image, so with images the cap is per request instead.
-        cap = "long_prefill_token_threshold" if launch.images else "max_num_batched_tokens"
-        most = launch.max_length * (1 if launch.images else arguments["max_num_seqs"])
-        arguments[cap] = max(min(launch.chunk, most), launch.args.get("max_num_seqs") or 0)
-    if "gpu_memory_utilization" not in launch.args:
-        # Given a size in bytes, vLLM uses this fraction only to check at startup that enough GPU memory is free.
-        arguments |= {"kv_cache_memory_bytes": launch.cache_bytes, "gpu_memory_utilization": 0.1}
-    return arguments
 
 
 def _inspect_models_in_process() -> None:

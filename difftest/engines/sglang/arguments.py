@@ -1,0 +1,42 @@
+"""The arguments of SGLang's `Engine` for a launch. Building them does not start the engine."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from typing import Any
+
+from difftest.cpu import on_cpu_route
+from difftest.engines.sglang import cpu
+from difftest.trace.capture import Launch
+
+
+def engine_arguments(launch: Launch) -> dict[str, Any]:
+    """Return difftest's own arguments, overridden by the case's."""
+    return _defaults(launch) | launch.args
+
+
+def _defaults(launch: Launch) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "model_path": launch.model,
+        "dtype": launch.dtype,
+        "tp_size": launch.parallel.tensor,
+        "trust_remote_code": launch.trust_remote_code,
+        "skip_tokenizer_init": not launch.has_tokenizer,
+        "log_level": "info",
+        # Without these, the pools take all free memory.
+        "max_total_tokens": launch.pool_tokens or max(2048, 4 * launch.max_length),
+        "max_mamba_cache_size": 6 * max(8, launch.max_batch),
+        "max_running_requests": launch.max_batch,
+    }
+    if not launch.served or on_cpu_route():
+        arguments["disable_cuda_graph"] = True
+    if not launch.served:
+        arguments |= {"disable_radix_cache": not launch.prefix_cache, "enable_custom_logit_processor": True}
+        arguments |= {"chunked_prefill_size": launch.chunk} if launch.chunk else {}
+    if not launch.served and importlib.metadata.version("sglang").startswith("0."):
+        arguments["disable_overlap_schedule"] = True  # these releases do not wait for the forced token
+    if launch.multimodal and not launch.images:
+        arguments["enable_multimodal"] = False
+    if on_cpu_route():
+        arguments |= cpu.engine_args(launch.dtype, launch.parallel.tensor)
+    return arguments

@@ -1,0 +1,50 @@
+"""The arguments of vLLM's `LLM` for a launch. Building them does not start the engine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from difftest.cpu import on_cpu_route
+from difftest.trace.capture import Launch
+
+VISION_CHUNK = "vision_chunk"
+"""The modality that some models use for both images and video."""
+
+
+def engine_arguments(launch: Launch) -> dict[str, Any]:
+    """Return difftest's own arguments, overridden by the case's."""
+    return _defaults(launch) | launch.args
+
+
+def _defaults(launch: Launch) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "model": launch.model,
+        "dtype": launch.dtype,
+        "tensor_parallel_size": launch.parallel.tensor,
+        "trust_remote_code": launch.trust_remote_code,
+        "skip_tokenizer_init": not launch.has_tokenizer,
+        "max_model_len": launch.max_length,
+        "use_tqdm_on_load": False,
+    }
+    if launch.multimodal:
+        images = max(int(launch.images), launch.max_images)
+        arguments["limit_mm_per_prompt"] = {"image": images, VISION_CHUNK: images, "video": 0, "audio": 0}
+    if launch.served:
+        arguments["enforce_eager"] = on_cpu_route()
+    else:
+        arguments |= {
+            "enforce_eager": True,
+            "enable_trace_replay": True,
+            "enable_prefix_caching": launch.prefix_cache,
+            "max_num_seqs": min(launch.max_batch, launch.args.get("max_num_batched_tokens") or launch.max_batch),
+        }
+        arguments |= {} if launch.pool_tokens else {"mm_processor_cache_gb": 0}
+    if launch.chunk and not launch.served and launch.args.get("enable_chunked_prefill", True):
+        # A step's token budget must fit the largest possible image, so with images the cap is per request instead.
+        cap = "long_prefill_token_threshold" if launch.images else "max_num_batched_tokens"
+        most = launch.max_length * (1 if launch.images else arguments["max_num_seqs"])
+        arguments[cap] = max(min(launch.chunk, most), launch.args.get("max_num_seqs") or 0)
+    if "gpu_memory_utilization" not in launch.args:
+        # Given a size in bytes, vLLM uses this fraction only to check at startup that enough GPU memory is free.
+        arguments |= {"kv_cache_memory_bytes": launch.cache_bytes, "gpu_memory_utilization": 0.1}
+    return arguments
