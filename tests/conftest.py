@@ -8,6 +8,8 @@ import yaml
 from difftest.case import load_case
 from difftest.checkpoint.tiny import build
 from difftest.runner import Runner
+from difftest.runner.started_engine import StartedEngine
+from tests.support.sockets import family, listening_beyond_loopback
 
 ENGINES = ("vllm", "sglang")
 SLOW_FIXTURES = {"runner", "installing_runner", "cluster", "browser"}
@@ -31,6 +33,23 @@ def no_engine_in_a_fast_test(request, tmp_path_factory, monkeypatch):
 def own_store(tmp_path_factory, monkeypatch):
     """No test finds the traces of another, or of the user."""
     monkeypatch.setenv("DIFFTEST_STORE_DIR", str(tmp_path_factory.mktemp("store")))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def engines_listen_on_loopback_only():
+    """After each job of each engine that this process starts, none of the engine's processes listens elsewhere."""
+    call = StartedEngine.call
+
+    def call_and_look(engine, job, /, **arguments):
+        value = call(engine, job, **arguments)
+        pid = getattr(engine._session, "_pid", None)
+        if pid and job != "version" and (found := listening_beyond_loopback(family(pid))):
+            pytest.fail(f'After the job "{job}", the engine listens beyond loopback: {found}')
+        return value
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(StartedEngine, "call", call_and_look)
+        yield
 
 
 @pytest.fixture(params=ENGINES)

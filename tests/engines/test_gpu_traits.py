@@ -11,7 +11,8 @@ from difftest.findings import EngineResult, Stage, Verdict
 from difftest.judge import conclude
 from difftest.runner.engine_run import gather
 from difftest.runner.started_engine import launch_for, start
-from tests.support.planted import case_file, listening_beyond_loopback, setup, writing_to
+from tests.support.planted import case_file, setup, writing_to
+from tests.support.sockets import listening_beyond_loopback
 
 BLOCKS = {"vllm": {"block_size": 64}, "sglang": {"page_size": 16}}
 SIGNS = {"vllm": ["warmed up, blocks of 16 in 64", "ran a dummy batch"], "sglang": ["ran a dummy batch, pages of 16"]}

@@ -12,7 +12,8 @@ import pytest
 
 from difftest.case import load_case
 from difftest.findings import Stage, Verdict
-from tests.support.planted import case_file, command, is_running, listening_beyond_loopback, setup, wait_for, writing_to
+from tests.support.planted import case_file, command, is_running, setup, wait_for, writing_to
+from tests.support.sockets import listening_beyond_loopback
 
 pytestmark = pytest.mark.slow
 

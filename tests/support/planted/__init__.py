@@ -1,7 +1,6 @@
 """Build cases whose setups each apply a patch from this folder, and share one checkpoint and one reference."""
 
 import contextlib
-import ipaddress
 import sys
 import time
 from pathlib import Path
@@ -53,9 +52,3 @@ def writing_to(log):
             if Path(f"/proc/{process.pid}/fd/2").readlink() == Path(log):
                 found.append(process)
     return found
-
-
-def listening_beyond_loopback(processes):
-    addresses = [c.laddr for p in processes for c in p.net_connections("inet") if c.status == psutil.CONN_LISTEN]
-    parsed = [(address, ipaddress.ip_address(address.ip)) for address in addresses]
-    return [address for address, ip in parsed if not (getattr(ip, "ipv4_mapped", None) or ip).is_loopback]
