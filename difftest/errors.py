@@ -42,6 +42,15 @@ class Exhausted(CouldNotTest):
     """The machine ran out of memory or disk."""
 
 
+class RefusedDtype(CouldNotTest):
+    """On this GPU, the engine has no kernel for the model in float32. The verdict is ``skipped``."""
+
+    @classmethod
+    def by_backend(cls, engine: str, backend: str) -> "RefusedDtype":
+        needs = f"On this GPU {engine} runs the model's attention with {backend}, which does not take float32."
+        return cls(f"{needs} Set dtype to bfloat16 or float16.")
+
+
 class Unreadable(DifftestError):
     """difftest cannot read the internals of this engine release. This is never reported as a divergence."""
 

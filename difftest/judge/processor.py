@@ -13,6 +13,7 @@ from difftest.trace.plan import PlannedInput
 from difftest.trace.replay import Series
 
 _CONTEXT = 6
+_OTHER_FILTER = "The engine resizes with a bicubic filter, and the reference with Lanczos, which torch lacks on a GPU."
 _finding = partial(Finding, at_fault="engine", stage=Stage.PROCESSOR, quotes_input=True)
 
 
@@ -124,10 +125,13 @@ def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
         if problem := _media_problem(series, evidence.plan.dtype):
             problems.setdefault(series.input, []).append(problem)
     tower = [i for i in activations.scored(evidence) if activations.in_tower(evidence, i.series)] if problems else []
+    if set(evidence.replay.other_filter) - problems.keys():
+        outcome.notes.append(f"{_OTHER_FILTER} The difference is within this dtype's rounding.")
     for name, lines in problems.items():
+        lines += [_OTHER_FILTER] * (name in evidence.replay.other_filter)
         # An engine may patchify, reorder or normalise pixels elsewhere, so the vision tower's values decide.
         entry = next((i for i in tower if i.series.input == name and i.series.key not in evidence.misaligned), None)
-        if entry is not None and entry.score.first is None:
+        if entry is not None and entry.score.first is None and name not in evidence.replay.other_filter:
             outcome.notes.append(f"The engine lays its images out in its own way. They agree at {entry.series.point}.")
             continue
         message = "\n".join(

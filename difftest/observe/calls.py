@@ -13,8 +13,9 @@ replay picks the convention that fits.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeGuard
 
 import torch
@@ -27,6 +28,8 @@ from difftest.trace import keys
 from difftest.trace.plan import Point
 
 StreamReader = Callable[[Any, Iterable[Any]], torch.Tensor | None]
+OtherForwards = Mapping[str, Callable[[Any], Any]]
+"""A method that a model may call instead of `forward` -> a function from its result to what `forward` would return."""
 
 MAX_TOWER_PART = 1 << 21
 """The most elements in a tower part's input that is recorded.
@@ -61,12 +64,16 @@ class Tap:
         self._point, self._current, self._stream = point, current, stream
         self._module, self._inside = module, False
 
-    def install(self, hooks: ExitStack) -> None:
+    def install(self, hooks: ExitStack, others: OtherForwards) -> None:
         # Some models call `module.forward(...)` directly, which bypasses hooks.
         for method in ("_call_impl", "forward"):
-            hooks.callback(wrap(self._module, method, self._around))
+            hooks.callback(wrap(self._module, method, partial(self._around, None)))
+        for method in (name for name in others if callable(getattr(self._module, name, None))):
+            hooks.callback(wrap(self._module, method, partial(self._around, others[method])))
 
-    def _around(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _around(
+        self, as_forward: Callable[[Any], Any] | None, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         step = self._current()
         if step is None or self._inside:
             return original(*args, **kwargs)
@@ -83,7 +90,7 @@ class Tap:
             result = original(*args, **kwargs)
         finally:
             self._inside, crash_context.module = False, outer
-        self._keep_result(step, call, result, given, [*args, *kwargs.values()])
+        self._keep_result(step, call, as_forward(result) if as_forward else result, given, [*args, *kwargs.values()])
         if self._point.kind == "block":
             step.flush()
         return result

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
 
-from difftest.errors import DifftestError, Unreadable, is_exhaustion
+from difftest.errors import DifftestError, RefusedDtype, Unreadable, is_exhaustion
 from difftest.findings import Phase
 from difftest.observe import blame
 from difftest.observe.crash_dump import CrashDump
@@ -108,6 +108,8 @@ def describe(error: BaseException) -> Crash:
     ours = next((link for link in chain if isinstance(link, DifftestError)), None)
     if ours is not None:
         crash = Crash(kind="could-not-test", time=time.time(), exception=str(ours))
+        if isinstance(ours, RefusedDtype):
+            return replace(crash, cause="refused-dtype")
         return replace(crash, cause="unreadable") if isinstance(ours, Unreadable) else crash
 
     # A process pool's cause is only the text of a traceback.

@@ -20,7 +20,7 @@ from difftest.findings import Gap, Stage
 from difftest.observe import config_reads, inventory, reads
 from difftest.observe.alignment import TensorOwners, align, points_holding
 from difftest.observe.caches import CacheLayout, CacheRead, CacheRecorder
-from difftest.observe.calls import StreamReader, Tap
+from difftest.observe.calls import OtherForwards, StreamReader, Tap
 from difftest.observe.crash import crash_context, dump_when_hung, short_path
 from difftest.observe.provenance import Provenance
 from difftest.observe.steps import Step, snapshot
@@ -70,6 +70,7 @@ class Probe:
         self.launch = records.read(self.root / "launch.json", Launch)
         self.step: Step | None = None
         self.routers: list[Router] = []
+        self.other_forwards: OtherForwards = {}
         self._blind: dict[str, str] = {}
         """The engine's module -> why its output cannot be held to the rounding baseline."""
         self.tensor_owners = TensorOwners({})
@@ -271,7 +272,8 @@ class Probe:
         points = {point.name: point for point in plan.points}
         for name, module in (item for item in aligned.modules.items() if item[0] not in self._left_out):
             point = points.get(name) or Point(name=name, kind="block")
-            Tap(point, self.model.get_submodule(module), lambda: self.step, self._stream).install(self._hooks)
+            tap = Tap(point, self.model.get_submodule(module), lambda: self.step, self._stream)
+            tap.install(self._hooks, self.other_forwards)
         for router in self.routers:
             for name in points_holding(router.module, aligned):
                 self._hooks.callback(wrap(router.owner, router.method, partial(self._record_choice, name, router)))

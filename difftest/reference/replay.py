@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import dtype_name
-from difftest.reference import agreement, cache_layouts, screening, tables
+from difftest.reference import agreement, cache_layouts, resizing, screening, tables
 from difftest.reference.agreement import StandalonePass
 from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
 from difftest.reference.conventions import constant_factor, norms, overall_error, peak_error, ratio
@@ -131,6 +131,15 @@ class _Measurement:
 
     def media(self, tensors: dict[str, torch.Tensor]) -> None:
         """Compare the tensors from the engine's processor, such as pixel values, with the reference's."""
+        resize = resizing.recognise(tensors, self._encoded, lambda: self._reference.encode_images(self._planned))
+        self._encoded = resize.encoded
+        if resize.in_float:
+            self._replay.notes.append("The engine resizes images in floating point, so the replay did too.")
+        if resize.other_filter:
+            self._replay.other_filter.append(self._planned.name)
+        if "pixel_values" in self._encoded and not any(name.startswith("pixel_values") for name in tensors):
+            reason = "The engine's pixel_values could not be read. Only the input of its vision tower was compared."
+            self._replay.gaps.append(Gap(stage=Stage.PROCESSOR, reason=reason))
         for name, engine in tensors.items():
             ours = self._encoded.get(name)
             if not torch.is_tensor(ours) or ours.shape == self._encoded["input_ids"].shape:

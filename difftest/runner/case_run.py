@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from difftest.case import Case, Setup
-from difftest.errors import CouldNotTest, DifftestError
+from difftest.errors import CouldNotTest, DifftestError, RefusedDtype
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
 from difftest.judge import Evidence, conclude, cross_engine
 from difftest.judge.verdict import needs_full_replay
@@ -31,6 +31,7 @@ class _EngineTask:
     key: Key | None = None
     entry: Entry | None = None
     failure: str | None = None
+    skipped: bool = False
     reads: set[str] = field(default_factory=set)
 
 
@@ -96,7 +97,8 @@ class CaseRun:
             engine.coverage[Stage.CHECKPOINT], engine.gaps = source.checked, list(source.gaps)
             if entry is None:
                 engine.findings, engine.reason = list(reference.findings), task.failure or str(reference.failure)
-                engine.verdict = Verdict.DIVERGED if engine.first_divergence else Verdict.ERROR
+                untested = Verdict.SKIPPED if task.skipped else Verdict.ERROR
+                engine.verdict = Verdict.DIVERGED if engine.first_divergence else untested
                 continue
             evidence = replace(entry.evidence, tolerance=case.tolerance)
             on_evidence(case, result, engine, evidence)
@@ -120,7 +122,7 @@ class CaseRun:
             task.entry = Entry(evidence=evidence, checked=reference.checked, gaps=reference.gaps)
             task.reads = engine_run.reads
         except (CouldNotTest, OSError) as error:
-            task.failure = describe_error(error)
+            task.failure, task.skipped = describe_error(error), isinstance(error, RefusedDtype)
         except DifftestError as error:
             self.error = error
         task.engine.seconds = round(time.monotonic() - started, 1)

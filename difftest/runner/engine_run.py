@@ -10,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from difftest.case import Setup
-from difftest.errors import CouldNotTest
+from difftest.environments import devices
+from difftest.errors import CouldNotTest, RefusedDtype
 from difftest.judge import Evidence, alignment, verdict
 from difftest.judge.rule import EPSILON
 from difftest.observe import reads
@@ -22,7 +23,7 @@ from difftest.runner.resources import Resources
 from difftest.runner.started_engine import StartedEngine, launch_for, start
 from difftest.trace import records
 from difftest.trace.budget import in_gigabytes
-from difftest.trace.capture import Capture, Crash, Launch
+from difftest.trace.capture import Capture, Crash, Launch, Workarounds
 from difftest.trace.plan import Plan
 from difftest.trace.replay import Replay
 
@@ -36,6 +37,7 @@ class EngineRun:
         self.reads: set[str] = set()
         """The files that the engine opened after its patch was loaded."""
         self._version: str | None = None
+        self._workarounds: list[Workarounds] = []
 
     def run(self, options: RunOptions) -> Evidence:
         """Do the main run and any extra runs, and return the evidence for the judge."""
@@ -55,6 +57,8 @@ class EngineRun:
         crash = engine.crash
         if crash is not None and _may_be_dtype_refusal(crash) and not any(run.proves_dtype for run in extras):
             crash = self._as_refusal(crash, launch)
+        if crash is not None and crash.cause == "refused-dtype":
+            raise RefusedDtype(crash.exception)
         if crash is not None and not any(finding.severity == "error" for finding in reference.findings):
             crash = controls.checked(crash, launch, capture, self._start)
             crash = controls.refused_input(crash, reference.case, launch)
@@ -63,6 +67,10 @@ class EngineRun:
         evidence = replace(evidence, version=self._version, has_args=bool(self._setup.args))
         for run in extras:
             run.after(evidence, capture)
+        evidence.replay.notes += reference.notes
+        for applied in self._workarounds:
+            evidence.replay.notes += applied.notes
+            evidence.replay.gaps += applied.gaps
         if (crash := evidence.crash) is not None and crash.cause == "unreadable":
             evidence.crash = replace(crash, exception=f"{crash.exception} --served compares its logits alone.")
         return evidence
@@ -106,6 +114,8 @@ class EngineRun:
         self._progress("starting" if name == _MAIN else f"starting ({name})")
         with start(self._resources, reference, self._setup, launch, self._folder / name, log) as engine:
             self._version = engine.version
+            if name in (_MAIN, "served"):  # the other runs only explain a result
+                self._workarounds.append(engine.workarounds())
             self._progress(f"running {len(reference.plan.inputs)} inputs")
             yield engine
         self.reads |= reads.take(log)
@@ -121,7 +131,10 @@ class EngineRun:
         if not working:
             return crash
         reason = f"{self._setup.engine} refuses {launch.dtype} for this model. Set dtype to {' or '.join(working)}."
-        return replace(crash, kind="could-not-test", exception=f"{reason} {crash.exception}")
+        crash = replace(crash, kind="could-not-test", exception=f"{reason} {crash.exception}")
+        # Few GPU kernels take float32, so a case in float32 that runs on a CPU is not wrong for it.
+        skips = launch.dtype == "float32" and devices.gpu_count(self._setup.env)
+        return replace(crash, cause="refused-dtype") if skips else crash
 
 
 def gather(

@@ -42,6 +42,7 @@ class ReferenceClient:
         self.case, self.asked_dtype, self.dtype = case, dtype, dtype
         self.findings: list[Finding] = []
         self.gaps: list[Gap] = []
+        self.notes: list[str] = []
         self.checked = 0
         self.revision: str | None = None
         self.peer_ids: dict[str, list[int]] = {}
@@ -100,7 +101,7 @@ class ReferenceClient:
         original = setup.model and self._on_disk(setup.model, "original")
         self._check(original or None)
         self.config = read_config(self.checkpoint)
-        self.dtype = self.dtype or stored_dtype(self.checkpoint)
+        self.dtype = self.dtype or self._default_dtype()
 
         self._resources.progress(f"{self.id}: reference pass")
         folder = original or self.checkpoint
@@ -165,6 +166,14 @@ class ReferenceClient:
         self._end_session()
         if "scratch" in vars(self):
             shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _default_dtype(self) -> str:
+        """Return the checkpoint's dtype. On a GPU, narrow float32, as the engines do by default."""
+        stored = stored_dtype(self.checkpoint)
+        if stored != "float32" or not any(devices.gpu_count(setup.env) for setup in self.case.candidates):
+            return stored
+        self.notes.append("The checkpoint is float32, which few GPU kernels take, so difftest set dtype to bfloat16.")
+        return "bfloat16"
 
     def _on_disk(self, model: str | Tiny, name: str) -> Path:
         layers = self.case.layers

@@ -15,7 +15,7 @@ from difftest.runner.process.session import JobFailed, Session
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import FREE_SPACE_HINT, Resources, threads
 from difftest.trace import records
-from difftest.trace.capture import ROW_KINDS, Capture, Crash, Launch
+from difftest.trace.capture import ROW_KINDS, Capture, Crash, Launch, Workarounds
 from difftest.trace.paths import ServingPath
 from difftest.trace.plan import EngineLimits
 
@@ -38,6 +38,9 @@ class StartedEngine:
 
     def limits(self) -> EngineLimits:
         return EngineLimits(**self.call("limits") or {})
+
+    def workarounds(self) -> Workarounds:
+        return records.build(Workarounds, self.call("workarounds") or {})
 
     def call(self, job: str, /, **arguments: Any) -> Any:
         """Run a job in the engine's session. Return its value, or None after a crash."""

@@ -62,6 +62,14 @@ class Launch:
 
 
 @dataclass(kw_only=True)
+class Workarounds:
+    """What difftest changed in a started engine's setup to avoid a problem. See `engines.workarounds`."""
+
+    notes: list[str] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
 class Arrival:
     """The record of how the engine loaded one checkpoint tensor."""
 
@@ -222,9 +230,9 @@ class Crash:
     time: float = 0.0
     exception: str
     exception_type: str | None = None
-    cause: Literal["unreadable", "out-of-memory", "substitute", "invalid-request"] | None = None
-    """The cause, if known: a private API that this release lacks, the OOM killer, one of difftest's CPU kernels, or the
-    engine's validation of a request."""
+    cause: Literal["unreadable", "out-of-memory", "substitute", "invalid-request", "refused-dtype"] | None = None
+    """The cause, if known: a private API that this release lacks, the OOM killer, one of difftest's CPU kernels, the
+    engine's validation of a request, or its lack of float32 kernels on a GPU."""
     raised_as: str | None = None
     """The exception that reached the caller, if it wraps `exception`."""
     frame: str | None = None

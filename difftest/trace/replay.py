@@ -174,5 +174,7 @@ class Replay:
     """The inputs that were compared only end to end, since screening found nothing unusual in them."""
     silent: dict[str, str] = field(default_factory=dict)
     """Point -> what the capture lacks for it: its input, its output or some steps."""
+    other_filter: list[str] = field(default_factory=list)
+    """The inputs whose images the engine resized with a bicubic filter, where the reference uses Lanczos."""
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.engines.base import Adapter, Request, SupportsServed
+from difftest.engines.workarounds import take_reported
 from difftest.errors import BadUsage, CouldNotTest, Unreadable
 from difftest.findings import Gap, Stage
 from difftest.observe import crash
@@ -64,6 +65,9 @@ class Session:
         os.environ["TMPDIR"] = tempfile.tempdir = scratch  # a killed engine does not remove its sockets
         crash.crash_context.package = self._adapter.distribution
         self._engine = self._adapter(records.read(self._root / "launch.json", Launch))
+
+    def workarounds(self) -> dict[str, Any]:
+        return dataclasses.asdict(take_reported())
 
     def limits(self) -> dict[str, Any]:
         return dataclasses.asdict(self._engine.limits())

@@ -25,6 +25,7 @@ from difftest.engines.base import (
 from difftest.engines.sglang import cpu, forking, plugin, pressure
 from difftest.engines.sglang.arguments import engine_arguments
 from difftest.engines.sglang.sampling import SglangSampling
+from difftest.engines.sglang.workarounds import decode_jpeg_on_cpu
 from difftest.observe.wrapping import private_api, wrapped
 from difftest.registry import WATCH_VARIABLE
 from difftest.trace.capture import Launch
@@ -73,8 +74,7 @@ class SglangAdapter(SupportsServed):
             os.environ["SGLANG_PLUGINS"] = f"{allowed},difftest,difftest_cpu"
         # A file store, so that torch.distributed listens on no port.
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/store"
-        if launch.dtype == "float32":
-            os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", "float32")  # else bfloat16, whatever the model's dtype
+        decode_jpeg_on_cpu(launch)
         self._engine = Engine(**engine_arguments(launch))
         self._manager = self._engine.tokenizer_manager
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 from typing import Any
 
 from difftest.cpu import on_cpu_route
-from difftest.engines.sglang import cpu
+from difftest.engines.sglang import cpu, workarounds
+from difftest.engines.workarounds import apply, model_folder
 from difftest.trace.capture import Launch
 
 
 def engine_arguments(launch: Launch) -> dict[str, Any]:
     """Return difftest's own arguments, overridden by the case's."""
-    return _defaults(launch) | launch.args
+    arguments = _defaults(launch) | apply(workarounds.needed(launch), launch) | launch.args
+    return workarounds.fitted(arguments, launch)
 
 
 def _defaults(launch: Launch) -> dict[str, Any]:
     arguments: dict[str, Any] = {
-        "model_path": launch.model,
+        "model_path": model_folder(launch),
         "dtype": launch.dtype,
         "tp_size": launch.parallel.tensor,
         "trust_remote_code": launch.trust_remote_code,
@@ -33,8 +34,6 @@ def _defaults(launch: Launch) -> dict[str, Any]:
     if not launch.served:
         arguments |= {"disable_radix_cache": not launch.prefix_cache, "enable_custom_logit_processor": True}
         arguments |= {"chunked_prefill_size": launch.chunk} if launch.chunk else {}
-    if not launch.served and importlib.metadata.version("sglang").startswith("0."):
-        arguments["disable_overlap_schedule"] = True  # these releases do not wait for the forced token
     if launch.multimodal and not launch.images:
         arguments["enable_multimodal"] = False
     if on_cpu_route():

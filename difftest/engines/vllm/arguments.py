@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from difftest.cpu import on_cpu_route
+from difftest.engines.vllm import workarounds
+from difftest.engines.workarounds import apply, model_folder
 from difftest.trace.capture import Launch
 
 VISION_CHUNK = "vision_chunk"
@@ -13,12 +15,12 @@ VISION_CHUNK = "vision_chunk"
 
 def engine_arguments(launch: Launch) -> dict[str, Any]:
     """Return difftest's own arguments, overridden by the case's."""
-    return _defaults(launch) | launch.args
+    return _defaults(launch) | apply(workarounds.needed(launch), launch) | launch.args
 
 
 def _defaults(launch: Launch) -> dict[str, Any]:
     arguments: dict[str, Any] = {
-        "model": launch.model,
+        "model": model_folder(launch),
         "dtype": launch.dtype,
         "tensor_parallel_size": launch.parallel.tensor,
         "trust_remote_code": launch.trust_remote_code,

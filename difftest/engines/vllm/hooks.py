@@ -9,7 +9,9 @@ from typing import Any
 from difftest.engines.base import cpu_substitutes
 from difftest.engines.vllm import pressure, settings
 from difftest.engines.vllm.cache import Caches
+from difftest.engines.vllm.forwards import OTHER_FORWARDS
 from difftest.engines.vllm.sampler_hooks import SamplerHooks
+from difftest.engines.vllm.workarounds import recognise_refused_float32
 from difftest.errors import CouldNotTest
 from difftest.observe import crash
 from difftest.observe.probe import Probe, Router, Scheduled
@@ -33,6 +35,7 @@ def install() -> None:
         wrap(EngineCore, "__init__", crash.reporting)
         wrap(WorkerWrapperBase, "init_device", _init_device)
     pressure.install()
+    recognise_refused_float32()
 
 
 def _init_device(original: Any, wrapper: Any) -> Any:
@@ -49,6 +52,7 @@ def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
     probe = Probe(worker.rank, settings.read)
+    probe.other_forwards = OTHER_FORWARDS
 
     def load_weights(original: Any, loader: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if probe.model is not None:  # a loader's parent class, or a draft model
