@@ -121,6 +121,7 @@ class Code(StrEnum):
     LOSSY_CAST = "lossy-cast"
     COMPLEX_MADE_REAL = "complex-made-real"
     UNWRITTEN_PARAMETER = "unwritten-parameter"
+    MISPLACED_EXPERT = "misplaced-expert"
     UNUSED_MODULE = "unused-module"
     MISSING_ATTRIBUTE = "missing-attribute"
 

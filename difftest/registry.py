@@ -85,8 +85,13 @@ ARGUMENTS = {
     "tensor": ("tensor_parallel_size", "tp_size"),
     "pipeline": ("pipeline_parallel_size", "pp_size"),
     "data": ("data_parallel_size", "dp_size"),
+    "expert": ("ep_size",),
 }
 """The engine arguments that the driver reads, as vLLM and as SGLang spell them. Other engines may use either."""
+
+
+EXPERTS_SPAN_REPLICAS = ("vllm",)
+"""The engines that split experts over the ranks of all data-parallel replicas. The others split them within each."""
 
 
 def spec(engine: str) -> EngineSpec:

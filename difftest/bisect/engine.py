@@ -39,6 +39,7 @@ class Engine:
         self.log = resources.log(reference.id, setup.name)
         self.folder = Path(tempfile.mkdtemp(dir=reference.scratch))
         self.uses_gpu = devices.gpu_count(setup.env) > 0
+        self.parallel = reference.case.parallel_of(setup)
         self.other_loader = default_loader.applies(setup)
         self._resources, self._reference, self._setup = resources, reference, setup
         self._open = ExitStack()
@@ -85,7 +86,7 @@ class Engine:
 
     def _running(self) -> StartedEngine:
         if self._started is None:
-            unsupported.refuse(self._setup, self._reference.plan)
+            unsupported.refuse(self._setup, self._reference.plan, self.parallel)
             launch = launch_for(self._reference, self._setup)
             if self.other_loader:  # provenance can only be traced under the default loader
                 self._default_root = self._default_root or self._start(default_loader.without_loader_args(launch)).root

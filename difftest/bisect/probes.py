@@ -12,6 +12,7 @@ from difftest.bisect.engine import Engine, JobResult
 from difftest.bisect.journal import Journal
 from difftest.findings import Finding
 from difftest.judge import Evidence, activations
+from difftest.reference.replicas import with_replicas
 from difftest.runner.engine_run import gather
 from difftest.runner.extra import unused_modules
 from difftest.runner.reference_client import ReferenceClient
@@ -59,6 +60,10 @@ class Prober:
         self._reference, self._journal, self._base_key = reference, journal, base_key
         self._plans = 0
         self._plan_file = reference.plan_file
+        if engine.parallel.data > 1:
+            self.plan = with_replicas(self.plan, engine.parallel.data)
+            self._plan_file = engine.folder / "plan-replicas.json"
+            records.write(self._plan_file, self.plan)
 
     def ask(self, questions: Sequence[Question], describe: Describe) -> list[ProbeResult]:
         """Run the probes. The engine runs all before the reference measures any, so a GPU needs only one start."""

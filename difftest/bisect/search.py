@@ -44,7 +44,7 @@ class Search:
     def _reference(self, setup: Setup) -> ReferenceClient | None:
         """Return the prepared reference, or None if the engine cannot be started. `difftest run` then reports why."""
         gpus, case = devices.gpu_count(setup.env), self._case
-        if gpus < max(case.requires.gpus, self._runner.options.require_gpu) or 0 < gpus < case.parallel.ranks:
+        if gpus < max(case.requires.gpus, self._runner.options.require_gpu) or 0 < gpus < case.gpus_needed(setup):
             return None
         try:
             self._runner.resources.warm_up(case.reference)

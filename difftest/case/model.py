@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from difftest.case import chat, values
+from difftest.case.parallel import resolve
 from difftest.case.sampling import Sampling
 from difftest.case.values import Natural, OneOrMany, Positive, Text
 from difftest.registry import ARGUMENTS, DEFAULT_ENGINES
@@ -161,6 +162,9 @@ class Options(Frozen):
     revision: Text | None = None
     layers: Positive | None = None
     tensor_parallel: Positive = 1
+    pipeline_parallel: Positive = 1
+    expert_parallel: Positive = 1
+    data_parallel: Positive = 1
     modalities: values.Modalities | None = None
     """The modalities to test. None means all that the model supports."""
     decode_steps: Natural = 8
@@ -202,12 +206,20 @@ class Case(Options, WithFiles):
     @property
     def parallel(self) -> Parallel:
         """The parallel sizes set by the case's keys, ignoring the setups' `args`."""
-        return Parallel(tensor=self.tensor_parallel)
+        return Parallel(self.tensor_parallel, self.pipeline_parallel, self.data_parallel, self.expert_parallel)
+
+    def parallel_of(self, setup: Setup) -> Parallel:
+        """Return the parallel sizes that `setup` starts with: those in its `args`, and the case's keys for the rest."""
+        return resolve(self.parallel, setup.engine, setup.args, setup.argument)
+
+    @property
+    def captured_copies(self) -> int:
+        """The most ranks that record the same layer, in any setup. The disk estimate grows with it."""
+        return max(sizes.tensor * sizes.data for sizes in map(self.parallel_of, self.candidates))
 
     def gpus_needed(self, setup: Setup) -> int:
         """Return how many GPUs `setup` needs on a GPU machine, counting the parallel sizes in its `args`."""
-        sizes = {kind: setup.argument(kind) or size for kind, size in vars(self.parallel).items()}
-        return max(self.requires.gpus, self.parallel.ranks, Parallel(**sizes).ranks)
+        return max(self.requires.gpus, self.parallel_of(setup).ranks)
 
     def map_setups(self, change: Callable[[Setup], Setup]) -> Self:
         engines = self.engines and tuple(map(change, self.engines))

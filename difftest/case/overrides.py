@@ -20,6 +20,9 @@ _PLAIN_FLAGS = {
     "dtype": "--dtype",
     "layers": "--layers",
     "tensor_parallel": "--tp",
+    "pipeline_parallel": "--pp",
+    "expert_parallel": "--ep",
+    "data_parallel": "--dp",
     "revision": "--revision",
     "trust_remote_code": "--trust-remote-code",
     "decode_steps": "--decode-steps",
@@ -39,6 +42,9 @@ class Overrides:
     dtypes: Sequence[str] = ()
     layers: int | None = None
     tensor_parallel: int | None = None
+    pipeline_parallel: int | None = None
+    expert_parallel: int | None = None
+    data_parallel: int | None = None
     prompts: Sequence[str] = ()
     inputs: Path | None = None
     column: str | None = None

@@ -51,6 +51,9 @@ class CaseFlags:
     ] = None
     layers: Annotated[int | None, option("--layers", "N", "Load only the first N layers of the model.")] = None
     tensor_parallel: Annotated[int | None, option("--tp", "N", "Tensor-parallel size.")] = None
+    pipeline_parallel: Annotated[int | None, option("--pp", "N", "Pipeline stages.")] = None
+    expert_parallel: Annotated[int | None, option("--ep", "N", "Ranks that the experts are split over.")] = None
+    data_parallel: Annotated[int | None, option("--dp", "N", "Data-parallel replicas.")] = None
     prompts: Annotated[
         list[str] | None, option("--prompt", "TEXT", "A prompt that replaces the case's inputs. Repeatable.")
     ] = None

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from difftest.findings import Code, Gap, Stage
-from difftest.judge import paths, routing, rule
+from difftest.judge import parallel, paths, routing, rule
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.judge.series import Scored, outcome_of
 from difftest.trace import keys
@@ -120,6 +120,7 @@ def _describe(evidence: Evidence, series: Series, before: Series | None, extent:
     holder = evidence.plan.point_of((earlier and earlier.block) or point.block or point.name)
     assert holder is not None
     since = f" It was last compared at {earlier.name}, so the fault lies between the two." if earlier else ""
+    since += parallel.handover(evidence, earlier.name, point.name) if earlier else ""
     message = f"The value that reaches {point.name} differs.{since}\n{extent}"
     return {"code": Code.BETWEEN_MODULES, "location": holder.name, "layer": holder.layer, "message": message}
 

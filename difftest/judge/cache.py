@@ -108,7 +108,8 @@ def _shape_finding(evidence: Evidence, shape: CacheShape) -> Finding:
     ):
         for whose, size in zip(("layer's", "pool's"), sizes, strict=True):
             # Under tensor parallelism a rank holds only its shard of the heads.
-            names = keys_with_value(config, size) or keys_with_value(config, size * len(evidence.ready))
+            shards = len(evidence.ready) // (evidence.parallel.pipeline * evidence.parallel.data)
+            names = keys_with_value(config, size) or keys_with_value(config, size * max(1, shards))
             names = [name for name in names if any(word in name for word in ("head", "state", "conv", "rank"))] or names
             if names:
                 key = key or names[0]

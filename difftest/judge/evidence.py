@@ -11,6 +11,7 @@ from difftest.findings import Finding, Gap, Phase
 from difftest.trace.capture import Aligned, Crash, Inventory, Loaded, Processed, Ready
 from difftest.trace.changes import Change, ChangedReplay, UnreadKey
 from difftest.trace.effort import EFFORTS
+from difftest.trace.parallel import Parallel
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Served
 from difftest.trace.sampling import Outputs
@@ -23,6 +24,7 @@ class Evidence:
     plan: Plan
     version: str | None = None
     has_args: bool = False
+    parallel: Parallel = field(default_factory=Parallel)
     config: dict[str, Any] = field(default_factory=dict)
     checkpoint: list[Finding] = field(default_factory=list)
     loaded: list[Loaded] = field(default_factory=list)
@@ -60,6 +62,10 @@ class Evidence:
 
     def input(self, name: str) -> PlannedInput:
         return next(planned for planned in self.plan.inputs if planned.name == name)
+
+    def inputs_on(self, replica: int) -> set[str]:
+        """Return the inputs that a replica of an engine with several ranks ran."""
+        return {name for name, ranks in self.replay.ran_on.items() if self.parallel.place(ranks[0]).replica == replica}
 
     def built_by(self, point: str) -> str | None:
         """Return the class, file and line of the engine's module for `point`."""

@@ -121,7 +121,7 @@ def _describe_engine(evidence: Evidence, result: EngineResult) -> None:
         result.model_file = loaded.model_file
     for ready in evidence.ready[:1]:
         result.device, result.attention_backend = ready.device, ready.attention_backend
-        result.substitutes = ready.substitutes
+        result.substitutes = [*dict.fromkeys(name for rank in evidence.ready for name in rank.substitutes)]
         if ready.device == "cuda" and evidence.plan.dtype == "float32":
             result.notes.append("TF32 was turned off for this run, which a server in float32 may not do.")
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from difftest.findings import Code, Finding, Gap, Stage
-from difftest.judge import loaders
+from difftest.judge import experts, loaders
 from difftest.judge.evidence import Cause, Evidence, Outcome
 from difftest.judge.series import CACHES, with_effect
 from difftest.judge.weight_faults import Fault, reference_name
@@ -37,11 +37,11 @@ def judge(evidence: Evidence, observed: list[Finding]) -> Outcome:
             outcome.gaps.append(Gap(stage=Stage.WEIGHTS, reason="This loader does not take tensors by their names."))
         return outcome
     tensors = plan.parameters if plan.reference else {name: [name] for arrivals in ranks for name in arrivals}
-    faults = [*_unwritten(evidence), *dict.fromkeys(loaders.faults(evidence))]
+    faults = [*_unwritten(evidence), *dict.fromkeys(loaders.faults(evidence)), *experts.faults(evidence)]
     sources = Counter(parameters[0] for parameters in tensors.values())
     for tensor, parameters in tensors.items():
         outcome.compared += 1
-        faults += _faults(plan, tensor, parameters[0], ranks, whole=sources[parameters[0]] == 1)
+        faults += _faults(evidence, tensor, parameters[0], ranks, whole=sources[parameters[0]] == 1)
 
     shown = {series.point for series in evidence.replay.series if series.side == "out"}
     groups: dict[tuple[str, str], list[tuple[Fault, list[Finding]]]] = defaultdict(list)
@@ -84,7 +84,7 @@ def _cause(plan: Plan, fault: Fault, reaches: Callable[[Finding], bool]) -> Caus
 
 
 def _faults(
-    plan: Plan, tensor: str, parameter: str, ranks: list[dict[str, Arrival]], *, whole: bool
+    evidence: Evidence, tensor: str, parameter: str, ranks: list[dict[str, Arrival]], *, whole: bool
 ) -> Iterator[Fault]:
     """Yield the faults in how one checkpoint tensor was loaded, across all ranks.
 
@@ -94,6 +94,7 @@ def _faults(
     def fault(code: Code, problem: str, certain: bool = True, change: Change | None = None) -> Fault:
         return Fault(code, parameter, tensor, problem, certain, change)
 
+    plan = evidence.plan
     arrivals = [(rank, found[tensor]) for rank, found in enumerate(ranks) if tensor in found]
     used = [(rank, arrival) for rank, arrival in arrivals if arrival.parameters]
     # An engine may skip tensors that it does not need: a vision tower's last layers, or symmetric zero points.
@@ -116,7 +117,7 @@ def _faults(
             Code.PARTLY_USED_TENSOR, f"{{it}} is used only in part: {read} of {used[0][1].numel} values.", needed
         )
     for rank, arrival in used:
-        where = (arrival.slices or arrival.parameters)[0] + (f" on rank {rank}" if len(ranks) > 1 else "")
+        where = (arrival.slices or arrival.parameters)[0] + f" on {evidence.parallel.name_of(rank)}" * (len(ranks) > 1)
         if arrival.cast:
             yield fault(
                 Code.COMPLEX_MADE_REAL if "complex" in arrival.dtype else Code.LOSSY_CAST,

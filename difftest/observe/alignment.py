@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from difftest.observe.crash import short_path
-from difftest.observe.structure import CONTAINERS, find_points, is_bare_norm
+from difftest.observe.structure import CONTAINERS, find_points, has_parameters, is_bare_norm
 from difftest.trace.capture import Aligned
 from difftest.trace.plan import Plan, Point, within
 
@@ -33,7 +33,9 @@ def align(model: nn.Module, tensor_owners: TensorOwners, plan: Plan) -> Aligned:
     modules = dict(model.named_modules(remove_duplicate=False))
     aligned = Aligned()
     if plan.reference is None:
-        aligned.modules = {name: name for name in _blocks_without_reference(model, plan.layers)}
+        # A pipeline stage has empty placeholders for the other stages' blocks.
+        blocks = _blocks_without_reference(model, plan.layers)
+        aligned.modules = {name: name for name in blocks if has_parameters(modules[name])}
     for point in plan.points:  # a block comes before its parts
         found = _by_weights(point, tensor_owners, plan, modules, aligned) or _by_order(point, plan, modules, aligned)
         found = found or _unloaded(point, tensor_owners, plan, modules, aligned)

@@ -7,7 +7,7 @@ import os
 import pkgutil
 import runpy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -70,6 +70,8 @@ class Probe:
         self.launch = records.read(self.root / "launch.json", Launch)
         self.step: Step | None = None
         self.routers: list[Router] = []
+        self.experts: dict[str, Callable[[], list[int]]] = {}
+        """A module that holds experts -> a function that returns the slot in which this rank runs each, or -1."""
         self.other_forwards: OtherForwards = {}
         self._blind: dict[str, str] = {}
         """The engine's module -> why its output cannot be held to the rounding baseline."""
@@ -267,6 +269,9 @@ class Probe:
         aligned = align(self.model, self.tensor_owners, plan)
         aligned.blind = {point: why for name, why in self._blind.items() for point in points_holding(name, aligned)}
         aligned.settings = self._settings(self.model, aligned.modules, plan)
+        for name, slots in self.experts.items() if self.launch.parallel.expert > 1 else ():
+            with suppress(Unreadable):  # the judge lists the gap
+                aligned.experts |= {point: slots() for point in points_holding(name, aligned)}
         records.write(Path(job.folder, f"aligned-{self.rank}.json"), aligned)
 
         points = {point.name: point for point in plan.points}

@@ -31,10 +31,10 @@ def is_output_request(request_id: str) -> bool:
 
 
 class SamplerTap:
-    def __init__(self, root: Path, rank: int) -> None:
+    def __init__(self, root: Path, rank: int, sampling_rank: int = 0) -> None:
         self.active = False
         """Whether a step is being recorded."""
-        self._folder, self._records = root / sampling.FOLDER, rank == 0
+        self._folder, self._records = root / sampling.FOLDER, rank == sampling_rank
         self._steps = 0
         self._sampled: Counter[tuple[str, int]] = Counter()
 

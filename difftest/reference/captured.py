@@ -87,8 +87,10 @@ class CapturedInput:
     def __init__(self, steps: CapturedSteps, planned: PlannedInput, others: list[PlannedInput]) -> None:
         self._keys = steps.keys
         self._layouts: dict[tuple[tuple[int, int, int], ...], tuple[torch.Tensor, torch.Tensor]] = {}
-        ranks = [rank for _, rank in sorted(steps.ranks.items())]
-        own = [_own_steps(rank, planned) for rank in ranks]
+        ran = {number: mine for number, rank in sorted(steps.ranks.items()) if (mine := _own_steps(rank, planned))}
+        self.ranks = [*ran] if steps.ranks.keys() - {0} else []
+        """The ranks that ran the input, which are those of one replica. Empty if only rank 0 ran anything."""
+        ranks, own = [steps.ranks[number] for number in ran], [*ran.values()]
         pieces = max(own, key=len, default=[])
         prompts = {other.name: len(other.ids) for other in others}
         self.steps = [_taken(piece, prompts) for piece in pieces]

@@ -102,6 +102,8 @@ def usable_length(planned: PlannedInput, captured: CapturedInput, replay: Replay
     """
     wanted, fed = planned.all_ids, captured.fed
     replay.fed[planned.name], replay.steps[planned.name] = fed, captured.steps
+    if captured.ranks:
+        replay.ran_on[planned.name] = captured.ranks
     agreeing = (token in (expected, -1) for token, expected in zip(fed, wanted, strict=False))
     length = next((position for position, agrees in enumerate(agreeing) if not agrees), min(len(fed), len(wanted)))
     if captured.wrong_hit:

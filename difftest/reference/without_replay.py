@@ -32,7 +32,7 @@ class _Outputs:
     def __init__(self, plan: Plan, capture: Capture, replay: Replay) -> None:
         steps = CapturedSteps(capture)
         replay.gaps += steps.gaps
-        self.blocks = [*next((aligned.modules for aligned in capture.aligned()), {})]
+        self.blocks = [*{name: None for aligned in capture.aligned() for name in aligned.modules}]
         self._inputs = {planned.name: CapturedInput(steps, planned, plan.inputs) for planned in plan.inputs}
         self._lengths = {p.name: usable_length(p, self._inputs[p.name], replay) for p in plan.inputs}
 
@@ -60,10 +60,11 @@ def compare_with_itself(plan: Plan, capture: Capture) -> Replay:
 def compare_with_peer(plan: Plan, capture: Capture, peer: Capture) -> Replay:
     """Compare the engine's capture with that of another engine, `peer`, on the same inputs."""
     replay, of_peer = Replay(), Replay()
-    side, other = _Outputs(plan, capture, replay), _Outputs(plan, peer, of_peer)
+    originals = replace(plan, inputs=[planned for planned in plan.inputs if not planned.copy_of])
+    side, other = _Outputs(plan, capture, replay), _Outputs(originals, peer, of_peer)
     replay.incomplete |= {name: f"as the reference, {reason}" for name, reason in of_peer.incomplete.items()}
     for planned in plan.inputs:
-        replay.series += _series(plan, planned, side, planned.name, other, 0)
+        replay.series += _series(plan, planned, side, planned.copy_of or planned.name, other, 0)
     return replay
 
 

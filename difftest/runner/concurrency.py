@@ -81,7 +81,8 @@ class Concurrency:
         """Return whether `run` can share the machine. A GPU, several ranks or a large model need exclusive use."""
         reference = run.reference
         setups = (reference.setup, reference.case.reference, *run.to_capture)
-        if self._jobs == 1 or reference.case.parallel.ranks > 1 or any(devices.gpu_count(s.env) for s in setups):
+        several_ranks = any(reference.case.parallel_of(setup).ranks > 1 for setup in setups)
+        if self._jobs == 1 or several_ranks or any(devices.gpu_count(s.env) for s in setups):
             return False
         needed = _ENGINE_BYTES + _COPIES * reference.size_on_disk()
         return needed * (self._jobs + 1) < devices.free_memory()

@@ -7,8 +7,10 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from difftest.case import Case
+from difftest.case.parallel import without_sizes
 from difftest.runner.started_engine import StartedEngine
 from difftest.trace.capture import Capture, Crash, Launch
+from difftest.trace.parallel import Parallel
 
 Start = Callable[[Launch, str], AbstractContextManager[StartedEngine]]
 
@@ -29,7 +31,10 @@ def checked(crash: Crash, launch: Launch, capture: Capture, start: Start) -> Cra
         with start(replace(changed, default_loader_root=None), name) as engine:
             return engine.crash is None
 
-    if launch.args and starts(replace(launch, args={}), "without-args"):
+    one_rank = replace(launch, parallel=Parallel(), args=without_sizes(launch.args))
+    if crash.deliberate and launch.parallel.ranks > 1 and starts(one_rank, "one-rank"):
+        reason = f"The engine starts as one rank, and refuses this model and setup with {launch.parallel.in_words()}."
+    elif launch.args and starts(replace(launch, args={}), "without-args"):
         names = ", ".join(f'"{name}"' for name in launch.args)
         reason = f"The engine starts here without the setup's args ({names}), and not with them. Change or remove them."
     elif starts(replace(launch, served=True), "defaults"):

@@ -15,6 +15,7 @@ from difftest.errors import CouldNotTest, RefusedDtype
 from difftest.judge import Evidence, alignment, verdict
 from difftest.judge.rule import EPSILON
 from difftest.observe import reads
+from difftest.reference.replicas import with_replicas
 from difftest.reference.stress import with_stress
 from difftest.runner import controls, extra, unsupported
 from difftest.runner.options import RunOptions
@@ -45,7 +46,7 @@ class EngineRun:
         extras = [
             kind(reference, self._setup, self._folder, self._start) for kind in extra.needed(self._setup, options)
         ]
-        unsupported.refuse(self._setup, reference.plan)
+        unsupported.refuse(self._setup, reference.plan, reference.case.parallel_of(self._setup))
         self._require_disk_space(captures=1 + sum(run.captures for run in extras))
         for run in extras:
             launch = run.before(launch)
@@ -78,7 +79,7 @@ class EngineRun:
     def run_as_reference(self) -> None:
         """Capture this engine into the reference's folder, so that the other engines can be compared with it."""
         reference, engine = self._reference, self._setup.engine
-        unsupported.refuse(self._setup, reference.plan)
+        unsupported.refuse(self._setup, reference.plan, reference.case.parallel_of(self._setup))
         self._require_disk_space(captures=2)
         capture, crash = self._capture(launch_for(reference, self._setup), "peer")
         if crash is not None:
@@ -88,11 +89,12 @@ class EngineRun:
         records.write(reference.plan_file, reference.plan)
 
     def _plan_for(self, engine: StartedEngine) -> Path | None:
-        """Write the plan with the stress workload for this engine's limits. Return None if the plan has none."""
-        plan = self._reference.plan
-        if plan.stress is None:
+        """Write the plan with the stress workload and the replicas' inputs. Return None if it has neither."""
+        plan, replicas = self._reference.plan, self._reference.case.parallel_of(self._setup).data
+        if plan.stress is None and replicas == 1:
             return None
-        records.write(plan_file := Capture(engine.root).plan_file, with_stress(plan, engine.limits()))
+        plan = plan if plan.stress is None else with_stress(plan, engine.limits())
+        records.write(plan_file := Capture(engine.root).plan_file, with_replicas(plan, replicas))
         return plan_file
 
     def _require_disk_space(self, captures: int) -> None:
@@ -154,6 +156,7 @@ def gather(
         plan=replace(plan, other_weights=reference.plan.other_weights),
         config=reference.config,
         checkpoint=reference.findings,
+        parallel=capture.parallel(),
         loaded=capture.loaded(),
         ready=capture.ready(),
         aligned=capture.aligned(),

@@ -121,7 +121,7 @@ class ReferenceClient:
             peer=setup is not case.reference,
             paths=list(case.paths),
             threads=threads(setup),
-            ranks=case.parallel.ranks,
+            ranks=case.captured_copies,
             disk_budget=round(case.disk_budget * 1e9),
         )
         if quantization_config(read_config(folder)):

@@ -149,8 +149,8 @@ class Runner(AbstractContextManager["Runner"]):
             engine.reason = "--require-gpu is set, and no GPU is visible."
         elif gpus < case.requires.gpus:
             engine.verdict, engine.reason = Verdict.SKIPPED, f"Needs {case.requires.gpus} GPUs, and {gpus} are visible."
-        elif 0 < gpus < case.parallel.ranks:
-            engine.reason = f"tensor_parallel is {case.tensor_parallel}, and {gpus} GPUs are visible."
+        elif 0 < gpus < (sizes := case.parallel_of(setup)).ranks:
+            engine.reason = f"With {sizes.in_words()} it needs {sizes.ranks} GPUs, and {gpus} are visible."
         else:
             try:
                 for needed in (transformers_for(case), case.reference, setup):

@@ -74,7 +74,7 @@ def start(
 def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
     """Return the launch settings, with the context length, batch size and KV cache sized for the plan's inputs."""
     case, plan = reference.case, reference.plan
-    parallel = replace(case.parallel, tensor=setup.argument("tensor") or case.tensor_parallel)
+    parallel = case.parallel_of(setup)
     # Doubled, because an engine's processor may expand an image into more tokens than the reference's.
     stress = plan.stress
     inputs = [*plan.inputs, *(stress.images if stress else ())]

@@ -4,13 +4,14 @@ from typing import Any
 
 from difftest.case import Setup
 from difftest.errors import CouldNotTest
-from difftest.registry import ARGUMENTS
+from difftest.runner import parallel
+from difftest.trace.parallel import Parallel
 from difftest.trace.plan import Plan
 
 _FEATURES = {
     "speculative decoding": ("speculative_config", "spec_method", "spec_model", "speculative_algorithm"),
-    "pipeline parallelism": ARGUMENTS["pipeline"],
-    "data parallelism": ARGUMENTS["data"],
+    "data-parallel attention": ("attn_dp_size", "enable_dp_attention", "moe_dp_size"),
+    "experts that move between ranks": ("enable_eplb", "enable_elastic_ep", "elastic_ep_backend"),
     "context parallelism": (
         "prefill_context_parallel_size",
         "decode_context_parallel_size",
@@ -28,11 +29,12 @@ _POOL, _SPARE = "max_total_tokens", 8
 """The size of SGLang's KV cache, and how many of its tokens a request cannot use."""
 
 
-def refuse(setup: Setup, plan: Plan) -> None:
+def refuse(setup: Setup, plan: Plan, sizes: Parallel | None = None) -> None:
     """Raise `CouldNotTest` if an argument asks for something whose results difftest would misjudge."""
     for feature, names in _FEATURES.items():
         for name in (name for name in names if _is_on(setup.args.get(name))):
             raise CouldNotTest(f'difftest cannot judge {feature}. Remove "{name}" from the args of {setup.name}.')
+    parallel.refuse(setup, sizes or Parallel(), plan)
     for name in (name for name in _FORCING if not setup.args.get(name, True)):
         raise CouldNotTest(f'difftest needs "{name}" to force tokens. Remove it from the args of {setup.name}.')
     # SGLang drops or shortens a request that does not fit, without an exception.

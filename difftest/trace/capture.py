@@ -170,6 +170,8 @@ class Aligned:
     """Point -> why its output cannot be judged on this route."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The settings that the built modules use. See `trace.settings`."""
+    experts: dict[str, list[int]] = field(default_factory=dict)
+    """Under expert parallelism, point -> for each of its experts, the slot in which this rank runs it, or -1."""
 
 
 @dataclass(kw_only=True)
@@ -272,6 +274,9 @@ class Capture:
     @property
     def plan_file(self) -> Path:
         return self.folder / "plan.json"
+
+    def parallel(self) -> Parallel:
+        return next((launch.parallel for launch in _read_all(self.root, "launch.json", Launch)), Parallel())
 
     def loaded(self) -> list[Loaded]:
         return _read_all(self.root, "loaded-*.json", Loaded)

@@ -52,6 +52,10 @@ class PlannedInput:
     """The input with media that this one is sent with, whatever its round."""
     image_span: list[int] | None = None
     """The positions of the first and the last image token."""
+    replica: int = 0
+    """The data-parallel replica that it is sent to."""
+    copy_of: str | None = None
+    """The input of the first replica that this one repeats on another."""
     prefill_of: str | None = None
     """The input whose prompt and decode tokens this one runs as a single prefill. Used if there is no reference."""
 

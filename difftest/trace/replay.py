@@ -166,6 +166,8 @@ class Replay:
     """Input -> the ids that the engine's model was fed."""
     decoded: dict[str, Decoded] = field(default_factory=dict)
     steps: dict[str, list[StepTaken]] = field(default_factory=dict)
+    ran_on: dict[str, list[int]] = field(default_factory=dict)
+    """Input -> the ranks that ran it. Empty if only rank 0 ran anything."""
     incomplete: dict[str, str] = field(default_factory=dict)
     """Input -> why some of its positions were not compared."""
     wrong_hits: dict[str, int] = field(default_factory=dict)

@@ -85,8 +85,8 @@ def refuse(**args):
     [
         ("speculative_config", {"method": "ngram"}, "speculative decoding"),
         ("speculative_algorithm", "NGRAM", "speculative decoding"),
-        ("pp_size", 2, "pipeline parallelism"),
-        ("data_parallel_size", 2, "data parallelism"),
+        ("dcp_size", 2, "context parallelism"),
+        ("enable_eplb", True, "experts that move"),
         ("runner", "pooling", "a pooling model"),
         ("is_embedding", True, "a pooling model"),
         ("enable_trace_replay", False, "difftest needs"),

@@ -99,6 +99,8 @@ def _check(case: Case, finding: Finding, folder: Path) -> None:
         raise NoScript("it compares only with transformers on the same checkpoint, and without a tolerance.")
     if finding.stage in (Stage.CHECKPOINT, Stage.PROCESSOR, Stage.OUTPUT) or finding.code in (Code.HUNG, Code.KILLED):
         raise NoScript("it sends token ids and compares log-probabilities, which would not show this finding.")
+    if case.parallel_of(setup).data > 1:
+        raise NoScript("without difftest, data-parallel replicas would listen on every interface.")
     if uses_files(case, folder):
         raise NoScript("it would replace files that the case reads. Give another --out.")
 

@@ -22,7 +22,7 @@ from difftest.engines.base import (
     preload_dependencies,
     preload_modules,
 )
-from difftest.engines.sglang import cpu, forking, plugin, pressure
+from difftest.engines.sglang import cpu, forking, parallel, plugin, pressure
 from difftest.engines.sglang.arguments import engine_arguments
 from difftest.engines.sglang.sampling import SglangSampling
 from difftest.engines.sglang.workarounds import decode_jpeg_on_cpu
@@ -69,6 +69,8 @@ class SglangAdapter(SupportsServed):
         from sglang.srt.server_args import ServerArgs
 
         check_arguments("sglang", launch.args, inspect.signature(ServerArgs).parameters)
+        if launch.parallel.data > 1 and (unreadable := parallel.stay_on_loopback()):
+            raise unreadable
         os.environ.pop("DUMPER_SERVER_PORT", None)  # it would listen on every interface
         if allowed := os.environ.get("SGLANG_PLUGINS"):
             os.environ["SGLANG_PLUGINS"] = f"{allowed},difftest,difftest_cpu"
@@ -76,7 +78,7 @@ class SglangAdapter(SupportsServed):
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/store"
         decode_jpeg_on_cpu(launch)
         self._engine = Engine(**engine_arguments(launch))
-        self._manager = self._engine.tokenizer_manager
+        self._manager, self._parallel = self._engine.tokenizer_manager, launch.parallel
 
     def limits(self) -> EngineLimits:
         settings = self._engine.get_server_info()
@@ -109,13 +111,22 @@ class SglangAdapter(SupportsServed):
         if requests[0].input.media:
             self._generate_with_media(*requests)
             return
-        self._engine.generate(
-            input_ids=[request.input.ids for request in requests],
-            rid=[request.id for request in requests],
-            cache_salt=[request.cache_salt or "" for request in requests],
-            sampling_params=[_sampling(request.input) for request in requests],
-            custom_logit_processor=_forcing(),
-        )
+        if self._parallel.data == 1:
+            self._engine.generate(**self._batch(requests))
+            return
+        replicas = sorted({request.input.replica for request in requests})
+        batches = {to: self._batch([r for r in requests if r.input.replica == to]) for to in replicas}
+        parallel.generate_on_each(self._engine, batches)
+
+    def _batch(self, requests: Sequence[Request]) -> dict[str, Any]:
+        """Return the arguments of `Engine.generate` for text inputs."""
+        return {
+            "input_ids": [request.input.ids for request in requests],
+            "rid": [request.id for request in requests],
+            "cache_salt": [request.cache_salt or "" for request in requests],
+            "sampling_params": [_sampling(request.input) for request in requests],
+            "custom_logit_processor": _forcing(),
+        }
 
     def _generate_with_media(self, request: Request) -> None:
         async def spy(original: Any, tokenized: Any) -> Any:
@@ -127,6 +138,8 @@ class SglangAdapter(SupportsServed):
         generation = self._request(request.input)
         generation.rid, generation.cache_salt = request.id, request.cache_salt
         generation.custom_logit_processor = _forcing()
+        for name, replica in parallel.routing(self._parallel, request.input.replica).items():
+            setattr(generation, name, replica)
         self._send(generation, spy, **_sampling(request.input))
 
     def serve(self, ids: list[int], steps: int) -> tuple[list[int], list[float | None]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from difftest.cpu import on_cpu_route
-from difftest.engines.sglang import cpu, workarounds
+from difftest.engines.sglang import cpu, parallel, workarounds
 from difftest.engines.workarounds import apply, model_folder
 from difftest.trace.capture import Launch
 
@@ -21,6 +21,7 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         "model_path": model_folder(launch),
         "dtype": launch.dtype,
         "tp_size": launch.parallel.tensor,
+        **parallel.arguments(launch),
         "trust_remote_code": launch.trust_remote_code,
         "skip_tokenizer_init": not launch.has_tokenizer,
         "log_level": "info",
@@ -37,5 +38,5 @@ def _defaults(launch: Launch) -> dict[str, Any]:
     if launch.multimodal and not launch.images:
         arguments["enable_multimodal"] = False
     if on_cpu_route():
-        arguments |= cpu.engine_args(launch.dtype, launch.parallel.tensor)
+        arguments |= cpu.engine_args(launch.dtype, launch.parallel.ranks)
     return arguments

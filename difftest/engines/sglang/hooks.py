@@ -11,7 +11,7 @@ import torch
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from difftest.engines.base import cpu_substitutes
-from difftest.engines.sglang import pressure, settings
+from difftest.engines.sglang import parallel, pressure, settings
 from difftest.engines.sglang.cache import Caches
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.observe import crash
@@ -63,7 +63,7 @@ def _load_model(original: Any, runner: Any) -> None:
         from sglang.srt.model_loader.loader import DefaultModelLoader
 
         _ = DefaultModelLoader.load_weights_only
-    probe = Probe(torch.distributed.get_rank(), settings.read, _residual_stream)
+    probe = Probe(parallel.own_rank(), settings.read, _residual_stream)
 
     def load_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         with probe.loading(model, _implementation(model)):
@@ -111,14 +111,19 @@ class _Steps:
 
         self._probe, self._runner = probe, runner
         self._caches: Caches | None = None
-        self._sampler = SamplerTap(probe.root, probe.rank)
+        sizes = probe.launch.parallel
+        self._samples = sizes.place(probe.rank).stage == sizes.pipeline - 1
+        self._sampler = SamplerTap(probe.root, probe.rank, sizes.sampling_rank)
         self._head_alone: Any = None
         """A forward pass that skips the layers, once the model has run on a CPU."""
         wrap(runner, "forward", self._forward)
-        wrap(runner, "forward", self._forward_for_output)
+        if self._samples:
+            wrap(runner, "forward", self._forward_for_output)
         for name, module in probe.model.named_modules():
             if isinstance(module, TopK):
                 probe.routers.append(Router(name, module, "forward", lambda out: getattr(out, "topk_ids", None)))
+            elif hasattr(module, "moe_runner_config") and hasattr(module, "dispatcher"):
+                probe.experts[name] = partial(parallel.expert_slots, module)
             elif isinstance(module, LogitsProcessor):
                 module.register_forward_pre_hook(self._before_logits, with_kwargs=True)
 
@@ -138,7 +143,8 @@ class _Steps:
             if (caches := self._caches) is not None:
                 slots = batch.req_pool_indices
                 probe.record_caches(lambda index: caches.read(slots[index], step.spans[index], probe.wants_layer))
-            probe.record_sampled(result.logits_output.next_token_logits)
+            if self._samples:
+                probe.record_sampled(result.logits_output.next_token_logits)
             return result
         finally:
             probe.end()

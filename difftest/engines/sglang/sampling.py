@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import time
+from functools import partial
 from typing import Any
 
 from difftest.engines.sampling import SamplingClient, refuse_other_samplers, token_ids
+from difftest.engines.sglang import parallel
 from difftest.observe.wrapping import private_api, wrap
 from difftest.trace.capture import Launch
 from difftest.trace.sampling import Chunk, Completion, Logprob, OutputRequest, Reply, Rules
@@ -29,6 +31,7 @@ class SglangSampling(SamplingClient):
 
         refuse_other_samplers(launch.args, "speculative", "watermark", "rl_on_policy", "dllm")
         self._engine, self._manager, self._args = engine, engine.tokenizer_manager, launch.args
+        self._send = partial(engine.async_generate, **parallel.routing(launch.parallel, 0))
         self._tasks: set[asyncio.Task[None]] = set()
         self._ping: asyncio.Task[Any] | None = None
         self._heard, self._questions = time.monotonic(), 0
@@ -84,7 +87,7 @@ class SglangSampling(SamplingClient):
         """
         self._heard = time.monotonic()
         if self._ping is None:
-            ping = self._engine.async_generate(input_ids=[3], sampling_params={"max_new_tokens": 1, "temperature": 0})
+            ping = self._send(input_ids=[3], sampling_params={"max_new_tokens": 1, "temperature": 0})
             self._ping = self._engine.loop.create_task(ping)
             return False
         if self._ping.done():
@@ -106,7 +109,7 @@ class SglangSampling(SamplingClient):
     async def _generate(self, request_id: str, request: OutputRequest, reply: Reply) -> None:
         deltas = bool(request.stream and self._args.get("incremental_streaming_output"))
         try:
-            result = await self._engine.async_generate(rid=request_id, cache_salt=request_id, **_arguments(request))
+            result = await self._send(rid=request_id, cache_salt=request_id, **_arguments(request))
             if request.stream:
                 async for part in result:
                     _take(part, part.get("index", 0), request, reply, deltas=deltas)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from difftest.engines.sglang import cpu, forking
+from difftest.engines.sglang import cpu, forking, parallel
 from difftest.trace.capture import Launch
 
 CPU_ENTRY_POINTS = {
@@ -14,7 +14,7 @@ CPU_ENTRY_POINTS = {
 
 def cpu_environment(launch: Launch) -> dict[str, str]:
     # OpenMP's thread pool does not survive a fork, so transformers must not start one first.
-    return cpu.ENVIRONMENT | cpu.variables(launch.dtype, launch.parallel.tensor) | {"OMP_NUM_THREADS": "1"}
+    return cpu.ENVIRONMENT | cpu.variables(launch.dtype, launch.parallel.ranks) | {"OMP_NUM_THREADS": "1"}
 
 
 def offline_environment(scratch: Path) -> dict[str, str]:
@@ -34,6 +34,7 @@ def arguments(launch: Launch) -> dict[str, Any]:
     chosen |= {"disable_cuda_graph": True, "disable_radix_cache": True}
     if launch.parallel.tensor > 1:
         chosen["tp_size"] = launch.parallel.tensor
+    chosen |= parallel.sizes(launch.parallel)
     if launch.multimodal:
         chosen["enable_multimodal"] = False
     return chosen

@@ -21,7 +21,7 @@ from difftest.engines.base import (
     has_vendor_platform,
     preload_modules,
 )
-from difftest.engines.vllm import cpu, plugin, pressure
+from difftest.engines.vllm import cpu, parallel, plugin, pressure
 from difftest.engines.vllm.arguments import VISION_CHUNK, engine_arguments
 from difftest.engines.vllm.sampling import VllmSampling
 from difftest.errors import CouldNotTest
@@ -67,7 +67,7 @@ class VllmAdapter(SupportsServed):
         check_arguments("vllm", launch.args, known)
         if not launch.args.get("enforce_eager", True) and not launch.served:
             raise CouldNotTest("Hooks do not run in CUDA graphs. Remove enforce_eager from args and use --served.")
-        self._llm = LLM(**engine_arguments(launch))
+        self._llm = parallel.start(engine_arguments(launch))
         self._has_run_images = False
 
     def limits(self) -> EngineLimits:
@@ -109,7 +109,9 @@ class VllmAdapter(SupportsServed):
             )
             if request.input.spare_pages:
                 sampling.extra_args = {pressure.SPARE_PAGES: request.input.spare_pages}
+            parallel.route(self._llm, request.input.replica)
             engine.add_request(request.id, self._prompt(request), sampling)
+        parallel.route(self._llm, 0)
         aborts = {request.id: request.input.abort_after for request in requests}
         while engine.has_unfinished_requests():
             for output in engine.step():

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from difftest.engines.base import cpu_substitutes
-from difftest.engines.vllm import pressure, settings
+from difftest.engines.vllm import parallel, pressure, settings
 from difftest.engines.vllm.cache import Caches
 from difftest.engines.vllm.forwards import OTHER_FORWARDS
 from difftest.engines.vllm.sampler_hooks import SamplerHooks
@@ -51,7 +51,7 @@ def _init_device(original: Any, wrapper: Any) -> Any:
 def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-    probe = Probe(worker.rank, settings.read)
+    probe = Probe(parallel.rank_of(worker), settings.read)
     probe.other_forwards = OTHER_FORWARDS
 
     def load_weights(original: Any, loader: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +98,8 @@ class _Steps:
         wrap(self._runner, "sample", self._sample)
         for name, module in probe.model.named_modules():
             if hasattr(router := getattr(module, "router", None), "select_experts"):
-                probe.routers.append(Router(name, router, "select_experts", lambda result: result[1]))
+                probe.routers.append(Router(name, router, "select_experts", partial(parallel.own_choices, module)))
+                probe.experts[name] = partial(parallel.expert_slots, module)
 
     def _initialize_kv_cache(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)

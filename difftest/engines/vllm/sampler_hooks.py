@@ -16,12 +16,14 @@ _SAMPLER = "vllm.v1.worker.gpu.sample.sampler"
 
 class SamplerHooks:
     def __init__(self, probe: Probe, runner: Any) -> None:
-        self._tap, self._model = SamplerTap(probe.root, probe.rank), probe.model
+        sizes = probe.launch.parallel
+        self._tap, self._model = SamplerTap(probe.root, probe.rank, sizes.sampling_rank), probe.model
         self._no_rows: Any = None
         """An empty tensor like the model's hidden states, once the model has run."""
         self._skips_model = False
         wrap(runner, "sample", self._sample)
-        if runner.device.type == "cpu":
+        # Replicas that share experts wait for each other in every layer, so none may skip the model.
+        if runner.device.type == "cpu" and not (sizes.data > 1 and probe.routers):
             wrap(runner, "prepare_attn", self._prepare_attn)
             wrap(self._model, "forward", self._forward)
 

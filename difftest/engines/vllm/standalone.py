@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from difftest.engines.vllm import cpu
+from difftest.engines.vllm import cpu, parallel
 from difftest.trace.capture import Launch
 
 CPU_ENTRY_POINTS = {
@@ -25,6 +25,7 @@ def arguments(launch: Launch) -> dict[str, Any]:
     chosen["enable_prefix_caching"] = False
     if launch.parallel.tensor > 1:
         chosen["tensor_parallel_size"] = launch.parallel.tensor
+    chosen |= parallel.arguments(launch.parallel)
     if launch.multimodal:
         chosen["limit_mm_per_prompt"] = {"image": 0, "vision_chunk": 0, "video": 0, "audio": 0}
     return chosen

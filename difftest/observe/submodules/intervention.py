@@ -33,7 +33,7 @@ class Intervener:
 
     def _share(self, intervention: Intervention, values: torch.Tensor, width: int) -> torch.Tensor | None:
         """Return this rank's part of `values`: all of them, zeros for a partial sum, or a shard. None if none fits."""
-        rank = self._probe.rank
+        rank = self._probe.launch.parallel.place(self._probe.rank).tensor_rank
         if values.shape[1] == width:
             return torch.zeros_like(values) if intervention.partial and rank else values
         sharded = values.shape[1] == width * self._probe.launch.parallel.tensor

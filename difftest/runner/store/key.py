@@ -67,6 +67,7 @@ class Keys:
         made, case, found = time.time_ns(), reference.case, Fingerprint()
         found.include(self._own_code)
         found.add(case.model_dump(exclude=_NOT_IN_A_TRACE), reference.asked_dtype, shortest_context(case))
+        found.add(case.captured_copies)
         found.add(replace(options, install=False, require_gpu=False, reuse=False))  # new options are included
         found.include(self._setup_fingerprint(reference.setup, case))
         if case.reference is not reference.setup:
@@ -83,7 +84,7 @@ class Keys:
         if where not in self._sources:
             package = registry.spec(setup.engine).distribution.replace("-", "_")
             self._sources[where] = source.fingerprint(python, setup.env, package)
-        found.add(setup.model_dump(exclude={"name"}), threads(setup), threads(setup, case.parallel.ranks))
+        found.add(setup.model_dump(exclude={"name"}), threads(setup), threads(setup, case.parallel_of(setup).ranks))
         found.include(*shared, self._sources[where], machine.fingerprint(setup.env), named.fingerprint(setup))
         return found
 

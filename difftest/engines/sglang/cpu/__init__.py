@@ -30,16 +30,16 @@ def install() -> None:
     patches.install()
 
 
-def engine_args(dtype: str, tensor_parallel: int) -> dict[str, Any]:
+def engine_args(dtype: str, ranks: int) -> dict[str, Any]:
     """Return the engine arguments for the CPU route, and set the variables that the engine's processes inherit."""
-    os.environ.update(variables(dtype, tensor_parallel))
+    os.environ.update(variables(dtype, ranks))
     return {"device": "cpu", "attention_backend": "torch_native"}
 
 
-def variables(dtype: str, tensor_parallel: int) -> dict[str, str]:
+def variables(dtype: str, ranks: int) -> dict[str, str]:
     """Return the CPU route's environment variables that depend on how the engine is started."""
     return {
         "SGLANG_MAMBA_CONV_DTYPE": dtype,  # otherwise bfloat16, whatever the model's dtype
         # SGLang requires a NUMA node or a list of cores for each rank, but binds only on its built-in CPU platform.
-        "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * tensor_parallel),
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * ranks),
     }

@@ -53,7 +53,7 @@ class CpuRoutePlatform(Platform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
+        return f"{__package__}.parallel.Communicator"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
