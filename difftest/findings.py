@@ -140,6 +140,7 @@ class Code(StrEnum):
 
     # Cache
     CACHE_SHAPE = "cache-shape"
+    CACHE_SCALE = "cache-scale"
     WRONG_PREFIX_HIT = "wrong-prefix-hit"
     CACHE_KEY = "cache-key"
     CACHE_VALUE = "cache-value"
@@ -174,6 +175,8 @@ class Code(StrEnum):
 CRASH_CODES = (Code.EXCEPTION, Code.HUNG, Code.KILLED)
 IDLE_EXPERTS = "idle-experts"
 """The code of the gap for experts that no token was routed to."""
+UNJUDGED = "mostly_unjudged"
+"""The key in a stage's measures which says that at least half of its layers were not judged in full."""
 
 Severity = Literal["error", "warning"]
 Party = Literal["engine", "reference", "checkpoint", "unknown"]

@@ -11,6 +11,7 @@ from typing import Any
 from difftest.findings import Code, Gap, Stage
 from difftest.judge import parallel, paths, routing, rule
 from difftest.judge.evidence import Evidence, Outcome
+from difftest.judge.quantised import mostly_unjudged
 from difftest.judge.series import Scored, outcome_of
 from difftest.trace import keys
 from difftest.trace.plan import LEFT_OUT
@@ -100,6 +101,10 @@ def judge(evidence: Evidence) -> Outcome:
     outcome.gaps += [Gap(stage=Stage.ACTIVATIONS, location=keys.split(k)[0], reason=why) for k, why in blind.items()]
     outcome.gaps += [*_gaps(evidence), *paths.gaps(evidence)]
     outcome.measures["paths"] = paths.taken(evidence)
+    layers = [
+        point.layer for point in evidence.plan.points if not point.tower and keys.join(point.name, "out") in blind
+    ]
+    outcome.measures |= mostly_unjudged(layers, evidence.plan.layers or 0)
     return outcome
 
 

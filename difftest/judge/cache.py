@@ -11,6 +11,7 @@ from difftest.checkpoint.keys import keys_with_value
 from difftest.findings import Code, Finding, Gap, Stage
 from difftest.judge import activations, rule
 from difftest.judge.evidence import Evidence, Moment, Outcome
+from difftest.judge.quantised import mostly_unjudged
 from difftest.judge.series import CACHES, Scored, outcome_of
 from difftest.trace import keys
 from difftest.trace.capture import CacheShape
@@ -26,6 +27,9 @@ def judge(evidence: Evidence) -> Outcome:
     dtype = evidence.plan.dtype
     # An engine may keep a cache in a narrower dtype than the model's.
     items = [Scored(s, rule.score(s, rule.coarser(dtype, s.dtype))) for s in evidence.replay.series if s.side in CACHES]
+    blind = activations.blind_sides(evidence)
+    unmodelled = {item.series.key for item in items if keys.join(item.series.point, "out") in blind}
+    items = [Scored(item.series, rule.gross(item.series)) if item.series.key in unmodelled else item for item in items]
     agreeing = _agreeing_in_decode(evidence)
     unknown_layouts = _in_unknown_layouts(items, agreeing)
     judged = [
@@ -47,6 +51,12 @@ def judge(evidence: Evidence) -> Outcome:
             outcome.timed.append((Moment(_AT_LOAD, shape.layer, False, 0, False, 0), finding))
     outcome.measures["shapes"] = _shape_table(evidence, shapes)
     outcome.gaps += _gaps(evidence, items, shapes, unknown_layouts)
+    for point in dict.fromkeys(keys.split(key)[0] for key in sorted(unmodelled)):
+        outcome.gaps.append(Gap(stage=Stage.CACHE, location=point, reason=blind[keys.join(point, "out")]))
+    if evidence.replay.series and not evidence.capture_crashed:
+        layers = {int(layer) for layer in evidence.plan.cache_shapes}
+        seen = {item.series.layer for item in judged if item.series.key not in unmodelled}
+        outcome.measures |= mostly_unjudged(layers - seen, len(layers))
     return outcome
 
 

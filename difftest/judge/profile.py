@@ -78,7 +78,7 @@ def _depth(tensors: list[_Tensor], dtype: str) -> list[dict[str, Any]]:
     for groups in _bins(ordered, MAX_MODULES):
         worst = max((tensor for group in groups for tensor in group), key=lambda tensor: tensor.item.score.share)
         series = worst.item.series
-        noise = rule.score(replace(series, error=series.noise), dtype).rms
+        noise = rule.score(replace(series, error=series.noise, gain=series.gain_noise), dtype).rms
         figures = {"share": worst.item.score.share, "noise": noise, "error": worst.error}
         marks.append(
             {"location": series.point, "side": series.side, "layer": series.layer}

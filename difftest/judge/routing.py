@@ -8,11 +8,7 @@ from difftest.findings import IDLE_EXPERTS, Code, Finding, Gap, Stage
 from difftest.judge import rule
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.trace import keys
-from difftest.trace.replay import Routing
-
-NEAR_TIE = 2.0
-"""The largest margin that counts as a near tie, in epsilons of the largest router logit."""
-FLOAT32_NEAR_TIE = 1e-5
+from difftest.trace.replay import Routing, near_tie
 
 
 @dataclass(frozen=True)
@@ -28,11 +24,11 @@ class Ties:
 
 
 def ties(routing: Routing, dtype: str) -> Ties:
-    limit = FLOAT32_NEAR_TIE if dtype == "float32" else NEAR_TIE * rule.EPSILON[dtype]
+    limit = near_tie(rule.EPSILON[dtype])
     rows = range(len(routing.positions))
     flipped = [row for row in rows if routing.flipped is None or routing.flipped[row]]
     return Ties(
-        excused={routing.positions[row] for row in flipped if routing.margin[row] <= limit},
+        excused={routing.positions[row] for row in flipped if routing.margin[row] <= limit} - {*routing.compared_ties},
         quiet={routing.positions[row] for row in rows if routing.noise_flipped[row]},
         clear=[row for row in flipped if routing.flipped is not None and routing.margin[row] > limit],
     )
@@ -51,8 +47,9 @@ def judge(evidence: Evidence) -> Outcome:
         outcome.compared += routing.flipped is not None
         excused, tokens = excused + len(found.excused), tokens + len(routing.positions)
         idle[routing.point] = idle.get(routing.point, set(range(routing.experts))) - set(routing.reached)
-        if routing.flipped is None:
-            reason = "The engine's choice of experts cannot be read, so every near tie was left out."
+        if routing.flipped is None and found.excused:
+            which = "some near ties were" if routing.compared_ties else "every near tie was"
+            reason = f"The engine's choice of experts cannot be read, so {which} left out."
             outcome.gaps.append(Gap(stage=Stage.ACTIVATIONS, location=routing.point, reason=reason))
         for row in found.clear[:1]:
             position = routing.positions[row]
@@ -83,6 +80,11 @@ def judge(evidence: Evidence) -> Outcome:
             listed = ", ".join(map(str, sorted(experts)[:16])) + (", ..." if len(experts) > 16 else "")
             reason = f"No token reached {len(experts)} of its experts ({listed}), so only their weights were checked."
             outcome.gaps.append(Gap(stage=Stage.ACTIVATIONS, location=point, reason=reason, code=IDLE_EXPERTS))
+    if compared := sum(len(routing.compared_ties) for routing in evidence.replay.routings):
+        outcome.notes.append(
+            f"Routing: the engine does not show its choice of experts, so {compared} near ties were each compared with "
+            "every routing that rounding allows."
+        )
     if tokens:
         outcome.measures["routing"] = {"choices": tokens, "excused": excused}
         outcome.notes.append(

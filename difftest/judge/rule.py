@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import statistics
 from array import array
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from difftest.trace.replay import Series
@@ -21,6 +22,8 @@ OUTPUT_FLOOR, INPUT_FLOOR = 0.5, 0.25
 """The least rounding noise that is assumed, in epsilons, since a fused kernel rounds in different places."""
 RMS_ERROR, TOKEN_ERROR = 3e-5, 1e-4
 """For float32: the limits on the error itself."""
+GAIN_SHARE, GAIN_RATIO = 0.5, 3.0
+"""For quantised kernels: the limits on a gain error, as multiples of the baseline and of the noise's own gains."""
 GROSS_ERROR = 0.5
 """The limit that `gross` puts on the median token. Eight-bit floats round each value by up to 6%."""
 ROTARY_POSITIONS = 1000
@@ -57,7 +60,8 @@ def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: C
     errors = at(series.error, rows)
     if not rows:
         return Score(0.0, 0.0, None, "", True)
-    if dtype == "float32":
+    exact = dtype == "float32" and not series.gain  # a quantised cache has noise in any dtype
+    if exact:
         typical = [
             error / (RMS_ERROR * (position / ROTARY_POSITIONS) if position > ROTARY_POSITIONS else RMS_ERROR)
             for error, position in zip(errors, at(series.positions, rows), strict=True)
@@ -73,28 +77,56 @@ def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: C
 
     if series.peak:
         floor = max(rms(series.peak_noise), OUTPUT_FLOOR * EPSILON[dtype])
-        limits = [TOKEN_ERROR if dtype == "float32" else TOKEN_RATIO * max(series.peak_noise[r], floor) for r in rows]
+        limits = [TOKEN_ERROR if exact else TOKEN_RATIO * max(series.peak_noise[r], floor) for r in rows]
         tokens = [max(share, series.peak[row] / limit) for share, row, limit in zip(tokens, rows, limits, strict=True)]
 
     if not all(map(math.isfinite, errors)):
         first = next(index for index, share in enumerate(tokens) if not share <= 1)
         return Score(math.inf, math.inf, rows[first], "NaN or infinite", False, _beyond(rows, tokens))
-    clean = Score(rms(typical), max(tokens), None, "", True)
-    if clean.rms <= 1 and clean.token <= 1:
-        return clean
+    if rms(typical) <= 1 and max(tokens) <= 1:
+        gain = _gain(series, rows_without(series, {*excused, *quiet}) if series.gain else (), dtype)
+        return replace(gain, rms=max(rms(typical), gain.rms), token=max(tokens))
     # A small error on every row is reported from its start, even if only a later row fails the per-token test.
     first = next((index for index, share in enumerate(tokens) if share > 1), len(tokens))
     shares = tokens
     if first and rms(typical[:first]) > 1:
         shares, first = typical, next(index for index, share in enumerate(typical) if share > 1)
     size = f"off by up to {max(errors[first:]):.2g}"
-    if dtype == "float32":
+    if exact:
         size += f", where float32 rounding stays below {TOKEN_ERROR:g}"
     else:
         size += f", {max(typical[first:]) * RMS_RATIO:.0f}x rounding noise"
     if series.peak and typical[first] <= 1:
         size = f"off in a few entries, by up to {max(series.peak[row] for row in rows[first:]):.2g} of the largest"
     return Score(rms(typical), max(tokens), rows[first], size, True, _beyond(rows, shares))
+
+
+def _gain(series: Series, rows: Sequence[int], dtype: str) -> Score:
+    """Score the error along the reference's direction, which quantising leaves nearly untouched.
+
+    Rounding errors point every way, so little of their norm lies along the signal, whereas all of a wrong scale's does.
+    Each step is tested on its median row, and the steps of one row together. A kernel may round less than the noise
+    pass, so the engine may agree with either that pass or float32.
+    """
+    if not rows:
+        return Score(0.0, 0.0, None, "", True)
+    base, centre = rms(at(series.noise, rows)), statistics.median(at(series.gain_noise, rows))
+    spread = rms([series.gain_noise[row] - centre for row in rows])
+    least = max(GAIN_RATIO * spread, RMS_RATIO * OUTPUT_FLOOR * EPSILON[dtype])
+    sizes, groups = Counter(at(series.steps, rows)), dict[int | None, list[int]]()
+    for row in rows:
+        groups.setdefault(series.steps[row] if sizes[series.steps[row]] > 1 else None, []).append(row)
+    scores = []
+    for group in groups.values():
+        gain = statistics.median(at(series.gain, group))
+        error = min(abs(gain), abs(statistics.median(series.gain[row] - series.gain_noise[row] for row in group)))
+        scores.append((error / max(least, base * max(GAIN_SHARE, len(group) ** -0.5)), gain, group))
+    worst, beyond = max(share for share, *_ in scores), [score for score in scores if score[0] > 1]
+    if not beyond:
+        return Score(worst, 0.0, None, "", True)
+    _, gain, group = beyond[0]
+    size = f"{abs(gain):.1%} too {'large' if gain > 0 else 'small'}, which quantising does not explain"
+    return Score(worst, 0.0, group[0], size, True, frozenset(row for *_, group in beyond for row in group))
 
 
 def gross(series: Series) -> Score:

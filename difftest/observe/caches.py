@@ -14,6 +14,7 @@ from difftest.findings import Gap, Stage
 from difftest.observe.steps import Step, snapshot
 from difftest.trace import keys
 from difftest.trace.capture import CacheShape
+from difftest.trace.rounding import QuantisedCache
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,13 @@ class CacheLayout:
         self.backend: str | None = None
         self.shapes: list[CacheShape] = []
         self.gaps: list[Gap] = []
+        self.quantised: list[QuantisedCache] = []
+        """The caches that are read as dequantised values."""
         self.blind: dict[str, str] = {}
         """The engine's module -> why its output cannot be held to the rounding baseline."""
 
     def leave_out_quantised(self, module: str) -> None:
-        self.blind[module] = reason = "The K/V cache is quantised, and the replay does not model that rounding."
+        self.blind[module] = reason = "The K/V cache is quantised in a format that the replay does not model."
         self.gaps.append(Gap(stage=Stage.CACHE, reason=reason))
 
 

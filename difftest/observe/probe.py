@@ -6,7 +6,7 @@ import inspect
 import os
 import pkgutil
 import runpy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +23,7 @@ from difftest.observe.caches import CacheLayout, CacheRead, CacheRecorder
 from difftest.observe.calls import OtherForwards, StreamReader, Tap
 from difftest.observe.crash import crash_context, dump_when_hung, short_path
 from difftest.observe.provenance import Provenance
+from difftest.observe.quantised import ActivationReader, QuantisedLayers
 from difftest.observe.steps import Step, snapshot
 from difftest.observe.weight_files import WeightFiles
 from difftest.observe.weights import Audit
@@ -31,6 +32,7 @@ from difftest.registry import TRACE_VARIABLE
 from difftest.trace import keys, records
 from difftest.trace.capture import Capture, ConfigReads, Inventory, Job, Launch, Loaded, Ready, Span
 from difftest.trace.plan import Plan, Point
+from difftest.trace.rounding import QuantisedCache
 
 _STRESS_LOGIT_ROWS = 2
 
@@ -75,6 +77,10 @@ class Probe:
         self.other_forwards: OtherForwards = {}
         self._blind: dict[str, str] = {}
         """The engine's module -> why its output cannot be held to the rounding baseline."""
+        self.activations: ActivationReader = lambda layer, suggested: suggested
+        """The engine's answer to how a quantised layer rounds its input. Its hooks set this before `ready`."""
+        self._quantised: QuantisedLayers | None = None
+        self._quantised_caches: list[QuantisedCache] = []
         self.tensor_owners = TensorOwners({})
         self.model: Any = None
         self._settings, self._stream = settings, stream
@@ -148,12 +154,13 @@ class Probe:
         `substitutes` is None outside the CPU route.
         """
         ready, caches = Ready(rank=self.rank, device=device, substitutes=substitutes or []), None
-        if substitutes is None:
-            self._blind |= _quantised_activations(self.model)
+        self._quantised = QuantisedLayers(self.model, self.activations)
+        self._blind |= self._quantised.blind
         try:
             caches = open_caches()
             ready.caches, ready.attention_backend, ready.gaps = caches.shapes, caches.backend, caches.gaps
             self._blind |= caches.blind
+            self._quantised_caches = caches.quantised
         except Unreadable as error:
             ready.gaps.append(Gap(stage=Stage.CACHE, reason=str(error)))
         if self.launch.inventory:
@@ -268,6 +275,8 @@ class Probe:
         self._hooks.close()
         aligned = align(self.model, self.tensor_owners, plan)
         aligned.blind = {point: why for name, why in self._blind.items() for point in points_holding(name, aligned)}
+        aligned.kernels = self._quantised.kernels(self.tensor_owners.tensors, plan) if self._quantised else []
+        aligned.quantised_caches = self._quantised_caches
         aligned.settings = self._settings(self.model, aligned.modules, plan)
         for name, slots in self.experts.items() if self.launch.parallel.expert > 1 else ():
             with suppress(Unreadable):  # the judge lists the gap
@@ -291,17 +300,6 @@ class Probe:
         if self.step is not None and (chosen := router.chosen(result)) is not None and len(chosen) >= self.step.rows:
             self.step.add(keys.join(point, keys.EXPERTS, 0), snapshot(chosen[: self.step.rows]))
         return result
-
-
-def _quantised_activations(model: torch.nn.Module) -> Mapping[str, str]:
-    """Return the modules whose kernels may round their input to eight bits, each with the reason for its gap."""
-    reason = "Its kernel may quantise activations as well as weights, which the replay does not model."
-    narrow = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
-    return {
-        name: reason
-        for name, module in model.named_modules()
-        if any(parameter.dtype in narrow and parameter.ndim > 1 for parameter in module.parameters(recurse=False))
-    }
 
 
 def apply_patch(patch: str | None, model: torch.nn.Module) -> None:

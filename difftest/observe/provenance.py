@@ -110,7 +110,7 @@ class Provenance(TorchDispatchMode):
         operation = func.overloadpacket.__name__
         if func.is_view or operation in _SHAPE_ONLY:
             return result
-        outputs = _tensors(result)
+        outputs = _tensors(result) or _written(func, args, kwargs or {})
         inputs = _tensors((args[1:] if operation in ("copy_", "fill_") else args, kwargs))
         tags: set[str] = set()
         for tensor in inputs:
@@ -157,6 +157,12 @@ def _overlap(first: Region, second: Region) -> bool:
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Return the arguments that an operator fills. The engines' quantising kernels return nothing."""
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    return _tensors([given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write])
 
 
 def _is_zero(tensor: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ from difftest.observe.calls import returned_values
 from difftest.reference.captured import Rows
 from difftest.reference.disk import Spill
 from difftest.reference.model import ReferenceModel, upcasting
+from difftest.reference.quantised import QuantisedKernels
 from difftest.reference.routing import watch_routers
 from difftest.reference.tables import Lazy, by_row, narrowed, picked
 from difftest.trace.budget import pass_cache_limit
@@ -48,15 +49,16 @@ def run_alone(
     encoded: dict[str, Any],
     logit_rows: torch.Tensor | None = None,
     folder: Path | None = None,
+    quantised: QuantisedKernels | None = None,
 ) -> StandalonePass:
     """Run the reference without injection on an input's first `length` tokens, or return the cached pass.
 
     The results are spilled to a file in `folder`. If the pass cache is full and `logit_rows` is given, only those rows
-    of the logits can be read.
+    of the logits can be read. A pass that rounds as an engine's `quantised` kernels do is not cached.
     """
     ids = planned.all_ids[:length]
     key = (dtype, tuple(ids), tuple(planned.media), len(plan.points))
-    if key in reference.passes:
+    if key in reference.passes and not quantised:
         return reference.passes[key]
     model, blocks, spill = reference.model(dtype), {}, Spill(folder)
 
@@ -67,11 +69,13 @@ def run_alone(
         for point in plan.points:
             if point.kind == "block" and not point.tower and dtype == "float32":
                 hooks.enter_context(model.get_submodule(point.name).register_forward_hook(partial(keep, point.name)))
+        if quantised:
+            hooks.enter_context(quantised.over(model))
         logits = model(**encoding.model_inputs(ids, encoded, model))["logits"][0]
     experts = {name: spill.keep(c.chosen) for name, router in routers.items() if (c := router.choice(None))}
     size = spill.size + logits.nbytes
     room = pass_cache_limit(reference.request.disk_budget) - sum(kept.size for kept in reference.passes.values())
-    if size > room or len(reference.passes) >= _MAX_CACHED_PASSES:
+    if quantised or size > room or len(reference.passes) >= _MAX_CACHED_PASSES:
         rows = torch.arange(len(logits)) if logit_rows is None else logit_rows
         return StandalonePass(spill.keep_only(logits, rows), blocks, experts, size)
     reference.passes[key] = StandalonePass(spill.keep(logits), blocks, experts, size)

@@ -144,14 +144,19 @@ def best(options: list[Convention], reference: torch.Tensor) -> Convention | Non
     return min(fitting, key=lambda convention: min(median_error(copy, reference) for copy in convention.copies))
 
 
-def constant_factor(values: Table, reference: Table) -> float | None:
-    """Return the factor `f` for which `values` is about ``f * reference``, if that explains most of the error."""
+def factors(values: Table, reference: Table) -> torch.Tensor:
+    """Return the multiple of each row of `reference` that is closest to that row of `values`: [rows, ...] -> [rows]."""
 
-    def factors(values: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    def projected(values: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
         values, reference = values.flatten(1).float(), reference.flatten(1).float()
         return (values * reference).sum(1) / reference.square().sum(1)
 
-    factor = float(by_row(factors, values, reference).nanmedian())
+    return by_row(projected, values, reference)
+
+
+def constant_factor(values: Table, reference: Table) -> float | None:
+    """Return the factor `f` for which `values` is about ``f * reference``, if that explains most of the error."""
+    factor = float(factors(values, reference).nanmedian())
     explained = abs(factor - 1) > 1e-4 and _error_at(factor, values, reference) < 0.4 * median_error(values, reference)
     return factor if explained else None
 

@@ -17,6 +17,7 @@ from difftest.reference.captured import CapturedInput
 from difftest.reference.disk import Spill
 from difftest.reference.injection import Injection, PointSide, Visit
 from difftest.reference.model import upcasting
+from difftest.reference.quantised import Around, unchanged
 from difftest.reference.routing import Choice, watch_routers
 from difftest.reference.tables import Lazy
 from difftest.trace import keys
@@ -69,8 +70,8 @@ class PassRunner:
     spill: Spill
     logit_rows: torch.Tensor
 
-    def run(self, model: Any, visited: Callable[[Visit], None]) -> Pass:
-        """Run `model` over all the ids as one prefill, and call `visited` at each point."""
+    def run(self, model: Any, visited: Callable[[Visit], None], around: Around = unchanged) -> Pass:
+        """Run `model` over all the ids as one prefill, inside `around(model)`, and call `visited` at each point."""
         rows: dict[tuple[int, str], Lazy] = {}
 
         def seen(layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -81,6 +82,7 @@ class PassRunner:
             upcasting(model),
             cache.RowWatch(seen).over(model),
             watch_routers(model, self.plan.points, len(self.ids)) as routers,
+            around(model),
         ):
             logits = model(**encoding.model_inputs(self.ids, self.encoded, model))["logits"]
         result = Pass(self.spill.keep_only(logits[0], self.logit_rows), self.injection.leftovers(), rows)
@@ -91,7 +93,8 @@ class PassRunner:
                 result.choices[point] = choice
         if any(kind not in ROW_KINDS for shapes in self.plan.cache_shapes.values() for kind in shapes):
             try:
-                self._step_through(model, result)
+                with around(model):
+                    self._step_through(model, result)
             except Exception as error:
                 stop_if_exhausted(error)
                 traceback.print_exc()

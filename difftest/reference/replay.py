@@ -2,8 +2,9 @@
 
 An input is replayed with the engine's values injected at every point (see `injection`). The noise pass runs first, in
 the engine's dtype, and spills each point's value to disk. The float32 pass then computes two errors for each row: the
-engine's distance from float32, and the noise pass's distance, which is what rounding alone causes. A float32 engine
-needs no noise pass. Passes without injection give the end-to-end figures (see `agreement`).
+engine's distance from float32, and the noise pass's distance, which is what rounding alone causes. The noise pass also
+quantises wherever the engine does (see `quantised`). Otherwise a float32 engine needs none. Passes without injection
+give the end-to-end figures (see `agreement`).
 
 Nothing is judged here: the judge applies the thresholds to the resulting `Replay`.
 """
@@ -11,6 +12,7 @@ Nothing is judged here: the judge applies the thresholds to the resulting `Repla
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,14 +24,16 @@ from difftest.observe.steps import dtype_name
 from difftest.reference import agreement, cache_layouts, resizing, screening, tables
 from difftest.reference.agreement import StandalonePass
 from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
-from difftest.reference.conventions import constant_factor, norms, overall_error, peak_error, ratio
+from difftest.reference.conventions import constant_factor, factors, norms, overall_error, peak_error, ratio
 from difftest.reference.disk import Spill
 from difftest.reference.injection import Injection, Visit
 from difftest.reference.model import ReferenceModel
 from difftest.reference.passes import Pass, PassRunner
+from difftest.reference.quantised import QuantisedKernels, unchanged
 from difftest.reference.routing import as_mask, compare_choices
 from difftest.reference.step_files import CapturedSteps
 from difftest.reference.tables import Lazy, Table, narrowed, packed, picked
+from difftest.reference.ties import TiedTokens
 from difftest.trace import keys
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
@@ -54,7 +58,8 @@ def measure(
     A ``point|side`` in `released` is compared, but its value is not injected.
     """
     steps = CapturedSteps(capture)
-    replay = Replay(gaps=list(steps.gaps))
+    quantised = QuantisedKernels(reference.request.checkpoint, plan, capture.aligned())
+    replay = Replay(gaps=list(steps.gaps), notes=quantised.notes(), wrong_scales=quantised.wrong_scales())
     own = [planned for planned in plan.inputs if not planned.group]
     captures = {planned.name: CapturedInput(steps, planned, plan.inputs) for planned in plan.inputs}
     lengths: dict[str, int] = {}
@@ -65,7 +70,7 @@ def measure(
     selected = _screen(reference, plan, captures, lengths, capture.folder)
     for index, planned in enumerate(plan.inputs):
         measurement = _Measurement(reference, plan, planned, captures[planned.name], replay)
-        measurement.observer = observer
+        measurement.observer, measurement.quantised = observer, quantised or None
         if (media := capture.media_file(index)).exists() and planned.name in replay.fed:
             measurement.media(load_file(media))
         if (length := lengths[planned.name]) and planned.group and planned.name not in selected:
@@ -129,6 +134,8 @@ class _Measurement:
         self._reference, self._plan, self._planned, self._captured = reference, plan, planned, captured
         self._replay = replay
         self.observer: Observer | None = None
+        self.quantised: QuantisedKernels | None = None
+        self._ties = TiedTokens(plan, captured)
         self._encoded = reference.encode_images(planned)
 
     def media(self, tensors: dict[str, torch.Tensor]) -> None:
@@ -165,10 +172,11 @@ class _Measurement:
         wanted = torch.cat([torch.arange(0), *(rows.positions for _, rows in logits)]).unique()
         ids, prompt = planned.all_ids[:length], len(planned.ids)
         passes = PassRunner(plan, ids, prompt, self._encoded, self._captured, injection, spill, wanted)
-        alone = [
-            agreement.run_alone(self._reference, plan, planned, length, dtype, self._encoded, wanted, folder)
-            for dtype in dict.fromkeys(("float32", plan.dtype if planned.effort == "quick" else "float32"))
-        ]
+        quantised, run_alone = self.quantised, partial(agreement.run_alone, self._reference, plan, planned, length)
+        has_noise = plan.dtype != "float32" or quantised is not None
+        alone = [run_alone("float32", self._encoded, wanted, folder)]
+        if has_noise and planned.effort == "quick":
+            alone.append(run_alone(plan.dtype, self._encoded, wanted, folder, quantised))
         if scale := injection.find_stream_scale(alone[0].blocks):
             replay.notes.append(f"The engine keeps its residual stream scaled by {scale:.2g}, which its norms undo.")
         rounded: dict[tuple[str, str, int], Lazy] = {}
@@ -179,15 +187,19 @@ class _Measurement:
 
         def compare(visit: Visit) -> None:
             point, engine = visit.point, visit.engine
-            noise = rounded.pop((point.name, visit.side, visit.call), None)
-            series = self._add(point.name, visit.side, visit.order, point.layer, engine, visit.reference, noise)
+            noise: Table | None = rounded.pop((point.name, visit.side, visit.call), None)
+            rerouted = None if keys.join(point.name, visit.side) in released else self._ties.closest(visit)
+            if rerouted is not None and noise is not None:
+                noise = noise[:] + (rerouted - visit.reference)
+            reference = visit.reference if rerouted is None else rerouted
+            series = self._add(point.name, visit.side, visit.order, point.layer, engine, reference, noise)
             series.dtype, series.rank = dtype_name(visit), visit.rank
             if visit.side == "out" and point.name in alone[0].blocks and series.key not in released:
                 drift[point.name] = overall_error(engine.values, picked(alone[0].blocks[point.name], engine.positions))
 
-        start = len(replay.series)
-        noise_pass = None if plan.dtype == "float32" else passes.run(self._reference.model(plan.dtype), keep)
-        exact = passes.run(self._reference.model("float32"), compare)
+        start, around = len(replay.series), quantised.over if quantised else unchanged
+        noise_pass = passes.run(self._reference.model(plan.dtype), keep, around) if has_noise else None
+        exact = passes.run(self._reference.model("float32"), compare, self._ties.watching)
         # Where a vision tower tensor has leftover values, its rows were paired wrongly, and injecting them corrupted
         # the reference. The replay is repeated without injecting those tensors.
         corrupted = {keys.join(point, side) for point, side in exact.leftovers}
@@ -272,6 +284,7 @@ class _Measurement:
             if ran := ranks or [rows.computed(length) for rows in self._captured.stored(keys.join(point, "in", 0))]:
                 rounded = (noise_pass or exact).choices.get(point, choice)
                 self._replay.routings.append(compare_choices(self._planned.name, point, ran[0], ranks, choice, rounded))
+                self._replay.routings[-1].compared_ties = self._ties.compared.pop(point, [])
             if ranks and overall is not None:
                 agreement.count_flips(overall, point, ranks[0], alone[0], alone[-1])
 
@@ -314,6 +327,10 @@ class _Measurement:
             noise=packed(noise),
             factor=constant_factor(engine.values, reference) if suspect else None,
         )
+        epsilon = torch.finfo(getattr(torch, self._plan.dtype)).eps
+        if self.quantised and rounded is not None and len(noise) and np.square(noise).mean() > epsilon**2:
+            gains = ((factors(values, reference) - 1).nan_to_num(0, 0, 0) for values in (engine.values, rounded))
+            series.gain, series.gain_noise = (packed(gain.numpy()[keep]) for gain in gains)
         if side in ("logits", "sampled"):
             series.peak = packed(peak_error(engine.values, reference).numpy()[keep])
             series.peak_noise = packed(noise if rounded is None else peak_error(rounded, reference).numpy()[keep])

@@ -85,21 +85,26 @@ def _table(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _gap_in_logits(scores: torch.Tensor, k: int, logits: torch.Tensor) -> torch.Tensor:
-    """Return the gap between each token's last chosen and first rejected score, converted to logits: [tokens].
-
-    `scores` is the input of `topk`. It may hold the logits, their softmax, their sigmoid, or scores of expert groups.
-    """
+    """Return the gap between each token's last chosen and first rejected score, converted to logits: [tokens]."""
     if k >= scores.shape[1]:
         return torch.full((len(scores),), torch.inf)
-    last, first_left = scores.topk(k + 1).values[:, -2:].unbind(1)
+    last, first_left = in_logits(scores, logits).topk(k + 1).values[:, -2:].unbind(1)
+    return last - first_left
+
+
+def in_logits(scores: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    """Convert the input of `topk`, so that a difference between two scores is at most that between their logits.
+
+    `scores` may hold the logits, their softmax, their sigmoid, or scores of expert groups.
+    """
     if scores.shape != logits.shape:  # groups, each scored by one expert or by the sum of two
-        return 2 * (last - first_left)
+        return 2 * scores
     kept = scores.isfinite() & (scores != 0)  # an earlier choice of groups masks the rest
     if torch.allclose(scores[kept], logits[kept], rtol=0.02, atol=1e-6):
-        return last - first_left
+        return scores
     if torch.allclose(scores[kept], logits.softmax(1)[kept], rtol=0.02, atol=1e-9):
-        return (last / first_left).log()
-    return 4 * (last - first_left)  # a sigmoid's slope is at most a quarter
+        return scores.clamp(min=0).log()
+    return 4 * scores  # a sigmoid's slope is at most a quarter
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from difftest.findings import CRASH_CODES, Code, EngineResult, Stage, Verdict
+from difftest.findings import CRASH_CODES, UNJUDGED, Code, EngineResult, Stage, Verdict
 from difftest.report.screen import escaped
 from difftest.report.wording import WIDTH, release, verdict
 
@@ -26,6 +26,7 @@ AGREES = Mark("✓", "ok", "green", "agrees")
 GIVEN_INPUT = Mark("(✓)", "(ok)", "green", "agrees, given the same input")
 DIFFERS = Mark("✗", "X", "bold red", "differs")
 MINOR = Mark("!", "!", "yellow", "a consequence or a warning")
+MOSTLY_UNJUDGED = Mark("?", "?", "yellow", "mostly not judged")
 NOTHING = Mark("·", ".", "dim", "nothing compared")
 
 
@@ -57,6 +58,8 @@ def mark(engine: EngineResult, stage: Stage) -> Mark:
     evidence = (stage, *_NEED_A_LOADED_MODEL) if stage == Stage.LOAD else (stage,)
     if not any(engine.coverage.get(name) for name in evidence):
         return NOTHING
+    if UNJUDGED in engine.measures.get(stage, ()):
+        return MOSTLY_UNJUDGED
     return GIVEN_INPUT if _follows_a_fault(engine, stage) else AGREES
 
 
@@ -96,7 +99,11 @@ def stage_table(engines: list[EngineResult], unicode: bool) -> list[Text]:
         for stage, cell in zip(stages, row, strict=True):
             line.append(gap + cell.shown(unicode).center(len(stage)), cell.style)
         lines.append(line.append(f"{gap}{verdict(engine)}", VERDICT_LOOKS[engine.verdict].style))
-    if legend := [f"{cell.shown(unicode)} {cell.meaning}" for cell in (GIVEN_INPUT, MINOR, NOTHING) if cell in used]:
+    if legend := [
+        f"{cell.shown(unicode)} {cell.meaning}"
+        for cell in (GIVEN_INPUT, MINOR, MOSTLY_UNJUDGED, NOTHING)
+        if cell in used
+    ]:
         lines.append(Text("   ".join(legend), "dim"))
         lines[-1].pad_left(max(0, min(width + len(gap), WIDTH - lines[-1].cell_len)))
     return lines

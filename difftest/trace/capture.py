@@ -25,6 +25,7 @@ from difftest.findings import Gap, Phase
 from difftest.trace import records
 from difftest.trace.parallel import Parallel
 from difftest.trace.plan import ProcessorSetup
+from difftest.trace.rounding import Kernel, QuantisedCache
 
 T = TypeVar("T")
 
@@ -168,6 +169,8 @@ class Aligned:
     """Point -> why none of the engine's modules corresponds to it."""
     blind: dict[str, str] = field(default_factory=dict)
     """Point -> why its output cannot be judged on this route."""
+    kernels: list[Kernel] = field(default_factory=list)
+    quantised_caches: list[QuantisedCache] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     """The settings that the built modules use. See `trace.settings`."""
     experts: dict[str, list[int]] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from typing import Literal
 from difftest.findings import Gap
 from difftest.trace import keys
 from difftest.trace.capture import Crash
+from difftest.trace.rounding import WrongScale
 
 Side = Literal["in", "out", "logits", "sampled", "key", "value", "latent", "conv", "state", "media"]
 
@@ -35,6 +36,9 @@ class Series:
     peak: Sequence[float] = field(default_factory=list)
     """For logits, the largest error of any one logit, relative to the largest logit."""
     peak_noise: Sequence[float] = field(default_factory=list)
+    gain: Sequence[float] = field(default_factory=list)
+    """Where quantising dominates the noise: the signed error along the reference's row, so 0.1 is 10% too large."""
+    gain_noise: Sequence[float] = field(default_factory=list)
     factor: float | None = None
     """The constant factor between the engine's value and the reference's, if one explains the error."""
     rank: int | None = None
@@ -64,6 +68,13 @@ class Routing:
     """Whether the replay in the engine's dtype chose different experts."""
     choices: dict[str, list[list[int]]] = field(default_factory=dict)
     """Position of a flip -> the engine's experts, and the reference's."""
+    compared_ties: list[int] = field(default_factory=list)
+    """The positions of near ties with no visible choice, whose output was compared with every possible routing."""
+
+
+def near_tie(epsilon: float) -> float:
+    """Return the largest `Routing.margin` that counts as a near tie, given the epsilon of the engine's dtype."""
+    return max(2 * epsilon, 1e-5)
 
 
 @dataclass(kw_only=True)
@@ -172,6 +183,7 @@ class Replay:
     """Input -> why some of its positions were not compared."""
     wrong_hits: dict[str, int] = field(default_factory=dict)
     """Input -> the length of a prefix-cache hit that no earlier request's tokens and images justify."""
+    wrong_scales: list[WrongScale] = field(default_factory=list)
     screened: list[str] = field(default_factory=list)
     """The inputs that were compared only end to end, since screening found nothing unusual in them."""
     silent: dict[str, str] = field(default_factory=dict)

@@ -136,14 +136,14 @@ def test_one_wrong_logit_in_a_large_vocabulary_is_found_in_bfloat16(run):
     assert "off in a few entries" in result.first_divergence.message
 
 
-@pytest.mark.parametrize(("factor", "found"), [(1.0, []), (0.0, [("activations", "model.layers.1.self_attn", 1)])])
-def test_attention_over_a_quantised_cache_is_a_gap_that_hides_no_gross_fault(run, factor, found):
+@pytest.mark.parametrize(("factor", "found"), [(1.0, []), (1.1, [("activations", "model.layers.1.self_attn", 1)])])
+def test_attention_over_an_fp8_cache_is_judged_by_that_rounding(run, factor, found):
     patch = f"{SCALE_OUTPUT}\ndef apply(model):\n    scale(model.model.layers[1].self_attn, {factor})"
     result = run(
         "llama", "sglang", patch=patch, setup={"args": {"kv_cache_dtype": "fp8_e4m3"}}, dtype="bfloat16", **SHORT
     )
     assert [place(cause) for cause in causes(result)] == found
-    assert any("cache is quantised" in gap.reason for gap in result.gaps)
+    assert not [gap for gap in result.gaps if gap.stage in ("activations", "cache")]
 
 
 def test_a_branch_scaled_outside_its_module_is_no_divergence(run, engine):

@@ -41,12 +41,31 @@ class RowWatch:
             yield
 
     def _update(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        values = [*args, *kwargs.values()]
-        tensors = [value for value in values if torch.is_tensor(value) and value.ndim == 4]
-        layer = next((value for value in values if type(value) is int), None)
-        if len(tensors) == 2 and layer is not None:
-            self._seen(layer, *(tensor[0].transpose(0, 1) for tensor in tensors))
+        if (found := _rows_in(args, kwargs)) is not None:
+            self._seen(found[0], *(tensor[0].transpose(0, 1) for tensor in found[1:]))
         return original(*args, **kwargs)
+
+
+class RowChange(RowWatch):
+    """Hooks that replace keys and values as they enter the cache, so that attention reads the new ones."""
+
+    def __init__(self, change: Callable[[int, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Cache `change(layer, keys, values)` on each update. All four tensors are [batch, heads, tokens, width]."""
+        self._change = change
+
+    def _update(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (found := _rows_in(args, kwargs)) is None:
+            return original(*args, **kwargs)
+        changed = dict(zip(map(id, found[1:]), self._change(*found), strict=True))
+        return original(*(changed.get(id(v), v) for v in args), **{k: changed.get(id(v), v) for k, v in kwargs.items()})
+
+
+def _rows_in(args: Any, kwargs: dict[str, Any]) -> tuple[int, torch.Tensor, torch.Tensor] | None:
+    """Return the layer, keys and values among the arguments of a cache's `update`."""
+    values = [*args, *kwargs.values()]
+    tensors = [value for value in values if torch.is_tensor(value) and value.ndim == 4]
+    layer = next((value for value in values if type(value) is int), None)
+    return (layer, tensors[0], tensors[1]) if len(tensors) == 2 and layer is not None else None
 
 
 def cache_of(output: Mapping[str, Any]) -> Any:

@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 
+from difftest.checkpoint.rounding import FORMATS
+from difftest.engines.sglang.quantised import cache_scale
 from difftest.findings import Gap, Stage
 from difftest.observe.caches import CacheLayout, CacheRead
 from difftest.observe.wrapping import private_api
 from difftest.trace.capture import CacheShape, Span
+from difftest.trace.rounding import QuantisedCache, Rounding
 
 
 class Caches(CacheLayout):
@@ -20,6 +23,8 @@ class Caches(CacheLayout):
         self._runner = runner
         self._windows: dict[int, int] = {}
         """Attention layer -> how many earlier rows it can still read. A negative number means all of them."""
+        self._scaled: dict[int, Any] = {}
+        """Layer with an FP8 cache -> the module that has its scales."""
         with private_api("the cache", "sglang"):
             self._requests, self._pool = runner.req_to_token_pool, runner.token_to_kv_pool
             self._state_layers = list(getattr(self._requests, "mamba_map", None) or ())
@@ -36,7 +41,8 @@ class Caches(CacheLayout):
                 rows = self._requests.req_to_token[slot, first : span.start + len(span.ids)].long()
                 if self._in_window_pool(layer):
                     rows = self._window_rows(rows)
-                yield from (CacheRead(layer, kind, held[rows]) for kind, held in self._row_pools(layer).items())
+                for kind, held in self._row_pools(layer).items():
+                    yield CacheRead(layer, kind, self._decoded(layer, kind, held[rows]))
             for layer in (layer for layer in self._state_layers if wanted(span, layer)):
                 index = self._requests.get_mamba_indices(slot)
                 yield from (
@@ -54,11 +60,14 @@ class Caches(CacheLayout):
             if not isinstance(module, RadixAttention) or (self._runner.use_mla_backend and module.tp_k_head_num != 1):
                 continue
             layer, pools = module.layer_id, self._row_pools(module.layer_id)
-            if any(held.itemsize == 1 for held in pools.values()):
+            quantised = any(held.itemsize == 1 for held in pools.values())
+            if quantised and not self._is_plain_fp8(module, pools):
                 self.leave_out_quantised(name)
             elif any(held.ndim != 3 for held in pools.values()):
                 self.gaps.append(Gap(stage=Stage.CACHE, reason="difftest does not know this K/V pool's layout."))
             elif layer not in self._windows:
+                if quantised:
+                    self._add_fp8(module, pools)
                 window = module.sliding_window_size
                 self._windows[layer] = 0 if window < 0 and self._in_window_pool(layer) else window
                 for kind, held in pools.items():
@@ -66,6 +75,24 @@ class Caches(CacheLayout):
                     self.shapes.append(
                         CacheShape(layer=layer, kind=kind, allocated=[*held.shape[1:]], expected=expected)
                     )
+
+    def _is_plain_fp8(self, module: Any, pools: dict[str, torch.Tensor]) -> bool:
+        """Return whether the pools hold one FP8 number for each value, with no scales among them or beside them."""
+        keys = next(iter(pools.values()))
+        by_block = getattr(self._runner, "kv_cache_dtype_str", None) == "mxfp8"
+        is_fp8 = keys.dtype in FORMATS and keys.is_floating_point()
+        return is_fp8 and not by_block and keys.shape[-1] == module.qk_head_dim
+
+    def _add_fp8(self, module: Any, pools: dict[str, torch.Tensor]) -> None:
+        rounding = Rounding(FORMATS[next(iter(pools.values())).dtype], static=True)
+        scales = {kind: [cache_scale(module, kind)] for kind in pools}
+        self.quantised.append(QuantisedCache(layer=module.layer_id, rounding=rounding, scales=scales))
+        self._scaled[module.layer_id] = module
+
+    def _decoded(self, layer: int, kind: str, rows: torch.Tensor) -> torch.Tensor:
+        if layer not in self._scaled:
+            return rows
+        return (rows.float() * cache_scale(self._scaled[layer], kind)).to(self._runner.model_config.dtype)
 
     def _add_state_layers(self) -> None:
         expected: dict[tuple[int, str], list[int]] = {}

@@ -11,7 +11,7 @@ import torch
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from difftest.engines.base import cpu_substitutes
-from difftest.engines.sglang import parallel, pressure, settings
+from difftest.engines.sglang import parallel, pressure, quantised, settings
 from difftest.engines.sglang.cache import Caches
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.observe import crash
@@ -110,6 +110,7 @@ class _Steps:
         from sglang.srt.layers.moe.topk import TopK
 
         self._probe, self._runner = probe, runner
+        probe.activations = quantised.activations
         self._caches: Caches | None = None
         sizes = probe.launch.parallel
         self._samples = sizes.place(probe.rank).stage == sizes.pipeline - 1

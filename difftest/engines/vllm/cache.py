@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from difftest.engines.vllm.quantised import CacheCoding
 from difftest.findings import Gap, Stage
 from difftest.observe.caches import CacheLayout, CacheRead
 from difftest.observe.wrapping import private_api
@@ -27,6 +28,7 @@ class _Layer:
     """The attention group, which knows the kernel's block size."""
     widths: dict[str, int]
     """Kind -> its width within a cache row. Empty for a layer that holds states."""
+    coding: CacheCoding | None = None
 
 
 class Caches(CacheLayout):
@@ -34,6 +36,7 @@ class Caches(CacheLayout):
         super().__init__()
         self._layers: list[_Layer] = []
         with private_api("the cache", "vllm"):
+            self._dtype = runner.vllm_config.model_config.dtype
             modules = runner.vllm_config.compilation_config.static_forward_context
             names = {id(module): name for name, module in runner.get_model().named_modules()}
             groups = [(table, group) for table, groups in enumerate(runner.attn_groups) for group in groups]
@@ -52,14 +55,16 @@ class Caches(CacheLayout):
     def _add(self, path: str, module: Any, table: int, group: Any) -> None:
         number = re.search(r"\.(\d+)\.", f".{path}.")  # the number in a cache's name may exceed the last layer's
         held, widths = module.kv_cache, _widths(module)
+        coding = CacheCoding.of(module, widths, self._dtype)
         if number and hasattr(module, "get_state_shape"):
             for kind, state, shape in zip(_state_kinds(held), held, module.get_state_shape(), strict=False):
                 self.shapes.append(
                     CacheShape(layer=int(number[1]), kind=kind, allocated=[*state.shape[1:]], expected=[*shape])
                 )
-        elif number and widths and held.dtype.is_floating_point and held.itemsize > 1:
+        elif number and widths and (coding or (held.dtype.is_floating_point and held.itemsize > 1)):
             heads = 1 if held.ndim == 3 else held.shape[1]
-            spare = held.shape[-1] - sum(widths.values())
+            spare = 0 if coding else held.shape[-1] - sum(widths.values())
+            self.quantised += [coding.described(int(number[1]))] if coding else []
             for kind, width in widths.items():
                 expected = [1 if kind == "latent" else module.num_kv_heads, width]
                 allocated = [heads, width + spare // len(widths)]
@@ -70,7 +75,7 @@ class Caches(CacheLayout):
         else:
             self.gaps.append(Gap(stage=Stage.CACHE, reason=f"difftest cannot read a {type(module).__name__} cache."))
             return
-        self._layers.append(_Layer(int(number[1]), module, table, group, widths))
+        self._layers.append(_Layer(int(number[1]), module, table, group, widths, coding))
 
 
 def _widths(module: Any) -> dict[str, int]:
@@ -99,7 +104,8 @@ def _rows(layer: _Layer, table: torch.Tensor, span: Span) -> Iterator[CacheRead]
         table = layer.group.map_to_kernel_block_table(table)
     size = held.shape[2]
     rows = held[table[0, positions // size].long(), :, positions % size]
-    for kind, values in zip(layer.widths, rows.split([*layer.widths.values()], -1), strict=True):
+    parts = layer.coding.decoded(rows) if layer.coding else rows.split([*layer.widths.values()], -1)
+    for kind, values in zip(layer.widths, parts, strict=True):
         yield CacheRead(layer.number, kind, values)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from difftest.engines.base import cpu_substitutes
-from difftest.engines.vllm import parallel, pressure, settings
+from difftest.engines.vllm import parallel, pressure, quantised, settings
 from difftest.engines.vllm.cache import Caches
 from difftest.engines.vllm.forwards import OTHER_FORWARDS
 from difftest.engines.vllm.sampler_hooks import SamplerHooks
@@ -90,6 +90,7 @@ class _Steps:
 
     def __init__(self, probe: Probe, worker: Any) -> None:
         self._probe, self._runner = probe, worker.model_runner
+        probe.activations = quantised.activations
         self._caches: Caches | None = None
         self._tables: Any = None
         wrap(self._runner, "initialize_kv_cache", self._initialize_kv_cache)

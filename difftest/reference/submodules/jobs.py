@@ -17,6 +17,7 @@ from difftest.reference.captured import CapturedInput
 from difftest.reference.conventions import relative_error
 from difftest.reference.jobs import reference_in
 from difftest.reference.model import ReferenceModel
+from difftest.reference.quantised import QuantisedKernels
 from difftest.reference.replay import usable_length
 from difftest.reference.step_files import CapturedSteps
 from difftest.reference.submodules.measuring import PartReplay
@@ -36,8 +37,9 @@ def inside(folder: str, plan: str, root: str, job: str, part: str, inputs: list[
     replays = [PartReplay(reference, planned, point, *run, released) for run in runs]
     # The longest input gives the most reliable answer.
     incomparable = replays[0].incomparable() if replays else set()
+    quantised = QuantisedKernels(reference.request.checkpoint, planned, Capture(Path(root), job).aligned())
     for replay in replays:
-        replay.add_to(found, incomparable)
+        replay.add_to(found, incomparable, quantised)
     hidden = replays[-1].hidden_sources(incomparable) if replays else {}
     for measurement in found.measurements:
         measurement.hidden = hidden.get(measurement.site, [])

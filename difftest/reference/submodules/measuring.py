@@ -14,6 +14,7 @@ from difftest.reference import conventions
 from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
 from difftest.reference.injection import Injection
 from difftest.reference.model import ReferenceModel
+from difftest.reference.quantised import Around, QuantisedKernels, unchanged
 from difftest.reference.submodules import patterns
 from difftest.reference.submodules.walk import SiteWalk
 from difftest.trace.plan import Plan, PlannedInput, Point
@@ -83,9 +84,10 @@ class PartReplay:
                 found, seen = found | together, without
         return found
 
-    def add_to(self, inside: SubmoduleTrace, incomparable: Collection[Site]) -> None:
+    def add_to(self, inside: SubmoduleTrace, incomparable: Collection[Site], quantised: QuantisedKernels) -> None:
         """Measure every site except the `incomparable` ones, and add the results to `inside`."""
-        rounded = {} if self._plan.dtype == "float32" else self._run(self._plan.dtype, incomparable)
+        has_noise = self._plan.dtype != "float32" or quantised
+        rounded = self._run(self._plan.dtype, incomparable, around=quantised.over) if has_noise else {}
         seen, walk, name = self._run("float32", incomparable), self._walk, self._planned.name
         inside.rotary, inside.router, inside.experts = walk.rotary, walk.router, walk.experts
         if self._routes:
@@ -161,7 +163,9 @@ class PartReplay:
             described = [line.replace("channels", "experts") for line in described]
         measurement.patterns[self._planned.name] = described
 
-    def _run(self, dtype: str, incomparable: Collection[Site], poisoned: Site | None = None) -> dict[Site, _Pair]:
+    def _run(
+        self, dtype: str, incomparable: Collection[Site], poisoned: Site | None = None, around: Around = unchanged
+    ) -> dict[Site, _Pair]:
         """Run the reference to the end of the part, and return both values of each site that was injected.
 
         The `incomparable` sites are not injected, and the `poisoned` site is filled with NaN.
@@ -183,6 +187,7 @@ class PartReplay:
         with (
             self._injection.into(model, range(len(self._ids))),
             walk.watching(),
+            around(model),
             walk.module.register_forward_hook(stop),
             suppress(_PartDone),
         ):

@@ -12,7 +12,9 @@ from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBack
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.layers.rotary_embedding import factory
 
+from difftest.checkpoint.rounding import FORMATS, nearest
 from difftest.cpu.kernels.attention import Mask, Scoring, attend
+from difftest.engines.sglang.quantised import cache_scale
 from difftest.errors import CouldNotTest
 
 
@@ -28,6 +30,7 @@ class PagedAttention(TorchNativeAttnBackend):
         super().__init__(model_runner)
         self._is_latent = model_runner.use_mla_backend
         self._chunk = model_runner.model_config.attention_chunk_size
+        self._fp8 = FORMATS.get(model_runner.kv_cache_dtype)
 
     def forward_extend(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
@@ -37,15 +40,29 @@ class PagedAttention(TorchNativeAttnBackend):
             if any(forward_batch.extend_prefix_lens_cpu):
                 raise _refusal(layer, "expanded keys over a cached prefix")
             return self._attend(q, counts, zip(k.split(counts), v.split(counts), strict=True), layer, scoring)
-        super().forward_extend(q.contiguous(), k, v, layer, forward_batch, save_kv_cache)
-        return self._attend(q, counts, self._cached(layer, forward_batch), layer, scoring)
+        super().forward_extend(q.contiguous(), *self._to_store(layer, k, v), layer, forward_batch, save_kv_cache)
+        return self._attend(self._rounded(q), counts, self._cached(layer, forward_batch), layer, scoring)
 
     def forward_decode(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
     ) -> torch.Tensor:
         scoring = _scoring(layer, extra)
-        super().forward_decode(q.contiguous(), k, v, layer, forward_batch, save_kv_cache)
-        return self._attend(q, [1] * forward_batch.batch_size, self._cached(layer, forward_batch), layer, scoring)
+        super().forward_decode(q.contiguous(), *self._to_store(layer, k, v), layer, forward_batch, save_kv_cache)
+        counts = [1] * forward_batch.batch_size
+        return self._attend(self._rounded(q), counts, self._cached(layer, forward_batch), layer, scoring)
+
+    def _scales(self, layer: Any) -> tuple[float, float]:
+        scaled = self._fp8 and not self._is_latent
+        return (cache_scale(layer, "key"), cache_scale(layer, "value")) if scaled else (1.0, 1.0)
+
+    def _to_store(self, layer: Any, k: Any, v: Any) -> tuple[Any, Any]:
+        """Divide by an FP8 cache's scales, which the GPU backends pass to the pool and the parent class does not."""
+        k_scale, v_scale = self._scales(layer)
+        return (k, v) if k is None or k_scale == v_scale == 1 else (k / k_scale, v / v_scale)
+
+    def _rounded(self, q: torch.Tensor) -> torch.Tensor:
+        """Round the queries to an FP8 cache's format, as FlashAttention 3 does."""
+        return nearest(q, self._fp8).to(q.dtype) if self._fp8 else q
 
     def _keep_buffers(self, query: Any, output: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> None:
         """Save the layer's [slots, heads, dim] buffers. The parent class calls this after it stores the new rows."""
@@ -55,13 +72,17 @@ class PagedAttention(TorchNativeAttnBackend):
 
     def _cached(self, layer: Any, batch: Any) -> Any:
         keys, values = self._buffers
-        if keys.element_size() == 1 and {layer.k_scale_float, layer.v_scale_float} - {None, 1.0}:
-            raise _refusal(layer, "a scaled FP8 cache")
+        if keys.element_size() == 1 and (keys.dtype not in FORMATS or keys.shape[-1] != layer.qk_head_dim):
+            raise _refusal(layer, "a cache that is quantised in blocks")
+        k_scale, v_scale = self._scales(layer)
         for request, length in enumerate(batch.seq_lens.tolist()):
             encoded = 0 if batch.encoder_lens is None else int(batch.encoder_lens[request])
             span = slice(0, encoded) if layer.is_cross_attention else slice(encoded, encoded + length)
             slots = self._in_pool(layer, self.req_to_token_pool.req_to_token[batch.req_pool_indices[request], span])
-            yield keys[slots], values[slots]
+            if self._fp8:
+                yield keys[slots].float() * k_scale, values[slots].float() * v_scale
+            else:
+                yield keys[slots], values[slots]
 
     def _in_pool(self, layer: Any, slots: torch.Tensor) -> torch.Tensor:
         pool = self.token_to_kv_pool

@@ -1,6 +1,6 @@
 """Paged attention in PyTorch, over TRITON_ATTN's cache layout and metadata.
 
-Unsupported features (a quantised cache, encoders, per-request masks) fall back to TRITON_ATTN's interpreted kernel.
+Unsupported features (cache scales per token, encoders, per-request masks) fall back to its interpreted kernel.
 """
 
 from typing import Any
@@ -11,8 +11,10 @@ from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 from vllm.v1.attention.ops import triton_reshape_and_cache_flash
 
+from difftest.checkpoint.rounding import DTYPES, nearest
 from difftest.cpu.kernels.attention import Mask, Scoring, attend
 from difftest.cpu.patching import Overlay
+from difftest.engines.vllm.quantised import CACHE_ROUNDINGS
 
 
 def install() -> None:
@@ -32,8 +34,15 @@ def paged_rows(cache: torch.Tensor, blocks: torch.Tensor, length: int) -> torch.
 
 
 class PagedAttention(TritonAttentionImpl):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        rounding = CACHE_ROUNDINGS.get(self.kv_cache_dtype)
+        self._fp8 = rounding.format if rounding and rounding.static else None
+        self.supports_quant_query_input = self._fp8 == "e4m3"  # as on CUDA, the layer then quantises the queries
+
     def _has_plain_cache(self) -> bool:
-        return self.attn_type == AttentionType.DECODER and self.kv_cache_dtype in ("auto", "float16", "bfloat16")
+        plain = self._fp8 is not None or self.kv_cache_dtype in ("auto", "float16", "bfloat16")
+        return self.attn_type == AttentionType.DECODER and plain
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
@@ -43,7 +52,11 @@ class PagedAttention(TritonAttentionImpl):
             return
         rows = (slot_mapping >= 0).nonzero()[:, 0]  # padding has no slot
         slots, size = slot_mapping[rows], kv_cache.shape[2]
-        kv_cache[slots // size, :, slots % size] = torch.cat([key[rows], value[rows]], -1).to(kv_cache.dtype)
+        key, value = key[rows], value[rows]
+        if self._fp8:
+            scaled = (key.float() / layer._k_scale.reshape(-1, 1), value.float() / layer._v_scale.reshape(-1, 1))
+            key, value = (nearest(part, self._fp8).to(DTYPES[self._fp8]).view(kv_cache.dtype) for part in scaled)
+        kv_cache[slots // size, :, slots % size] = torch.cat([key, value], -1).to(kv_cache.dtype)
 
     def forward(
         self,
@@ -60,10 +73,15 @@ class PagedAttention(TritonAttentionImpl):
             return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, **fused)
         scoring = Scoring(self.scale, self.logits_soft_cap, self.sinks, self.alibi_slopes, self.use_alibi_sqrt)
         starts = attn_metadata.query_start_loc.tolist()
+        if query.itemsize == 1:
+            query = query.float() * layer._q_scale.repeat_interleave(self.num_heads // layer._q_scale.numel())[:, None]
         for request, length in enumerate(attn_metadata.seq_lens.tolist()):
             rows = slice(starts[request], starts[request + 1])
             cached = paged_rows(kv_cache, attn_metadata.block_table[request], length)
             keys, values = cached[..., : self.head_size], cached[..., self.head_size :]
+            if self._fp8:
+                keys = keys.view(DTYPES[self._fp8]).float() * layer._k_scale.reshape(-1, 1)
+                values = values.view(DTYPES[self._fp8]).float() * layer._v_scale.reshape(-1, 1)
             output[rows] = attend(query[rows], keys, values, scoring, self._mask(layer, attn_metadata, request))
         return output
 

@@ -9,6 +9,8 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from difftest.cpu.kernels import quantised
 from difftest.errors import CouldNotTest
 
+_PLAIN_CACHES = (None, "auto", "float16", "bfloat16")
+
 
 class CpuRoutePlatform(Platform):
     _enum = PlatformEnum.OOT
@@ -36,6 +38,8 @@ class CpuRoutePlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
         name = selected_backend and selected_backend.name
+        if attn_selector_config.use_mla and attn_selector_config.kv_cache_dtype not in _PLAIN_CACHES:
+            raise CouldNotTest("difftest's CPU attention has no quantised latent cache for vLLM. Run this on a GPU.")
         if name in (None, "CUSTOM"):
             return f"{__package__}." + ("mla.MlaBackend" if attn_selector_config.use_mla else "attention.PagedBackend")
         if name == "TRITON_ATTN" and not attn_selector_config.use_mla:
