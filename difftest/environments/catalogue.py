@@ -7,6 +7,11 @@ from packaging.version import Version
 
 from difftest.registry import ENGINES, spec
 
+IMAGES = {"vllm": "vllm/vllm-openai", "sglang": "lmsysorg/sglang"}
+"""The makers' Docker images."""
+NEEDS_PRERELEASES = ("sglang",)
+"""The engines whose makers install them with pre-releases allowed, for the sake of their GPU kernels."""
+
 
 def variable(engine: str) -> str:
     """Return the name of the environment variable that selects the engine's interpreter."""
@@ -23,9 +28,10 @@ def pins(engine: str, *, gpu: bool) -> tuple[str, ...]:
         # Pinning the running interpreter's torch lets uv link files that it has already cached.
         running = {name: _running_version(name) for name in ("torch", "torchvision")}
         return tuple(f"{name}=={version}" for name, version in running.items() if version)
-    if gpu or engine not in ENGINES:
+    if engine not in ENGINES:
         return ()
-    lines = resources.files(__package__).joinpath("pins", f"{engine}.txt").read_text().splitlines()
+    names = [f"{engine}.txt", f"{engine}-gpu.txt"] if gpu else [f"{engine}.txt"]
+    lines = (line for name in names for line in (resources.files(__package__) / "pins" / name).read_text().splitlines())
     return tuple(line for line in lines if line and not line.startswith("#"))
 
 

@@ -21,7 +21,7 @@ def install(recipe: Recipe, *, consent: Callable[[str], bool], progress: Callabl
     """Return the recipe's environment, installing it first if necessary."""
     if environment := store.finished(recipe.name):
         return environment
-    _check_disk(recipe)
+    check_disk(recipe)
     # Ask before taking the lock, so that an unanswered prompt does not block other runs.
     agreed = consent(f"Install {_describe(recipe)}?")
     if not agreed and not store.folder(recipe.name).exists():
@@ -54,7 +54,7 @@ def _not_installed(recipe: Recipe) -> CouldNotTest:
     return CouldNotTest(f"{recipe} is not installed. To install it{size}, pass --install{command}.{own}")
 
 
-def _check_disk(recipe: Recipe) -> None:
+def check_disk(recipe: Recipe) -> None:
     """Check both caches for space: packages are unpacked in uv's, then linked, or copied across disks."""
     needed = recipe.gigabytes or 1
     for place, variable in ((cache_dir(), "DIFFTEST_CACHE_DIR"), (uv_cache_dir(), "UV_CACHE_DIR")):
@@ -84,8 +84,16 @@ def _build(recipe: Recipe, progress: Callable[[str], None]) -> store.Environment
     uv = Uv(str(recipe), cache_dir() / "logs" / f"{recipe.name}.log", progress)
     base = sys.executable if recipe.python == sys.version_info[:2] else "{}.{}".format(*recipe.python)
     uv.run("venv", "--no-project", "--python", base, str(venv))
-    arguments = install_arguments(recipe, uv, python, venv)
-    uv.run("pip", "install", "--python", str(python), "--compile-bytecode", *arguments)
+    try:
+        arguments = install_arguments(recipe, uv, python, venv)
+        uv.run("pip", "install", "--python", str(python), "--compile-bytecode", *arguments)
+    except CouldNotTest as error:
+        if recipe.gpu and (image := catalogue.IMAGES.get(recipe.engine)):
+            raise CouldNotTest(
+                f"{error}\nIf your package index lacks its GPU kernels, use the makers' Docker image, {image}: "
+                "difftest runs the engine that it finds there. docs/docker.md has the commands."
+            ) from error
+        raise
     version = installed_version(python, recipe.distribution, pythonpath="")
     if not version:
         raise CouldNotTest(f'Installing {recipe} did not provide {recipe.distribution}. Add it to "packages".')

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from difftest.environments import catalogue
 from difftest.environments.recipe import Recipe
 from difftest.environments.uv_process import Uv
 
@@ -24,14 +25,16 @@ def install_arguments(recipe: Recipe, uv: Uv, python: Path, folder: Path) -> lis
     # Overrides and constraints are passed as URLs, because uv splits these two options at spaces.
     overrides = ["--overrides", _write(folder / "overrides.txt", dropped).as_uri()] if dropped else []
     pins = _write(folder / "constraints.txt", recipe.pins)
-    if recipe.pins and not recipe.is_default:
+    prereleases = ["--prerelease=allow"] if recipe.gpu and recipe.engine in catalogue.NEEDS_PRERELEASES else []
+    # The GPU pins lack some kernel packages, whose own requirements must be able to move the others.
+    if recipe.pins and (recipe.gpu or not recipe.is_default):
         # uv keeps the versions in its output file wherever the requirements allow, and moves only the rest.
-        resolved = uv.run(*compile_, *overrides, "--output-file", str(pins), wanted)
+        resolved = uv.run(*compile_, *overrides, *prereleases, "--output-file", str(pins), wanted)
         _write(pins, re.findall(r"^[\w.-]+==\S+", resolved, re.MULTILINE))
     constraints = ["--constraints", pins.as_uri()] if recipe.pins else []
     # uv would otherwise reuse its build of a folder whose sources, but not whose pyproject.toml, have changed.
     rebuild = [f"--reinstall-package={name}" for name in sorted(local)]
-    return ["--requirements", wanted, *overrides, *constraints, *rebuild]
+    return ["--requirements", wanted, *overrides, *prereleases, *constraints, *rebuild]
 
 
 def _package_names(recipe: Recipe, uv: Uv, compile_: list[str], folder: Path) -> tuple[set[str], set[str]]:

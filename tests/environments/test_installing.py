@@ -261,7 +261,7 @@ def catalogued(index, monkeypatch):
     monkeypatch.setitem(
         registry.ENGINES, "gadget", registry.EngineSpec("gadget", "", "2.0", ("words",), ("kernel",), (1, 1))
     )
-    monkeypatch.setattr(catalogue, "pins", lambda _, gpu: () if gpu else ("gadget==2.0", "maths==1.0", "text==1.0"))
+    monkeypatch.setattr(catalogue, "pins", lambda _, gpu: ("gadget==2.0", "maths==1.0", "text==1.0"))
 
 
 @pytest.mark.parametrize(
@@ -286,7 +286,31 @@ def test_a_conflict_never_changes_the_engines_version(catalogued, index):
         install(gadget(packages=["maths==0.5"]))
 
 
-def test_with_a_gpu_the_engine_is_installed_as_shipped(catalogued, monkeypatch):
+def test_with_a_gpu_the_engine_is_installed_with_its_kernels(catalogued, monkeypatch):
     install(gadget())
     monkeypatch.setattr(devices, "gpu_count", lambda _: 1)
-    assert contents(install(gadget())) == {"gadget-2.0", "maths-2.0", "text-2.0", "kernel-1.0", "words-1.0"}
+    assert contents(install(gadget())) == {"gadget-2.0", "maths-1.0", "text-1.0", "kernel-1.0", "words-1.0"}
+
+
+def test_a_kernel_without_a_pin_may_be_a_prerelease_and_move_a_pin(catalogued, index, monkeypatch):
+    index.publish("kernel", "2.0rc1", ["maths>=2"])
+    monkeypatch.setattr(devices, "gpu_count", lambda _: 1)
+    monkeypatch.setattr(catalogue, "NEEDS_PRERELEASES", ("gadget",))
+    monkeypatch.setattr(catalogue, "pins", lambda _, gpu: ("gadget==2.0", "text==1.0", "words==1.0"))
+    assert "kernel-2.0rc1" in contents(install(gadget()))
+    index.publish("words", "2.0")
+    index.publish("kernel", "2.0rc2", ["text>=2"])
+    monkeypatch.setattr(catalogue, "pins", lambda _, gpu: ("gadget==2.0", "maths==1.0", "text==1.0", "words==1.0"))
+    index.publish("gadget", "2.0", ["maths", "text", "kernel==2.0rc2"])
+    shutil.rmtree(os.environ["UV_CACHE_DIR"])
+    assert contents(install(gadget())) == {"gadget-2.0", "maths-1.0", "text-2.0", "kernel-2.0rc2", "words-1.0"}
+
+
+def test_a_gpu_install_that_the_index_cannot_serve_points_to_the_docker_image(index, monkeypatch):
+    index.publish("sglang", "1.0.1", ["kernel==0.3.0"])
+    index.publish("num2words", "1.0")
+    monkeypatch.setattr(devices, "gpu_count", lambda _: 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**12))
+    with pytest.raises(CouldNotTest, match=r"(?s)kernel.*lmsysorg/sglang.*docs/docker\.md"):
+        install(Setup(name="sglang", engine="sglang"))
+    assert "--prerelease=allow" in next(cache_dir().glob("logs/*")).read_text()
