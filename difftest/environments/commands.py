@@ -6,7 +6,7 @@ from packaging.version import InvalidVersion, Version
 
 from difftest.case import Setup
 from difftest.case.wording import unknown
-from difftest.environments import catalogue, lookup, store
+from difftest.environments import catalogue, checks, lookup, store
 from difftest.environments.cache import cache_dir
 from difftest.environments.install import install
 from difftest.errors import BadUsage, CouldNotTest
@@ -25,7 +25,10 @@ def listing() -> Iterator[str]:
 
 def install_named(names: Sequence[str], progress: Callable[[str], None]) -> None:
     setups = [Setup(name=engine, engine=engine, version=version) for engine, version in map(_read_name, names)]
-    for recipe in [lookup.recipe_of(setup) for setup in setups]:
+    recipes = [lookup.recipe_of(setup) for setup in setups]
+    for setup in setups:
+        checks.require(setup)
+    for recipe in recipes:
         environment = install(recipe, consent=lambda _: True, progress=progress)
         progress(f"{recipe} is ready: {environment.python}")
 

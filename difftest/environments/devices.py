@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -14,11 +15,30 @@ from difftest.environments.cache import locked
 
 DEVICE_FILES = Path("/dev")
 AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
+_NO_DEVICES = 6
+"""nvidia-smi's exit code if the driver works and this process was given no GPU."""
+
+
+class _Listing(NamedTuple):
+    gpus: list[str]
+    """The physical GPUs, in index order."""
+    partitions: list[str]
+    failure: str | None = None
 
 
 def gpu_count(env: Mapping[str, str] | None = None) -> int:
     """Count the NVIDIA or AMD GPUs visible to this process, or to a child that also gets the variables in `env`."""
     return len(visible_gpus(env or {}))
+
+
+def uses_nvidia(env: Mapping[str, str]) -> bool:
+    return bool(_nvidia_gpus().gpus and visible_gpus(env))
+
+
+def driver_failure(env: Mapping[str, str]) -> str | None:
+    """Return how nvidia-smi failed, if it did. That does not count if `env` hides the GPUs, or they are AMD's."""
+    hidden = {**os.environ, **env}.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    return None if hidden or _amd_gpus() else _nvidia_gpus().failure
 
 
 def free_memory() -> int:
@@ -44,7 +64,7 @@ def visible_gpus(env: Mapping[str, str]) -> list[str]:
     """Return the visible GPUs by canonical name, whether the variables give indices or UUIDs."""
     env = {**os.environ, **env}
     cuda = env.get("CUDA_VISIBLE_DEVICES")
-    gpus, partitions = _nvidia_gpus()
+    gpus, partitions, _ = _nvidia_gpus()
     if gpus:
         return _select(gpus, cuda, partitions)
     return _select(_select(_amd_gpus(), env.get("ROCR_VISIBLE_DEVICES")), env.get("HIP_VISIBLE_DEVICES", cuda))
@@ -67,17 +87,23 @@ def _select(gpus: Sequence[str], wanted: str | None, partitions: Sequence[str] =
 
 
 @cache
-def _nvidia_gpus() -> tuple[list[str], list[str]]:
-    """Return the physical GPUs in index order, and their MIG partitions."""
+def _nvidia_gpus() -> _Listing:
     try:
-        listing = subprocess.run(
-            ["nvidia-smi", "-L"], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60, check=False
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
+        answer = subprocess.run(
+            ["nvidia-smi", "-L"], stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=60
+        )
+    except subprocess.TimeoutExpired as error:
+        return _Listing([], [], f"nvidia-smi did not answer in {error.timeout:.0f} s.")
+    except OSError:
         # A container may have the driver but no nvidia-smi.
         numbers = sorted(int(node.name[6:]) for node in DEVICE_FILES.glob("nvidia*") if node.name[6:].isdecimal())
-        return [f"GPU-{number}" for number in numbers], []
-    return re.findall(r"UUID: (GPU-[\w-]+)", listing), re.findall(r"UUID: (MIG-[\w/-]+)", listing)
+        return _Listing([f"GPU-{number}" for number in numbers], [])
+    gpus, partitions = (re.findall(rf"UUID: ({kind}-[\w/-]+)", answer.stdout) for kind in ("GPU", "MIG"))
+    if answer.returncode in (0, _NO_DEVICES):
+        return _Listing(gpus, partitions)
+    lines = (line.strip() for line in f"{answer.stdout}\n{answer.stderr}".splitlines() if "UUID: " not in line)
+    reason = next(filter(None, lines), "no message").rstrip(".")
+    return _Listing(gpus, partitions, f"nvidia-smi failed with exit code {answer.returncode}: {reason}.")
 
 
 def _amd_gpus() -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -28,6 +29,16 @@ print("\\nversion=%s" % version)
 class Interpreter:
     python: Path  # never resolved: following a virtual environment's link would leave that environment
     origin: str  # how it was chosen, for messages
+
+
+def activated(python: Path, env: Mapping[str, str]) -> dict[str, str]:
+    """Return `env` with the interpreter's folder on PATH, where the engines look for tools such as ninja.
+
+    A folder that is there already keeps its place: moving /usr/bin up would change which compiler is used.
+    """
+    folders = (env.get("PATH") or os.defpath).split(os.pathsep)
+    own = [] if python.parent in map(Path, folders) else [str(python.parent)]
+    return {**env, "PATH": os.pathsep.join([*own, *folders])}
 
 
 @cache

@@ -12,18 +12,28 @@ from difftest.environments import catalogue, devices, store
 from difftest.environments.install import install
 from difftest.environments.interpreter import Interpreter, installed_version
 from difftest.environments.recipe import Recipe, recipe_for
+from difftest.environments.source_build import source_build
 from difftest.errors import CouldNotTest, DifftestError
+
+_MANAGED = "difftest's cache"
 
 
 def find(setup: Setup, *, consent: Callable[[str], bool], progress: Callable[[str], None]) -> Interpreter:
     """Return the setup's interpreter, installing only if `consent(question)` is true. Raise CouldNotTest otherwise."""
+    if interpreter := installed(setup):
+        return interpreter
+    return Interpreter(install(recipe_of(setup), consent=consent, progress=progress).python, _MANAGED)
+
+
+def installed(setup: Setup) -> Interpreter | None:
+    """Return the setup's interpreter, or None if it is yet to be installed."""
     if named := _named(setup):
         _check(named, setup)
         return named
     if running := _running(setup):
         return running
-    environment = install(recipe_of(setup), consent=consent, progress=progress)
-    return Interpreter(environment.python, "difftest's cache")
+    environment = store.finished(recipe_of(setup).name)
+    return Interpreter(environment.python, _MANAGED) if environment else None
 
 
 def available(setup: Setup) -> bool:
@@ -60,9 +70,14 @@ def _locate(command: str) -> Path:
 
 
 def _running(setup: Setup) -> Interpreter | None:
-    """Return the running interpreter if it has the engine and the setup asks for no version or packages."""
+    """Return the running interpreter if it has the engine. For a setup's `version`, it must be that release as is."""
     running = Interpreter(Path(sys.executable), "the running interpreter")
-    return running if not (setup.version or setup.packages) and version_in(running, setup) else None
+    if setup.packages or not (version := version_in(running, setup)):
+        return None
+    if not setup.version:
+        return running
+    distribution = registry.spec(setup.engine).distribution
+    return running if version == setup.version and not source_build(running.python, distribution, setup.env) else None
 
 
 def version_in(interpreter: Interpreter, setup: Setup) -> str | None:

@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 from difftest.errors import DifftestError, RefusedDtype, Unreadable, is_exhaustion
 from difftest.findings import Phase
-from difftest.observe import blame
+from difftest.observe import blame, machine_faults
 from difftest.observe.crash_dump import CrashDump
 from difftest.registry import TRACE_VARIABLE
 from difftest.trace import records
@@ -127,6 +127,8 @@ def describe(error: BaseException) -> Crash:
             _add_module_named(crash, str(root))
     if any(map(is_exhaustion, chain)):
         return replace(crash, kind="could-not-test", exception=f"Out of memory or disk: {crash.exception}")
+    if machines := machine_faults.attributed(crash, machine_faults.text_of(chain)):
+        return machines
     if (own := blame.difftest_statement(root)) is not None:
         crash.frame, crash.engine_frame = _place(own.tb_frame, own.tb_lineno), crash.frame
     if crash.during != "load" and _REJECTIONS & {kind.__name__ for link in chain for kind in type(link).__mro__}:

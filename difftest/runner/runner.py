@@ -9,7 +9,7 @@ from pathlib import Path
 
 from difftest import environments
 from difftest.case import Case, Setup
-from difftest.environments import devices
+from difftest.environments import checks, devices
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult, EngineResult, Verdict
 from difftest.runner.case_run import CaseRun, EvidenceHook, prepare_reference
@@ -145,7 +145,9 @@ class Runner(AbstractContextManager["Runner"]):
     def _can_start(self, case: Case, setup: Setup, engine: EngineResult) -> bool:
         """Return whether the setup's GPUs and interpreters are available. If not, record why in `engine`."""
         gpus = devices.gpu_count(setup.env)
-        if self.options.require_gpu and not gpus:
+        if broken := checks.broken_driver(setup):
+            engine.reason = broken
+        elif self.options.require_gpu and not gpus:
             engine.reason = "--require-gpu is set, and no GPU is visible."
         elif gpus < case.requires.gpus:
             engine.verdict, engine.reason = Verdict.SKIPPED, f"Needs {case.requires.gpus} GPUs, and {gpus} are visible."
@@ -153,8 +155,12 @@ class Runner(AbstractContextManager["Runner"]):
             engine.reason = f"With {sizes.in_words()} it needs {sizes.ranks} GPUs, and {gpus} are visible."
         else:
             try:
-                for needed in (transformers_for(case), case.reference, setup):
-                    self.resources.python(needed)
+                needed = (transformers_for(case), case.reference, setup)
+                for one in needed:
+                    checks.require(one, case.parallel_of(one).ranks)
+                for one in needed:
+                    self.resources.python(one)
+                    checks.require(one, case.parallel_of(one).ranks)  # only now is its own torch known
                 return True
             except (CouldNotTest, OSError) as error:
                 engine.reason = describe_error(error)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.case import Setup
+from difftest.runner.process import unreported
 from difftest.runner.process.session import JobFailed, Session
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import FREE_SPACE_HINT, Resources, threads
@@ -48,7 +49,9 @@ class StartedEngine:
             try:
                 return self._session.call(job, **arguments)
             except JobFailed as failure:
-                self.crash = _full_disk(self.root, self._session.log) or _root_cause(Capture(self.root), failure.crash)
+                capture, log = Capture(self.root), self._session.log
+                self.crash = _full_disk(self.root, log) or _root_cause(capture, failure.crash)
+                self.crash = unreported.machine_fault(self.crash, capture, log) or self.crash
         return None
 
     def renew_timeout(self) -> None:

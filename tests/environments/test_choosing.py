@@ -39,6 +39,14 @@ def test_interpreter_precedence(monkeypatch):
     assert (chosen().python, chosen().origin) == (own, "DIFFTEST_GADGET_PYTHON")
 
 
+def test_the_running_interpreter_serves_its_own_release_unless_that_was_edited(monkeypatch):
+    version = metadata.version("transformers")
+    assert chosen("hf", version=version).python == Path(sys.executable)
+    monkeypatch.setattr("difftest.environments.lookup.source_build", lambda *_: "edited")
+    with pytest.raises(CouldNotTest, match="is not installed"):
+        chosen("hf", version=version)
+
+
 @pytest.mark.parametrize(
     ("name", "problem"),
     [("gone", "does not exist"), (".", "is a folder"), ("text", "does not start"), ("script", "not a working.*oops")],

@@ -13,6 +13,7 @@ from typing import Literal
 from difftest.bisect.standalone.script import FILE_NAME, OUTPUT, PLUGIN_FOLDER, Script, engine_part
 from difftest.case import Setup
 from difftest.environments import devices
+from difftest.environments.interpreter import activated
 from difftest.runner.resources import Resources
 from difftest.worker.environment import OFFLINE
 
@@ -36,7 +37,8 @@ def run(script: Script, resources: Resources, setup: Setup, log: Path, timeout: 
         env = {**os.environ, **OFFLINE, **part.offline_environment(scratch), **setup.env, "TMPDIR": str(scratch)}
         paths = [str(script.folder.absolute() / PLUGIN_FOLDER) if script.has_plugin else "", env.get("PYTHONPATH")]
         env |= {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1"}
-        code = _exit_code([resources.python(setup), script.folder.absolute() / FILE_NAME], env, log, timeout)
+        python = resources.python(setup)
+        code = _exit_code([python, script.folder.absolute() / FILE_NAME], activated(python, env), log, timeout)
     output = log.read_text(encoding="utf-8", errors="replace")
     lines = output.splitlines()
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import difftest
 from difftest.case import Setup
 from difftest.environments import devices
+from difftest.environments.interpreter import activated
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.registry import PLUGINS, WATCH_VARIABLE, spec
 from difftest.runner.process.session import Session
@@ -37,7 +38,7 @@ class Worker:
         self.log = log
         self.imports_file = importable / f"{log.stem}.json"
         self.sessions: set[Session] = set()
-        environment = {**os.environ, **env, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+        environment = activated(python, {**os.environ, **env, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"})
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(importable), environment.get("PYTHONPATH")]))
         environment.pop(WATCH_VARIABLE, None)
         if watching:
