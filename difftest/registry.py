@@ -74,7 +74,7 @@ ENGINES = {
     "hf": EngineSpec(
         "transformers",
         "difftest.engines.hf.adapter:TransformersAdapter",
-        companions=("accelerate", "num2words", "numpy", "pillow", "safetensors", "torch", "torchvision"),
+        companions=("accelerate", "greenlet", "num2words", "numpy", "pillow", "safetensors", "torch", "torchvision"),
         gigabytes=(7, 7),
         preloads=(REFERENCE_JOBS, "difftest.checkpoint.check.sequence", "difftest.checkpoint.tiny.from_model_type"),
     ),

@@ -15,7 +15,10 @@ from difftest.engines.hf.loading import Frontend, load_model
 from difftest.observe.probe import apply_patch
 from difftest.observe.wrapping import wrapped
 from difftest.reference.offload import limit
-from difftest.reference.offload.loader import offloading
+from difftest.reference.offload.cache import Shelf, WeightCache
+from difftest.reference.offload.linear import linear
+from difftest.reference.offload.loader import reading
+from difftest.reference.offload.placement import Placement
 from difftest.reference.offload.store import WeightStore
 from difftest.trace.plan import PlannedInput, PlanRequest
 
@@ -33,17 +36,21 @@ class ReferenceModel:
 
     def __init__(self, request: PlanRequest, scratch: Path | None = None) -> None:
         torch.set_num_threads(request.threads)
-        self.request = request
+        self.request, self.scratch = request, scratch
         self.frontend = Frontend(request.reference, request.trust_remote_code)
         self.missing: list[str] = []
         """The parameters that the checkpoint lacks, which transformers initialised at random."""
         self.passes: dict[Any, Any] = {}
         """The cache of passes without injection, which are the same for every engine. See `agreement.run_alone`."""
-        size = limit.float32_bytes(Path(request.reference))
         self._resident_limit = limit.resident_limit()
-        offloaded = size > self._resident_limit and not _ARGS_THAT_PREVENT_OFFLOAD & request.args.keys()
-        self.store = WeightStore(scratch) if offloaded else None
-        """The store of offloaded weights, or None if the weights are in memory."""
+        plain = _ARGS_THAT_PREVENT_OFFLOAD & request.args.keys()
+        self.placement = Placement("memory") if plain else limit.placement_of(Path(request.reference))
+        self.store: WeightStore | None = None
+        """The store of offloaded weights, or None if the weights are ordinary parameters."""
+        if self.placement.kind != "memory":
+            print(self.placement)
+            shelves = [Shelf(torch.device("cuda", index), room) for index, room in enumerate(self.placement.kept)]
+            self.store = WeightStore(scratch, WeightCache(shelves, self.placement.layer, self._resident_limit))
         self._models: dict[str, Any] = {}
 
     def encode_images(self, planned: PlannedInput) -> dict[str, Any]:
@@ -59,7 +66,7 @@ class ReferenceModel:
     def model(self, dtype: str) -> Any:
         if dtype not in self._models:
             request, small = self.request, int(self._resident_limit * _SMALL_PARAMETER)
-            with nullcontext() if self.store is None else offloading(self.store, small):
+            with reading(Path(request.reference), self.store, small):
                 model, self.missing = load_model(request.reference, dtype, request.trust_remote_code, request.args)
             apply_patch(request.patch, model)
             self._models[dtype] = model
@@ -68,4 +75,4 @@ class ReferenceModel:
 
 def upcasting(model: Any) -> AbstractContextManager[None]:
     """Return a context for a forward pass, which patches `F.linear` if the CPU lacks support for the model's dtype."""
-    return wrapped(torch.nn.functional, "linear", upcast.linear) if model.dtype in upcast.SLOW_DTYPES else nullcontext()
+    return wrapped(torch.nn.functional, "linear", linear) if model.dtype in upcast.SLOW_DTYPES else nullcontext()

@@ -1,4 +1,4 @@
-"""Measure an engine's capture against the reference, one input at a time.
+"""Measure an engine's capture against the reference. Each input is measured by itself (see `together`).
 
 An input is replayed with the engine's values injected at every point (see `injection`). The noise pass runs first, in
 the engine's dtype, and spills each point's value to disk. The float32 pass then computes two errors for each row: the
@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import dtype_name
-from difftest.reference import agreement, cache_layouts, resizing, screening, tables
+from difftest.reference import agreement, cache_layouts, resizing, screening, tables, together
 from difftest.reference.agreement import StandalonePass
 from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
 from difftest.reference.conventions import constant_factor, factors, norms, overall_error, peak_error, ratio
@@ -68,18 +68,41 @@ def measure(
         repeats_fault = planned.media and planned.group and any(p.media and not lengths.get(p.name, 1) for p in own)
         lengths[planned.name] = 0 if repeats_fault else usable_length(planned, captures[planned.name], replay)
     selected = _screen(reference, plan, captures, lengths, capture.folder)
-    for index, planned in enumerate(plan.inputs):
-        measurement = _Measurement(reference, plan, planned, captures[planned.name], replay)
+    indices = {planned.name: index for index, planned in enumerate(plan.inputs)}
+    replay.screened = [p.name for p in plan.inputs if lengths[p.name] and p.group and p.name not in selected]
+
+    def measured(planned: PlannedInput) -> Replay:
+        part = Replay(incomplete={name: why for name, why in replay.incomplete.items() if name == planned.name})
+        measurement = _Measurement(reference, plan, planned, captures[planned.name], part)
         measurement.observer, measurement.quantised = observer, quantised or None
-        if (media := capture.media_file(index)).exists() and planned.name in replay.fed:
+        if (media := capture.media_file(indices[planned.name])).exists() and planned.name in replay.fed:
             measurement.media(load_file(media))
-        if (length := lengths[planned.name]) and planned.group and planned.name not in selected:
-            replay.screened.append(planned.name)
-        elif length:
+        if (length := lengths[planned.name]) and planned.name not in replay.screened:
             measurement.model(length, set(released), capture.folder)
+        return part
+
+    inputs = [planned for planned in plan.inputs if planned.media or planned.name not in replay.screened]
+    dtypes, passes = ("float32", plan.dtype), _passes(plan, bool(quantised))
+    for part in together.each(reference, plan, measured, inputs, dtypes=dtypes, doing="replaying", passes=passes):
+        _merge(replay, part)
     if capture.crash() is not None:
         replay.silent.clear()  # the crash explains the missing tensors
     return replay
+
+
+def _passes(plan: Plan, quantised: bool) -> int:
+    """Estimate the forward passes that one input needs. Recurrent states take one more for each step."""
+    steps = 1 + max(len(planned.decode_ids or ()) for planned in plan.inputs) if plan.has_state else 0
+    return (2 + steps) * (1 if plan.dtype == "float32" and not quantised else 2)
+
+
+def _merge(replay: Replay, part: Replay) -> None:
+    """Add the results of one input to `replay`."""
+    for name, found in vars(part).items():
+        if isinstance(found, list):
+            getattr(replay, name).extend(found)
+        elif found:
+            getattr(replay, name).update(found)
 
 
 def _screen(
@@ -92,10 +115,13 @@ def _screen(
         return []
     if plan.stress.selected is not None:
         return plan.stress.selected
-    errors = {
-        p.name: screening.errors_of(reference, plan, p, captures[p.name], lengths[p.name], folder)
-        for p in (*own[:_BASELINE_INPUTS], *stress)
-    }
+
+    def errors_of(planned: PlannedInput) -> tuple[str, screening.Errors]:
+        name = planned.name
+        return name, screening.errors_of(reference, plan, planned, captures[name], lengths[name], folder)
+
+    inputs = [*own[:_BASELINE_INPUTS], *stress]
+    errors = dict(together.each(reference, plan, errors_of, inputs, dtypes=["float32"], doing="screening"))
     return screening.select(plan, errors, {name for name in errors if recomputed_from(captures[name].steps)})
 
 

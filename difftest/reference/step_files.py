@@ -17,7 +17,7 @@ from difftest.reference.disk import Extent
 from difftest.trace import records
 from difftest.trace.capture import Capture, Span, StepPart
 
-_DTYPES = {
+DTYPES = {
     **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"},
     **{"F8_E4M3": "float8_e4m3fn", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E8M0": "float8_e8m0fnu"},
     **{"F8_E5M2": "float8_e5m2", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
@@ -66,7 +66,7 @@ class CapturedSteps:
             entries = json.loads(file.read(start - LENGTH.size))
         metadata, end = entries.pop("__metadata__")["step"], start
         for key, entry in entries.items():
-            dtype, shape = getattr(torch, _DTYPES[entry["dtype"]]), tuple(entry["shape"])
+            dtype, shape = getattr(torch, DTYPES[entry["dtype"]]), tuple(entry["shape"])
             first, last = entry["data_offsets"]
             if first < 0 or last - first != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"the size of {key} does not fit its shape")

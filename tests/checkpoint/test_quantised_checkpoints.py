@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 
 from difftest.checkpoint.architecture import parameter_names
 from difftest.checkpoint.check import check
-from difftest.checkpoint.dequantise import dequantised
+from difftest.checkpoint.dequantise import Dequantiser, dequantised
 from difftest.checkpoint.files import headers, read_config
 from difftest.errors import CouldNotTest
 from tests.support.editing import apply_fix, assert_clean, drop, edited, load, only_finding, shard, tensors_of
@@ -99,9 +99,8 @@ def test_quantised_experts_dequantise_close_to_the_original(make, tmp_path, quan
     original = make("mixtral")
     folder = quantise(original, tmp_path / "quantised")
     assert_clean(folder)
-    before, after = (
-        load_file(each / "model.safetensors") for each in (original, dequantised(folder, tmp_path / "plain"))
-    )
+    before, weights = load_file(original / "model.safetensors"), Dequantiser.of(folder)
+    after = {name: weights.read(name) for name in weights.weights}
     assert before.keys() == after.keys()
     assert 0 < max((after[name] - before[name]).norm() / before[name].norm() for name in before) < error
     names = parameter_names(load(original), headers(folder))

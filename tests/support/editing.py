@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from difftest.checkpoint.architecture import model_class
 from difftest.checkpoint.check import check
+from difftest.reference.offload.loader import reading
 
 
 @contextmanager
@@ -79,7 +80,8 @@ def apply_fix(folder, message):
 
 def load(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
-    model, report = model_class(config).from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+    with reading(folder, None, 0):
+        model, report = model_class(config).from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
     assert not report["missing_keys"]
     assert not report["unexpected_keys"]
     return model

@@ -1,5 +1,6 @@
-"""Offload the reference's weights: they stay in files, and are read for one operation at a time.
+"""Offload the reference's weights: they stay as the checkpoint stores them, and are converted for each operation.
 
-`limit` decides whether to offload. `loader` makes transformers build a model whose parameters are `OffloadedTensor`s,
-which `tensor` defines. `store` tracks where their values are on disk.
+`placement` decides where they stay, from what `limit` measures. `loader` makes transformers build a model whose
+parameters are `OffloadedTensor`s, which `tensor` defines, and `dequantised` does so for a quantised checkpoint. `store`
+tracks each tensor's `sources`, and `cache` holds what has been read. `lockstep` runs all inputs a layer at a time.
 """

@@ -1,4 +1,4 @@
-"""Decide whether a reference is small enough to keep in memory, which is faster than offloading it."""
+"""Measure a model and the machine's free memory, to place the reference."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from pathlib import Path
 
 import torch
 
+from difftest.checkpoint.dequantise import source_of
 from difftest.checkpoint.files import headers, stored_dtype
 from difftest.checkpoint.folder import listing, pickle_names
 from difftest.errors import BadUsage
+from difftest.reference.offload.placement import Placement, choose
 
 VARIABLE = "DIFFTEST_RESIDENT_GB"
 _RESIDENT_GB = 2.0
@@ -20,6 +22,28 @@ _SHARE_OF_FREE = 1 / 3
 """The float32 model's share of free memory. The rest is for the 16-bit model, activations and the engine.
 """
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+def placement_of(folder: Path) -> Placement:
+    float32, limit = float32_bytes(folder), resident_limit()
+    return choose(
+        float32=float32,
+        stored=_stored_bytes(source_of(folder) or folder),
+        limit=limit,
+        limit_is_set=bool(os.environ.get(VARIABLE)),
+        host=min(_free_host_memory(), default=int(_RESIDENT_GB * 1e9 / _SHARE_OF_FREE)),
+        gpus=free_gpu_memory() if float32 > limit else [],  # asking takes memory on each GPU
+    )
+
+
+def free_gpu_memory() -> list[int]:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.cuda.mem_get_info(index)[0] for index in range(count)]
+
+
+def _stored_bytes(folder: Path) -> int:
+    files = {header.file for header in headers(folder).values()} or pickle_names(listing(folder))
+    return sum((folder / name).stat().st_size for name in files)
 
 
 def float32_bytes(folder: Path) -> int:
@@ -41,13 +65,17 @@ def resident_limit() -> int:
 
 
 def _free_memory() -> Iterator[int]:
-    """Yield the free bytes of the machine, the container and the GPU, for each that is available."""
+    yield from _free_host_memory()
+    if torch.cuda.is_available():
+        yield torch.cuda.mem_get_info()[0]
+
+
+def _free_host_memory() -> Iterator[int]:
+    """Yield the free bytes of the machine and the container, for each that is known."""
     with suppress(OSError, KeyError):
         yield _figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024
     with suppress(OSError, KeyError, ValueError):
         yield int((_CGROUP / "memory.max").read_text()) - _figures(_CGROUP / "memory.stat")["anon"]
-    if torch.cuda.is_available():
-        yield torch.cuda.mem_get_info()[0]
 
 
 def _figures(path: Path) -> dict[str, int]:

@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from transformers import modeling_utils
 
+from difftest.checkpoint.dequantise import Dequantiser, source_of
 from difftest.checkpoint.safetensors_file import offsets
+from difftest.observe import progress
 from difftest.observe.wrapping import wrapped
-from difftest.reference.disk import File
+from difftest.reference.offload.dequantised import DequantisedShard
+from difftest.reference.offload.sources import Stored
 from difftest.reference.offload.store import DiskStorage, Run, WeightStore
 from difftest.reference.offload.tensor import OffloadedTensor
 
@@ -23,7 +26,23 @@ _NO_ASYNC_LOAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 @contextmanager
-def offloading(store: WeightStore, small: int) -> Iterator[None]:
+def reading(folder: Path, store: WeightStore | None, small: int) -> Iterator[None]:
+    """Make `from_pretrained` load `folder`: dequantising if it stands for a quantised one, offloading to `store`."""
+    with ExitStack() as stack:
+        if store is not None:
+            stack.enter_context(_offloading(store, small))
+        if (source := source_of(folder)) and (weights := Dequantiser.of(source)):
+            shard = DequantisedShard(weights, store)
+
+            def open_shard(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+                return shard if Path(path).parent == folder else original(path, *args, **kwargs)
+
+            stack.enter_context(wrapped(modeling_utils, "safe_open", open_shard))
+        yield
+
+
+@contextmanager
+def _offloading(store: WeightStore, small: int) -> Iterator[None]:
     """Offload the parameters that `from_pretrained` loads. Buffers and parameters up to `small` bytes stay in memory.
 
     `safe_open` is wrapped so that the loader receives offloaded tensors, which pass through most weight conversions
@@ -32,6 +51,7 @@ def offloading(store: WeightStore, small: int) -> Iterator[None]:
     """
 
     def place_parameter(module: torch.nn.Module, name: str, given: Any) -> Any:
+        progress.beat()
         values: torch.Tensor
         if isinstance(given, OffloadedTensor) and given.nbytes <= small:
             values = given.read()
@@ -70,7 +90,7 @@ class _Shard:
 
     def __init__(self, store: WeightStore, safe_open: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         self._store, self._opened = store, safe_open(path, *args, **kwargs)
-        self._file, self._offsets = File(os.open(path, os.O_RDONLY), str(path)), offsets(Path(path))
+        self._file, self._offsets = store.file(Path(path)), offsets(Path(path))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._opened, name)
@@ -86,7 +106,8 @@ class _Shard:
         if (dtype := _DTYPES.get(stored.get_dtype())) is None:
             return stored
         like = torch.empty(stored.get_shape(), dtype=dtype, device="meta")
-        backing = DiskStorage(self._store, [Run(self._file, self._offsets[name], like.numel(), dtype)])
+        source = Stored(self._file, self._offsets[name], like.numel(), dtype)
+        backing = DiskStorage(self._store, [Run(source, 0, source.count)])
         return _Slice(stored, OffloadedTensor(backing, like, torch.device("cpu")))
 
     def get_tensor(self, name: str) -> torch.Tensor:

@@ -4,51 +4,67 @@ from __future__ import annotations
 
 import errno
 import hashlib
+import os
 import tempfile
 import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
 import torch
 
+from difftest.observe import progress
 from difftest.reference.disk import File, Spill, bytes_of
+from difftest.reference.offload.cache import WeightCache
+from difftest.reference.offload.sources import Computed, Source, Stored
 
 _READ = 1 << 19
 """Elements converted at a time: few enough to stay in the CPU cache."""
+_READ_ON_GPU = 1 << 25
 _WRITE = 1 << 23
 
 
 @dataclass(frozen=True)
 class Run:
-    """Consecutive elements in a file."""
+    """Consecutive elements of a source."""
 
-    file: File
-    offset: int
+    source: Source
+    start: int
     count: int
-    stored: torch.dtype
     through: tuple[torch.dtype, ...] = ()
     """The dtypes that the values have been cast to, in order. Each cast rounds, so a read repeats them all."""
 
     def cut(self, start: int, stop: int) -> Run:
-        return replace(self, offset=self.offset + start * self.stored.itemsize, count=stop - start)
+        return replace(self, start=self.start + start, count=stop - start)
 
-    def read_into(self, target: torch.Tensor) -> None:
+    def read_into(self, target: torch.Tensor, store: WeightStore) -> None:
         """Read the run into the flat tensor `target`, converting to its dtype and device."""
-        if target.is_cpu and {self.stored, *self.through} == {target.dtype}:
-            self.file.fill(bytes_of(target), self.offset)
+        progress.beat()
+        source, size = self.source, _READ if target.is_cpu else _READ_ON_GPU
+        pieces: Iterable[torch.Tensor]
+        if (held := self._in_memory(store, target.device)) is not None:
+            pieces = held.split(size)
+        elif isinstance(source, Computed):
+            pieces = store.cache.computed(source, target.device)[self.start : self.start + self.count].split(size)
+        elif target.is_cpu and {source.dtype, *self.through} == {target.dtype}:
+            source.file.fill(bytes_of(target), source.cut(self.start, self.count).offset)
             return
-        staging = torch.empty(min(self.count, _READ), dtype=self.stored, device="cpu")
-        for index, piece in enumerate(target.split(_READ)):
-            values = staging[: len(piece)]
-            self.file.fill(bytes_of(values), self.offset + index * staging.nbytes)
+        else:
+            starts = range(0, self.count, size)
+            pieces = (source.cut(self.start + at, min(size, self.count - at)).read(target.device) for at in starts)
+        for piece, values in zip(target.split(size), pieces, strict=False):
             values = values.to(target.device)
             for dtype in self.through[:-1] if self.through[-1:] == (target.dtype,) else self.through:
                 values = values.to(dtype)
             piece.copy_(values)
+
+    def _in_memory(self, store: WeightStore, device: torch.device) -> torch.Tensor | None:
+        if store.loading or isinstance(self.source, Computed):
+            return None
+        return store.cache.stored(self.source, self.start, self.count, device)
 
 
 class DiskStorage:
@@ -68,10 +84,7 @@ class DiskStorage:
 
     def read_into(self, target: torch.Tensor, start: int) -> None:
         """Fill the flat tensor `target` with the elements from `start` on."""
-        done = 0
-        for run in self.runs(start, start + len(target)):
-            run.read_into(target[done : done + run.count])
-            done += run.count
+        self.store.read_into(target, self.runs(start, start + len(target)))
 
     def write(self, values: torch.Tensor, start: int) -> None:
         """Replace the elements from `start` on. The new values are spilled: checkpoint files are never written to."""
@@ -84,9 +97,10 @@ class DiskStorage:
 
 
 class WeightStore:
-    """The spill file and scratch buffer that the reference's models share, in both dtypes."""
+    """The files, cache and scratch buffer that the reference's models share, in both dtypes."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, cache: WeightCache | None = None) -> None:
+        self.cache = cache or WeightCache()
         self.spill_file: Spill | None = None
         self.loading = False
         """Whether a model is being loaded.
@@ -96,23 +110,47 @@ class WeightStore:
         """
         self._folder = folder or Path(tempfile.gettempdir())
         self._offsets: dict[bytes, int] = {}
+        self._files: dict[Path, File] = {}
         self._buffer = torch.empty(0, dtype=torch.uint8)
+        self._buffered: tuple[list[Run], torch.dtype] | None = None
         self._buffer_lock = threading.Lock()
 
     def spill(self, values: torch.Tensor) -> list[Run]:
         """Write flat `values` to the spill file, and return their runs. Identical pieces are stored once."""
         return [self._keep(_narrowest(piece.cpu())) for piece in values.split(_WRITE)]
 
+    def file(self, path: Path) -> File:
+        if path not in self._files:
+            self._files[path] = File(os.open(path, os.O_RDONLY), str(path))
+        return self._files[path]
+
     @contextmanager
-    def scratch_buffer(self, count: int, dtype: torch.dtype, device: torch.device) -> Iterator[torch.Tensor]:
-        """Lend a reusable buffer of `count` elements. Allocating memory for a weight costs more than reading it."""
-        size = count * dtype.itemsize
+    def in_scratch_buffer(self, runs: list[Run], dtype: torch.dtype, device: torch.device) -> Iterator[torch.Tensor]:
+        """Lend the values of `runs` in a reusable buffer. Allocating memory for a weight costs more than reading it."""
+        size = sum(run.count for run in runs) * dtype.itemsize
         with self._buffer_lock:
             if len(self._buffer) < size or self._buffer.device != device:
-                self._buffer = torch.empty(0, dtype=torch.uint8)
+                self.free_scratch_buffer()
                 with torch.inference_mode(False):
                     self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
-            yield self._buffer[:size].view(dtype)
+            values = self._buffer[:size].view(dtype)
+            if self._buffered != (runs, dtype):
+                self._buffered = None
+                self.read_into(values, runs)
+                self._buffered = runs, dtype
+            yield values
+
+    def free_scratch_buffer(self) -> None:
+        self._buffer, self._buffered = torch.empty(0, dtype=torch.uint8), None
+
+    def read_into(self, target: torch.Tensor, runs: Iterable[Run]) -> None:
+        """Fill `target`, one source after another: the runs of two may alternate, and each is computed only once."""
+        done, by_source = 0, dict[int, list[tuple[Run, int]]]()
+        for run in runs:
+            by_source.setdefault(id(run.source), []).append((run, done))
+            done += run.count
+        for run, start in chain.from_iterable(by_source.values()):
+            run.read_into(target[start : start + run.count], self)
 
     def _keep(self, values: torch.Tensor) -> Run:
         data = bytes_of(values)
@@ -126,7 +164,7 @@ class WeightStore:
                     raise
                 fix = f"Set TMPDIR to a larger disk than that of {self._folder}, or set `layers`"
                 raise OSError(error.errno, f"{error.strerror} for the reference's weights. {fix}") from None
-        return Run(self.spill_file, self._offsets[digest], len(values), values.dtype)
+        return Run(Stored(self.spill_file, self._offsets[digest], len(values), values.dtype), 0, len(values))
 
 
 def _narrowest(values: torch.Tensor) -> torch.Tensor:

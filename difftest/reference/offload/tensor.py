@@ -8,15 +8,18 @@ reads its operands into memory, runs there, and writes back the operands that it
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from difftest.errors import CouldNotTest
-from difftest.reference.offload.store import DiskStorage, WeightStore
+from difftest.reference.offload.sources import Computed
+from difftest.reference.offload.store import DiskStorage, Run, WeightStore
 
 aten = torch.ops.aten
 
@@ -60,6 +63,16 @@ class OffloadedTensor(torch.Tensor):
         self.backing.read_into(flat, int(self.storage_offset()))
         return flat.as_strided(self.shape, self.stride())
 
+    def runs(self) -> list[Run]:
+        start = int(self.storage_offset())
+        return [*self.backing.runs(start, start + extent(self))]
+
+    @contextmanager
+    def borrowed(self) -> Iterator[torch.Tensor]:
+        """Lend the values as an ordinary tensor, which must not be changed or kept."""
+        with self.backing.store.in_scratch_buffer(self.runs(), self.dtype, self.device) as flat:
+            yield flat.as_strided(self.shape, self.stride())
+
     @property
     def data(self) -> torch.Tensor:
         return self.detach()
@@ -79,9 +92,7 @@ class OffloadedTensor(torch.Tensor):
         return values
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        start = int(self.storage_offset())
-        backing = DiskStorage(self.backing.store, self.backing.runs(start, start + extent(self)))
-        copy = OffloadedTensor(backing, meta_like(self), self.device)
+        copy = _snapshot(self)
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -97,6 +108,16 @@ def extent(tensor: torch.Tensor) -> int:
 def meta_like(tensor: torch.Tensor) -> torch.Tensor:
     """Return a meta tensor with the same dtype, shape and strides."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def slice_rows(rows: torch.Tensor) -> int:
+    """Return how many rows of a matrix are multiplied at a time."""
+    return len(rows) if rows.nbytes <= SLICE_BYTES else max(1, SLICE_BYTES // 4 // (rows.shape[1] * rows.itemsize))
+
+
+def _snapshot(tensor: OffloadedTensor) -> OffloadedTensor:
+    """Return a tensor with the same values, which a later write to `tensor` does not change."""
+    return OffloadedTensor(DiskStorage(tensor.backing.store, tensor.runs()), meta_like(tensor), tensor.device)
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -144,20 +165,42 @@ def _copy(func: Any, source: OffloadedTensor, **kwargs: Any) -> OffloadedTensor 
     if not source.backing.store.loading:
         return None
     device = torch.empty(0, device=kwargs.pop("device", None) or source.device).device
-    like, start = func(meta_like(source), **kwargs), int(source.storage_offset())
-    if device.type == "meta" or like.stride() != source.stride():
+    like = func(meta_like(source), **kwargs)
+    if device.type == "meta":
         return None
-    runs = source.backing.runs(start, start + extent(source))
+    if like.stride() == source.stride():
+        runs = source.runs()
+    elif like.is_contiguous() and _is_computed(source):
+        runs = _in_order(source)
+    else:
+        return None
     if like.dtype != source.dtype:
-        runs = (replace(run, through=(*run.through, like.dtype)) for run in runs)
+        runs = [replace(run, through=(*run.through, like.dtype)) for run in runs]
     return OffloadedTensor(DiskStorage(source.backing.store, runs), like, device)
 
 
-def _join(func: Any, parts: list[torch.Tensor], dim: int = 0) -> OffloadedTensor | None:
+def _is_computed(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is dequantised. Such a one is rearranged on each read, since a copy would be large."""
+    return isinstance(tensor, OffloadedTensor) and any(isinstance(run.source, Computed) for run in tensor.runs())
+
+
+def _in_order(tensor: OffloadedTensor) -> list[Run]:
+    """Return runs that give the elements of `tensor` contiguously. Stacked experts get one each."""
+
+    def compute(piece: OffloadedTensor, device: torch.device) -> torch.Tensor:
+        return piece.read(torch.empty(extent(piece), dtype=piece.dtype, device=device)).contiguous().view(-1)
+
+    pieces = map(_snapshot, _view(aten.unbind.int, tensor) if tensor.ndim > 2 else [tensor])
+    return [Run(Computed(piece.numel(), piece.dtype, partial(compute, piece)), 0, piece.numel()) for piece in pieces]
+
+
+def _join(func: Any, parts: list[Any], dim: int = 0) -> OffloadedTensor | None:
     """Concatenate or stack tensors during loading by interleaving their runs.
 
     transformers fuses the experts' weights in this way, which then takes neither memory nor disk.
     """
+    in_order = partial(_copy, aten.clone.default, memory_format=torch.contiguous_format)
+    parts = [in_order(part) if not part.is_contiguous() and _is_computed(part) else part for part in parts]
     offloaded = [part for part in parts if isinstance(part, OffloadedTensor) and part.is_contiguous() and part.numel()]
     if len(offloaded) < len(parts) or len({(part.dtype, part.device) for part in offloaded}) > 1:
         return None
@@ -201,13 +244,13 @@ def _product(func: Any, *args: torch.Tensor, **kwargs: Any) -> torch.Tensor | No
     bias = [tensor.read() if isinstance(tensor, OffloadedTensor) else tensor for tensor in bias]
 
     def times(matrix: Any, *added: torch.Tensor) -> torch.Tensor:
-        with weight.backing.store.scratch_buffer(extent(matrix), matrix.dtype, matrix.device) as buffer:
-            return func(*added, given, matrix.read(buffer), **kwargs)
+        with matrix.borrowed() as values:
+            return func(*added, given, values, **kwargs)
 
     if weight.nbytes <= SLICE_BYTES or weight.stride(0) != 1:
         return times(weight, *bias)
     result = given.new_empty(len(given), weight.shape[1])
-    step = max(1, SLICE_BYTES // 4 // (len(weight) * weight.itemsize))
+    step = slice_rows(meta_like(weight).T)
     for start in range(0, weight.shape[1], step):
         columns = (slice(None), slice(start, start + step))
         result[columns] = times(weight[columns], *(tensor.expand_as(result)[columns] for tensor in bias))
@@ -225,6 +268,7 @@ def _equal(func: Any, one: torch.Tensor, other: torch.Tensor) -> bool | None:
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten._to_copy.default: _copy,
     aten.clone.default: _copy,
+    aten._unsafe_view.default: _view,
     aten.cat.default: _join,
     aten.stack.default: _join,
     aten.embedding.default: lambda func, table, indices, *unused, **also_unused: _rows(table, indices),
