@@ -77,6 +77,9 @@ class Code(StrEnum):
     UNKNOWN_QUANT_METHOD = "unknown-quant-method"
     QUANTISATION_MISMATCH = "quantisation-mismatch"
 
+    # Checkpoint: adapters
+    INVALID_ADAPTER = "invalid-adapter"
+
     # Checkpoint: tokenizer and processor
     MISSING_TOKENIZER = "missing-tokenizer"
     INVALID_TOKENIZER = "invalid-tokenizer"
@@ -124,6 +127,9 @@ class Code(StrEnum):
     MISPLACED_EXPERT = "misplaced-expert"
     UNUSED_MODULE = "unused-module"
     MISSING_ATTRIBUTE = "missing-attribute"
+    LORA_DROPPED = "lora-dropped"
+    LORA_SCALE = "lora-scale"
+    LORA_CHANGED = "lora-changed"
 
     # Activations
     FED_IDS = "fed-ids"

@@ -1,14 +1,19 @@
 """Recognise what users give in place of a checkpoint's folder, and say what to give instead."""
 
+import json
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 GGUF_ADVICE = "difftest does not read GGUF. Give the transformers checkpoint that it was converted from."
 RELINK_ADVICE = "Restore the target, or copy the checkpoint again with `cp -rL`, which follows links."
 
-_CONFIGS = ("config.json", "adapter_config.json")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_CONFIGS = ("config.json", ADAPTER_CONFIG)
 _HUB_PREFIX = "models--"
 
 
@@ -27,6 +32,32 @@ def what_it_is(path: Path) -> str | None:
 def is_trainer_output(folder: Path) -> bool:
     """Return whether a trainer saved its checkpoints in `folder`, where it may also have left YAML files."""
     return any(folder.glob("checkpoint-*/trainer_state.json"))
+
+
+def holds_adapter(files: Collection[str]) -> bool:
+    """Return whether a folder with these files is a PEFT adapter. Some trainers leave the base's config.json in one."""
+    has_model = any(re.fullmatch(r"(pytorch_)?model.*\.(safetensors|bin)", name) for name in files)
+    return ADAPTER_CONFIG in files and not has_model
+
+
+def base_of_adapter(folder: Path) -> tuple[str, str | None]:
+    """Return the absolute folder or the hub id of an adapter's base model, and its revision. Raise `ValueError`."""
+    advice = f'Give the base model as the model, and the adapter with "lora" or --lora {folder}'
+    try:
+        config = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+        base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{folder / ADAPTER_CONFIG} cannot be read as a JSON object: {error}") from None
+    if not isinstance(base, str) or not base.strip():
+        raise ValueError(f'{folder} is an adapter, and has no "base_model_name_or_path". {advice}')
+    # The path is relative to wherever the trainer ran, which is most likely above the adapter.
+    for parent in (Path.cwd(), *folder.parents):
+        path = os.path.normpath(parent / os.path.expanduser(base))  # noqa: PTH111
+        if os.path.isfile(f"{path}/config.json") and path != str(folder):  # noqa: PTH113
+            return path, None
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", base):
+        raise ValueError(f"{folder} is an adapter for {base!r}, which is not on this machine. {advice}")
+    return base, revision if isinstance(revision, str) else None
 
 
 def _dangling(folder: Path) -> str | None:

@@ -13,6 +13,7 @@ from difftest.case.document import Dumper
 
 FILE_NAME = "repro.yaml"
 _COPIED = (
+    "lora",
     "revision",
     "layers",
     "tensor_parallel",

@@ -48,6 +48,7 @@ def shrink(prober: Prober, blame: Blame, diverging: Sequence[str]) -> Shrunk | N
     def question(cut: Cut) -> Question:
         planned = PlannedInput(name="shrunk", ids=ids[cut.start : cut.decode], decode_ids=ids[cut.decode : cut.end])
         planned.replica = source.replica
+        planned.adapter = source.adapter
         decoded = f", the last {cut.end - cut.decode} in decode" if cut.decode < cut.end else ""
         asked = f'Tokens {cut.start}-{cut.end - 1} of "{source.name}" alone{decoded}'
         return Question(asked=asked, blocks=blocks, diverging=diverging, inputs=[planned])

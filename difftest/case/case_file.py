@@ -7,6 +7,7 @@ from typing import Any
 from difftest.case import locations, values
 from difftest.case.document import read_document
 from difftest.case.inputs import read_inputs
+from difftest.case.lora import read_lora
 from difftest.case.model import Expectation, Options, Requires, Setup, Tiny, Tolerance
 from difftest.case.place import Place
 from difftest.case.setups import REFERENCE, known_engines, read_engines, read_reference, setup_name
@@ -21,7 +22,7 @@ class _Plain(Options):
     dtype: values.Dtypes = (None,)
 
 
-_KEYS = ("format", "model", "engines", "reference", "inputs", "expect", *_Plain.model_fields)
+_KEYS = ("format", "model", "lora", "engines", "reference", "inputs", "expect", *_Plain.model_fields)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ def read_case_file(path: Path, defaults: Draft) -> Draft:
     fields, setups = read_plain(data, place), dict(defaults.setups)
     if "model" in data:
         fields["model"] = _model(data["model"], place / "model")
+    if "lora" in data:
+        fields["lora"] = read_lora(data["lora"], place / "lora")
     if "engines" in data:
         fields["engines"] = read_engines(data["engines"], place / "engines", defaults.setups)
         setups |= {setup.name: setup for setup in fields["engines"]}

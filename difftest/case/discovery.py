@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 
 from difftest.case.text_file import is_file, shown
 from difftest.errors import BadUsage
+from difftest.folder_kinds import ADAPTER_CONFIG
 
 _SUFFIXES = (".yaml", ".yml")
 _DEFAULTS = "difftest"
@@ -26,7 +27,8 @@ def is_checkpoint(folder: Path) -> bool:
         names = os.listdir(folder)  # noqa: PTH208 (called once per case, and a glob is ten times slower)
     except OSError:
         names = []
-    return is_file(folder / "config.json") or any(name.endswith(".safetensors") for name in names)
+    has_weights = any(name.endswith(".safetensors") for name in names)
+    return is_file(folder / "config.json") or has_weights or ADAPTER_CONFIG in names
 
 
 def is_case_file(path: Path, folder: Path) -> bool:

@@ -116,6 +116,27 @@ class Tiny(Frozen):
     config: dict[str, Any] = Field(default_factory=dict)
 
 
+class Lora(WithFiles):
+    """A LoRA adapter: an existing one, or a seeded one to build for the case's model."""
+
+    name: Text
+    path: Text | None = None
+    """An absolute folder or a hub id."""
+    tiny: dict[str, Any] | None = None
+    """Keys of peft's `LoraConfig`, and ``seed``."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.path is None) == (self.tiny is None):
+            raise ValueError('an adapter needs exactly one of "path" and "tiny", as in {tiny: {r: 8}}.')
+        if type((self.tiny or {}).get("seed", 0)) is not int:
+            raise ValueError('the "seed" of a tiny adapter must be a whole number.')
+        return self
+
+    def map_files(self, to: FileMap) -> Self:
+        return self.model_copy(update={"path": _map_model(self.path, to)})
+
+
 class Expectation(Frozen):
     """A known divergence."""
 
@@ -188,6 +209,7 @@ class Case(Options, WithFiles):
     source: Path | None = None
     model: str | Tiny
     """An absolute folder, a hub id, or a checkpoint to build."""
+    lora: tuple[Lora, ...] = ()
     dtypes: values.Dtypes = (None,)
     """The dtypes, one run each. None means the checkpoint's dtype."""
     engines: tuple[Setup, ...] | None = None
@@ -228,6 +250,7 @@ class Case(Options, WithFiles):
     def map_files(self, to: FileMap) -> Self:
         inputs = self.inputs and tuple(given.map_files(to) for given in self.inputs)
         moved = self.map_setups(lambda setup: setup.map_files(to))
+        moved = moved.model_copy(update={"lora": tuple(adapter.map_files(to) for adapter in self.lora)})
         return moved.model_copy(update={"model": _map_model(self.model, to), "inputs": inputs})
 
     def run_id(self, dtype: str | None) -> str:

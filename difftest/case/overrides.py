@@ -9,6 +9,7 @@ from difftest.case import locations
 from difftest.case.case_file import Draft, read_plain
 from difftest.case.document import parse_yaml
 from difftest.case.inputs import InputFile, Inputs
+from difftest.case.lora import read_lora, with_adapters
 from difftest.case.model import Case, Setup
 from difftest.case.place import Place
 from difftest.case.setups import REFERENCE, read_engines, setup_name
@@ -51,6 +52,8 @@ class Overrides:
     limit: int | None = None
     args: Sequence[str] = ()
     """Engine arguments, each as ``ENGINE.KEY=VALUE``."""
+    lora: Sequence[str] = ()
+    """Adapters, each as the case key spells one."""
     reference_model: str | None = None
     revision: str | None = None
     trust_remote_code: bool | None = None
@@ -70,6 +73,9 @@ class Overrides:
         flags |= {"--engines": self.engines, "--prompt": self.prompts, "--inputs": [self.inputs], "--arg": self.args}
         flags |= {"--column": [self.column], "--limit": [self.limit]}
         flags["--reference-model"] = [self.reference_model]
+        # Without a case file, the target may have been an adapter, which the case has replaced by its base model.
+        named = [f"{one.name}={one.path}" for one in case.lora if one.path and not case.source]
+        flags["--lora"] = [*named[: len(case.lora) - len(self.lora)], *self.lora]
         words = [target]
         for flag, values in flags.items():
             for value in (value for value in values if value is not None):
@@ -85,8 +91,11 @@ def apply_overrides(case: Case, draft: Draft, overrides: Overrides) -> Case:
     if overrides.reference_model is not None:
         model = locations.checkpoint(overrides.reference_model, Place("--reference-model"))
         update["reference"] = case.reference.model_copy(update={"model": model})
+    if overrides.lora:
+        given = [parse_yaml(text, "--lora")[0] if text.lstrip().startswith("{") else text for text in overrides.lora]
+        update["lora"] = read_lora(given, Place("--lora"))
     case = case.model_copy(update=update)
-    return _with_args(case, overrides) if overrides.args else case
+    return with_adapters(_with_args(case, overrides) if overrides.args else case)
 
 
 def _plain(overrides: Overrides) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from difftest.case.case_file import FORMAT
-from difftest.case.model import Expectation, Input, Options, Requires, Setup, Tiny, Tolerance
+from difftest.case.model import Expectation, Input, Lora, Options, Requires, Setup, Tiny, Tolerance
 from difftest.case.sampling import Sampling
 from difftest.findings import Stage
 from difftest.registry import ENGINES
@@ -18,6 +18,7 @@ _TEXT: Schema = {"type": ["string", "number", "boolean"]}
 
 _DESCRIPTIONS = {
     "model": "A hub id, a folder relative to this file, or {tiny: MODEL_TYPE}.",
+    "lora": "LoRA adapters: a folder, a hub id or {tiny: {PEFT's config keys}}, or a list of them.",
     "revision": "A branch, tag or commit on the hub.",
     "dtype": "A list gives one run each. Default: the checkpoint's.",
     "layers": "Load only the first layers, in the engines and the reference.",
@@ -70,6 +71,7 @@ def schema() -> Schema:
         Options,
         format={"type": "integer", "const": FORMAT},
         model={"anyOf": [_TEXT, _object(Tiny)]},
+        lora=_one_or_many({"anyOf": [_TEXT, _object(Lora)]}),
         dtype=_one_or_many(_words("bfloat16", "float16", "float32", "auto")),
         modalities=_one_or_many(_words("text", "image")),
         effort=_words(*effort.EFFORTS),

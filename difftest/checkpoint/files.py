@@ -22,9 +22,16 @@ from difftest.checkpoint.folder import (
 from difftest.checkpoint.layers import in_first_layers, layer_count, text_section
 from difftest.checkpoint.safetensors_file import DamagedFile, TensorHeader, read_header
 from difftest.errors import BadUsage, CouldNotTest, stop_if_exhausted
-from difftest.folder_kinds import GGUF_ADVICE, what_it_is
+from difftest.folder_kinds import ADAPTER_CONFIG, GGUF_ADVICE, holds_adapter, what_it_is
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+class NamesAnAdapter(BadUsage):
+    """A hub id names a PEFT adapter, where a checkpoint is needed."""
+
+    def __init__(self, model: str) -> None:
+        super().__init__(f"{model} is an adapter. Give its base model here.")
 
 
 def fetch(model: str, revision: str | None = None, *, layers: int | None = None) -> Path:
@@ -38,6 +45,8 @@ def fetch(model: str, revision: str | None = None, *, layers: int | None = None)
 
     try:
         repository = hub.repository(model, revision)
+        if holds_adapter(repository.files):
+            raise NamesAnAdapter(model)
         if CONFIG not in repository.files:
             advice = f" {GGUF_ADVICE}" if any(name.endswith(".gguf") for name in repository.files) else ""
             raise BadUsage(f"{model} has no {CONFIG} on the hub, so it is not a transformers checkpoint.{advice}")
@@ -45,6 +54,8 @@ def fetch(model: str, revision: str | None = None, *, layers: int | None = None)
         weights = _weight_files(repository.download(small), repository.files, layers)
         return repository.download([*small, *weights])
     except hub.Unreachable:
+        if (folder := hub.cached(model, revision, ADAPTER_CONFIG)) and holds_adapter(listing(folder)):
+            raise NamesAnAdapter(model) from None
         if folder := hub.cached(model, revision):
             weights = _weight_files(folder, listing(folder), layers)
             if weights and all((folder / name).is_file() for name in weights):
@@ -57,7 +68,8 @@ def local_folder(model: str) -> Path | None:
     path = Path(model).expanduser()
     try:
         # A config that is a link to nothing is left for `check` to report.
-        is_checkpoint = os.path.lexists(path / CONFIG) or any(path.glob("*.safetensors"))
+        has_config = any(os.path.lexists(path / name) for name in (CONFIG, ADAPTER_CONFIG))
+        is_checkpoint = has_config or any(path.glob("*.safetensors"))
         if model and not is_checkpoint and (kind := what_it_is(path)):
             raise BadUsage(f"{model} is not a checkpoint's folder. {kind}")
         if model and path.is_dir():

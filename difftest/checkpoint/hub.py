@@ -78,9 +78,9 @@ def repository(model: str, revision: str | None) -> Repository:
     return Repository(model, revision, {file.rfilename: file.size for file in info.siblings or []})
 
 
-def cached(model: str, revision: str | None) -> Path | None:
+def cached(model: str, revision: str | None, file: str = CONFIG) -> Path | None:
     """Return the model's snapshot folder in the hub cache, which may be incomplete, or None."""
-    config = huggingface_hub.try_to_load_from_cache(model, CONFIG, revision=revision)
+    config = huggingface_hub.try_to_load_from_cache(model, file, revision=revision)
     return Path(config).parent if isinstance(config, str) else None
 
 

@@ -18,7 +18,7 @@ def check(
     checkpoint: Checkpoint,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     reference_model: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="The original model, to diff the non-weight files against.")
+        str | None, typer.Option(metavar="MODEL", help="The original model to diff against, or an adapter's base.")
     ] = None,
     modalities: Annotated[
         str | None, typer.Option(metavar="LIST", help="'text' accepts a multimodal checkpoint with only its text part.")

@@ -66,6 +66,9 @@ class CaseFlags:
     args: Annotated[
         list[str] | None, option("--arg", "ENGINE.KEY=VALUE", "An argument to an engine's constructor. Repeatable.")
     ] = None
+    lora: Annotated[
+        list[str] | None, option("--lora", "ADAPTER", "A LoRA adapter's folder or hub id, or tiny. Repeatable.")
+    ] = None
     reference_model: Annotated[
         str | None, option("--reference-model", "MODEL", "The original to compare a quantised checkpoint with.")
     ] = None

@@ -47,6 +47,8 @@ class Adapter(ABC):
     """
 
     distribution: ClassVar[str]
+    serves_lora: ClassVar[bool] = False
+    """Whether it loads `Launch.adapters`, and runs each input with its `adapter`."""
 
     @classmethod
     def environment(cls, *, gpu: bool, fork: bool) -> dict[str, str]:
@@ -98,7 +100,7 @@ class SupportsServed(Adapter):
     """An adapter that can also run its engine for `--served`."""
 
     @abstractmethod
-    def serve(self, ids: list[int], steps: int) -> tuple[list[int], list[float | None]]:
+    def serve(self, ids: list[int], steps: int, adapter: str | None = None) -> tuple[list[int], list[float | None]]:
         """Return `steps` greedy tokens and the log-probability of every token but the first, by the public API."""
 
     @abstractmethod

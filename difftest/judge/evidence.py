@@ -11,6 +11,7 @@ from difftest.findings import Finding, Gap, Phase
 from difftest.trace.capture import Aligned, Crash, Inventory, Loaded, Processed, Ready
 from difftest.trace.changes import Change, ChangedReplay, UnreadKey
 from difftest.trace.effort import EFFORTS
+from difftest.trace.lora import LoadedAdapters, SwappedReplay
 from difftest.trace.parallel import Parallel
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Served
@@ -48,6 +49,9 @@ class Evidence:
     usual_inventories: list[Inventory] = field(default_factory=list)
     usual_loaded: list[Loaded] = field(default_factory=list)
     """The same setup's load under the default loader, if the setup has another `load_format`."""
+    loaded_adapters: list[LoadedAdapters] = field(default_factory=list)
+    swapped: list[SwappedReplay] = field(default_factory=list)
+    """Replays of a few inputs with another LoRA adapter than their own."""
     unread_keys: list[UnreadKey] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     """The parts that the engine is shown to leave out. See `judge.unused`."""

@@ -22,7 +22,9 @@ def tested(evidence: Evidence) -> dict[str, Any]:
         counts = added.setdefault(planned.effort, {"inputs": 0, "tokens": 0})
         counts["inputs"] += 1
         counts["tokens"] += len(planned.all_ids)
-    return {"effort": evidence.plan.effort, "added_by": added, "config": dict(_flattened(evidence.config))}
+    adapters = {one.name: {"rank": one.rank, "modules": len(one.modules)} for one in evidence.plan.adapters}
+    config = dict(_flattened(evidence.config | ({"lora": adapters} if adapters else {})))
+    return {"effort": evidence.plan.effort, "added_by": added, "config": config}
 
 
 def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

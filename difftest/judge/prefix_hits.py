@@ -1,6 +1,7 @@
 """Report prefix-cache hits on tokens or images that no earlier request had."""
 
 from difftest.findings import Code, Finding, Stage
+from difftest.judge import lora_inputs
 from difftest.judge.evidence import Evidence, Outcome
 
 
@@ -8,6 +9,8 @@ def judge(evidence: Evidence) -> Outcome:
     outcome = Outcome()
     for name, length in [*evidence.replay.wrong_hits.items()][:1]:
         what = "tokens and images" if evidence.input(name).media else "tokens"
+        if evidence.plan.adapters:
+            what += f" and was also for {lora_inputs.named(evidence.input(name).adapter)}"
         message = (
             "The prefix cache gave a request the cache of another prompt.\n"
             f'Input "{name}": the engine skipped its first {length} tokens, but no earlier request began with '

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from difftest.findings import Code, Finding, Stage
-from difftest.judge import parallel, paths, sizes
+from difftest.judge import lora_inputs, parallel, paths, sizes
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.rule import Score
 from difftest.trace import keys
@@ -61,6 +61,8 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: list[Scored], describe:
         diverging = {one.series.input for one in by_key[series.key] if one.score.first is not None}
         if place := parallel.where(evidence, series, diverging):
             fields["message"] += f"\n{place}"
+        for line in lora_inputs.in_words(evidence, series, diverging, (one.series.input for one in by_key[series.key])):
+            fields["message"] += f"\n{line}"
         fields["sizes"] = sizes.of_series(evidence, ((one.series, one.score) for one in by_key[series.key]))
         fields["code"] = fields["code"] if item.score.finite else Code.NOT_FINITE
         outcome.timed.append((when, Finding(stage=stage, at_fault="engine", phase=phase, input=series.input, **fields)))

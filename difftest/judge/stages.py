@@ -11,6 +11,7 @@ from difftest.judge import (
     cache,
     config_keys,
     logits,
+    lora,
     output,
     parallel,
     prefix_hits,
@@ -79,6 +80,7 @@ CHECKS = (
     Check(Stage.SETTINGS, explain=config_keys.judge),
     Check(Stage.WEIGHTS, explain=weight_files.judge),
     Check(Stage.WEIGHTS, explain=weights.judge),
+    Check(Stage.WEIGHTS, explain=lora.judge, basis="replay"),
     Check(Stage.WEIGHTS, explain=unused.judge),
     Check(Stage.ACTIVATIONS, requests.judge),
     Check(Stage.ACTIVATIONS, activations.judge, basis="replay", required=_every_layer),
@@ -92,5 +94,6 @@ CHECKS = (
     Check(Stage.LOGITS, logits.judge, basis="replay"),
     Check(Stage.LOGITS, without_replay.judge_logits, basis="no-replay"),
     Check(Stage.LOGITS, served.judge, required=_some_logits),
+    Check(Stage.LOGITS, lora.coverage, basis="replay", required=lora.required),
     Check(Stage.OUTPUT, output.judge, required=output.required),
 )

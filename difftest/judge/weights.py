@@ -47,7 +47,7 @@ def judge(evidence: Evidence, observed: list[Finding]) -> Outcome:
     groups: dict[tuple[str, str], list[tuple[Fault, list[Finding]]]] = defaultdict(list)
     unproven: dict[tuple[str, str], list[Fault]] = defaultdict(list)
     for fault in sorted(faults, key=lambda fault: _natural(fault.subject)):
-        reaches = partial(_reaches, evidence, fault.location, shown)
+        reaches = partial(can_explain, evidence, fault.location, shown)
         effects = [*filter(reaches, observed)]
         if fault.certain or effects:
             outcome.causes.append(_cause(plan, fault, reaches))
@@ -152,7 +152,7 @@ def _unwritten(evidence: Evidence) -> Iterator[Fault]:
         yield Fault(Code.UNWRITTEN_PARAMETER, reference_name(evidence, name), f"The engine's {name}", problem, False)
 
 
-def _reaches(evidence: Evidence, parameter: str | None, observed: set[str], finding: Finding) -> bool:
+def can_explain(evidence: Evidence, parameter: str | None, observed: set[str], finding: Finding) -> bool:
     """Return whether a fault in `parameter` can explain `finding`. `observed`: the points with a captured output."""
     if parameter is None or finding.location is None:
         return False

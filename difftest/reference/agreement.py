@@ -57,7 +57,7 @@ def run_alone(
     of the logits can be read. A pass that rounds as an engine's `quantised` kernels do is not cached.
     """
     ids = planned.all_ids[:length]
-    key = (dtype, tuple(ids), tuple(planned.media), len(plan.points))
+    key = (dtype, tuple(ids), tuple(planned.media), len(plan.points), planned.adapter)
     if key in reference.passes and not quantised:
         return reference.passes[key]
     model, blocks, spill = reference.model(dtype), {}, Spill(folder)
@@ -71,6 +71,7 @@ def run_alone(
                 hooks.enter_context(model.get_submodule(point.name).register_forward_hook(partial(keep, point.name)))
         if quantised:
             hooks.enter_context(quantised.over(model))
+        hooks.enter_context(reference.adapter(planned.adapter))
         logits = model(**encoding.model_inputs(ids, encoded, model))["logits"][0]
     experts = {name: spill.keep(c.chosen) for name, router in routers.items() if (c := router.choice(None))}
     size = spill.size + logits.nbytes

@@ -249,6 +249,7 @@ def _sources(
         for other in others
         if other.all_ids[:length] == planned.all_ids[:length] and (other.media == planned.media or before_images)
     ]
+    alike = [other for other in alike if other.adapter == planned.adapter]
     earlier = [other for other in alike if any(piece.time < sent for piece in _own_steps(steps, other)[:1])]
     return sorted(earlier, key=lambda other: other.name != planned.repeats)
 

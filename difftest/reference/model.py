@@ -12,6 +12,7 @@ import torch
 from difftest.cpu.kernels import upcast
 from difftest.engines.hf import encoding
 from difftest.engines.hf.loading import Frontend, load_model
+from difftest.engines.hf.lora import PeftAdapters
 from difftest.observe.probe import apply_patch
 from difftest.observe.wrapping import wrapped
 from difftest.reference.offload import limit
@@ -38,6 +39,7 @@ class ReferenceModel:
         torch.set_num_threads(request.threads)
         self.request, self.scratch = request, scratch
         self.frontend = Frontend(request.reference, request.trust_remote_code)
+        self.adapters = PeftAdapters(request.adapters)
         self.missing: list[str] = []
         """The parameters that the checkpoint lacks, which transformers initialised at random."""
         self.passes: dict[Any, Any] = {}
@@ -57,6 +59,10 @@ class ReferenceModel:
         """Return the processor's outputs for an input with images, or an empty dict for a text input."""
         return encoding.with_images(planned, self.frontend) if planned.images else {}
 
+    def adapter(self, name: str | None) -> AbstractContextManager[None]:
+        """Return a context in which the models run with this LoRA adapter. Outside it, they are the base model."""
+        return self.adapters.using(name)
+
     def with_models(self, models: dict[str, Any]) -> ReferenceModel:
         """Return a reference that runs `models`, by dtype. Their passes do not enter this one's cache."""
         other = copy.copy(self)
@@ -70,6 +76,7 @@ class ReferenceModel:
                 model, self.missing = load_model(request.reference, dtype, request.trust_remote_code, request.args)
             apply_patch(request.patch, model)
             self._models[dtype] = model
+        self.adapters.attach(self._models[dtype])
         return self._models[dtype]
 
 

@@ -24,7 +24,7 @@ from difftest.errors import BadUsage, CouldNotTest, stop_if_exhausted
 from difftest.findings import Gap, Stage
 from difftest.observe import config_reads
 from difftest.observe.structure import find_points
-from difftest.reference import workload
+from difftest.reference import lora, lora_workload, workload
 from difftest.reference.inputs import InputPlanner, Limits
 from difftest.reference.model import ReferenceModel
 from difftest.reference.sizing import sizes_of
@@ -69,6 +69,8 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
         plan.points = [point for point in plan.points if not point.tower]
     elif plan.reference and reference.missing:
         plan.reference, plan.no_reference, plan.points = None, _filled_at_random(reference.missing), []
+    if request.adapters:
+        plan.adapters = lora.describe(reference, plan, folder)
     if plan.reference is not None:
         plan.settings = settings.read(model, {point.name: point.name for point in plan.points}, plan)
     names, sizes = [planned.name for planned in plan.inputs], sizes_of(reference, plan, config)
@@ -90,6 +92,8 @@ def _with_serving_paths(full: Plan, request: PlanRequest, planner: InputPlanner,
     plan = replace(full, inputs=full.inputs[:count], gaps=[*full.gaps])
     if plan.reference is not None:
         workload.arrange(plan, request.paths, planner.filler)
+        if plan.adapters:
+            lora_workload.arrange(plan, planner.filler)
     elif not request.peer:
         plan.inputs += [_as_one_prefill(item) for item in plan.inputs if item.decode_ids and not item.media]
     return plan

@@ -78,7 +78,8 @@ def measure(
         if (media := capture.media_file(indices[planned.name])).exists() and planned.name in replay.fed:
             measurement.media(load_file(media))
         if (length := lengths[planned.name]) and planned.name not in replay.screened:
-            measurement.model(length, set(released), capture.folder)
+            with reference.adapter(planned.adapter):
+                measurement.model(length, set(released), capture.folder)
         return part
 
     inputs = [planned for planned in plan.inputs if planned.media or planned.name not in replay.screened]

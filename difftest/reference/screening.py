@@ -93,7 +93,8 @@ def select(plan: Plan, errors: Mapping[str, Errors], preempted: set[str]) -> lis
     def is_copy(planned: PlannedInput, of: PlannedInput) -> bool:
         """Return whether the engine gave two requests with the same ids the same result, so that one replay serves."""
         one, other = errors[planned.name], errors[of.name]
-        if (planned.all_ids, planned.media) != (of.all_ids, of.media) or one.last is None or other.last is None:
+        same = (planned.all_ids, planned.media, planned.adapter) == (of.all_ids, of.media, of.adapter)
+        if not same or one.last is None or other.last is None:
             return False
         if one.last.shape != other.last.shape or not score(planned) <= 1.1 * score(of):
             return False

@@ -21,6 +21,7 @@ from dataclasses import replace
 from typing import Any
 
 from difftest.findings import Gap, Stage
+from difftest.reference import lora_workload
 from difftest.reference.workload import CHUNK, CROSSES_A_CHUNK
 from difftest.trace.paths import ServingPath
 from difftest.trace.plan import NO_SALT, EngineLimits, Plan, PlannedInput
@@ -49,7 +50,8 @@ def with_stress(plan: Plan, limits: EngineLimits) -> Plan:
         reason = f"The stress workload did not run: the engine's KV cache holds only {limits.pool} tokens."
         return replace(plan, stress=None, gaps=[*plan.gaps, Gap(stage=Stage.ACTIVATIONS, reason=reason)])
     plan = replace(plan, stress=replace(plan.stress, longest=longest))
-    return _Builder(plan, limits).build()
+    plan = _Builder(plan, limits).build()
+    return lora_workload.spread(plan) if plan.adapters else plan
 
 
 class _Builder:

@@ -37,6 +37,8 @@ def checked(crash: Crash, launch: Launch, capture: Capture, start: Start) -> Cra
     elif launch.args and starts(replace(launch, args={}), "without-args"):
         names = ", ".join(f'"{name}"' for name in launch.args)
         reason = f"The engine starts here without the setup's args ({names}), and not with them. Change or remove them."
+    elif crash.deliberate and launch.adapters and starts(replace(launch, args={}, adapters=[]), "without-adapters"):
+        reason = "The engine starts without the LoRA adapters, and refuses them."
     elif starts(replace(launch, served=True), "defaults"):
         reason = "The engine starts with its defaults, and not with the arguments and hooks that difftest adds."
     else:

@@ -158,6 +158,7 @@ def gather(
         checkpoint=reference.findings,
         parallel=capture.parallel(),
         loaded=capture.loaded(),
+        loaded_adapters=capture.loaded_adapters(),
         ready=capture.ready(),
         aligned=capture.aligned(),
         processed=capture.processed(),

@@ -21,11 +21,13 @@ from difftest.errors import CouldNotTest
 from difftest.findings import Finding, Gap
 from difftest.observe import reads
 from difftest.registry import REFERENCE_JOBS
+from difftest.runner.adapters import CaseAdapters
 from difftest.runner.process.session import JobFailed, Session
 from difftest.runner.resources import Resources, threads
 from difftest.trace import records
 from difftest.trace.budget import in_gigabytes
 from difftest.trace.capture import Capture
+from difftest.trace.lora import LoraAdapter
 from difftest.trace.plan import Plan, PlannedInput, PlanRequest
 from difftest.trace.replay import Replay
 
@@ -50,6 +52,7 @@ class ReferenceClient:
         """The result of `reads` so far, including the files of an engine that ran as the reference."""
         self.folders: dict[str, Path] = {}
         """The local or downloaded folders of the ``checkpoint`` and its ``original``. Tiny models are not listed."""
+        self.adapters = CaseAdapters(case)
         self.prepared = False
         self.failure: CouldNotTest | None = None
         self.setup = transformers_for(case)
@@ -80,9 +83,11 @@ class ReferenceClient:
             if isinstance(model, str) and name not in self.folders:
                 if remote := local_folder(model) is None:
                     self._resources.progress(f"{self.id}: fetching {model}")
-                self.folders[name] = fetch(model, revision, layers=case.layers)
+                get = self.adapters.fetch_base if name == "checkpoint" else fetch
+                self.folders[name] = get(model, revision, layers=case.layers)
                 if remote and name == "checkpoint":
                     self.revision = self.folders[name].name  # a snapshot folder is named after its commit
+        self.adapters.locate()
 
     def size_on_disk(self) -> int:
         files = (path for folder in self.folders.values() for path in folder.glob("*") if path.is_file())
@@ -121,6 +126,7 @@ class ReferenceClient:
             peer=setup is not case.reference,
             paths=list(case.paths),
             threads=threads(setup),
+            adapters=self._prepared_adapters(),
             ranks=case.captured_copies,
             disk_budget=round(case.disk_budget * 1e9),
         )
@@ -184,6 +190,14 @@ class ReferenceClient:
         else:
             folder = self.folders[name]
         return folder if layers is None else first_layers(folder, layers, self.scratch / name)
+
+    def _prepared_adapters(self) -> list[LoraAdapter]:
+        try:
+            return self.adapters.prepare(self.call, self.checkpoint, self.scratch)
+        finally:
+            self.findings += self.adapters.findings
+            self.gaps += self.adapters.gaps
+            self.checked += self.adapters.checked
 
     def _check(self, original: Path | None) -> None:
         self._resources.progress(f"{self.id}: checking the files")

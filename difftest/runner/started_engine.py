@@ -94,6 +94,7 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         args=setup.args,
         patch=setup.patch,
         parallel=parallel,
+        adapters=plan.adapters,
         trust_remote_code=case.trust_remote_code,
         has_tokenizer=plan.has_tokenizer,
         multimodal=plan.multimodal,

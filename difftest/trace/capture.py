@@ -6,6 +6,7 @@ ready-RANK.json          its device and caches, written before the first request
 inventory-RANK.json      all its tensors and attributes, when two loaders are compared
 config-reads-RANK.json   the config keys that it has read
 changed-RANK.safetensors its weights that changed after loading
+lora-RANK.json           what it held in each LoRA adapter's slot
 crash-PID.json
 job.json                 the requests of the current job; a started engine takes any number of jobs
 JOB/plan.json            the plan with the stress workload, if there is one
@@ -23,6 +24,7 @@ from typing import Any, Literal, TypeVar
 
 from difftest.findings import Gap, Phase
 from difftest.trace import records
+from difftest.trace.lora import LoadedAdapters, LoraAdapter
 from difftest.trace.parallel import Parallel
 from difftest.trace.plan import ProcessorSetup
 from difftest.trace.rounding import Kernel, QuantisedCache
@@ -42,6 +44,7 @@ class Launch:
     args: dict[str, Any] = field(default_factory=dict)
     patch: str | None = None
     parallel: Parallel = field(default_factory=Parallel)
+    adapters: list[LoraAdapter] = field(default_factory=list)
     trust_remote_code: bool = False
     has_tokenizer: bool = True
     multimodal: bool = False
@@ -283,6 +286,9 @@ class Capture:
 
     def loaded(self) -> list[Loaded]:
         return _read_all(self.root, "loaded-*.json", Loaded)
+
+    def loaded_adapters(self) -> list[LoadedAdapters]:
+        return _read_all(self.root, "lora-*.json", LoadedAdapters)
 
     def ready(self) -> list[Ready]:
         return _read_all(self.root, "ready-*.json", Ready)

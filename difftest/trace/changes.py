@@ -24,9 +24,10 @@ class Change:
     round      the parameter `target` is rounded to the dtype `value`
     values     the parameter `target` gets the values that the engine holds for the checkpoint tensor `holder`
     skip       the point `target` returns its input
+    lora       the update of the module `target` in the adapter `holder` is multiplied by `value`
     """
 
-    kind: Literal["setting", "key", "zero", "embedding", "round", "values", "skip"]
+    kind: Literal["setting", "key", "zero", "embedding", "round", "values", "skip", "lora"]
     target: str
     setting: str = ""
     holder: str = ""

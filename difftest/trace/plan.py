@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from difftest.findings import Gap
 from difftest.trace.effort import Effort
+from difftest.trace.lora import LoraAdapter
 
 LEFT_OUT = "left out, to keep the capture within the case's disk_budget"
 NO_SALT = "default"
@@ -56,6 +57,10 @@ class PlannedInput:
     """The data-parallel replica that it is sent to."""
     copy_of: str | None = None
     """The input of the first replica that this one repeats on another."""
+    adapter: str | None = None
+    """The name of its LoRA adapter. None is the base model."""
+    adapter_test: str | None = None
+    """Its part in the batch that mixes the adapters: `lora.MIXED` or `lora.AGAIN`."""
     prefill_of: str | None = None
     """The input whose prompt and decode tokens this one runs as a single prefill. Used if there is no reference."""
 
@@ -95,6 +100,7 @@ class PlanRequest:
     """Why the checkpoint's files rule out a reference."""
     threads: int = 1
     ranks: int = 1
+    adapters: list[LoraAdapter] = field(default_factory=list)
     disk_budget: int | None = None
     """The disk budget in bytes."""
 
@@ -212,6 +218,7 @@ class Plan:
     paths: list[str] = field(default_factory=list)
     """The serving paths that the inputs are arranged to take."""
     stress: Stress | None = None
+    adapters: list[LoraAdapter] = field(default_factory=list)
     logit_rows: int = 128
     """The most rows of logits captured per request and step.
 

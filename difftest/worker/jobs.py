@@ -64,7 +64,10 @@ class Session:
         os.environ[TRACE_VARIABLE] = root
         os.environ["TMPDIR"] = tempfile.tempdir = scratch  # a killed engine does not remove its sockets
         crash.crash_context.package = self._adapter.distribution
-        self._engine = self._adapter(records.read(self._root / "launch.json", Launch))
+        launch = records.read(self._root / "launch.json", Launch)
+        if launch.adapters and not self._adapter.serves_lora:
+            raise CouldNotTest(f'difftest cannot give {self._adapter.distribution} a LoRA adapter. Remove "lora".')
+        self._engine = self._adapter(launch)
 
     def workarounds(self) -> dict[str, Any]:
         return dataclasses.asdict(take_reported())
@@ -107,7 +110,7 @@ class Session:
         if not isinstance(self._engine, SupportsServed):
             raise CouldNotTest(f"{self._adapter.distribution} does not support --served.")
         crash.crash_context.during = "run"
-        results = [self._engine.serve(request["ids"], request["steps"]) for request in requests]
+        results = [self._engine.serve(**request) for request in requests]
         return {"differs": self._engine.uses_graphs(), "results": results}
 
     def sample(self, plan: str, env: list[str]) -> str | None:

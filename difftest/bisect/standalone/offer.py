@@ -108,6 +108,8 @@ def _check(case: Case, finding: Finding, folder: Path) -> None:
 def _input(reference: ReferenceClient, finding: Finding) -> PlannedInput:
     """Return the input that shows the finding, or else the longest text input."""
     plan = reference.plan
+    if plan.adapters:
+        raise NoScript("it does not load LoRA adapters. Use repro.yaml.")
     if plan.reference is None:
         raise NoScript("transformers cannot run this checkpoint.")
     size = sum(path.stat().st_size for path in reference.checkpoint.iterdir() if path.is_file())

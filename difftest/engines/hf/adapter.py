@@ -14,6 +14,7 @@ from difftest.trace.plan import PlannedInput, ProcessorSetup
 
 class TransformersAdapter(Adapter):
     distribution = "transformers"
+    serves_lora = True
 
     @classmethod
     def preload(cls) -> None:
@@ -25,6 +26,7 @@ class TransformersAdapter(Adapter):
         from difftest.checkpoint.files import headers
         from difftest.engines.hf import settings
         from difftest.engines.hf.loading import Frontend, load_model
+        from difftest.engines.hf.lora import PeftAdapters
         from difftest.observe.alignment import TensorOwners
         from difftest.observe.caches import CacheLayout
         from difftest.observe.probe import Probe
@@ -35,6 +37,8 @@ class TransformersAdapter(Adapter):
         with self._probe.loading(self._model, "transformers"):
             tensors = headers(Path(launch.model)) or self._model.state_dict()
             self._probe.tensor_owners = TensorOwners(parameter_names(self._model, tensors))
+        self._lora = PeftAdapters(launch.adapters)
+        self._lora.attach(self._model)
         layout = CacheLayout()
         layout.backend = self._model.config._attn_implementation
         self._probe.ready(self._model.device.type, None, lambda: layout)
@@ -56,7 +60,8 @@ class TransformersAdapter(Adapter):
                 encoded = encoding.with_images(request.input, self._frontend)
                 request.keep_media([encoded])
                 ids = encoded["input_ids"][0].tolist()
-            self._run(request.id, ids, request.input.decode_ids or [], encoded)
+            with self._lora.using(request.input.adapter):
+                self._run(request.id, ids, request.input.decode_ids or [], encoded)
 
     def _run(self, request: str, prompt: list[int], decode: list[int], encoded: dict[str, Any]) -> None:
         from difftest.engines.hf import cache, encoding

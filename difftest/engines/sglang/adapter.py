@@ -38,6 +38,7 @@ class _Tokenized(BaseException):
 
 class SglangAdapter(SupportsServed):
     distribution = "sglang"
+    serves_lora = True
 
     @classmethod
     def environment(cls, *, gpu: bool, fork: bool) -> dict[str, str]:
@@ -126,6 +127,7 @@ class SglangAdapter(SupportsServed):
             "cache_salt": [request.cache_salt or "" for request in requests],
             "sampling_params": [_sampling(request.input) for request in requests],
             "custom_logit_processor": _forcing(),
+            "lora_path": adapters if any(adapters := [request.input.adapter for request in requests]) else None,
         }
 
     def _generate_with_media(self, request: Request) -> None:
@@ -137,15 +139,15 @@ class SglangAdapter(SupportsServed):
 
         generation = self._request(request.input)
         generation.rid, generation.cache_salt = request.id, request.cache_salt
-        generation.custom_logit_processor = _forcing()
+        generation.custom_logit_processor, generation.lora_path = _forcing(), request.input.adapter
         for name, replica in parallel.routing(self._parallel, request.input.replica).items():
             setattr(generation, name, replica)
         self._send(generation, spy, **_sampling(request.input))
 
-    def serve(self, ids: list[int], steps: int) -> tuple[list[int], list[float | None]]:
+    def serve(self, ids: list[int], steps: int, adapter: str | None = None) -> tuple[list[int], list[float | None]]:
         sampling = {"temperature": 0, "max_new_tokens": steps, "ignore_eos": True}
         result = self._engine.generate(
-            input_ids=ids, sampling_params=sampling, return_logprob=True, logprob_start_len=0
+            input_ids=ids, sampling_params=sampling, return_logprob=True, logprob_start_len=0, lora_path=adapter
         )
         prompt, output = (result["meta_info"][f"{part}_token_logprobs"] for part in ("input", "output"))
         return [row[1] for row in output], [row[0] for row in (*prompt[1:], *output)]

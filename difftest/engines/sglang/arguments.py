@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from difftest.cpu import on_cpu_route
-from difftest.engines.sglang import cpu, parallel, workarounds
+from difftest.engines.sglang import cpu, lora, parallel, workarounds
 from difftest.engines.workarounds import apply, model_folder
 from difftest.trace.capture import Launch
 
 
 def engine_arguments(launch: Launch) -> dict[str, Any]:
     """Return difftest's own arguments, overridden by the case's."""
-    arguments = _defaults(launch) | apply(workarounds.needed(launch), launch) | launch.args
+    arguments = _defaults(launch) | lora.arguments(launch) | apply(workarounds.needed(launch), launch) | launch.args
     return workarounds.fitted(arguments, launch)
 
 

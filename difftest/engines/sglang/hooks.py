@@ -11,7 +11,7 @@ import torch
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from difftest.engines.base import cpu_substitutes
-from difftest.engines.sglang import parallel, pressure, quantised, settings
+from difftest.engines.sglang import lora, parallel, pressure, quantised, settings
 from difftest.engines.sglang.cache import Caches
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.observe import crash
@@ -129,6 +129,7 @@ class _Steps:
                 module.register_forward_pre_hook(self._before_logits, with_kwargs=True)
 
     def ready(self) -> None:
+        lora.install(self._probe, self._runner)
         substitutes = cpu_substitutes(__package__, self._probe.model)
         self._caches = self._probe.ready(str(self._runner.device), substitutes, lambda: Caches(self._runner))
 
@@ -180,13 +181,13 @@ class _Steps:
         if "lm_head" in given and torch.is_tensor(hidden := given.get("hidden_states")) and hidden.is_cpu:
             self._head_alone = partial(_head_alone, processor, given["lm_head"], hidden[:0].clone())
 
-        def compute(rows: torch.Tensor) -> torch.Tensor:
+        def logits(selected: torch.Tensor) -> torch.Tensor:
             with private_api("the logits", "sglang"):  # the public route gives log-probabilities, as Python lists
-                hidden, batch = given["hidden_states"], given["logits_metadata"]
+                batch = given["logits_metadata"]
                 metadata = batch if isinstance(batch, LogitsMetadata) else LogitsMetadata.from_forward_batch(batch)
-                selected = hidden[rows.to(hidden.device)]
                 return processor._get_logits(selected, given["lm_head"], metadata, use_logits_buffer=False)
 
+        compute = lora.logits_by_row(given, logits)
         if self._probe.step is not None:
             self._probe.record_logits(compute)
         elif self._sampler.active:

@@ -21,7 +21,7 @@ from difftest.engines.base import (
     has_vendor_platform,
     preload_modules,
 )
-from difftest.engines.vllm import cpu, parallel, plugin, pressure
+from difftest.engines.vllm import cpu, lora, parallel, plugin, pressure
 from difftest.engines.vllm.arguments import VISION_CHUNK, engine_arguments
 from difftest.engines.vllm.sampling import VllmSampling
 from difftest.errors import CouldNotTest
@@ -32,6 +32,7 @@ from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
 
 class VllmAdapter(SupportsServed):
     distribution = "vllm"
+    serves_lora = True
 
     @classmethod
     def environment(cls, *, gpu: bool, fork: bool) -> dict[str, str]:
@@ -69,6 +70,9 @@ class VllmAdapter(SupportsServed):
             raise CouldNotTest("Hooks do not run in CUDA graphs. Remove enforce_eager from args and use --served.")
         self._llm = parallel.start(engine_arguments(launch))
         self._has_run_images = False
+        self._lora = lora.requests(launch)
+        for adapter in filter(None, self._lora.values()):  # as the server does, so that a refusal comes at the start
+            self._llm.llm_engine.add_lora(adapter)
 
     def limits(self) -> EngineLimits:
         with private_api("the scheduler's limits", "vllm"):  # no public call returns the resolved values
@@ -110,7 +114,9 @@ class VllmAdapter(SupportsServed):
             if request.input.spare_pages:
                 sampling.extra_args = {pressure.SPARE_PAGES: request.input.spare_pages}
             parallel.route(self._llm, request.input.replica)
-            engine.add_request(request.id, self._prompt(request), sampling)
+            engine.add_request(
+                request.id, self._prompt(request), sampling, lora_request=self._lora[request.input.adapter]
+            )
         parallel.route(self._llm, 0)
         aborts = {request.id: request.input.abort_after for request in requests}
         while engine.has_unfinished_requests():
@@ -130,13 +136,15 @@ class VllmAdapter(SupportsServed):
         prompt["cache_salt"] = request.cache_salt
         return prompt
 
-    def serve(self, ids: list[int], steps: int) -> tuple[list[int], list[float | None]]:
+    def serve(self, ids: list[int], steps: int, adapter: str | None = None) -> tuple[list[int], list[float | None]]:
         from vllm import SamplingParams
 
         sampling = SamplingParams(
             temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False, logprobs=0, prompt_logprobs=0
         )
-        (result,) = self._llm.generate({"prompt_token_ids": ids}, sampling, use_tqdm=False)
+        (result,) = self._llm.generate(
+            {"prompt_token_ids": ids}, sampling, use_tqdm=False, lora_request=self._lora[adapter]
+        )
         tokens = list(result.outputs[0].token_ids)
         rows = zip([*ids, *tokens], [*result.prompt_logprobs, *result.outputs[0].logprobs], strict=True)
         return tokens, [row[token].logprob if row else None for token, row in rows][1:]

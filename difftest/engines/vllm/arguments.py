@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from difftest.cpu import on_cpu_route
-from difftest.engines.vllm import parallel, workarounds
+from difftest.engines.vllm import lora, parallel, workarounds
 from difftest.engines.workarounds import apply, model_folder
 from difftest.trace.capture import Launch
 
@@ -15,7 +15,7 @@ VISION_CHUNK = "vision_chunk"
 
 def engine_arguments(launch: Launch) -> dict[str, Any]:
     """Return difftest's own arguments, overridden by the case's."""
-    return _defaults(launch) | apply(workarounds.needed(launch), launch) | launch.args
+    return _defaults(launch) | lora.arguments(launch) | apply(workarounds.needed(launch), launch) | launch.args
 
 
 def _defaults(launch: Launch) -> dict[str, Any]:

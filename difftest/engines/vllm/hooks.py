@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from difftest.engines.base import cpu_substitutes
-from difftest.engines.vllm import parallel, pressure, quantised, settings
+from difftest.engines.vllm import lora, parallel, pressure, quantised, settings
 from difftest.engines.vllm.cache import Caches
 from difftest.engines.vllm.forwards import OTHER_FORWARDS
 from difftest.engines.vllm.sampler_hooks import SamplerHooks
@@ -19,6 +19,7 @@ from difftest.observe.wrapping import private_api, wrap, wrapped
 
 _REPORTED = (
     "load_model",
+    "add_lora",
     "determine_available_memory",
     "initialize_from_config",
     "compile_or_warm_up_model",
@@ -71,6 +72,7 @@ def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
             with private_api("the model runner", "vllm"):
                 _Steps(probe, worker)
                 SamplerHooks(probe, worker.model_runner)
+                lora.install(probe, worker.model_runner)
         return result
 
 
@@ -143,7 +145,7 @@ class _Steps:
             return logits
 
         try:
-            probe.record_logits(lambda rows: probe.model.compute_logits(hidden[rows.to(hidden.device)]))
+            probe.record_logits(partial(lora.logits_of, self._runner, probe.model, hidden))
             with wrapped(probe.model, "compute_logits", compute_logits):
                 return original(hidden, *args, **kwargs)
         finally:

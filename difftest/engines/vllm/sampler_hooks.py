@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import sys
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+from difftest.engines.vllm import lora
 from difftest.observe.probe import Probe
 from difftest.observe.sampler import SamplerTap, is_output_request
 from difftest.observe.wrapping import private_api, wrap, wrapped
@@ -21,6 +23,7 @@ class SamplerHooks:
         self._no_rows: Any = None
         """An empty tensor like the model's hidden states, once the model has run."""
         self._skips_model = False
+        self._logits_of = partial(lora.logits_of, runner, probe.model)
         wrap(runner, "sample", self._sample)
         # Replicas that share experts wait for each other in every layer, so none may skip the model.
         if runner.device.type == "cpu" and not (sizes.data > 1 and probe.routers):
@@ -60,7 +63,7 @@ class SamplerHooks:
             return original(logits, *args, **kwargs)
 
         with tap.step(rows), ExitStack() as stack:
-            tap.recompute(lambda wanted: model.compute_logits(hidden[wanted.to(hidden.device)]))
+            tap.recompute(partial(self._logits_of, hidden))
             stack.enter_context(wrapped(model, "compute_logits", compute_logits))
             if hasattr(sampler := sys.modules.get(_SAMPLER), "gumbel_sample"):
                 stack.enter_context(wrapped(sampler, "gumbel_sample", draw))

@@ -75,7 +75,7 @@ class Taps:
             if holder is None or module == self._point.name:
                 continue
             fused = tensor_owners.tensors[holder] & self._plan.parameters.keys() != wanted
-            if columns := _columns(loaded, wanted) if fused else _WHOLE:
+            if columns := output_columns(loaded, wanted) if fused else _WHOLE:
                 found.append((module, holder, columns))
         return found
 
@@ -142,7 +142,7 @@ class Taps:
         return result
 
 
-def _columns(loaded: Loaded, tensors: set[str]) -> slice | None:
+def output_columns(loaded: Loaded, tensors: set[str]) -> slice | None:
     """Return the columns of a fused layer's output that come from the largest of `tensors`, if they are contiguous."""
     arrivals = [arrival for name, arrival in (loaded.arrivals or {}).items() if name in tensors]
     largest = max(arrivals, key=lambda arrival: arrival.numel, default=None)

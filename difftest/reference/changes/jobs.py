@@ -42,6 +42,9 @@ def measure(
                 module = model.get_submodule(change.target)
                 stack.enter_context(module.register_forward_hook(_input_as_output, with_kwargs=True, prepend=True))
             made.append(change)
+        for change in (change for change in wanted if change.kind == "lora"):
+            stack.enter_context(reference.adapters.scaled(change.holder, change.target, change.value))
+            made.append(change)
         if not made:
             return []
         with attempt():

@@ -113,5 +113,5 @@ def _logits(reference: ReferenceModel, dtype: str, planned: PlannedInput) -> tor
     """Return the reference's logits without injection, [tokens, vocabulary]."""
     model = reference.model(dtype)
     encoded = reference.encode_images(planned)
-    with torch.no_grad():
+    with torch.no_grad(), reference.adapter(planned.adapter):
         return model(**encoding.model_inputs(planned.all_ids, encoded, model))["logits"][0].cpu()

@@ -186,6 +186,7 @@ class PartReplay:
         self._walk = walk = SiteWalk(model, self._point, len(self._ids), on_site)
         with (
             self._injection.into(model, range(len(self._ids))),
+            self._reference.adapter(self._planned.adapter),
             walk.watching(),
             around(model),
             walk.module.register_forward_hook(stop),

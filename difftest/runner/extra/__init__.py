@@ -3,6 +3,7 @@
 from difftest.case import Setup
 from difftest.runner.extra import accounting, default_loader, output, served, unread_keys, unused_modules
 from difftest.runner.extra.base import ExtraRun
+from difftest.runner.extra.swapped_adapters import SwappedAdaptersRun
 from difftest.runner.options import RunOptions
 
 
@@ -14,6 +15,7 @@ def needed(setup: Setup, options: RunOptions) -> list[type[ExtraRun]]:
         output.OutputRun: True,
         unread_keys.UnreadKeysRun: True,
         unused_modules.UnusedModulesRun: True,
+        SwappedAdaptersRun: True,
         accounting.AccountingRun: True,
     }
     return [kind for kind, applies in kinds.items() if applies]

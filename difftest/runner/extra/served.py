@@ -54,7 +54,9 @@ def _generate(engine: StartedEngine, reference: ReferenceClient, plan_file: Path
     plan = reference.plan
     inputs = [planned for planned in plan.inputs if not (planned.media or planned.derived or planned.prefill_of)]
     inputs = [planned for planned in inputs if planned.effort == "quick"]  # only these get end-to-end figures
-    requests = [{"ids": planned.ids, "steps": len(planned.decode_ids or ()) + 1} for planned in inputs]
+    requests = [dict[str, object](ids=planned.ids, steps=len(planned.decode_ids or ()) + 1) for planned in inputs]
+    for request, planned in zip(requests, inputs, strict=True):
+        request |= {"adapter": planned.adapter} if planned.adapter else {}
     answer = engine.call("serve", requests=requests) if requests else None
     if answer is None:
         return Served(failure=engine.crash.exception if engine.crash else "there is no text input.")

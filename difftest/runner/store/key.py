@@ -74,6 +74,8 @@ class Keys:
             found.include(self._setup_fingerprint(case.reference, case))
         for folder in reference.folders.values():
             found.include(checkpoint.fingerprint(folder, with_code=case.trust_remote_code))
+        for folder in reference.adapters.folders.values():
+            found.add_folder(folder, lambda inner: False)  # a trainer keeps earlier checkpoints in there
         for file in (file for given in case.inputs or () for file in given.files):
             found.add_file(file)
         return Key(found, made)

@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import attention_backends
 
 from difftest.cpu import all_modules
 from difftest.cpu.kernels.quantised import FP8_NAME, INTEGER_NAME
+from difftest.engines.sglang.cpu import lora
 from difftest.engines.sglang.cpu.quantised import FP8_METHODS, INTEGER_METHODS, matmul_of
 
 
@@ -24,6 +25,8 @@ def _names(module: Any, is_float32: bool) -> Iterator[str]:
         yield "paged attention"
     if isinstance(module, RadixLinearAttention) and is_float32:
         yield "float32 linear-attention prefill (16-bit on a GPU)"
+    if lora.is_substituted(module):
+        yield lora.NAME
     method = matmul_of(module)
     if isinstance(method, UnquantizedFusedMoEMethod):
         yield "expert matmuls"

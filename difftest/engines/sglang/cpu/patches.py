@@ -20,9 +20,10 @@ def install() -> None:
     importlib.import_module("sglang.srt.entrypoints.engine")  # each forked engine would otherwise import it again
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-    from difftest.engines.sglang.cpu import models
+    from difftest.engines.sglang.cpu import lora, models
 
     models.install()
+    lora.install()
     # Some models make a side stream on any device, and use it only inside CUDA graphs.
     torch.cuda.Stream = torch.cpu.Stream  # type: ignore[assignment,misc]
     wrap(ModelRunner, "__init__", _with_model_files)

@@ -5,7 +5,7 @@ from typing import Any
 
 from difftest.cpu import all_modules
 from difftest.cpu.kernels.quantised import FP8_NAME, INTEGER_NAME
-from difftest.engines.vllm.cpu import sampler
+from difftest.engines.vllm.cpu import lora, sampler
 from difftest.engines.vllm.cpu.attention import PagedAttention
 from difftest.engines.vllm.cpu.mla import LatentAttention
 from difftest.engines.vllm.cpu.moe import ExpertMatmuls
@@ -15,6 +15,7 @@ _NAMES = {
     PagedAttention: "paged attention",
     LatentAttention: "latent attention",
     ExpertMatmuls: "expert matmuls",
+    lora.LoraMatmuls: lora.NAME,
     IntegerMatmul: INTEGER_NAME,
     Fp8Matmul: FP8_NAME,
 }
@@ -28,6 +29,7 @@ def substitutes(model: Any) -> list[str]:
 
 def _parts(module: Any) -> Iterator[Any]:
     yield getattr(module, "impl", None)
+    yield getattr(module, "punica_wrapper", None)
     for owner in (getattr(module, "quant_method", None), getattr(module, "scheme", None)):
         yield owner
         yield from getattr(owner, "__dict__", {}).values()  # each class stores its kernel under a different name

@@ -56,6 +56,10 @@ class CpuRoutePlatform(Platform):
         return LatentPrefill
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.lora.LoraMatmuls"
+
+    @classmethod
     def get_device_communicator_cls(cls) -> str:
         return f"{__package__}.parallel.Communicator"
 

@@ -1,0 +1,74 @@
+"""Tell from the inputs' series which adapters a difference depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from difftest.judge import rule
+from difftest.judge.evidence import Evidence
+from difftest.trace.lora import SwappedReplay
+from difftest.trace.replay import Series
+
+_CLEARLY = 1.25
+"""Two replays can be told apart at a tensor if one error is beyond rounding, and this many times the other."""
+
+
+def summary(evidence: Evidence, name: str, adapter: str | None) -> SwappedReplay:
+    """Summarise one input's series in the evidence's replay, which ran it with `adapter`."""
+    found = SwappedReplay(input=name, adapter=adapter)
+    for series in (s for s in evidence.replay.series if s.input == name and s.key not in evidence.misaligned):
+        found.errors[series.key] = max(found.errors.get(series.key, 0.0), rule.rms(series.error))
+        if rule.score(series, evidence.plan.dtype).first is not None:
+            found.differing.append(series.key)
+    return found
+
+
+def first_wrong(evidence: Evidence) -> list[str]:
+    """Return the inputs that have a series beyond rounding, in the order in which their first ones are reported."""
+    moments = {}
+    for series in evidence.replay.series:
+        if series.key not in evidence.misaligned and (row := rule.score(series, evidence.plan.dtype).first) is not None:
+            when = evidence.moment(series.input, series.steps[row], series.order, series.positions[row])
+            moments[when] = series.input
+    return [*dict.fromkeys(moments[when] for when in sorted(moments))]
+
+
+def visible_at(evidence: Evidence, adapter: str) -> dict[str, bool]:
+    """Return for each tensor that was also replayed without `adapter` whether the two replays can be told apart."""
+    found: dict[str, bool] = {}
+    for base in evidence.swapped:
+        if base.adapter is None and evidence.input(base.input).adapter == adapter:
+            own = summary(evidence, base.input, adapter)
+            for key in base.errors.keys() & own.errors.keys():
+                low, high = sorted((base.errors[key], own.errors[key]))
+                beyond = key in base.differing or key in own.differing
+                found[key] = found.get(key, False) or (beyond and not high <= _CLEARLY * low)
+    return found
+
+
+def named(adapter: str | None) -> str:
+    return "the base model" if adapter is None else f'adapter "{adapter}"'
+
+
+def in_words(evidence: Evidence, series: Series, showing: Iterable[str], seen: Iterable[str]) -> list[str]:
+    """Return lines that say whose requests show a difference, and whose values the input of `series` has there.
+
+    `showing` and `seen` are the inputs in which the tensor differs, and those in which it was compared.
+    """
+    if not evidence.plan.adapters:
+        return []
+    name, key = series.input, series.key
+    order = [None, *(adapter.name for adapter in evidence.plan.adapters)]
+    adapter_of = {planned.name: planned.adapter for planned in evidence.plan.inputs}
+    wrong = {adapter_of[one] for one in showing}
+    right = {adapter_of[one] for one in seen} - wrong
+
+    def listed(adapters: set[str | None]) -> str:
+        return ", ".join(named(adapter) for adapter in order if adapter in adapters)
+
+    fitting = [s for s in evidence.swapped if s.input == name and key in s.errors and key not in s.differing]
+    instead = f", and got the values of {named(fitting[0].adapter)}" if fitting else ""
+    return [
+        f"That request is for {named(adapter_of[name])}{instead}.",
+        f"Shown by requests for: {listed(wrong)}." + (f" Not by those for: {listed(right)}." if right else ""),
+    ]
