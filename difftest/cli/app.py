@@ -7,6 +7,7 @@ import typer
 from difftest import __version__
 from difftest.cli import bisect, cache, engines, gate, init, run
 from difftest.cli.checkpoint import check, tiny
+from difftest.cli.doctor import doctor
 from difftest.cli.exits import Commands
 from difftest.cli.traces import capture, compare
 
@@ -36,7 +37,7 @@ def _options(
 
 
 app.command(cls=run.RunCommand)(run.run)
-for command in (bisect.bisect, gate.gate, capture, compare, check, tiny, init.init):
+for command in (bisect.bisect, gate.gate, capture, compare, check, tiny, init.init, doctor):
     app.command()(command)
 app.add_typer(engines.app, name="engines")
 app.add_typer(cache.app, name="cache")

@@ -7,6 +7,7 @@ this GPU, or a collective that times out.
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 from collections.abc import Iterable
@@ -16,12 +17,13 @@ from difftest.trace.capture import Crash
 
 SHARED_MEMORY = "Enlarge /dev/shm: start the container with --ipc=host or --shm-size=16g."
 _TOOL = r"(?:\S*/)?(?:nvcc|ninja|ptxas|gcc|g\+\+|c\+\+|cc|clang|clang\+\+|ldconfig)"
+_NO_DRIVER = "Repair NVIDIA's driver. A container needs --gpus all, and NVSwitch needs nvidia-fabricmanager."
 _FIXES = {
     "Update NVIDIA's driver, or use a build for an older CUDA.": (
         r"driver on your system is too old|driver version is insufficient|PTX was compiled with an unsupported"
         r"|forward compatibility was attempted|unsupported display driver"
     ),
-    "Repair NVIDIA's driver. A container needs --gpus all, and a machine with NVSwitch needs nvidia-fabricmanager.": (
+    _NO_DRIVER: (
         r"Found no NVIDIA driver|No CUDA GPUs are available|no CUDA-capable device is detected"
         r"|Driver/library version mismatch|system not yet initialized|incorrectly set up environment"
         r"|libcuda\.so cannot found|libcuda\.so[.\d]*: cannot open|cannot find -l:?(lib)?cuda\b"
@@ -70,6 +72,8 @@ def attributed(crash: Crash, text: str) -> Crash | None:
     """Return `crash` as a failure of the machine if `text` shows that it is one, or else None."""
     for fix, pattern in _FIXES.items():
         if found := re.search(pattern, text):
+            if fix == _NO_DRIVER and os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+                return None  # on the CPU route there is meant to be no GPU
             # The summary of a failed build is cut off long before the compiler's message.
             return of_the_machine(crash, fix if found[0] in crash.exception else f'It reports "{found[0]}". {fix}')
     return None

@@ -3,13 +3,17 @@
 import contextlib
 import importlib.metadata
 import platform
+from collections.abc import Sequence
 
 from difftest.cpu import on_cpu_route
 
 _PACKAGES = ("transformers", "torch", "triton", "flashinfer-python")
 
 
-def describe() -> dict[str, object]:
+def describe(imports: Sequence[str] = ()) -> dict[str, object]:
+    """Return the versions and the GPUs, after importing the modules in `imports`."""
+    for module in imports:
+        importlib.import_module(module)
     import torch
 
     facts = {}

@@ -44,7 +44,8 @@ def described(error):
         (PermissionError(13, "Permission denied", "/.cache"), "HOME"),
     ],
 )
-def test_a_fault_of_the_machine_is_named_with_its_fix(error, fix):
+def test_a_fault_of_the_machine_is_named_with_its_fix(error, fix, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     found = described(error)
     assert found.kind == "could-not-test"
     assert found.exception.startswith("The machine is at fault: ")
