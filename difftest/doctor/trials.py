@@ -83,6 +83,10 @@ def judge_planted(result: EngineResult) -> Check:
 def _failed(name: str, expected: str, result: EngineResult) -> Check:
     first = result.first_divergence
     where = f" at {first.location}" if first and first.location else ""
-    lines = [f"{expected}, and the verdict is {result.verdict}{where}.", result.reason, first and first.message]
+    lines = [
+        f"{expected}, and the verdict is {result.verdict}{where}.",
+        result.reason,
+        first.message if first else None,
+    ]
     misjudged = result.verdict in (Verdict.MATCH, Verdict.DIVERGED)
     return Check(name, "failed", "\n".join(filter(None, lines)), _REPORT if misjudged else _RETRY, result.engine)

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from difftest.case import Setup
 from difftest.cli.app import app
 from difftest.doctor import Diagnosis, trials
-from difftest.doctor.examine import try_engines
+from difftest.doctor.examination import try_engines
 from difftest.environments.checks import Check
 from difftest.errors import BadUsage
 from difftest.findings import EngineResult, Finding, Stage, Verdict
@@ -63,6 +63,17 @@ def test_every_problem_is_listed_with_its_fix_and_nothing_is_installed(tmp_path,
     assert code == 3
     assert found["sglang", "CUDA"].startswith("Update the driver to 580")
     assert found["sglang", "compiler"].startswith("Install g++")
+
+
+def test_what_an_engine_that_is_not_in_use_lacks_is_only_a_warning(tmp_path, monkeypatch, request):
+    request.addfinalizer(forget_the_driver)
+    machine = FakeMachine(tmp_path, build_libcuda(tmp_path), monkeypatch)
+    monkeypatch.setenv("DIFFTEST_VLLM_PYTHON", str(machine.interpreter("vllm", "13.0")))
+    (machine.tools / "c++").unlink()
+    tried = []
+    monkeypatch.setattr("difftest.doctor.examination._try", lambda setups, *_: tried.extend(setups))
+    assert failures(doctor("--json")[1]) == {}
+    assert [setup.engine for setup in tried] == ["vllm"]
 
 
 def test_an_unknown_engine_is_bad_usage():

@@ -56,12 +56,14 @@ def numbers(version: str) -> tuple[int, ...]:
 
 def survey(setup: Setup) -> Survey:
     """Survey the setup's interpreter. For one that is yet to be installed, take its packages from the pins."""
+    env = {**os.environ, **setup.env}
+    env.pop("PYTEST_CURRENT_TEST", None)  # or each of pytest's cases would be surveyed anew
     if interpreter := lookup.installed(setup):
-        return _ask(interpreter.python, tuple(activated(interpreter.python, {**os.environ, **setup.env}).items()))
+        return _ask(interpreter.python, tuple(activated(interpreter.python, env).items()))
     recipe = lookup.recipe_of(setup)
     pins = dict(pin.split()[0].split("==") for pin in catalogue.pins(setup.engine, gpu=True))
     cuda = ".".join(pins["cuda-toolkit"].split(".")[:2]) if recipe.is_default and "cuda-toolkit" in pins else UNKNOWN
-    base = _ask(Path(sys.executable), tuple({**os.environ, **setup.env}.items()))
+    base = _ask(Path(sys.executable), tuple(env.items()))
     return replace(base, torch_cuda=cuda, ninja=UNKNOWN, wheel_nvcc=cuda, cubins=False)
 
 

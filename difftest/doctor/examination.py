@@ -4,6 +4,7 @@ import platform
 import shutil
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from difftest import environments
@@ -32,14 +33,15 @@ def examine(named: Sequence[str], options: RunOptions, listener: Listener) -> Di
     setups = [Setup(name=name, engine=name) for name in dict.fromkeys(named or DEFAULT_ENGINES)]
     diagnosis = Diagnosis()
     diagnosis.add(Check("system", "ok", f"{platform.platform()}, {devices.free_memory() / 2**30:.0f} GiB free memory."))
-    ready = [setup for setup in (_REFERENCE, *setups) if diagnosis.add(*_for_gpu(setup))]
+    missing = [setup for setup in setups if not environments.available(setup)]
+    optional = missing if not (named or options.install or missing == setups) else []
+    ready = [setup for setup in (_REFERENCE, *setups) if diagnosis.add(*_for_gpu(setup, setup in optional))]
     usable = diagnosis.add(space.shared_memory(needed_by_ranks=False), space.disk())
     if options.require_gpu and not devices.gpu_count():
         fix = "Check CUDA_VISIBLE_DEVICES, and give a container --gpus all."
         usable = diagnosis.add(Check("GPU", "failed", "--require-gpu is set, and no GPU is visible.", fix))
-    optional = not named and any(map(environments.available, setups))
     installing = options.install and usable and _REFERENCE in ready
-    found = [_find(setup, installing and setup in ready, optional, listener) for setup in (_REFERENCE, *setups)]
+    found = [_find(one, installing and one in ready, one in optional, listener) for one in (_REFERENCE, *setups)]
     diagnosis.add(*found)
     ready = [setup for setup in ready if any(check.engine == setup.engine and check.status == "ok" for check in found)]
     # A new install is checked again, now that its own torch is known.
@@ -49,7 +51,8 @@ def examine(named: Sequence[str], options: RunOptions, listener: Listener) -> Di
     return diagnosis
 
 
-def _for_gpu(setup: Setup) -> list[Check]:
+def _for_gpu(setup: Setup, optional: bool = False) -> list[Check]:
+    """Return the setup's quick checks. What stands in the way of an `optional` engine is only a warning."""
     try:
         lookup.installed(setup)
     except CouldNotTest:
@@ -58,6 +61,8 @@ def _for_gpu(setup: Setup) -> list[Check]:
         found = checks.for_gpu(setup)
     except CouldNotTest as error:
         return [Check("driver", "failed", str(error))]
+    if optional:
+        found = [replace(one, status="warning") if one.engine and one.status == "failed" else one for one in found]
     if devices.gpu_count() or devices.driver_failure({}):
         return found
     return [*found, *(Check(name, "ok", "The CPU route needs none.") for name in ("CUDA", "compiler"))]
@@ -82,7 +87,7 @@ def _not_installed(setup: Setup, optional: bool) -> Check:
         check_disk(recipe)
     except CouldNotTest as error:
         fix = str(error)
-    status: Status = "warning" if optional and setup is not _REFERENCE else "failed"
+    status: Status = "warning" if optional else "failed"
     return Check("installed", status, f"{recipe.distribution} is not installed.", fix, setup.engine)
 
 
