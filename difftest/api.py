@@ -57,15 +57,18 @@ def run(
     *targets: str | os.PathLike[str],
     engines: Iterable[str] = (),
     out: str | os.PathLike[str] | None = None,
+    command: str | None = None,
     cache: bool = True,
     keep_tensors: bool | str | Iterable[str] = False,
 ) -> Report:
     """Run the targets like `difftest run`, but print nothing and install nothing.
 
+    `command` is a launch line, as for --command.
     `keep_tensors` is True for the first divergence, or globs of module names.
     A bad target or case raises `DifftestError`.
     """
-    overrides = Overrides(engines=[engines] if isinstance(engines, str) else list(engines))
+    names = [engines] if isinstance(engines, str) else list(engines)
+    overrides = Overrides(engines=names, commands=[] if command is None else [command])
     paths = [os.fspath(target) for target in targets]
     if isinstance(keep_tensors, bool):
         keep_tensors = [""] if keep_tensors else []

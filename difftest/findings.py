@@ -173,6 +173,9 @@ class Code(StrEnum):
     TEXT = "text"
     STREAM = "stream"
     REPLY = "reply"
+    SAMPLING_DEFAULTS = "sampling-defaults"
+    TOOL_CALL = "tool-call"
+    REASONING = "reasoning"
 
     # A case's `expect`
     EXPECT_NOT_MET = "expect-not-met"

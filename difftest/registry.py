@@ -9,6 +9,10 @@ TRACE_VARIABLE = "DIFFTEST_TRACE"
 """The environment variable that gives the capture's root folder to every process of an engine."""
 WATCH_VARIABLE = "DIFFTEST_WATCH"
 """Set for a worker under `--watch`. It names the file in which the worker lists what it has imported."""
+SERVER_VARIABLE = "DIFFTEST_SERVER"
+"""Set for a worker that is started for a `command`, so that it imports the engine's server too."""
+KEY_VARIABLE = "DIFFTEST_API_KEY"
+"""The API key of a `url`."""
 REFERENCE_JOBS = "difftest.reference.jobs"
 
 PLUGINS = {

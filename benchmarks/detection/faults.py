@@ -34,7 +34,8 @@ class Fault:
     what: str
     model: str = "qwen3"
     args: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The arguments that plant the fault, by engine. If empty, function `name` in `planted` or `tokenizers` does."""
+    """The arguments that plant the fault, by engine, which difftest does not see. If there are none, the function
+    `name` in `planted` or `tokenizers` plants it."""
     engines: tuple[str, ...] = ENGINES
     dtypes: tuple[str, ...] = DTYPES
     raises: bool = False

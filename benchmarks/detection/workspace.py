@@ -47,18 +47,26 @@ class Workspace:
 
     def _planting(self, fault: Fault, engine: str, checkpoint: Path) -> dict[str, Any]:
         if fault.args:
-            return {"args": fault.args[engine]}
+            return self._unseen(fault, engine, fault.args[engine])
         if fault.stage is Stage.PROCESSOR:
             folder = self._path("tokenizers", fault.name)
             shutil.copytree(checkpoint, folder, dirs_exist_ok=True)
             getattr(tokenizers, fault.name)(folder)
-            return {"args": {tokenizers.ARGUMENT[engine]: str(folder)}}
+            return self._unseen(fault, engine, {tokenizers.ARGUMENT[engine]: str(folder)})
+        return self._patch(fault.name, f"from {__package__}.planted.{fault.stage} import {fault.name} as apply")
+
+    def _unseen(self, fault: Fault, engine: str, args: dict[str, Any]) -> dict[str, Any]:
+        return self._before_start(f"{fault.name}-{engine}", "arguments", f"add_unseen({engine!r}, {args!r})")
+
+    def _before_start(self, name: str, module: str, call: str) -> dict[str, Any]:
+        imported = f"from {__package__}.planted import {module}"
+        return self._patch(name, imported, f"def before_start(): {module}.{call}", "def apply(model): pass")
+
+    def _patch(self, name: str, *lines: str) -> dict[str, Any]:
         # A patch runs as a standalone file, in an interpreter that does not have this package on its path.
-        path = self._path("patches", f"{fault.name}.py")
-        module = f"{__package__}.planted.{fault.stage}"
-        lines = ["import sys", f"sys.path.append({str(_ROOT)!r})", f"from {module} import {fault.name}", ""]
-        path.write_text("\n".join(lines), encoding="utf-8")
-        return {"patch": f"{path}:{fault.name}"}
+        path = self._path("patches", f"{name}.py")
+        path.write_text("\n".join(["import sys", f"sys.path.append({str(_ROOT)!r})", *lines, ""]), encoding="utf-8")
+        return {"patch": f"{path}:apply"}
 
     def _case(self, name: str, **keys: Any) -> Case:
         path = self._path("cases", f"{name}.yaml")

@@ -28,8 +28,8 @@ class Difference(NamedTuple):
 
 def differences(good: Setup, bad: Setup) -> list[Difference]:
     """Return the keys of `args` and `env` in which the setups differ. Raise if none does, or if anything else does."""
-    for key in ("engine", "python", "version", "packages", "patch"):
-        if getattr(good, key) != getattr(bad, key):
+    for key in ("engine", "python", "version", "packages", "patch", "url", "command"):
+        if getattr(good, key) != getattr(bad, key) and not (key == "command" and good.command and bad.command):
             raise BadUsage(f'"{good.name}" and "{bad.name}" differ in "{key}". They may differ only in args and env.')
     found = []
     for section in ("args", "env"):
@@ -48,6 +48,9 @@ def applied(good: Setup, bad: Setup, chosen: Sequence[Difference]) -> Setup:
         keys = {key for where, key in chosen if where == section}
         kept = {key: value for key, value in getattr(good, section).items() if key not in keys}
         update[section] = kept | {key: value for key, value in getattr(bad, section).items() if key in keys}
+    if good.command and bad.command:
+        server_only = (*(good.command.server_only or ()), *(bad.command.server_only or ()))
+        update["command"] = good.command.model_copy(update={"server_only": server_only})
     return good.model_copy(update=update)
 
 

@@ -24,6 +24,7 @@ from difftest.report.screen import escaped
 from difftest.report.secrets import Secrets
 from difftest.report.writer import ReportWriter
 from difftest.runner import Runner, RunOptions
+from difftest.runner.variants import only_one
 
 
 class Bisection:
@@ -32,7 +33,7 @@ class Bisection:
         request.check()
         self._request, self._options = request, options
         self._subject: Subject | Answer
-        if saved.is_capture(Path(request.target)):
+        if request.target and saved.is_capture(Path(request.target)):
             if request.over != "layers" or request.git_bisect or (overrides, options) != (Overrides(), RunOptions()):
                 raise BadUsage(f"{request.target} is a saved capture, which takes only --engine and --out.")
             self._subject, cases = offline.from_capture(Path(request.target), request.engine), []
@@ -63,15 +64,18 @@ class Bisection:
     def _search(self, runner: Runner, subject: Subject) -> int:
         """Search each of the case's dtypes in turn, and stop at the first that does not match."""
         journal, case, results = Journal(self.writer.folder, self.writer.secrets.redact, self._show), subject.case, []
-        for dtype in case.dtypes:
-            search = Search(runner, case, dtype, journal)
+        for asked in case.dtypes:
+            variant = only_one(runner.resources, case, asked)
+            dtype, setup = variant.dtype, variant.case.candidates[-1]
+            search = Search(runner, variant.case, dtype, journal)
             if subject.good is not None:
-                answer = search.over_arguments(subject.good, subject.setup)
+                answer = search.over_arguments(variant.case.candidates[0], setup)
             elif subject.releases is not None:
-                answer = search.over_releases(subject.setup, *subject.releases)
+                answer = search.over_releases(setup, *subject.releases)
             else:
-                answer = search.over_layers(subject.setup)
+                answer = search.over_layers(setup)
             answer.result = named(answer.result, case)
+            answer.result.notes = [*dict.fromkeys([*variant.notes, *answer.result.notes])]
             results.append(answer.result)
             if answer.result.engines[0].verdict is not Verdict.MATCH:
                 break

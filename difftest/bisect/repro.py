@@ -80,4 +80,5 @@ def is_secret(name: str, value: str, redact: Callable[[Any], Any]) -> bool:
 
 
 def _setup(setup: Setup) -> dict[str, Any]:
-    return setup.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
+    keys = setup.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
+    return keys | ({"command": f"{setup.engine} serve"} if setup.command else {})  # its options have become `args`

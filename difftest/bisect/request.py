@@ -61,19 +61,22 @@ def subject_of(request: Request, overrides: Overrides) -> Subject:
         good, setup = case.candidates
         if request.engine not in (None, setup.name, setup.engine):
             raise BadUsage(f'--engine is "{request.engine}", and "{setup.name}" is a setup of {setup.engine}.')
-        arguments.differences(good, setup)
+        if not (good.command and setup.command):  # their options are known once the engine has parsed them
+            arguments.differences(good, setup)
         return Subject(case=case, setup=setup, good=good)
     chosen = replace(overrides, engines=[_name(listed, request.engine)], engines_flag="--engine")
     case = _one_case(request.target, chosen)
     if len(case.candidates) != 1:
         raise BadUsage("--engine names one engine or setup.")
     (setup,) = case.candidates
+    if setup.url:
+        raise BadUsage(f'difftest cannot see into the server at a "url", so it cannot search {setup.name}.')
     bounds = releases.bounds(request.good or "", request.bad or "") if request.over == "versions" else None
     return Subject(case=case, setup=setup, releases=bounds)
 
 
 def _one_case(target: str, overrides: Overrides) -> Case:
-    cases = load_targets([target], overrides)
+    cases = load_targets([target] if target else [], overrides)
     if len(cases) > 1:
         raise BadUsage(f"{target} has {len(cases)} cases, and bisect takes one. Name its file.")
     return cases[0]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from difftest.case import locations, values
+from difftest.case import deployments, locations, values
 from difftest.case.document import read_document
 from difftest.case.inputs import read_inputs
 from difftest.case.lora import read_lora
@@ -61,6 +61,11 @@ def read_case_file(path: Path, defaults: Draft) -> Draft:
     if "engines" in data:
         fields["engines"] = read_engines(data["engines"], place / "engines", defaults.setups)
         setups |= {setup.name: setup for setup in fields["engines"]}
+        # A command from a farther file gives way to this file's model, as any default does.
+        own = [s for s in fields["engines"] if s.command is not getattr(defaults.setups.get(s.name), "command", None)]
+        chosen = own if "model" in data else fields["engines"]
+        if model := deployments.model_of(chosen, fields.get("model"), place / "engines"):
+            fields["model"] = model
     if "reference" in data:
         fields["reference"] = setups[REFERENCE] = read_reference(data["reference"], place / "reference", setups)
     if "inputs" in data:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from difftest.case import discovery, locations
 from difftest.case.case_file import Draft, read_case_file
 from difftest.case.model import Case
-from difftest.case.overrides import Overrides, apply_overrides
+from difftest.case.overrides import Overrides, apply_overrides, command_model
 from difftest.case.place import Place
 from difftest.case.text_file import is_file, is_folder, shown
 from difftest.errors import BadUsage
@@ -19,6 +19,8 @@ def load_case(path: Path | str, overrides: Overrides | None = None, *, name: str
     draft = Draft()
     for file in (*discovery.defaults_files(source), source):
         draft = read_case_file(file, draft)
+    if model := command_model(overrides or Overrides()):
+        draft = Draft(draft.fields | {"model": model}, draft.setups)
     if "model" not in draft.fields:
         raise BadUsage(f'{shown(source)}:1: the key "model" is required, as in "model: openai-community/gpt2".')
     case = Case(name=name or discovery.unique_names([_label(source)])[0], source=source, **draft.fields)
@@ -27,6 +29,10 @@ def load_case(path: Path | str, overrides: Overrides | None = None, *, name: str
 
 def load_targets(targets: Iterable[Path | str], overrides: Overrides | None = None) -> list[Case]:
     """Load the cases of all targets. A target is a case file, a folder of cases, a checkpoint folder or a hub id."""
+    if not (targets := list(targets)):
+        if not (model := command_model(overrides or Overrides())):
+            raise BadUsage("give a TARGET, or a --command that names its model.")
+        targets = [model]
     found = list(dict.fromkeys(item for target in targets for item in _expand(str(target))))
     if not found:
         raise BadUsage("no case was named: difftest.yaml only holds defaults. Give a case file, or its folder.")

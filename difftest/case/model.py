@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from difftest.case import chat, values
+from difftest.case.command.model import Command
 from difftest.case.parallel import resolve
 from difftest.case.sampling import Sampling
 from difftest.case.values import Natural, OneOrMany, Positive, Text
@@ -59,21 +60,25 @@ class Setup(WithFiles):
     """The function to call on the engine's model, as ``/absolute/file.py:function``."""
     model: Text | None = None
     """For the reference only: the original model that a quantised checkpoint is compared with."""
+    command: Command | None = None
+    url: Text | None = None
+    """The OpenAI API of a server that already runs."""
 
     @property
     def patch_file(self) -> Path | None:
         return Path(self.patch.rpartition(":")[0]) if self.patch else None
 
     def argument(self, meaning: str) -> int | None:
-        """Return the positive number that `args` give for one of `registry.ARGUMENTS`."""
-        given = map(self.args.get, ARGUMENTS[meaning])
+        """Return the positive number that `args` or `command` give for one of `registry.ARGUMENTS`."""
+        given = map(((self.command.options() if self.command else {}) | self.args).get, ARGUMENTS[meaning])
         return next((value for value in given if type(value) is int and value > 0), None)
 
     def map_files(self, to: FileMap) -> Self:
-        """Map the patch, packages and model. `python` cannot be moved, and paths in `args` and `env` are left as is."""
+        """Map the patch, packages, model and command. `python` and the paths in `args` and `env` are left as is."""
         patch = self.patch_file and f"{to(self.patch_file)}:{str(self.patch).rpartition(':')[2]}"
         packages = tuple(_FILE_URL.sub(lambda url: to(_path_of(url[0])).as_uri(), text) for text in self.packages)
-        return self.model_copy(update={"patch": patch, "packages": packages, "model": _map_model(self.model, to)})
+        moved = {"patch": patch, "packages": packages, "model": _map_model(self.model, to)}
+        return self.model_copy(update=moved | {"command": self.command and self.command.map_files(to)})
 
 
 def _path_of(url: str) -> Path:

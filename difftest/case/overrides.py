@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from difftest.case import locations
+from difftest.case import deployments, locations
 from difftest.case.case_file import Draft, read_plain
+from difftest.case.command.line import read_line
 from difftest.case.document import parse_yaml
 from difftest.case.inputs import InputFile, Inputs
 from difftest.case.lora import read_lora, with_adapters
@@ -40,6 +41,8 @@ class Overrides:
     """Engine or setup names. Here and in `dtypes`, an item may be a comma-separated list."""
     engines_flag: str = "--engines"
     """The flag that gave `engines`, for error messages."""
+    commands: Sequence[str] = ()
+    """Launch lines, which replace the case's setups."""
     dtypes: Sequence[str] = ()
     layers: int | None = None
     tensor_parallel: int | None = None
@@ -76,6 +79,7 @@ class Overrides:
         # Without a case file, the target may have been an adapter, which the case has replaced by its base model.
         named = [f"{one.name}={one.path}" for one in case.lora if one.path and not case.source]
         flags["--lora"] = [*named[: len(case.lora) - len(self.lora)], *self.lora]
+        flags["--command"] = [read_line(text, Place("--command")).shown for text in self.commands]
         words = [target]
         for flag, values in flags.items():
             for value in (value for value in values if value is not None):
@@ -83,11 +87,28 @@ class Overrides:
         return words
 
 
+def command_model(overrides: Overrides) -> str | None:
+    """Return the model that --command names, if it is given and names one."""
+    return deployments.model_of(_command_setups(overrides, {}), None, Place("--command"))
+
+
+def _command_setups(overrides: Overrides, defined: dict[str, Setup]) -> tuple[Setup, ...]:
+    place = Place("--command")
+    return (
+        read_engines(deployments.flag_setups(overrides.commands, place), place, defined) if overrides.commands else ()
+    )
+
+
 def apply_overrides(case: Case, draft: Draft, overrides: Overrides) -> Case:
     update = _plain(overrides) | _inputs(overrides)
+    if commands := _command_setups(overrides, draft.setups):
+        deployments.model_of(commands, case.model, Place("--command"))
+        update["engines"], draft = commands, Draft(draft.fields, draft.setups | {s.name: s for s in commands})
     if overrides.engines:
         flag = f"{overrides.engines_flag}, for {case.name}" if case.source else overrides.engines_flag
         update["engines"] = read_engines(",".join(overrides.engines), Place(flag), draft.setups)
+        if commands and not any(setup.command for setup in update["engines"]):
+            update["engines"] = (*commands, *update["engines"])
     if overrides.reference_model is not None:
         model = locations.checkpoint(overrides.reference_model, Place("--reference-model"))
         update["reference"] = case.reference.model_copy(update={"model": model})

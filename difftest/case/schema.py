@@ -46,6 +46,8 @@ _DESCRIPTIONS = {
     "version": "A release, in an environment that difftest manages.",
     "packages": "pip requirements, in an environment that difftest manages.",
     "patch": "FILE:FUNCTION. The function is given the engine's model.",
+    "command": "A vllm serve or SGLang launch line. It gives the engine, its arguments and the model.",
+    "url": "The OpenAI API of a server that already runs, such as http://127.0.0.1:8000/v1.",
     "file": "JSON Lines, JSON, CSV, a spreadsheet, Parquet or plain text.",
     "column": "The file's column that holds the input, if that is ambiguous.",
     "tools": "The functions that a chat offers to the model, in OpenAI's form.",
@@ -62,7 +64,8 @@ _DESCRIPTIONS = {
 def schema() -> Schema:
     engine, texts = _words(*ENGINES), _one_or_many(_TEXT)
     setup = {"engine": engine, "env": {"type": "object", "additionalProperties": _TEXT}, "packages": texts}
-    setups = {"type": "object", "additionalProperties": _object(Setup, **setup, name=None, model=None)}
+    deployed = _object(Setup, **setup, command=texts, name=None, model=None)
+    setups = {"type": "object", "additionalProperties": deployed}
     sampling = _object(Sampling, stop=texts, stop_token_ids=_one_or_many({"type": "integer", "minimum": 0}))
     one_input = _object(
         Input, sampling=sampling, images=texts, file=_TEXT, column=_TEXT, limit={"type": "integer", "minimum": 1}
@@ -77,7 +80,7 @@ def schema() -> Schema:
         effort=_words(*effort.EFFORTS),
         paths=_one_or_many(_words(*paths.OPTIONAL)),
         engines=_one_or_many({"anyOf": [engine, setups]}),
-        reference={"anyOf": [engine, _object(Setup, **setup, name=None)]},
+        reference={"anyOf": [engine, _object(Setup, **setup, name=None, command=None, url=None)]},
         inputs=_one_or_many(one_input),
         tolerance=_object(Tolerance),
         requires=_object(Requires),

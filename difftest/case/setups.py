@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from difftest.case import locations
+from difftest.case import deployments, locations
 from difftest.case.model import Setup
 from difftest.case.place import Place
 from difftest.case.wording import describe, quote, unknown
@@ -13,6 +13,7 @@ from difftest.registry import known_engines
 REFERENCE = "reference"
 
 _KEYS = ("engine", "args", "env", "python", "version", "packages", "patch")
+_DEPLOYMENT_KEYS = ("command", "url")
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
 
 
@@ -30,7 +31,8 @@ def read_engines(value: Any, place: Place, defined: Mapping[str, Setup]) -> tupl
             raise at.error(f"{quote(name)} is listed twice. Give each setup a unique name.")
         if name == REFERENCE or not _NAME.fullmatch(name):
             raise at.error(f'{describe(name)} cannot name a setup. Use letters, digits and _.+-, but not "reference".')
-        setups[name] = _setup(name, name, at.mapping({} if body is None else body, _KEYS), at, defined)
+        keys = at.mapping({} if body is None else body, (*_KEYS, *_DEPLOYMENT_KEYS))
+        setups[name] = _setup(name, name, keys, at, defined)
     if not setups:
         raise place.invalid("this cannot be empty. Name an engine, or leave the key out.")
     return tuple(setups.values())
@@ -43,6 +45,8 @@ def read_reference(value: Any, place: Place, defined: Mapping[str, Setup]) -> Se
     else:
         fallback = REFERENCE if REFERENCE in defined else "transformers"
         setup = _setup(REFERENCE, fallback, place.mapping(value, (*_KEYS, "model")), place, defined)
+    if setup.command or setup.url:
+        raise place.invalid('a setup with a "command" or a "url" cannot be the reference.')
     if setup.engine != "hf" and setup.model is not None:
         raise (place / "model").error('only an "hf" reference can load another checkpoint. Remove "model".')
     return setup
@@ -62,7 +66,15 @@ def _entries(value: Any, place: Place) -> list[tuple[str, Any, Place]]:
 
 def _setup(name: str, lookup: str, body: dict[str, Any], place: Place, defined: Mapping[str, Setup]) -> Setup:
     base = defined.get(lookup) if "engine" not in body else None
-    engine = base.engine if base else _engine(lookup, body, place, defined)
+    if "url" in body or (base and base.url):
+        body = deployments.with_url({"url": base and base.url} | body, place)
+        known = "engine" in body or lookup in known_engines()
+        engine = _engine(lookup, body, place, defined) if known else base.engine if base else deployments.URL_ENGINE
+        base = base if base and base.url else None
+    elif "command" in body:
+        engine, body = deployments.with_command(lookup, body, base, place)
+    else:
+        engine = base.engine if base else _engine(lookup, body, place, defined)
     own = _with_absolute_paths(place.parse(Setup, body | {"name": name, "engine": engine}), place)
     if own.python and (own.version or own.packages):
         raise (place / "python").error('"python" cannot be combined with "version" or "packages". Keep one.')

@@ -10,10 +10,10 @@ from difftest.errors import exit_code_of
 
 @with_case_flags
 def bisect(
+    flags: CaseFlags,
     target: Annotated[
         str, typer.Argument(metavar="TARGET", help="A case file, a checkpoint folder, a hub id or a saved capture.")
-    ],
-    flags: CaseFlags,
+    ] = "",
     engine: Annotated[str | None, option("--engine", "NAME", "The engine or setup. Default: the only one.")] = None,
     over: Annotated[str, option("--over", "layers|args|versions", "What to search. Default: layers.")] = "layers",
     good: Annotated[str | None, option("--good", "NAME|VERSION", "A setup or release without the fault.")] = None,

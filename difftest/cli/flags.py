@@ -27,7 +27,8 @@ def say(*lines: str) -> None:
 
 
 Targets = Annotated[
-    list[str], typer.Argument(metavar="TARGET", help="A case file, a folder of cases, a checkpoint folder or a hub id.")
+    list[str] | None,
+    typer.Argument(metavar="TARGET", help="A case file, a folder of cases, a checkpoint folder or a hub id."),
 ]
 Out = Annotated[Path | None, option("--out", "DIR", "Folder for the results and logs. Default: reports/TIMESTAMP.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Also print every finding, the gaps and the figures.")]
@@ -44,6 +45,10 @@ class CaseFlags:
     engines: Annotated[
         list[str] | None,
         option("--engines", "NAME,...", "Engines or setups. Default: whichever of vllm and sglang are available."),
+    ] = None
+    commands: Annotated[
+        list[str] | None,
+        option("--command", "LINE", "A vllm serve or SGLang launch line to test. It can replace TARGET. Repeatable."),
     ] = None
     dtypes: Annotated[
         list[str] | None,

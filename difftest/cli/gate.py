@@ -38,7 +38,7 @@ def gate(
     from difftest.report.writer import ReportWriter
     from difftest.suite import Suite
 
-    if not targets and not reports:
+    if not (targets or reports or flags.commands):
         raise BadUsage("difftest gate needs a TARGET to run, or --from and the reports of finished runs.")
     if any(is_case_file(baseline.absolute(), Path(target).absolute()) for target in targets or ()):
         raise BadUsage(f"{baseline} would be read as a case file. Name the baseline {baseline.stem}.json.")

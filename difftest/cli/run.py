@@ -49,8 +49,8 @@ def _is_glob(word: str) -> bool:
 
 @with_case_flags
 def run(
-    targets: Targets,
     flags: CaseFlags,
+    targets: Targets = None,
     out: Out = None,
     served: Served = False,
     no_cache: NoCache = False,
@@ -76,10 +76,10 @@ def run(
     verbose |= bool(keep_tensors)  # the short view of a match would not say where the tensors are
 
     def load(folder: Path | None) -> Suite:
-        return Suite(targets, flags.overrides(), options, folder, shard, ray)
+        return Suite(targets or [], flags.overrides(), options, folder, shard, ray)
 
     if watch:
-        with Watch(targets, options) as watching:
+        with Watch(targets or [], options) as watching:
             run_forever(watching, load, out, partial(Console, verbose=verbose))
     suite = load(out)
     with suite.writer as writer, Console(writer.secrets, verbose=verbose) as console:

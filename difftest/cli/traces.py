@@ -9,7 +9,7 @@ from difftest.cli.flags import CaseFlags, Out, ShardFlag, Targets, Verbose, with
 
 
 @with_case_flags
-def capture(targets: Targets, flags: CaseFlags, out: Out = None, shard: ShardFlag = None) -> None:
+def capture(flags: CaseFlags, targets: Targets = None, out: Out = None, shard: ShardFlag = None) -> None:
     """Run cases and save their traces, for difftest compare to judge on any machine.
 
     Exit codes: 0 all were captured, even if they diverge; 2 bad usage; 3 could not capture.
@@ -19,7 +19,7 @@ def capture(targets: Targets, flags: CaseFlags, out: Out = None, shard: ShardFla
     from difftest.report import shell
     from difftest.suite import Suite
 
-    suite = Suite(targets, flags.overrides(), flags.options(), out, shard)
+    suite = Suite(targets or [], flags.overrides(), flags.options(), out, shard)
     with suite.writer as writer, Console(writer.secrets) as console:
         if suite.capture(console):
             console.say(f"Judge it, here or elsewhere:  {shell.join(['difftest', 'compare', shown(writer.folder)])}")

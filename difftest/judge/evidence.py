@@ -16,6 +16,7 @@ from difftest.trace.parallel import Parallel
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Served
 from difftest.trace.sampling import Outputs
+from difftest.trace.server import ServerExchange
 
 
 @dataclass(kw_only=True)
@@ -39,6 +40,8 @@ class Evidence:
     tolerance: Tolerance | None = None
     served: Served | None = None
     outputs: Outputs | None = None
+    server: ServerExchange | None = None
+    """The requests to the server of a `command` or a `url`, and its replies."""
     greedy_requests: list[str] = field(default_factory=list)
     """The output stage's requests whose replies do not depend on chance."""
     unreadable: str | None = None

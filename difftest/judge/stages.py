@@ -20,6 +20,7 @@ from difftest.judge import (
     requests,
     routing,
     served,
+    server,
     settings,
     unused,
     weight_files,
@@ -67,6 +68,8 @@ def _some_logits(evidence: Evidence, compared: int) -> str | None:
 
 
 def _unreadable(stage: Stage, evidence: Evidence) -> Outcome:
+    if stage is Stage.PROCESSOR and evidence.server is not None:
+        return Outcome()
     reason = f"Only log-probabilities were compared, through the public API. {evidence.unreadable}"
     return Outcome(gaps=[Gap(stage=stage, reason=reason)])
 
@@ -74,6 +77,7 @@ def _unreadable(stage: Stage, evidence: Evidence) -> Outcome:
 _NEED_HOOKS = (Stage.PROCESSOR, Stage.SETTINGS, Stage.WEIGHTS, Stage.ACTIVATIONS, Stage.CACHE)
 CHECKS = (
     Check(Stage.PROCESSOR, processor.judge),
+    Check(Stage.PROCESSOR, server.judge_prompts),
     Check(Stage.LOAD, lambda evidence: Outcome(compared=len(evidence.ready))),
     *(Check(stage, partial(_unreadable, stage), basis="served-only") for stage in _NEED_HOOKS),
     Check(Stage.SETTINGS, explain=settings.judge),
@@ -96,4 +100,5 @@ CHECKS = (
     Check(Stage.LOGITS, served.judge, required=_some_logits),
     Check(Stage.LOGITS, lora.coverage, basis="replay", required=lora.required),
     Check(Stage.OUTPUT, output.judge, required=output.required),
+    Check(Stage.OUTPUT, server.judge_replies, required=server.required),
 )

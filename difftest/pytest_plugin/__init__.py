@@ -25,6 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--difftest-out", metavar="DIR", type=Path, help="Folder for the reports and the logs.")
     group.addoption("--difftest-install", action="store_true", help="Install missing engines.")
     group.addoption("--difftest-engines", metavar="NAME,...", action="append", help="Engines or setups to run.")
+    group.addoption("--difftest-command", metavar="LINE", action="append", help="A launch line to run the cases with.")
     group.addoption("--difftest-effort", metavar="LEVEL", help="The workload: quick, standard or deep.")
     group.addoption("--difftest-served", action="store_true", help="Also run each engine with its own defaults.")
     group.addoption("--difftest-no-cache", action="store_true", help="Neither reuse stored traces nor store new ones.")

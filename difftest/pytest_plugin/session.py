@@ -24,7 +24,9 @@ class CaseSession:
         self.config, self.folders = config, folders
         self.cases: list[Case] = []
         self.overrides = Overrides(
-            engines=config.getoption("difftest_engines") or (), effort=config.getoption("difftest_effort")
+            engines=config.getoption("difftest_engines") or (),
+            commands=config.getoption("difftest_command") or (),
+            effort=config.getoption("difftest_effort"),
         )
         self.plan_sent = False
         self._placed: dict[int, Case] = {}

@@ -130,6 +130,8 @@ class InputPlanner:
 
     def finalise(self, item: PlannedInput) -> PlannedInput:
         """Fill in an input's prompt ids and decode ids, and check them against the vocabulary."""
+        if item.messages or item.images:
+            item = replace(item, chat_template_kwargs=self._request.template_defaults | item.chat_template_kwargs)
         if item.images:
             item = self._place_images(item)
         elif encoding.chat_renderer(self._frontend, self._images) is self._frontend.tokenizer:

@@ -49,6 +49,9 @@ class Secrets:
         for setup in (setup for case in cases for setup in (*case.candidates, case.reference)):
             values.update(self._collect(setup.env, shortest=4))
             values.update(self._collect(setup.args | {"packages": " ".join(setup.packages)}, shortest=8))
+            if setup.command is not None:
+                values.update(self._collect(setup.command.options(), shortest=8))
+                values.update(key for key in setup.command.api_keys if len(key) >= 8)
         spellings = sorted({spelling for value in values for spelling in _spellings(value)}, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, spellings))) if spellings else None
         names = "|".join("[_-]".join(map(re.escape, name.split("_"))) for name in self._entries)

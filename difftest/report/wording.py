@@ -248,7 +248,7 @@ def _for_bisect(given: Sequence[str], engine: EngineResult) -> Iterator[str]:
     words = iter(given)
     for word in words:
         # A prompt may look like a flag, so it is taken together with its own.
-        pair = [word, next(words, "")] if word in ("--engines", "--arg", "--prompt") else [word]
+        pair = [word, next(words, "")] if word in ("--engines", "--arg", "--prompt", "--command") else [word]
         if word not in ("--served", "--engines") and (word != "--arg" or pair[1].lower().startswith(own)):
             yield from pair
 

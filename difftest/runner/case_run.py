@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from difftest.case import Case, Setup
 from difftest.errors import CouldNotTest, DifftestError, RefusedDtype
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
 from difftest.judge import Evidence, conclude, cross_engine
 from difftest.judge.verdict import needs_full_replay
-from difftest.runner import kept_tensors
+from difftest.runner import kept_tensors, url_run
 from difftest.runner.engine_run import EngineRun
 from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient
@@ -65,8 +66,9 @@ class CaseRun:
 
     def look_up(self, keys: Keys, store: Store) -> None:
         """Compute each pending setup's key, and take its trace from the store if there is one."""
-        found = keys.of(self.reference, self.to_capture, self._options)
-        for task, key in zip(self._pending(), found, strict=True):
+        tasks = [task for task in self._pending() if not task.setup.url]  # nothing tells when a server has changed
+        found = keys.of(self.reference, [task.setup for task in tasks], self._options)
+        for task, key in zip(tasks, found, strict=True):
             task.key, task.entry = key, store.get(key)
             if task.entry and needs_full_replay(task.entry.evidence, self.reference.case):
                 task.entry = None  # it was stored before the case had `expect`
@@ -114,18 +116,22 @@ class CaseRun:
         started, reference = time.monotonic(), self.reference
         try:
             with self._resources.scratch.folder() as folder:
-                engine_run = EngineRun(self._resources, reference, task.setup, folder)
-                task.engine.log = str(engine_run.log)
-                evidence = replace(engine_run.run(self._options), tolerance=None)
-                if globs := self._options.keep_tensors:
-                    kept_tensors.keep(self._resources, reference, evidence, engine_run.capture, globs, task.engine)
+                evidence = url_run.run(reference, task.setup, folder) if task.setup.url else self._capture(task, folder)
             task.entry = Entry(evidence=evidence, checked=reference.checked, gaps=reference.gaps)
-            task.reads = engine_run.reads
         except (CouldNotTest, OSError) as error:
             task.failure, task.skipped = describe_error(error), isinstance(error, RefusedDtype)
         except DifftestError as error:
             self.error = error
         task.engine.seconds = round(time.monotonic() - started, 1)
+
+    def _capture(self, task: _EngineTask, folder: Path) -> Evidence:
+        engine_run = EngineRun(self._resources, self.reference, task.setup, folder)
+        task.engine.log = str(engine_run.log)
+        evidence = replace(engine_run.run(self._options), tolerance=None)
+        if globs := self._options.keep_tensors:
+            kept_tensors.keep(self._resources, self.reference, evidence, engine_run.capture, globs, task.engine)
+        task.reads = engine_run.reads
+        return evidence
 
     def _store(self, task: _EngineTask, entry: Entry, store: Store) -> None:
         """Store the trace, unless the run crashed or ended in an error: the machine may have caused either."""

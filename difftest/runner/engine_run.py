@@ -81,7 +81,8 @@ class EngineRun:
         reference, engine = self._reference, self._setup.engine
         unsupported.refuse(self._setup, reference.plan, reference.case.parallel_of(self._setup))
         self._require_disk_space(captures=2)
-        capture, crash = self._capture(launch_for(reference, self._setup), "peer")
+        launch = replace(launch_for(reference, self._setup), model=str(reference.as_configured))
+        capture, crash = self._capture(launch, "peer")
         if crash is not None:
             raise CouldNotTest(f"The reference, {engine}, failed: {crash.exception} See {self._resources.logs}")
         reference.plan.peer, reference.peer_ids = f"{engine} {self._version}", capture.processed().ids

@@ -22,6 +22,7 @@ from difftest.findings import Finding, Gap
 from difftest.observe import reads
 from difftest.registry import REFERENCE_JOBS
 from difftest.runner.adapters import CaseAdapters
+from difftest.runner.model_arguments import ModelArguments
 from difftest.runner.process.session import JobFailed, Session
 from difftest.runner.resources import Resources, threads
 from difftest.trace import records
@@ -40,7 +41,9 @@ _MIN_TIMEOUT_SECONDS = 900
 class ReferenceClient:
     """The reference that all engines of a run share. If `prepare` fails, only some attributes are filled in."""
 
-    def __init__(self, resources: Resources, case: Case, dtype: str | None) -> None:
+    def __init__(self, resources: Resources, case: Case, dtype: str | None, label: str = "") -> None:
+        """`label` tells the log from that of another reference of the same case and dtype."""
+        self.model_arguments, self._label = ModelArguments.shared(case), label
         self.case, self.asked_dtype, self.dtype = case, dtype, dtype
         self.findings: list[Finding] = []
         self.gaps: list[Gap] = []
@@ -74,7 +77,7 @@ class ReferenceClient:
 
     @cached_property
     def _log(self) -> Path:
-        return self._resources.log(f"{self.case.name}-{self.asked_dtype or 'default'}", "reference")
+        return self._resources.log(f"{self.case.name}-{self.asked_dtype or 'default'}", f"reference{self._label}")
 
     def locate(self) -> None:
         """Fill in `folders`, downloading from the hub where needed."""
@@ -104,12 +107,16 @@ class ReferenceClient:
         self.locate()
         self.checkpoint = self._on_disk(case.model, "checkpoint")
         original = setup.model and self._on_disk(setup.model, "original")
+        overlay = self.model_arguments.overlay
+        self.as_configured = overlay.write(self.checkpoint, self.scratch / "as-configured")
+        """The checkpoint with the arguments that change the model written into its files."""
+        original = original and overlay.write(original, self.scratch / "original-as-configured")
         self._check(original or None)
-        self.config = read_config(self.checkpoint)
+        self.config = read_config(self.as_configured)
         self.dtype = self.dtype or self._default_dtype()
 
         self._resources.progress(f"{self.id}: reference pass")
-        folder = original or self.checkpoint
+        folder = original or self.as_configured
         inputs = case.inputs and [_planned(item, self.scratch / f"input-{n}") for n, item in enumerate(case.inputs)]
         request = PlanRequest(
             checkpoint=str(self.checkpoint),
@@ -118,6 +125,7 @@ class ReferenceClient:
             args=setup.args,
             patch=setup.patch,
             trust_remote_code=case.trust_remote_code,
+            template_defaults=self.model_arguments.template_defaults,
             text_only=case.modalities is not None and "image" not in case.modalities,
             inputs=inputs or None,
             decode_steps=case.decode_steps,
@@ -202,7 +210,7 @@ class ReferenceClient:
     def _check(self, original: Path | None) -> None:
         self._resources.progress(f"{self.id}: checking the files")
         options = {"modalities": self.case.modalities, "trust_remote_code": self.case.trust_remote_code}
-        found = self.call("check", model=self.checkpoint, reference_model=original, **options)
+        found = self.call("check", model=self.as_configured, reference_model=original, **options)
         self.findings = records.build(list[Finding], found["findings"])
         self.gaps, self.checked = records.build(list[Gap], found["gaps"]), found["checked"]
 

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,7 +43,8 @@ class Resources:
 
     def warm_up(self, setup: Setup) -> None:
         """Start importing the engine while other work goes on."""
-        self.workers.get(self.python(setup), setup)
+        if not setup.url:
+            self.workers.get(self.python(setup), setup)
 
     @contextmanager
     def session(self, setup: Setup, log: Path) -> Iterator[Session]:
@@ -65,12 +67,15 @@ class Resources:
 
     def python(self, setup: Setup) -> Path:
         """Return the setup's interpreter, installing it if the user consents."""
+        if setup.url:
+            return Path(sys.executable)  # the driver sends its requests
         return environments.find(setup, consent=self.consent, progress=self.progress).python
 
     def describe(self, setup: Setup, result: EngineResult) -> None:
         """Record in `result` what is tested: the setup's `args`, and its build if that is not a plain release."""
         result.args = setup.model_dump(mode="json")["args"]
-        result.source = source_build(self.python(setup), spec(setup.engine).distribution, setup.env)
+        if not setup.url:
+            result.source = source_build(self.python(setup), spec(setup.engine).distribution, setup.env)
 
 
 def threads(setup: Setup, ranks: int = 1) -> int:

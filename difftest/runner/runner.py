@@ -20,6 +20,7 @@ from difftest.runner.process.workers import Workers
 from difftest.runner.reference_client import ReferenceClient, transformers_for
 from difftest.runner.resources import Resources, describe_error
 from difftest.runner.store import Keys, Store
+from difftest.runner.variants import Variant, merged, split
 
 
 class Runner(AbstractContextManager["Runner"]):
@@ -62,9 +63,12 @@ class Runner(AbstractContextManager["Runner"]):
 
     def run(self, case: Case, dtype: str | None, only: str | None = None) -> CaseResult:
         """Run one case in one dtype. With `only`, run just the setup of that name."""
+        return merged(case, [self._run(variant) for variant in self._variants(case, dtype, only)])
+
+    def _run(self, variant: Variant) -> CaseResult:
         with ExitStack() as on_failure:
             on_failure.callback(self._drop_reference)
-            run = self._begin(self._reference_for(case, dtype), only)
+            run = self._begin(self._reference_for(variant.case, variant.dtype), variant)
             (run,) = self._concurrency.as_finished([run], self.resources.workers)
             if run.error is not None:
                 raise run.error
@@ -78,12 +82,18 @@ class Runner(AbstractContextManager["Runner"]):
         """Yield each run's index and outcome, in order of completion."""
         self._drop_reference()
         running: dict[CaseRun, int] = {}
+        parts: dict[int, list[CaseRun]] = {}
 
         def begun() -> Iterator[CaseRun]:
             for index, (case, dtype) in enumerate(runs):
-                run = self._begin(ReferenceClient(self.resources, case, dtype), None)
-                running[run] = index
-                yield run
+                parts[index] = []
+                for number, variant in enumerate(self._variants(case, dtype, None)):
+                    label = f"-{number + 1}" if number else ""
+                    parts[index].append(
+                        self._begin(ReferenceClient(self.resources, variant.case, variant.dtype, label), variant)
+                    )
+                running.update(dict.fromkeys(parts[index], index))
+                yield from parts[index]
 
         # The caller may abandon this generator, so the runner also closes `finished` on exit.
         finished = self._concurrency.as_finished(begun(), self.resources.workers)
@@ -91,7 +101,10 @@ class Runner(AbstractContextManager["Runner"]):
         try:
             for run in finished:
                 run.reference.close()
-                yield running.pop(run), run.error or self._judge(run)
+                if (index := running.pop(run)) not in running.values():
+                    done = parts.pop(index)
+                    error = next((part.error for part in done if part.error), None)
+                    yield index, error or merged(runs[index][0], [*map(self._judge, done)])
         finally:
             finished.close()
             for run in running:
@@ -107,11 +120,18 @@ class Runner(AbstractContextManager["Runner"]):
             raise reference.failure
         return reference
 
-    def _begin(self, reference: ReferenceClient, only: str | None) -> CaseRun:
+    def _variants(self, case: Case, dtype: str | None, only: str | None) -> list[Variant]:
+        def can_start(setup: Setup) -> bool:
+            return self._can_start(case, setup, EngineResult(name="", engine="", verdict=Verdict.ERROR))
+
+        return split(self.resources, case, dtype, only, can_start)
+
+    def _begin(self, reference: ReferenceClient, variant: Variant) -> CaseRun:
         """Do the steps that may prompt or download: find the engines and the checkpoint, then look in the store."""
         run = CaseRun(self.resources, reference, self.options)
+        run.error = variant.error
         try:
-            self._add_engines(run, only)
+            self._add_engines(run, variant)
             if run.to_capture:
                 reference.locate()
                 if self._store is not None:
@@ -124,21 +144,22 @@ class Runner(AbstractContextManager["Runner"]):
             run.error = error
         return run
 
-    def _add_engines(self, run: CaseRun, only: str | None) -> None:
+    def _add_engines(self, run: CaseRun, variant: Variant) -> None:
         case, result = run.reference.case, run.result
-        result.notes += case.input_notes
+        result.notes += [*case.input_notes, *variant.notes]
         setups = list(case.engines or ())
         if case.engines is None:
             setups = [setup for setup in case.candidates if environments.available(setup)] or list(case.candidates)
             for name in (setup.name for setup in case.candidates if setup not in setups):
                 reason = f"{name} was left out, since it is not installed. To add it: difftest engines install {name}"
                 result.notes.append(reason)
-                if name == only:
+                if name in (variant.names or ()):
                     result.engines.append(EngineResult(name=name, engine=name, verdict=Verdict.SKIPPED, reason=reason))
-        for setup in (setup for setup in setups if only in (None, setup.name)):
+        for setup in (setup for setup in setups if variant.names is None or setup.name in variant.names):
             engine = EngineResult(name=setup.name, engine=setup.engine, verdict=Verdict.ERROR)
             result.engines.append(engine)
-            if self._can_start(case, setup, engine):
+            engine.reason = variant.failure
+            if not (variant.failure or variant.error) and self._can_start(case, setup, engine):
                 self.resources.describe(setup, engine)
                 run.add(setup, engine)
 

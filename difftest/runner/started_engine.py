@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.case import Setup
+from difftest.runner.model_arguments import engine_args
 from difftest.runner.process import unreported
 from difftest.runner.process.session import JobFailed, Session
 from difftest.runner.reference_client import ReferenceClient
@@ -91,7 +92,7 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
     launch = Launch(
         model=str(reference.checkpoint),
         dtype=plan.dtype,
-        args=setup.args,
+        args=engine_args(setup),
         patch=setup.patch,
         parallel=parallel,
         adapters=plan.adapters,

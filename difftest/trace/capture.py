@@ -54,6 +54,8 @@ class Launch:
     max_batch: int = 2
     served: bool = False
     """Whether this is the served run: the engine's defaults, and no hook except the one that applies `patch`."""
+    server: dict[str, Any] | None = None
+    """If this starts the engine's OpenAI-compatible server: the arguments that only the server takes."""
     inventory: bool = False
     chunk: int | None = None
     prefix_cache: bool = False

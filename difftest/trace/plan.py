@@ -86,6 +86,8 @@ class PlanRequest:
     args: dict[str, Any] = field(default_factory=dict)
     patch: str | None = None
     trust_remote_code: bool = False
+    template_defaults: dict[str, Any] = field(default_factory=dict)
+    """The chat template's variables that the engines' arguments set."""
     text_only: bool = False
     inputs: list[PlannedInput] | None = None
     """The case's inputs, or None to build the defaults from the config."""

@@ -27,7 +27,8 @@ from difftest.trace import records
 from difftest.trace.capture import Capture, Job, Launch, Processed
 from difftest.trace.plan import NO_SALT, Plan, PlannedInput
 from difftest.trace.sampling import FOLDER, OutputPlan
-from difftest.worker import sampling
+from difftest.worker import patches, sampling
+from difftest.worker.server import Server
 
 
 def serve(adapter: type[Adapter], descriptor: int) -> None:
@@ -67,7 +68,14 @@ class Session:
         launch = records.read(self._root / "launch.json", Launch)
         if launch.adapters and not self._adapter.serves_lora:
             raise CouldNotTest(f'difftest cannot give {self._adapter.distribution} a LoRA adapter. Remove "lora".')
-        self._engine = self._adapter(launch)
+        patches.before_start(launch.patch)
+        if launch.server is None:
+            self._engine = self._adapter(launch)
+        else:
+            self._server = Server(self._adapter, launch)
+
+    def ask_server(self, file: str) -> None:
+        self._server.send(Path(file))
 
     def workarounds(self) -> dict[str, Any]:
         return dataclasses.asdict(take_reported())

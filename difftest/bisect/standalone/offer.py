@@ -16,6 +16,7 @@ from difftest.case.text_file import shown
 from difftest.errors import CouldNotTest
 from difftest.findings import CRASH_CODES, Code, Finding, Stage
 from difftest.runner import Runner
+from difftest.runner.model_arguments import ModelArguments
 from difftest.runner.process.session import JobFailed
 from difftest.runner.reference_client import ReferenceClient
 from difftest.trace.plan import PlannedInput
@@ -101,6 +102,8 @@ def _check(case: Case, finding: Finding, folder: Path) -> None:
         raise NoScript("it sends token ids and compares log-probabilities, which would not show this finding.")
     if case.parallel_of(setup).data > 1:
         raise NoScript("without difftest, data-parallel replicas would listen on every interface.")
+    if given := ModelArguments.shared(case).given:
+        raise NoScript(f"it could not give {', '.join(given)} to transformers.")
     if uses_files(case, folder):
         raise NoScript("it would replace files that the case reads. Give another --out.")
 

@@ -21,6 +21,7 @@ from difftest.case import Setup, Tiny
 from difftest.judge import served
 from difftest.registry import spec
 from difftest.report.folder import write_text
+from difftest.runner.model_arguments import engine_args
 from difftest.runner.process.workers import write_entry_points
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.started_engine import launch_for
@@ -111,7 +112,7 @@ def remove(folder: Path) -> None:
 
 
 def _args(setup: Setup) -> dict[str, Any]:
-    return dict(setup.model_dump(mode="json")["args"])
+    return {name: value for name, value in setup.model_dump(mode="json")["args"].items() if name in engine_args(setup)}
 
 
 def write_cpu_plugin(folder: Path, part: ModuleType, environment: dict[str, str]) -> None:

@@ -29,8 +29,8 @@ def chat_renderer(frontend: Frontend, multimodal: bool) -> Any:
     return frontend.tokenizer if getattr(frontend.tokenizer, "chat_template", None) else None
 
 
-def text_of(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> str:
-    """Return the input's prompt, or its chat rendered as text."""
+def text_of(planned: PlannedInput, frontend: Frontend, multimodal: bool, open_turn: bool = True) -> str:
+    """Return the input's prompt, or its chat rendered as text. `open_turn` adds the start of the assistant's turn."""
     if frontend.tokenizer is None:
         raise BadUsage(f'Input "{planned.name}" is text, and the checkpoint has no tokenizer. Give token_ids.')
     if not planned.messages:
@@ -39,7 +39,7 @@ def text_of(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> str:
     if renderer is None:
         raise BadUsage(f'Input "{planned.name}" is a chat, and the checkpoint has no chat template. Give a prompt.')
     messages = planned.messages if renderer is frontend.tokenizer else [*map(_in_parts, planned.messages)]
-    return str(_apply_template(renderer, planned, messages, tokenize=False))
+    return str(_apply_template(renderer, planned, messages, tokenize=False, add_generation_prompt=open_turn))
 
 
 def with_text_joined(planned: PlannedInput, frontend: Frontend) -> PlannedInput:
@@ -127,11 +127,9 @@ def model_inputs(ids: list[int], encoded: dict[str, Any], model: Any) -> dict[st
 def _apply_template(renderer: Any, planned: PlannedInput, messages: list[dict[str, Any]], **options: Any) -> Any:
     from jinja2 import TemplateError
 
-    options |= planned.chat_template_kwargs
+    options = {"add_generation_prompt": True} | options | planned.chat_template_kwargs
     try:
-        return renderer.apply_chat_template(
-            messages, tools=planned.tools or None, add_generation_prompt=True, **options
-        )
+        return renderer.apply_chat_template(messages, tools=planned.tools or None, **options)
     except (TemplateError, TypeError) as error:  # a template that adds a list or a dict to a string raises TypeError
         raise ChatRefused(f'Input "{planned.name}": the chat template cannot render this chat: {error}') from error
 

@@ -22,12 +22,12 @@ from difftest.engines.base import (
     preload_dependencies,
     preload_modules,
 )
-from difftest.engines.sglang import cpu, forking, parallel, plugin, pressure
+from difftest.engines.sglang import cpu, forking, parallel, plugin, pressure, server
 from difftest.engines.sglang.arguments import engine_arguments
 from difftest.engines.sglang.sampling import SglangSampling
 from difftest.engines.sglang.workarounds import decode_jpeg_on_cpu
 from difftest.observe.wrapping import private_api, wrapped
-from difftest.registry import WATCH_VARIABLE
+from difftest.registry import SERVER_VARIABLE, WATCH_VARIABLE
 from difftest.trace.capture import Launch
 from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
 
@@ -61,6 +61,8 @@ class SglangAdapter(SupportsServed):
             preload_dependencies("sglang.srt.models.registry", but_not="sglang.srt.models")
         elif on_cpu_route():
             importlib.import_module(f"{cpu.__name__}.patches").import_model_files()
+        if SERVER_VARIABLE in os.environ:
+            server.preload()
         forking.install()
 
     def __init__(self, launch: Launch) -> None:
@@ -78,6 +80,8 @@ class SglangAdapter(SupportsServed):
         # A file store, so that torch.distributed listens on no port.
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/store"
         decode_jpeg_on_cpu(launch)
+        if launch.server is not None:
+            server.run(launch, engine_arguments(launch))
         self._engine = Engine(**engine_arguments(launch))
         self._manager, self._parallel = self._engine.tokenizer_manager, launch.parallel
 

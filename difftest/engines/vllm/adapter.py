@@ -21,11 +21,12 @@ from difftest.engines.base import (
     has_vendor_platform,
     preload_modules,
 )
-from difftest.engines.vllm import cpu, lora, parallel, plugin, pressure
+from difftest.engines.vllm import cpu, lora, parallel, plugin, pressure, server
 from difftest.engines.vllm.arguments import VISION_CHUNK, engine_arguments
 from difftest.engines.vllm.sampling import VllmSampling
 from difftest.errors import CouldNotTest
 from difftest.observe.wrapping import private_api
+from difftest.registry import SERVER_VARIABLE
 from difftest.trace.capture import Launch
 from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
 
@@ -55,6 +56,8 @@ class VllmAdapter(SupportsServed):
             "vllm.model_executor.models.transformers",
             "vllm.model_executor.layers.quantization.online.base",
         )
+        if SERVER_VARIABLE in os.environ:
+            server.preload()
         _inspect_models_in_process()
 
     def __init__(self, launch: Launch) -> None:
@@ -68,6 +71,8 @@ class VllmAdapter(SupportsServed):
         check_arguments("vllm", launch.args, known)
         if not launch.args.get("enforce_eager", True) and not launch.served:
             raise CouldNotTest("Hooks do not run in CUDA graphs. Remove enforce_eager from args and use --served.")
+        if launch.server is not None:
+            server.run(launch, engine_arguments(launch))
         self._llm = parallel.start(engine_arguments(launch))
         self._has_run_images = False
         self._lora = lora.requests(launch)

@@ -106,5 +106,5 @@ def _decoders(folder: str, tokenizer: Any) -> list[Decode]:
         return str(loaded[0].decode(list(ids), skip_special_tokens=skip))
 
     loaded: list[Any] = []  # it is slow to load, and needed only if the tokenizer's class disagrees with the engine
-    file = Path(reference_in(folder).request.checkpoint, "tokenizer.json")
+    file = reference_in(folder).frontend.folder / "tokenizer.json"
     return [by_class, by_file] if file.exists() else [by_class]

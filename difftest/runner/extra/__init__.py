@@ -1,7 +1,7 @@
 """Extra runs of a setup besides the main one. To add a kind, subclass `ExtraRun` and list it in `needed`."""
 
 from difftest.case import Setup
-from difftest.runner.extra import accounting, default_loader, output, served, unread_keys, unused_modules
+from difftest.runner.extra import accounting, default_loader, output, served, server, unread_keys, unused_modules
 from difftest.runner.extra.base import ExtraRun
 from difftest.runner.extra.swapped_adapters import SwappedAdaptersRun
 from difftest.runner.options import RunOptions
@@ -13,6 +13,7 @@ def needed(setup: Setup, options: RunOptions) -> list[type[ExtraRun]]:
         default_loader.DefaultLoaderRun: default_loader.applies(setup),
         served.ServedRun: options.served,
         output.OutputRun: True,
+        server.ServerRun: setup.command is not None,
         unread_keys.UnreadKeysRun: True,
         unused_modules.UnusedModulesRun: True,
         SwappedAdaptersRun: True,

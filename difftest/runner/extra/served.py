@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from difftest.errors import CouldNotTest
 from difftest.findings import Gap, Stage
@@ -25,7 +28,9 @@ class ServedRun(ExtraRun):
         self._plan_file = self.folder / "served.json"
         if self.reference.plan.reference:
             with self.start(replace(launch, served=True), "served") as engine:
-                self._served = _generate(engine, self.reference, self._plan_file)
+                ask = partial(engine.call, "serve")
+                self._served = generated(lambda requests: ask(requests=requests), self.reference, self._plan_file)
+            self._served.failure = engine.crash.exception if engine.crash else self._served.failure
             if (crash := engine.crash) is not None and crash.kind != "could-not-test":
                 # Baselines of format 1 record every exception of a served run under the type "As".
                 name = "As" if crash.kind == "raised" else crash.exception_type
@@ -45,21 +50,21 @@ class ServedRun(ExtraRun):
         if crash is not None and crash.cause == "unreadable" and not served.failure:
             evidence.crash, evidence.unreadable, evidence.replay, self._observed = None, crash.exception, Replay(), None
         if not evidence.capture_crashed:
-            _compare(served, self.reference, self._plan_file, self._observed)
+            compare(served, self.reference, self._plan_file, self._observed)
             evidence.served, evidence.crash = served, evidence.crash or served.crash
 
 
-def _generate(engine: StartedEngine, reference: ReferenceClient, plan_file: Path) -> Served:
-    """Let the engine generate freely, and write a plan to `plan_file` that forces the same tokens in another run."""
+def generated(ask: Callable[[list[dict[str, Any]]], Any], reference: ReferenceClient, plan_file: Path) -> Served:
+    """Have `ask` generate freely, and write a plan to `plan_file` that forces the same tokens in another run."""
     plan = reference.plan
     inputs = [planned for planned in plan.inputs if not (planned.media or planned.derived or planned.prefill_of)]
     inputs = [planned for planned in inputs if planned.effort == "quick"]  # only these get end-to-end figures
     requests = [dict[str, object](ids=planned.ids, steps=len(planned.decode_ids or ()) + 1) for planned in inputs]
     for request, planned in zip(requests, inputs, strict=True):
         request |= {"adapter": planned.adapter} if planned.adapter else {}
-    answer = engine.call("serve", requests=requests) if requests else None
+    answer = ask(requests) if requests else None
     if answer is None:
-        return Served(failure=engine.crash.exception if engine.crash else "there is no text input.")
+        return Served(failure="there is no text input.")
     served, repeated = Served(differs=answer["differs"]), []
     for planned, (tokens, log_probabilities) in zip(inputs, answer["results"], strict=True):
         served.log_probabilities[planned.name] = log_probabilities
@@ -71,7 +76,7 @@ def _generate(engine: StartedEngine, reference: ReferenceClient, plan_file: Path
     return served
 
 
-def _compare(served: Served, reference: ReferenceClient, plan_file: Path, observed: Capture | None) -> None:
+def compare(served: Served, reference: ReferenceClient, plan_file: Path, observed: Capture | None) -> None:
     """Compare the served run with the observed run of the same tokens, or with the reference if there is none."""
     if served.failure:
         return

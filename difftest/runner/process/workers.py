@@ -17,7 +17,7 @@ from difftest.case import Setup
 from difftest.environments import devices
 from difftest.environments.interpreter import activated
 from difftest.errors import BadUsage, CouldNotTest
-from difftest.registry import PLUGINS, WATCH_VARIABLE, spec
+from difftest.registry import PLUGINS, SERVER_VARIABLE, WATCH_VARIABLE, spec
 from difftest.runner.process.session import Session
 
 START_VARIABLE = "DIFFTEST_START"
@@ -108,7 +108,8 @@ class Workers:
             if worker is None or not worker.alive:
                 earlier, self._started = worker, self._started + 1
                 log = self._logs / f"import-{setup.engine}-{os.getpid()}-{self._started}.log"
-                worker = Worker(python, setup.engine, setup.env, self._importable, log, self._watching)
+                env = setup.env | ({SERVER_VARIABLE: "1"} if setup.command else {})
+                worker = Worker(python, setup.engine, env, self._importable, log, self._watching)
                 if earlier is not None:
                     worker.sessions = earlier.sessions  # sessions outlive the worker that forked them
                     earlier.close()

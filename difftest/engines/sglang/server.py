@@ -1,0 +1,78 @@
+"""Parse a launch line with SGLang's parser, and run SGLang's server."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from typing import Any
+
+from difftest.cpu import on_cpu_route
+from difftest.engines.base import preload_modules
+from difftest.engines.command import PLACEHOLDER, given_options, note_received
+from difftest.engines.sglang import plugin
+from difftest.observe.wrapping import private_api, wrap
+from difftest.trace.capture import Launch
+from difftest.trace.server import SAMPLING, TAG
+
+_GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+_OTHER_SERVERS = ("SGLANG_RUST_SERVER", "SGLANG_GRPC_PORT", "EXA_API_KEY")
+_NO_TOP_K = 1 << 30
+
+
+def preload() -> None:
+    preload_modules("sglang.srt.entrypoints.http_server")
+
+
+def parse(words: list[str], config: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """Return a line's options as JSON. `Engine` takes every one of them, and of the setup's own `names`."""
+    plugin.register()
+    with private_api("the command line", "sglang"):  # `prepare_server_args` does not tell an option from its default
+        from sglang.srt.plugins import load_plugins
+        from sglang.srt.server_args import ServerArgs
+        from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
+
+    load_plugins()  # they may add choices
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser(prog="sglang serve"))
+    merged = ConfigArgumentMerger(parser).merge_config_with_args
+    line = ["--model-path", PLACEHOLDER, *words]
+    args = given_options("sglang", parser, lambda given: parser.parse_args(merged(given)), line, config)
+    return {"args": json.loads(json.dumps(args, default=str)), "server_only": [], "cpu_route": on_cpu_route()}
+
+
+def run(launch: Launch, arguments: dict[str, Any]) -> None:
+    """Serve until the process is killed."""
+    for name in _OTHER_SERVERS:
+        os.environ.pop(name, None)
+    with private_api("the server", "sglang"):  # no public hook sees the parameters that a request ends up with
+        from sglang.launch_server import run_server
+        from sglang.srt.managers.tokenizer_manager import TokenizerManager
+        from sglang.srt.server_args import ServerArgs
+
+        wrap(TokenizerManager, "_create_tokenized_object", _create_tokenized_object)
+    # The warm-up waits a second before it starts, and the first request does the same work.
+    ours = {"enable_custom_logit_processor": True, "skip_server_warmup": True}
+    run_server(ServerArgs(**arguments | ours | (launch.server or {})))
+
+
+def model_name(base: str, adapter: str) -> str:
+    return f"{base}:{adapter}"
+
+
+def request_fields(index: int, forced: list[int]) -> dict[str, Any]:
+    from difftest.engines.sglang.hooks import Forcing
+
+    forcing = {"custom_logit_processor": Forcing.to_str()} if forced else {}
+    return {"custom_params": {TAG: index, "forced": forced}, **forcing}
+
+
+def _create_tokenized_object(original: Any, *args: Any, **kwargs: Any) -> Any:
+    request = original(*args, **kwargs)
+    parameters = request.sampling_params
+    if TAG in (custom := parameters.custom_params or {}):
+        sampling = {name: getattr(parameters, name) for name in SAMPLING}
+        sampling["top_k"] %= _NO_TOP_K
+        note_received(custom[TAG], sampling, getattr(request, "lora_name", None))
+        for name in _GRAMMARS if custom["forced"] else ():
+            setattr(parameters, name, None)
+    return request
