@@ -173,6 +173,7 @@ class Code(StrEnum):
     TEXT = "text"
     STREAM = "stream"
     REPLY = "reply"
+    NO_ACCEPTANCE = "no-acceptance"
     SAMPLING_DEFAULTS = "sampling-defaults"
     TOOL_CALL = "tool-call"
     REASONING = "reasoning"

@@ -20,6 +20,7 @@ _COPIED = (
     "pipeline_parallel",
     "expert_parallel",
     "data_parallel",
+    "speculative",
     "modalities",
     "effort",
     "tolerance",

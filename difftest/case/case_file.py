@@ -11,6 +11,7 @@ from difftest.case.lora import read_lora
 from difftest.case.model import Expectation, Options, Requires, Setup, Tiny, Tolerance
 from difftest.case.place import Place
 from difftest.case.setups import REFERENCE, known_engines, read_engines, read_reference, setup_name
+from difftest.case.speculation import read_speculative
 from difftest.case.wording import describe, unknown
 
 FORMAT = 1
@@ -22,7 +23,7 @@ class _Plain(Options):
     dtype: values.Dtypes = (None,)
 
 
-_KEYS = ("format", "model", "lora", "engines", "reference", "inputs", "expect", *_Plain.model_fields)
+_KEYS = ("format", "model", "lora", "engines", "reference", "inputs", "expect", "speculative", *_Plain.model_fields)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def read_case_file(path: Path, defaults: Draft) -> Draft:
         fields["reference"] = setups[REFERENCE] = read_reference(data["reference"], place / "reference", setups)
     if "inputs" in data:
         fields |= read_inputs(data["inputs"], place / "inputs")
+    if "speculative" in data:
+        fields["speculative"] = read_speculative(data["speculative"], place / "speculative")
     if "expect" in data:
         fields["expect"] = _expectations(data["expect"], place / "expect", setups)
     return Draft(defaults.fields | fields, setups)

@@ -17,6 +17,7 @@ from difftest.case.values import Natural, OneOrMany, Positive, Text
 from difftest.registry import ARGUMENTS, DEFAULT_ENGINES
 from difftest.trace.parallel import Parallel
 from difftest.trace.paths import OPTIONAL
+from difftest.trace.speculation import Method
 
 _FILE_URL = re.compile(r"file:///[^\s\[;]+")
 
@@ -142,6 +143,18 @@ class Lora(WithFiles):
         return self.model_copy(update={"path": _map_model(self.path, to)})
 
 
+class Speculative(WithFiles):
+    """The speculative decoding that every engine of a case runs with."""
+
+    method: Method
+    tokens: Positive = 3
+    model: Text | None = None
+    """The drafter: an absolute folder or a hub id."""
+
+    def map_files(self, to: FileMap) -> Self:
+        return self.model_copy(update={"model": _map_model(self.model, to)})
+
+
 class Expectation(Frozen):
     """A known divergence."""
 
@@ -225,6 +238,7 @@ class Case(Options, WithFiles):
     input_notes: tuple[str, ...] = ()
     """For each file that inputs came from, how it was read."""
     expect: tuple[Expectation, ...] = ()
+    speculative: Speculative | None = None
 
     @property
     def model_name(self) -> str:
@@ -255,6 +269,7 @@ class Case(Options, WithFiles):
     def map_files(self, to: FileMap) -> Self:
         inputs = self.inputs and tuple(given.map_files(to) for given in self.inputs)
         moved = self.map_setups(lambda setup: setup.map_files(to))
+        moved = moved.model_copy(update={"speculative": self.speculative and self.speculative.map_files(to)})
         moved = moved.model_copy(update={"lora": tuple(adapter.map_files(to) for adapter in self.lora)})
         return moved.model_copy(update={"model": _map_model(self.model, to), "inputs": inputs})
 

@@ -5,8 +5,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from difftest.case.case_file import FORMAT
-from difftest.case.model import Expectation, Input, Lora, Options, Requires, Setup, Tiny, Tolerance
+from difftest.case.model import Expectation, Input, Lora, Options, Requires, Setup, Speculative, Tiny, Tolerance
 from difftest.case.sampling import Sampling
+from difftest.case.speculation import METHODS
 from difftest.findings import Stage
 from difftest.registry import ENGINES
 from difftest.trace import effort, paths
@@ -26,6 +27,7 @@ _DESCRIPTIONS = {
     "pipeline_parallel": "Pipeline stages, for every engine.",
     "expert_parallel": "The number of ranks that each layer's experts are split over, for every engine.",
     "data_parallel": "Data-parallel replicas, for every engine.",
+    "speculative": "Speculative decoding, for every engine: a method, or {method, tokens, model}.",
     "modalities": "Default: all that the model supports.",
     "engines": "A list of names, or a mapping of name to setup.",
     "reference": "What the engines are compared with. Default: transformers.",
@@ -82,6 +84,7 @@ def schema() -> Schema:
         engines=_one_or_many({"anyOf": [engine, setups]}),
         reference={"anyOf": [engine, _object(Setup, **setup, name=None, command=None, url=None)]},
         inputs=_one_or_many(one_input),
+        speculative={"anyOf": [_words(*METHODS), _object(Speculative, method=_words(*METHODS)), {"const": False}]},
         tolerance=_object(Tolerance),
         requires=_object(Requires),
         expect=_one_or_many(_object(Expectation, engine=engine, stage=_words(*Stage))),

@@ -17,6 +17,7 @@ from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.replay import Replay, Served
 from difftest.trace.sampling import Outputs
 from difftest.trace.server import ServerExchange
+from difftest.trace.speculation import Speculation
 
 
 @dataclass(kw_only=True)
@@ -30,6 +31,8 @@ class Evidence:
     config: dict[str, Any] = field(default_factory=dict)
     checkpoint: list[Finding] = field(default_factory=list)
     loaded: list[Loaded] = field(default_factory=list)
+    speculation: Speculation | None = None
+    drafters: list[Loaded] = field(default_factory=list)
     ready: list[Ready] = field(default_factory=list)
     aligned: list[Aligned] = field(default_factory=list)
     processed: Processed = field(default_factory=Processed)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from difftest.findings import Code, Finding, Stage
-from difftest.judge import lora_inputs, parallel, paths, sizes
+from difftest.judge import lora_inputs, parallel, paths, sizes, speculation
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.rule import Score
 from difftest.trace import keys
@@ -63,6 +63,8 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: list[Scored], describe:
             fields["message"] += f"\n{place}"
         for line in lora_inputs.in_words(evidence, series, diverging, (one.series.input for one in by_key[series.key])):
             fields["message"] += f"\n{line}"
+        if shown := speculation.in_words(evidence, ((one.series, one.score.wrong) for one in by_key[series.key])):
+            fields["message"] += f"\n{shown}"
         fields["sizes"] = sizes.of_series(evidence, ((one.series, one.score) for one in by_key[series.key]))
         fields["code"] = fields["code"] if item.score.finite else Code.NOT_FINITE
         outcome.timed.append((when, Finding(stage=stage, at_fault="engine", phase=phase, input=series.input, **fields)))
@@ -100,8 +102,10 @@ def _extent(item: Scored, unit: str) -> str:
     assert row is not None
     first = series.positions[row]
     text = f"from {unit} {first} it is {item.score.size}"
+    if row >= len(series.positions) - series.rejected:
+        text = f"for a rejected draft at {unit} {first} it is {item.score.size}"
     # A cache row appears a second time if a later step changed it.
-    if first in series.positions[:row]:
+    elif first in series.positions[:row]:
         text = f"{unit} {first} was written correctly and changed later; it is {item.score.size}"
     elif row:
         start, end = series.positions[0], series.positions[row - 1]

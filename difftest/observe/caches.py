@@ -57,10 +57,14 @@ class CacheRecorder:
         end = span.start + len(span.ids)
         for read in reads:
             key, values = keys.join(keys.CACHE, index, read.layer, read.kind), snapshot(read.values)
-            positions = torch.arange(end - len(values), end) if read.rows else torch.tensor([end - 1])
+            last = end - 1 if span.parents is None else span.start - 1  # see `Probe.record_committed_states`
+            positions = torch.arange(end - len(values), end) if read.rows else torch.tensor([last])
             if read.rows:
                 fresh = self._fresh((span.input, read.layer, read.kind), end - len(values), values)
                 fresh |= positions >= span.start  # a preempted request writes the same rows again
+                if span.parents is not None:  # the drafts' rows are read again once the engine has chosen among them
+                    first, prints = self._seen[span.input, read.layer, read.kind]
+                    self._seen[span.input, read.layer, read.kind] = first, prints[: max(0, span.start + 1 - first)]
                 values, positions = values[fresh], positions[fresh]
             if len(positions):
                 step.add(key, values if read.rows else values[None])

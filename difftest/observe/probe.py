@@ -31,7 +31,7 @@ from difftest.observe.wrapping import wrap, wrapped
 from difftest.registry import TRACE_VARIABLE
 from difftest.trace import keys, records
 from difftest.trace.capture import Capture, ConfigReads, Inventory, Job, Launch, Loaded, Ready, Span
-from difftest.trace.plan import Plan, Point
+from difftest.trace.plan import Plan, PlannedInput, Point
 from difftest.trace.rounding import QuantisedCache
 
 _STRESS_LOGIT_ROWS = 2
@@ -59,6 +59,8 @@ class Scheduled:
     """The request's length after this step."""
     ids: list[int]
     slot: int
+    parents: list[int] | None = None
+    """In a verify step, the tree of its rows. `end` then counts every row."""
 
 
 class Probe:
@@ -190,6 +192,7 @@ class Probe:
             name = self._job.requests[item.request]
             used = self._first_request_in_slot.setdefault(item.slot, item.request) != item.request
             spans.append(Span(input=name, row=row, start=item.end - len(item.ids), ids=item.ids, used_slot=used))
+            spans[-1].parents = item.parents
             row += len(item.ids)
         self.step = Step(Path(self._job.folder, "steps", f"{self.rank:03}-{self._steps:06}"), spans, row)
         self.step.flush()
@@ -227,12 +230,12 @@ class Probe:
             self.step = step
 
     def record_sampled(self, logits: torch.Tensor | None) -> None:
-        """Record the sampler's input, one row per request. Call this before the sampler modifies it."""
-        if self.step is not None and logits is not None and len(logits) >= len(self.step.spans):
-            self.step.add(keys.SAMPLED_LOGITS, snapshot(logits[: len(self.step.spans)]))
-            self.step.add(
-                keys.rows(keys.SAMPLED_LOGITS), torch.tensor([s.row + len(s.ids) - 1 for s in self.step.spans])
-            )
+        """Record the sampler's input, one row per request and draft. Call this before the sampler modifies it."""
+        spans = self.step.spans if self.step is not None else []
+        rows = [s.row + row for s in spans for row in range(0 if s.parents else len(s.ids) - 1, len(s.ids))]
+        if self.step is not None and logits is not None and len(logits) >= len(rows):
+            self.step.add(keys.SAMPLED_LOGITS, snapshot(logits[: len(rows)]))
+            self.step.add(keys.rows(keys.SAMPLED_LOGITS), torch.tensor(rows))
             self.step.flush()
 
     def record_caches(self, read: Callable[[int], Iterable[CacheRead]]) -> None:
@@ -244,6 +247,26 @@ class Probe:
             if span.start + len(span.ids) >= len(self._inputs[span.input].all_ids):
                 self._caches.forget(span.input)
         self.step.flush()
+
+    def record_committed_states(self, read: Callable[[int], Iterable[CacheRead]]) -> None:
+        """Record the states that each request of a verify step starts from. Call this before the model runs.
+
+        After a verify step, an engine holds a state for each draft until it knows which one to keep.
+        """
+        assert self.step is not None
+        for index, span in enumerate(self.step.spans):
+            if span.parents is not None and span.start:
+                with self.step.reading(Stage.CACHE):
+                    self._caches.record(self.step, index, filter(partial(self._is_wanted, span), read(index)))
+
+    def planned(self, request: str) -> PlannedInput | None:
+        """Return the input of a request of the current job, or None for any other request."""
+        return self._inputs[self._job.requests[request]] if self._job and request in self._job.requests else None
+
+    def number_of(self, request: str) -> int:
+        """Return the index in the plan of a request's input."""
+        assert self._job is not None
+        return [*self._inputs].index(self._job.requests[request])
 
     def wants_layer(self, span: Span, layer: int) -> bool:
         """Return whether this request's cache in `layer` is recorded, so that an adapter need not read the others."""

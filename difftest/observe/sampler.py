@@ -16,6 +16,7 @@ from difftest.observe.steering import steered
 from difftest.observe.steps import dtype_name, snapshot
 from difftest.trace import records, sampling
 from difftest.trace.sampling import OutputPlan, OutputRequest, SampledRow, SampledStep
+from difftest.trace.speculation import path_to
 
 _REQUEST = re.compile(sampling.ID_PREFIX + r"(\d+)")
 _PROMPT_ROWS = 32
@@ -30,12 +31,20 @@ def is_output_request(request_id: str) -> bool:
     return sampling.ID_PREFIX in request_id
 
 
+def sampled_rows(request: str, end: int, ids: list[int], parents: list[int] | None) -> list[SampledRow]:
+    """Return a request's rows in a step that leaves it `end` tokens long: one, and one for each draft."""
+    if parents is None:
+        return [SampledRow(id=request, start=end - len(ids), ids=ids)]
+    paths = [[ids[row] for row in path_to(parents, last)] for last in range(len(ids))]
+    return [SampledRow(id=request, start=end - len(ids), ids=path, drafts=len(path) - 1) for path in paths]
+
+
 class SamplerTap:
     def __init__(self, root: Path, rank: int, sampling_rank: int = 0) -> None:
         self.active = False
         """Whether a step is being recorded."""
         self._folder, self._records = root / sampling.FOLDER, rank == sampling_rank
-        self._steps = 0
+        self._steps = self._width = 0
         self._sampled: Counter[tuple[str, int]] = Counter()
 
     @cached_property
@@ -45,6 +54,14 @@ class SamplerTap:
     @cached_property
     def _rounds_with_model(self) -> set[int]:
         return {request.round for request in self._plan.requests if request.steering is None}
+
+    def request_of(self, request_id: str) -> OutputRequest | None:
+        return self._plan.requests[int(found[1])] if (found := _REQUEST.search(request_id)) else None
+
+    def steered_logits(self, request: OutputRequest, step: int) -> torch.Tensor:
+        """Return the logits [vocabulary] that a steered request gets for output token `step`."""
+        assert request.steering is not None
+        return steered(request.steering, step, self._width, self._plan.special_tokens)
 
     def needs_model(self, request_ids: Iterable[str]) -> bool:
         """Return whether any request of this batch, or of the same rounds, uses the model's logits.
@@ -73,7 +90,7 @@ class SamplerTap:
                 save_file(self._tensors, partial, metadata={"step": records.dumps(self._step)})
             self._steps += 1
             for index, number in numbers.items():
-                if self._overran(rows[index], self._requests[index]):
+                if not rows[index].drafts and self._overran(rows[index], self._requests[index]):
                     (self._folder / f"{sampling.OVERRAN}-{number}").touch()
 
     def logits(self, logits: torch.Tensor | None) -> None:
@@ -81,6 +98,7 @@ class SamplerTap:
         if logits is None or len(logits) < len(self._step.rows):
             return
         self._step.dtype, self._step.width = dtype_name(logits), logits.shape[1]
+        self._width = logits.shape[1]
         for index, request in self._requests.items():
             if request.steering is None:
                 # A NaN is the logits stage's finding. Here it would only crash the sampler.
@@ -88,7 +106,7 @@ class SamplerTap:
                 self._tensors[f"logits/{index}"] = snapshot(logits[index])
             else:
                 step = max(0, _step_of(self._step.rows[index], request))
-                logits[index].copy_(steered(request.steering, step, logits.shape[1], self._plan.special_tokens))
+                logits[index].copy_(self.steered_logits(request, step))
 
     def drawn_from(self, logits: torch.Tensor) -> None:
         """Record the logits [requests, vocabulary] of the final draw, after penalties, temperature and filters."""
@@ -103,11 +121,12 @@ class SamplerTap:
         """
         for index, request in self._requests.items():
             row = self._step.rows[index]
-            first = sum(len(earlier.ids) for earlier in self._step.rows[:index])
+            # A draft's row repeats the ids above it, and the model has only one row for it.
+            first = sum(1 if earlier.drafts else len(earlier.ids) for earlier in self._step.rows[:index]) - row.drafts
             if request.steering is None and (last := compute(torch.tensor([first + len(row.ids) - 1]))) is not None:
                 self._tensors[f"recomputed/{index}"] = snapshot(last[0])
             count = min(len(row.ids), len(request.ids) - 1 - row.start)
-            if request.sampling.prompt_logprobs is not None and count > 0:
+            if request.sampling.prompt_logprobs is not None and count > 0 and not row.drafts:
                 offsets = torch.linspace(0, count - 1, min(count, _PROMPT_ROWS)).round().long()
                 if (logits := compute(first + offsets)) is not None:
                     self._tensors[f"prompt/{index}"] = snapshot(logits)

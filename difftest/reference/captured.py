@@ -3,13 +3,15 @@
 An engine runs an input over several steps (prefill chunks, then decode), and a step may batch it with other requests.
 The replay runs it as a single prefill. So each tensor's rows are cut out of the steps and concatenated in step order.
 Where a preempted request computes a position again, the later rows count.
+Of a verify step, the rows of the accepted drafts count. `draft_paths` measures the others.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -23,6 +25,7 @@ from difftest.trace.capture import Span
 from difftest.trace.plan import PlannedInput
 from difftest.trace.ranges import runs
 from difftest.trace.replay import StepTaken
+from difftest.trace.speculation import deepest_path, matching_path
 
 FROM_PREFIX_CACHE = -1
 """The step number of a row that another request computed, and that this request took from the prefix cache."""
@@ -71,10 +74,22 @@ class _RequestStep:
     """Rows from this position on are not used."""
     time: tuple[int, int]
     """The step's number among all steps, and `index`."""
+    path: list[int] | None = None
+    """In a verify step, the rows of the request that it went on from."""
 
-    @property
+    @cached_property
     def span(self) -> Span:
-        return self.step.spans[self.index]
+        """The request's span, without its rejected drafts."""
+        span = self.step.spans[self.index]
+        return span if self.path is None else replace(span, ids=[span.ids[row] for row in self.path])
+
+    def placed(self, slots: list[int]) -> list[int]:
+        """Return the position of each row, given the one that it would have if the step's rows were one sequence."""
+        if self.path is None:
+            return slots
+        start = self.span.start
+        kept = {start + row: start + depth for depth, row in enumerate(self.path)}
+        return [slot if slot < start else kept.get(slot, _EVERY_POSITION.stop) for slot in slots]
 
 
 class CapturedInput:
@@ -92,6 +107,7 @@ class CapturedInput:
         """The ranks that ran the input, which are those of one replica. Empty if only rank 0 ran anything."""
         ranks, own = [steps.ranks[number] for number in ran], [*ran.values()]
         pieces = max(own, key=len, default=[])
+        self._own = pieces
         prompts = {other.name: len(other.ids) for other in others}
         self.steps = [_taken(piece, prompts) for piece in pieces]
         self.skipped = min((piece.span.start for piece in pieces), default=0)
@@ -110,6 +126,12 @@ class CapturedInput:
             [mine, *(_own_steps(rank, other) for other in same_media)] for rank, mine in zip(ranks, own, strict=True)
         ]
         """For each rank, the input's own steps, and those of inputs that may have filled the encoder cache for it."""
+
+    def verify_steps(self) -> Iterator[tuple[int, int, Span, list[int]]]:
+        """Yield each verify step's number for this input and among all steps, its whole span and its accepted rows."""
+        for piece in self._own:
+            if piece.path is not None:
+                yield piece.number, piece.time[0], piece.step.spans[piece.index], piece.path
 
     def rows(self, key: str, within: range = _EVERY_POSITION) -> list[Rows[torch.Tensor]]:
         """Return the result of `stored`, read into memory."""
@@ -131,7 +153,9 @@ class CapturedInput:
             shift = span.row - span.start
             wanted = range(max(span.start, within.start), min(span.start + len(span.ids), piece.end, within.stop))
             if (rows := piece.step.tensors.get(listing)) is not None:
-                return values, _row_runs([row - shift for row in joined([rows])[:].tolist()], wanted)
+                return values, _row_runs(piece.placed([row - shift for row in joined([rows])[:].tolist()]), wanted)
+            if piece.path is not None and piece.path[-1] >= len(piece.path):  # the accepted rows are not consecutive
+                return values, _row_runs(piece.placed([row - shift for row in range(values.shape[0])]), wanted)
             count = min(wanted.stop, values.shape[0] - shift) - wanted.start
             return values, [(wanted.start + shift, wanted.start, count)] if count > 0 else []
 
@@ -149,7 +173,8 @@ class CapturedInput:
             values, positions = piece.step.tensors.get(key), piece.step.tensors.get(keys.join(key, "positions"))
             if values is None or positions is None or piece.number == FROM_PREFIX_CACHE:
                 return None
-            return values, _row_runs(joined([positions])[:].tolist(), range(-_EVERY_POSITION.stop, piece.end))
+            held = piece.placed(joined([positions])[:].tolist())
+            return values, _row_runs(held, range(-_EVERY_POSITION.stop, piece.end))
 
         return [rows.read() for rows in self._joined(find)]
 
@@ -216,7 +241,25 @@ def _own_steps(steps: dict[int, StepFiles], planned: PlannedInput) -> list[_Requ
         for index, span in enumerate(step.spans)
         if span.input == planned.name and span.start < end
     ]
-    return [_RequestStep(step, index, number, end, (time, index)) for number, (step, index, time) in enumerate(found)]
+    spans = [step.spans[index] for step, index, _ in found]
+    return [
+        _RequestStep(step, index, number, end, (time, index), _accepted(planned, *spans[number : number + 2]))
+        for number, (step, index, time) in enumerate(found)
+    ]
+
+
+def _accepted(planned: PlannedInput, span: Span, following: Span | None = None) -> list[int] | None:
+    """Return the rows of a verify step that the request went on from, or None for another kind of step.
+
+    They are the drafts that equal the forced tokens, unless the next step shows that the engine kept fewer or more.
+    """
+    if (parents := span.parents) is None:
+        return None
+    path = matching_path(parents, span.ids, planned.all_ids[span.start + 1 :])
+    kept = following.start - span.start if following and following.start > span.start else len(path)
+    while len(path) < kept and path[-1] in parents:
+        path.append(parents.index(path[-1]))
+    return path[:kept]
 
 
 def _history(steps: dict[int, StepFiles], planned: PlannedInput, others: list[PlannedInput]) -> list[_RequestStep]:
@@ -263,5 +306,6 @@ def _taken(piece: _RequestStep, prompts: Mapping[str, int]) -> StepTaken:
         tokens=len(piece.span.ids),
         rows=sum(len(span.ids) for span in spans),
         requests=len(spans),
+        drafts=len(deepest_path(piece.span.parents)) - 1 if piece.span.parents else 0,
         decoding=sum(span.start >= prompts.get(span.input, 0) for span in spans),
     )

@@ -90,6 +90,7 @@ def _with_serving_paths(full: Plan, request: PlanRequest, planner: InputPlanner,
     Those exercise the serving paths. With no reference, they instead repeat each text input as a single prefill.
     """
     plan = replace(full, inputs=full.inputs[:count], gaps=[*full.gaps])
+    workload.add_speculated(plan, request.draft_tokens, planner.filler)
     if plan.reference is not None:
         workload.arrange(plan, request.paths, planner.filler)
         if plan.adapters:

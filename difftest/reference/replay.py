@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import dtype_name
-from difftest.reference import agreement, cache_layouts, resizing, screening, tables, together
+from difftest.reference import agreement, cache_layouts, draft_paths, resizing, screening, tables, together
 from difftest.reference.agreement import StandalonePass
 from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
 from difftest.reference.conventions import constant_factor, factors, norms, overall_error, peak_error, ratio
@@ -86,6 +86,20 @@ def measure(
     dtypes, passes = ("float32", plan.dtype), _passes(plan, bool(quantised))
     for part in together.each(reference, plan, measured, inputs, dtypes=dtypes, doing="replaying", passes=passes):
         _merge(replay, part)
+    paths = {id(path.planned): path for path in draft_paths.rejected(plan, captures, lengths, replay)}
+
+    def measured_drafts(planned: PlannedInput) -> Replay:
+        part, captured = Replay(), paths[id(planned)].captured(steps, plan)
+        measurement = _Measurement(reference, draft_paths.without_states(plan), planned, captured, part)
+        measurement.quantised = quantised or None
+        with reference.adapter(planned.adapter):
+            measurement.model(len(planned.all_ids), set(released), capture.folder)
+        return part
+
+    if drafted := [path.planned for path in paths.values()]:
+        parts = together.each(reference, plan, measured_drafts, drafted, dtypes=dtypes, doing="replaying drafts")
+        for path, part in zip(paths.values(), parts, strict=True):
+            draft_paths.merge(replay, part, path)
     if capture.crash() is not None:
         replay.silent.clear()  # the crash explains the missing tensors
     return replay

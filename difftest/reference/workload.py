@@ -9,6 +9,7 @@ from dataclasses import replace
 from difftest.findings import Gap, Stage
 from difftest.trace.paths import ServingPath
 from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.speculation import decode_steps_needed
 
 CHUNK = 64
 """Tokens per prefill chunk: a multiple of every backend's page size, and one block of a prefix cache."""
@@ -59,6 +60,19 @@ def arrange(plan: Plan, paths: list[str], filler: Filler) -> None:
         # A long prompt takes about four steps. A chunk covers any prompt with images, as some models cannot split one.
         images = [len(planned.ids) for planned in inputs if planned.media]
         plan.chunk = CHUNK * math.ceil(max([1, max(len(planned.ids) for planned in text()) // 4, *images]) / CHUNK)
+
+
+def add_speculated(plan: Plan, draft_tokens: int, filler: Filler) -> None:
+    """Add an input that decodes long enough for every outcome of a verify step, unless the plan has one."""
+    needed, prompt = decode_steps_needed(draft_tokens), filler(5, 17)
+    if not draft_tokens or any(len(p.decode_ids or ()) >= needed for p in plan.inputs if not p.media):
+        return
+    name, room = "speculated", (plan.max_positions or 1 << 30) - len(prompt) - 8
+    while any(planned.name == name for planned in plan.inputs):
+        name += "+"
+    plan.inputs.append(
+        PlannedInput(name=name, ids=prompt, decode_ids=filler(max(0, min(needed, room)), 23), derived=True)
+    )
 
 
 def _possible(plan: Plan, paths: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from difftest.case import Case
 from difftest.case.parallel import without_sizes
+from difftest.runner.drafters import without_speculation
 from difftest.runner.started_engine import StartedEngine
 from difftest.trace.capture import Capture, Crash, Launch
 from difftest.trace.parallel import Parallel
@@ -34,6 +35,10 @@ def checked(crash: Crash, launch: Launch, capture: Capture, start: Start) -> Cra
     one_rank = replace(launch, parallel=Parallel(), args=without_sizes(launch.args))
     if crash.deliberate and launch.parallel.ranks > 1 and starts(one_rank, "one-rank"):
         reason = f"The engine starts as one rank, and refuses this model and setup with {launch.parallel.in_words()}."
+    elif launch.speculation and starts(without_speculation(launch), "without-speculation"):
+        reason = (
+            f'The engine starts this setup without speculative decoding, and not with "{launch.speculation.method}".'
+        )
     elif launch.args and starts(replace(launch, args={}), "without-args"):
         names = ", ".join(f'"{name}"' for name in launch.args)
         reason = f"The engine starts here without the setup's args ({names}), and not with them. Change or remove them."

@@ -159,6 +159,8 @@ def gather(
         checkpoint=reference.findings,
         parallel=capture.parallel(),
         loaded=capture.loaded(),
+        speculation=capture.speculation(),
+        drafters=capture.drafters(),
         loaded_adapters=capture.loaded_adapters(),
         ready=capture.ready(),
         aligned=capture.aligned(),

@@ -13,6 +13,7 @@ from typing import Any
 
 from difftest.case import Case, Input, Setup, Tiny
 from difftest.case.images import as_file
+from difftest.case.speculation import most_draft_tokens
 from difftest.checkpoint.files import fetch, local_folder, read_config, stored_dtype
 from difftest.checkpoint.schemes import quantization_config
 from difftest.checkpoint.truncate import first_layers
@@ -90,6 +91,8 @@ class ReferenceClient:
                 self.folders[name] = get(model, revision, layers=case.layers)
                 if remote and name == "checkpoint":
                     self.revision = self.folders[name].name  # a snapshot folder is named after its commit
+        if case.speculative and case.speculative.model and "drafter" not in self.folders:
+            self.folders["drafter"] = fetch(case.speculative.model)
         self.adapters.locate()
 
     def size_on_disk(self) -> int:
@@ -129,6 +132,7 @@ class ReferenceClient:
             text_only=case.modalities is not None and "image" not in case.modalities,
             inputs=inputs or None,
             decode_steps=case.decode_steps,
+            draft_tokens=most_draft_tokens(case),
             effort=case.effort,
             max_positions=shortest_context(case),
             peer=setup is not case.reference,

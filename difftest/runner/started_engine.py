@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.case import Setup
+from difftest.runner.drafters import with_speculation
 from difftest.runner.model_arguments import engine_args
 from difftest.runner.process import unreported
 from difftest.runner.process.session import JobFailed, Session
@@ -109,6 +110,7 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         cache_bytes=max(64 * _MEBIBYTE, cache_bytes) if elements else 1024 * _MEBIBYTE,
         threads=threads(setup, parallel.ranks),
     )
+    launch = with_speculation(launch, reference, setup)
     if stress is None:
         return launch
     states = sum(size for kind, size in elements if kind not in ROW_KINDS)

@@ -9,7 +9,6 @@ from difftest.trace.parallel import Parallel
 from difftest.trace.plan import Plan
 
 _FEATURES = {
-    "speculative decoding": ("speculative_config", "spec_method", "spec_model", "speculative_algorithm"),
     "data-parallel attention": ("attn_dp_size", "enable_dp_attention", "moe_dp_size"),
     "experts that move between ranks": ("enable_eplb", "enable_elastic_ep", "elastic_ep_backend"),
     "context parallelism": (

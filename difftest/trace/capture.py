@@ -3,6 +3,7 @@
 launch.json              the engine's launch options
 loaded-RANK.json         its model and weights, written before they are repacked
 ready-RANK.json          its device and caches, written before the first request
+drafter-RANK.json        its drafter's weights, under speculative decoding
 inventory-RANK.json      all its tensors and attributes, when two loaders are compared
 config-reads-RANK.json   the config keys that it has read
 changed-RANK.safetensors its weights that changed after loading
@@ -28,6 +29,7 @@ from difftest.trace.lora import LoadedAdapters, LoraAdapter
 from difftest.trace.parallel import Parallel
 from difftest.trace.plan import ProcessorSetup
 from difftest.trace.rounding import Kernel, QuantisedCache
+from difftest.trace.speculation import Speculation
 
 T = TypeVar("T")
 
@@ -45,6 +47,7 @@ class Launch:
     patch: str | None = None
     parallel: Parallel = field(default_factory=Parallel)
     adapters: list[LoraAdapter] = field(default_factory=list)
+    speculation: Speculation | None = None
     trust_remote_code: bool = False
     has_tokenizer: bool = True
     multimodal: bool = False
@@ -219,6 +222,8 @@ class Span:
     """The ids that the model was fed. An engine's private id for an image token is stored as -1."""
     used_slot: bool = False
     """Whether an earlier request used the same slot in the engine."""
+    parents: list[int] | None = None
+    """In a verify step, the tree of the rows. See `trace.speculation`."""
 
 
 @dataclass(kw_only=True)
@@ -291,6 +296,12 @@ class Capture:
 
     def loaded_adapters(self) -> list[LoadedAdapters]:
         return _read_all(self.root, "lora-*.json", LoadedAdapters)
+
+    def speculation(self) -> Speculation | None:
+        return next((launch.speculation for launch in _read_all(self.root, "launch.json", Launch)), None)
+
+    def drafters(self) -> list[Loaded]:
+        return _read_all(self.root, "drafter-*.json", Loaded)
 
     def ready(self) -> list[Ready]:
         return _read_all(self.root, "ready-*.json", Ready)

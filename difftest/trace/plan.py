@@ -92,6 +92,8 @@ class PlanRequest:
     inputs: list[PlannedInput] | None = None
     """The case's inputs, or None to build the defaults from the config."""
     decode_steps: int = 0
+    draft_tokens: int = 0
+    """The most drafts that any of the case's setups can accept in a step."""
     effort: Effort = "quick"
     paths: list[str] = field(default_factory=list)
     max_positions: int | None = None

@@ -43,6 +43,8 @@ class Series:
     """The constant factor between the engine's value and the reference's, if one explains the error."""
     rank: int | None = None
     """The rank that is furthest off, if the ranks should agree and do not. For a cache, the rank that holds it."""
+    rejected: int = 0
+    """How many of the rows, at the end, are those of rejected drafts. Their positions repeat."""
 
     @property
     def key(self) -> str:
@@ -137,6 +139,8 @@ class StepTaken:
     requests: int = 0
     decoding: int = 0
     """How many of the requests are past their prompt."""
+    drafts: int = 0
+    """In a verify step, the most drafts that could be accepted. `tokens` then leaves out those that were not."""
 
 
 def recomputed_from(steps: Sequence[StepTaken]) -> int | None:

@@ -13,6 +13,7 @@ from typing import Literal
 
 from difftest.findings import Gap
 from difftest.trace.effort import Effort
+from difftest.trace.speculation import Acceptance
 
 FOLDER, PLAN, STEPS, GENERATED, OVERRAN = "output", "plan.json", "steps", "generated.json", "overran"
 ID_PREFIX = "difftest_output_"
@@ -92,11 +93,13 @@ class OutputRequest:
     """The field of `Rules` that makes this costly request needless, since a cheap one then checks the same."""
     bad_word_ids: list[list[int]] = field(default_factory=list)
     effort: Effort = "standard"
-    """The least effort that sends it. That is ``quick`` for the case's inputs, and for no other request."""
+    """The least effort that sends it. That is ``quick`` for the case's inputs, and for requests with `drafts`."""
+    drafts: list[int] | None = None
+    """For a test of speculation, the draft of each output token. The list repeats. If empty, the drafter proposes."""
 
     @property
     def given(self) -> bool:
-        return self.effort == "quick"
+        return self.effort == "quick" and self.drafts is None
 
 
 @dataclass(kw_only=True)
@@ -206,12 +209,14 @@ class Generated:
 
 @dataclass(kw_only=True)
 class SampledRow:
-    """One request's part in one step."""
+    """One request's part in one step. In a verify step, each draft adds a row that has the path to it."""
 
     id: str
     start: int
     ids: list[int]
     """The ids that the model was fed, from position `start`."""
+    drafts: int = 0
+    """How many of them, at the end, are drafts."""
 
 
 @dataclass(kw_only=True)
@@ -250,3 +255,5 @@ class Outputs:
     """The case's inputs that give `sampling` and were not compared."""
     failure: str | None = None
     """Why the replies could not be compared."""
+    verify_steps: int = 0
+    acceptance: Acceptance | None = None

@@ -83,8 +83,6 @@ def refuse(**args):
 @pytest.mark.parametrize(
     ("name", "value", "feature"),
     [
-        ("speculative_config", {"method": "ngram"}, "speculative decoding"),
-        ("speculative_algorithm", "NGRAM", "speculative decoding"),
         ("dcp_size", 2, "context parallelism"),
         ("enable_eplb", True, "experts that move"),
         ("runner", "pooling", "a pooling model"),

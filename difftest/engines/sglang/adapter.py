@@ -84,6 +84,7 @@ class SglangAdapter(SupportsServed):
             server.run(launch, engine_arguments(launch))
         self._engine = Engine(**engine_arguments(launch))
         self._manager, self._parallel = self._engine.tokenizer_manager, launch.parallel
+        self._speculates = launch.speculation is not None
 
     def limits(self) -> EngineLimits:
         settings = self._engine.get_server_info()
@@ -130,7 +131,7 @@ class SglangAdapter(SupportsServed):
             "rid": [request.id for request in requests],
             "cache_salt": [request.cache_salt or "" for request in requests],
             "sampling_params": [_sampling(request.input) for request in requests],
-            "custom_logit_processor": _forcing(),
+            "custom_logit_processor": _forcing(self._speculates),
             "lora_path": adapters if any(adapters := [request.input.adapter for request in requests]) else None,
         }
 
@@ -143,7 +144,7 @@ class SglangAdapter(SupportsServed):
 
         generation = self._request(request.input)
         generation.rid, generation.cache_salt = request.id, request.cache_salt
-        generation.custom_logit_processor, generation.lora_path = _forcing(), request.input.adapter
+        generation.custom_logit_processor, generation.lora_path = _forcing(self._speculates), request.input.adapter
         for name, replica in parallel.routing(self._parallel, request.input.replica).items():
             setattr(generation, name, replica)
         self._send(generation, spy, **_sampling(request.input))
@@ -192,7 +193,7 @@ def _sampling(planned: PlannedInput) -> dict[str, Any]:
     return {"temperature": 0, "max_new_tokens": len(forced), "ignore_eos": True, "custom_params": custom}
 
 
-def _forcing() -> str:
-    from difftest.engines.sglang.hooks import Forcing
+def _forcing(speculates: bool = False) -> str:
+    from difftest.engines.sglang.hooks import Forcing, ForcingDrafts
 
-    return str(Forcing.to_str())
+    return str((ForcingDrafts if speculates else Forcing).to_str())

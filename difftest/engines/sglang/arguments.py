@@ -6,6 +6,7 @@ from typing import Any
 
 from difftest.cpu import on_cpu_route
 from difftest.engines.sglang import cpu, lora, parallel, workarounds
+from difftest.engines.sglang.speculation import with_speculation
 from difftest.engines.workarounds import apply, model_folder
 from difftest.trace.capture import Launch
 
@@ -13,7 +14,7 @@ from difftest.trace.capture import Launch
 def engine_arguments(launch: Launch) -> dict[str, Any]:
     """Return difftest's own arguments, overridden by the case's."""
     arguments = _defaults(launch) | lora.arguments(launch) | apply(workarounds.needed(launch), launch) | launch.args
-    return workarounds.fitted(arguments, launch)
+    return workarounds.fitted(with_speculation(arguments, launch), launch)
 
 
 def _defaults(launch: Launch) -> dict[str, Any]:

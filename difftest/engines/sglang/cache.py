@@ -43,11 +43,20 @@ class Caches(CacheLayout):
                     rows = self._window_rows(rows)
                 for kind, held in self._row_pools(layer).items():
                     yield CacheRead(layer, kind, self._decoded(layer, kind, held[rows]))
-            for layer in (layer for layer in self._state_layers if wanted(span, layer)):
-                index = self._requests.get_mamba_indices(slot)
-                yield from (
-                    CacheRead(layer, k, held[index], rows=False) for k, held in self._state_pools(layer).items()
-                )
+            if span.parents is None:
+                yield from self._states(slot, [layer for layer in self._state_layers if wanted(span, layer)])
+
+    def committed(self, slot: torch.Tensor) -> Iterator[CacheRead]:
+        """Yield the states from which the request in `slot` starts a verify step."""
+        with private_api("the states after a verify step", "sglang"):
+            if getattr(getattr(self._requests, "mamba_pool", None), "replayssm_cache_base", None) is not None:
+                raise NotImplementedError("the state is rebuilt from a log of inputs")
+            yield from self._states(slot, self._state_layers)
+
+    def _states(self, slot: torch.Tensor, layers: list[int]) -> Iterator[CacheRead]:
+        for layer in layers:
+            index = self._requests.get_mamba_indices(slot)
+            yield from (CacheRead(layer, k, held[index], rows=False) for k, held in self._state_pools(layer).items())
 
     def _add_attention_layers(self) -> None:
         from sglang.srt.layers.radix_attention import RadixAttention

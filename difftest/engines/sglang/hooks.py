@@ -13,12 +13,13 @@ from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from difftest.engines.base import cpu_substitutes
 from difftest.engines.sglang import lora, parallel, pressure, quantised, settings
 from difftest.engines.sglang.cache import Caches
+from difftest.engines.sglang.speculation import ScriptedDrafts, trees_of
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.observe import crash
+from difftest.observe.drafter import DrafterTrace
 from difftest.observe.probe import Probe, Router, Scheduled
-from difftest.observe.sampler import SamplerTap, is_output_request
+from difftest.observe.sampler import SamplerTap, is_output_request, sampled_rows
 from difftest.observe.wrapping import private_api, wrap, wrapped
-from difftest.trace.sampling import SampledRow
 
 _runners: list[_Steps] = []
 
@@ -35,6 +36,21 @@ class Forcing(CustomLogitProcessor):
             forced = request["forced"]
             row.fill_(-torch.inf)
             row[forced[min(len(request["__req__"].output_ids), len(forced) - 1)]] = 0
+        return logits
+
+
+class ForcingDrafts(CustomLogitProcessor):
+    """`Forcing` for speculative decoding. It counts the drafts above a row, so that SGLang can accept several."""
+
+    supports_uncommitted_output_ids = True
+
+    def __call__(self, logits: torch.Tensor, params: list[dict[str, Any]]) -> torch.Tensor:
+        from sglang.srt.sampling.custom_logit_processor import output_ids_with_uncommitted
+
+        logits.fill_(-torch.inf)
+        for row, request in zip(logits, params, strict=True):
+            forced, step = request["forced"], len(output_ids_with_uncommitted(request["__req__"], request))
+            row[forced[min(step, len(forced) - 1)]] = 0
         return logits
 
 
@@ -57,12 +73,15 @@ def _start_scheduler(original: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _load_model(original: Any, runner: Any) -> None:
-    if runner.is_draft_worker:
-        return original(runner)
     with private_api("the loader", "sglang"):
         from sglang.srt.model_loader.loader import DefaultModelLoader
 
         _ = DefaultModelLoader.load_weights_only
+    if runner.is_draft_worker and not _runners:
+        return original(runner)
+    if runner.is_draft_worker:
+        with wrapped(DefaultModelLoader, "load_weights_only", _runners[-1].load_drafter):
+            return original(runner)
     probe = Probe(parallel.own_rank(), settings.read, _residual_stream)
 
     def load_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,6 +137,9 @@ class _Steps:
         self._head_alone: Any = None
         """A forward pass that skips the layers, once the model has run on a CPU."""
         wrap(runner, "forward", self._forward)
+        self._drafter = DrafterTrace(probe)
+        if not runner.spec_algorithm.is_none():
+            ScriptedDrafts(probe, runner, self._sampler)
         if self._samples:
             wrap(runner, "forward", self._forward_for_output)
         for name, module in probe.model.named_modules():
@@ -128,7 +150,12 @@ class _Steps:
             elif isinstance(module, LogitsProcessor):
                 module.register_forward_pre_hook(self._before_logits, with_kwargs=True)
 
+    def load_drafter(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._drafter.loading(model):
+            return original(model, *args, **kwargs)
+
     def ready(self) -> None:
+        self._drafter.write()
         lora.install(self._probe, self._runner)
         substitutes = cpu_substitutes(__package__, self._probe.model)
         self._caches = self._probe.ready(str(self._runner.device), substitutes, lambda: Caches(self._runner))
@@ -139,6 +166,8 @@ class _Steps:
         if (step := probe.step) is None:
             return original(batch, *args, **kwargs)
         try:
+            if (before := self._caches) is not None:
+                probe.record_committed_states(lambda index: before.committed(batch.req_pool_indices[index]))
             result = original(batch, *args, **kwargs)
             if getattr(result, "can_run_graph", False):
                 raise CouldNotTest("Hooks do not run in CUDA graphs. Remove their settings from args and use --served.")
@@ -154,7 +183,7 @@ class _Steps:
     def _forward_for_output(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(map(is_output_request, batch.rids or ())):
             return original(batch, *args, **kwargs)
-        rows = [SampledRow(id=row.request, start=row.end - len(row.ids), ids=row.ids) for row in self._scheduled(batch)]
+        rows = [row for s in self._scheduled(batch) for row in sampled_rows(s.request, s.end, s.ids, s.parents)]
         with self._sampler.step(rows), ExitStack() as stack:
             if self._head_alone is not None and not self._sampler.needs_model(batch.rids):
                 stack.enter_context(wrapped(self._probe.model, "forward", self._head_alone))
@@ -166,6 +195,13 @@ class _Steps:
         with private_api("a step's rows", "sglang"):
             if not batch.rids or batch.forward_mode.is_idle():
                 return []
+            if batch.forward_mode.is_target_verify():  # its `seq_lens` leave the drafts out
+                drafts = batch.input_ids.view(-1, batch.spec_info.draft_token_num).tolist()
+                each = batch.rids, batch.seq_lens.tolist(), drafts, batch.req_pool_indices.tolist()
+                return [
+                    Scheduled(name, start + len(tokens), tokens, slot, tree)
+                    for name, start, tokens, slot, tree in zip(*each, trees_of(batch.spec_info), strict=False)
+                ]
             counts = [1] * len(batch.rids) if batch.forward_mode.is_decode() else batch.extend_seq_lens_cpu
             vocabulary = self._runner.model_config.vocab_size  # image tokens hold the image's hash, far above this
             ids = iter(token if 0 <= token < vocabulary else -1 for token in batch.input_ids.tolist())
@@ -178,7 +214,8 @@ class _Steps:
         from sglang.srt.layers.logits_processor import LogitsMetadata
 
         given = dict(zip(("input_ids", "hidden_states", "lm_head", "logits_metadata"), args, strict=False)) | kwargs
-        if "lm_head" in given and torch.is_tensor(hidden := given.get("hidden_states")) and hidden.is_cpu:
+        skippable = "lm_head" in given and not self._runner.spec_algorithm.is_eagle3()  # it reads the inner layers
+        if skippable and torch.is_tensor(hidden := given.get("hidden_states")) and hidden.is_cpu:
             self._head_alone = partial(_head_alone, processor, given["lm_head"], hidden[:0].clone())
 
         def logits(selected: torch.Tensor) -> torch.Tensor:

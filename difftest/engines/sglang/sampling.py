@@ -29,7 +29,7 @@ class SglangSampling(SamplingClient):
     def __init__(self, engine: Any, launch: Launch) -> None:
         from sglang.srt.managers.io_struct import GenerateReqInput
 
-        refuse_other_samplers(launch.args, "speculative", "watermark", "rl_on_policy", "dllm")
+        refuse_other_samplers(launch.args, "watermark", "rl_on_policy", "dllm")
         self._engine, self._manager, self._args = engine, engine.tokenizer_manager, launch.args
         self._send = partial(engine.async_generate, **parallel.routing(launch.parallel, 0))
         self._tasks: set[asyncio.Task[None]] = set()

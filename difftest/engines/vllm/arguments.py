@@ -6,6 +6,7 @@ from typing import Any
 
 from difftest.cpu import on_cpu_route
 from difftest.engines.vllm import lora, parallel, workarounds
+from difftest.engines.vllm.speculation import with_speculation
 from difftest.engines.workarounds import apply, model_folder
 from difftest.trace.capture import Launch
 
@@ -15,7 +16,8 @@ VISION_CHUNK = "vision_chunk"
 
 def engine_arguments(launch: Launch) -> dict[str, Any]:
     """Return difftest's own arguments, overridden by the case's."""
-    return _defaults(launch) | lora.arguments(launch) | apply(workarounds.needed(launch), launch) | launch.args
+    own = _defaults(launch) | lora.arguments(launch) | apply(workarounds.needed(launch), launch)
+    return with_speculation(own | launch.args, launch)
 
 
 def _defaults(launch: Launch) -> dict[str, Any]:

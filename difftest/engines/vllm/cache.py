@@ -35,14 +35,17 @@ class Caches(CacheLayout):
     def __init__(self, runner: Any) -> None:
         super().__init__()
         self._layers: list[_Layer] = []
+        self._runner = runner
         with private_api("the cache", "vllm"):
             self._dtype = runner.vllm_config.model_config.dtype
             modules = runner.vllm_config.compilation_config.static_forward_context
             names = {id(module): name for name, module in runner.get_model().named_modules()}
+            drafter = getattr(getattr(runner, "speculator", None), "draft_attn_layer_names", ())
+            self._drafts = runner.vllm_config.num_speculative_tokens if runner.vllm_config.speculative_config else 0
             groups = [(table, group) for table, groups in enumerate(runner.attn_groups) for group in groups]
             self.backend = ", ".join(sorted({group.backend.get_name() for _, group in groups})) or None
             for table, group in groups:
-                for name in group.layer_names:
+                for name in (name for name in group.layer_names if name not in drafter):
                     self._add(names.get(id(modules[name]), name), modules[name], table, group)
 
     def read(self, tables: Any, index: int, span: Span, wanted: Callable[[Span, int], bool]) -> Iterator[CacheRead]:
@@ -50,7 +53,20 @@ class Caches(CacheLayout):
         with private_api("the cache", "vllm"):
             for layer in (layer for layer in self._layers if wanted(span, layer.number)):
                 table = tables[layer.table][index : index + 1]
-                yield from _rows(layer, table, span) if layer.widths else _states(layer, table[0], span)
+                if layer.widths:
+                    yield from _rows(layer, table, span)
+                elif span.parents is None:
+                    yield from _states(layer, table[0], span, self._drafts)
+
+    def committed(self, tables: Any, index: int, span: Span, slot: int) -> Iterator[CacheRead]:
+        """Yield the states from which the batch's request `index`, in `slot`, starts a verify step."""
+        with private_api("the states after a verify step", "vllm"):
+            config = self._runner.vllm_config.cache_config
+            for layer in (layer for layer in self._layers if not layer.widths):
+                if getattr(config, "use_replayssm", False) or getattr(config, "use_kda_recoverssm", False):
+                    raise NotImplementedError("the state is rebuilt from a log of inputs")
+                accepted = int(self._runner.model_state.num_accepted_tokens_gpu[slot]) - 1
+                yield from _states(layer, tables[layer.table][index], span, self._drafts, accepted)
 
     def _add(self, path: str, module: Any, table: int, group: Any) -> None:
         number = re.search(r"\.(\d+)\.", f".{path}.")  # the number in a cache's name may exceed the last layer's
@@ -109,7 +125,12 @@ def _rows(layer: _Layer, table: torch.Tensor, span: Span) -> Iterator[CacheRead]
         yield CacheRead(layer.number, kind, values)
 
 
-def _states(layer: _Layer, table: torch.Tensor, span: Span) -> Iterator[CacheRead]:
-    block = table[(span.start + len(span.ids) - 1) // layer.group.kv_cache_spec.block_size]
+def _states(layer: _Layer, table: torch.Tensor, span: Span, drafts: int, accepted: int = 0) -> Iterator[CacheRead]:
+    """Yield the states after `accepted` drafts. Each of `drafts` has its own block, and a column of the conv state."""
+    column = (span.start + len(span.ids) - 1) // layer.group.kv_cache_spec.block_size
     for kind, state in zip(_state_kinds(layer.module.kv_cache), layer.module.kv_cache, strict=False):
-        yield CacheRead(layer.number, kind, state[block], rows=False)
+        held = state[table[column if kind == "conv" else column + accepted]]
+        if kind == "conv" and min(held.shape) > drafts > 0:
+            axis = held.shape.index(min(held.shape))
+            held = held.narrow(axis, accepted, held.shape[axis] - drafts)
+        yield CacheRead(layer.number, kind, held, rows=False)

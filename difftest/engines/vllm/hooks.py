@@ -11,9 +11,11 @@ from difftest.engines.vllm import lora, parallel, pressure, quantised, settings
 from difftest.engines.vllm.cache import Caches
 from difftest.engines.vllm.forwards import OTHER_FORWARDS
 from difftest.engines.vllm.sampler_hooks import SamplerHooks
+from difftest.engines.vllm.speculation import tree_of
 from difftest.engines.vllm.workarounds import recognise_refused_float32
 from difftest.errors import CouldNotTest
 from difftest.observe import crash
+from difftest.observe.drafter import DrafterTrace
 from difftest.observe.probe import Probe, Router, Scheduled
 from difftest.observe.wrapping import private_api, wrap, wrapped
 
@@ -55,9 +57,12 @@ def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
     probe = Probe(parallel.rank_of(worker), settings.read)
     probe.other_forwards = OTHER_FORWARDS
 
+    drafter = DrafterTrace(probe)
+
     def load_weights(original: Any, loader: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if probe.model is not None:  # a loader's parent class, or a draft model
-            return original(loader, model, *args, **kwargs)
+            with drafter.loading(model):
+                return original(loader, model, *args, **kwargs)
         with probe.loading(model, _implementation(model)):
             return original(loader, model, *args, **kwargs)
 
@@ -66,6 +71,7 @@ def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
             if "load_weights" in vars(loader):
                 stack.enter_context(wrapped(loader, "load_weights", load_weights))
         result = original(*args, **kwargs)
+        drafter.write()
         if probe.model is None:
             raise CouldNotTest("difftest cannot observe this load_format of vllm.")
         if not probe.launch.served:
@@ -99,6 +105,8 @@ class _Steps:
         wrap(self._runner, "prepare_attn", self._prepare_attn)
         wrap(self._runner, "execute_model", self._execute_model)
         wrap(self._runner, "sample", self._sample)
+        if getattr(self._runner, "speculative_config", None) is not None:
+            wrap(self._runner.model_state, "preprocess_state", self._preprocess_state)
         for name, module in probe.model.named_modules():
             if hasattr(router := getattr(module, "router", None), "select_experts"):
                 probe.routers.append(Router(name, router, "select_experts", partial(parallel.own_choices, module)))
@@ -118,12 +126,24 @@ class _Steps:
             # vLLM appends a random suffix to a request's id.
             scheduled = [
                 Scheduled(
-                    request.partition("-")[0], ends[index], ids[bounds[index] : bounds[index + 1]], int(slots[index])
+                    request.partition("-")[0],
+                    ends[index],
+                    ids[bounds[index] : bounds[index + 1]],
+                    int(slots[index]),
+                    tree_of(batch, index),
                 )
                 for index, request in enumerate(batch.req_ids)
             ]
         self._probe.begin(scheduled)
         return self._tables, mappings
+
+    def _preprocess_state(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Read the states once vLLM has moved them to the blocks that this step uses."""
+        result, probe = original(batch, *args, **kwargs), self._probe
+        if (step := probe.step) is not None and (caches := self._caches) is not None:
+            slots = batch.idx_mapping_np
+            probe.record_committed_states(lambda n: caches.committed(self._tables, n, step.spans[n], int(slots[n])))
+        return result
 
     def _execute_model(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._probe.end()

@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 from difftest.engines.vllm import lora
+from difftest.engines.vllm.speculation import ScriptedDrafts, tree_of
 from difftest.observe.probe import Probe
-from difftest.observe.sampler import SamplerTap, is_output_request
+from difftest.observe.sampler import SamplerTap, is_output_request, sampled_rows
 from difftest.observe.wrapping import private_api, wrap, wrapped
-from difftest.trace.sampling import SampledRow
 
 _SAMPLER = "vllm.v1.worker.gpu.sample.sampler"
+_VERIFIER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler"
 
 
 class SamplerHooks:
@@ -25,6 +26,10 @@ class SamplerHooks:
         self._skips_model = False
         self._logits_of = partial(lora.logits_of, runner, probe.model)
         wrap(runner, "sample", self._sample)
+        if getattr(runner, "speculator", None) is not None:
+            ScriptedDrafts(probe, runner, self._tap)
+        if getattr(runner, "use_aux_hidden_state_outputs", False):
+            return  # the drafter reads the model's inner layers, so they cannot be skipped
         # Replicas that share experts wait for each other in every layer, so none may skip the model.
         if runner.device.type == "cpu" and not (sizes.data > 1 and probe.routers):
             wrap(runner, "prepare_attn", self._prepare_attn)
@@ -48,8 +53,9 @@ class SamplerHooks:
             fed = [ids[bounds[index] : bounds[index + 1]] for index in range(len(batch.req_ids))]
             # vLLM appends a random suffix to a request's id.
             rows = [
-                SampledRow(id=request.partition("-")[0], start=end - len(tokens), ids=tokens)
-                for request, end, tokens in zip(batch.req_ids, ends, fed, strict=False)
+                row
+                for index, request in enumerate(batch.req_ids)
+                for row in sampled_rows(request.partition("-")[0], ends[index], fed[index], tree_of(batch, index))
             ]
 
         def compute_logits(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,9 +68,16 @@ class SamplerHooks:
                 tap.drawn_from(logits)
             return original(logits, *args, **kwargs)
 
+        def verify(original: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
+            if len(logits) == len(rows):  # a very wide batch is verified in parts
+                tap.drawn_from(logits)
+            return original(logits, *args, **kwargs)
+
         with tap.step(rows), ExitStack() as stack:
             tap.recompute(partial(self._logits_of, hidden))
             stack.enter_context(wrapped(model, "compute_logits", compute_logits))
             if hasattr(sampler := sys.modules.get(_SAMPLER), "gumbel_sample"):
                 stack.enter_context(wrapped(sampler, "gumbel_sample", draw))
+            if hasattr(verifier := sys.modules.get(_VERIFIER), "rejection_sample"):
+                stack.enter_context(wrapped(verifier, "rejection_sample", verify))
             return original(hidden, batch, *args, **kwargs)

@@ -18,7 +18,7 @@ _ONE_PROCESS = "VLLM_ENABLE_V1_MULTIPROCESSING"
 
 class VllmSampling(SamplingClient):
     def __init__(self, llm: Any, render: Callable[[dict[str, Any]], Any], launch: Launch, env: list[str]) -> None:
-        refuse_other_samplers(launch.args, "speculative", "watermark", "logits_processors", "sharded_sampling")
+        refuse_other_samplers(launch.args, "watermark", "logits_processors", "sharded_sampling")
         self._engine, self._render = llm.llm_engine, render
         self._sent: dict[str, tuple[OutputRequest, Reply]] = {}
         self._scheduling = self._engine.vllm_config.scheduler_config

@@ -16,6 +16,7 @@ from difftest.checkpoint.layers import text_section
 from difftest.engines.sampling import token_ids
 from difftest.findings import Gap, Stage
 from difftest.reference.jobs import reference_in
+from difftest.reference.output import speculation
 from difftest.reference.output.ending import Decode
 from difftest.reference.output.oracle import Oracle, Vocabulary
 from difftest.reference.output.recorded import Recorded
@@ -29,7 +30,9 @@ _FEWEST_TOKENS = 16
 """The ordinary tokens that the default requests need."""
 
 
-def plan(folder: str, out: str, context: int, chunk: int | None, small: bool, batch: int) -> None:
+def plan(
+    folder: str, out: str, context: int, chunk: int | None, small: bool, batch: int, draft_tokens: int = 0
+) -> None:
     """Write the default requests to `out`. The case's own are added by the caller."""
     reference, planned = reference_in(folder), records.read(Path(folder, "plan.json"), Plan)
     checkpoint, tokenizer = Path(reference.request.checkpoint), _tokenizer(folder, planned)
@@ -49,6 +52,9 @@ def plan(folder: str, out: str, context: int, chunk: int | None, small: bool, ba
         material = Material(ordinary, ends, ordinary[-12:], None, None, context, chunk, small, deep, batch)
         requests = DefaultRequests(material if tokenizer is None else _with_text(material, tokenizer, size)).requests()
         result.requests = requests
+    if draft_tokens and len(ordinary) >= _FEWEST_TOKENS:
+        first = max((request.round + 1 for request in result.requests), default=0)
+        result.requests += speculation.requests(planned, ordinary, draft_tokens, context, first)
     records.write(Path(out), result)
 
 
@@ -60,8 +66,11 @@ def compare(folder: str, output: str, configured: bool) -> None:
     tokenizer = _tokenizer(folder, planned)
     vocabulary = Vocabulary() if tokenizer is None else Vocabulary(_decoders(folder, tokenizer), len(tokenizer))
     epsilon = torch.finfo(getattr(torch, planned.dtype)).eps
-    oracle = Oracle(sent, generated, Recorded(root / sampling.STEPS, sent), vocabulary, epsilon)
-    records.write(root / "outputs.json", oracle.compare(configured=configured))
+    recorded = Recorded(root / sampling.STEPS, sent)
+    rows = recorded.drop_rejected(generated.replies)
+    outputs = Oracle(sent, generated, recorded, vocabulary, epsilon).compare(configured=configured)
+    speculation.add_findings(outputs, sent, generated.replies, rows)
+    records.write(root / "outputs.json", outputs)
 
 
 def _tokenizer(folder: str, planned: Plan) -> Any:

@@ -182,6 +182,7 @@ class Oracle:
         elif problem := _wrong_sum(completion):
             yield Code.LOGPROBS, problem
         seen, steps = False, {row.start + len(row.ids) - len(request.ids) for row in self._record.rows(completion.id)}
+        after_drafts = {r.start + len(r.ids) - len(request.ids) for r in self._record.rows(completion.id) if r.drafts}
         for step, token in enumerate(tokens):
             attempts = [
                 self._check_token(request, tokens[: step + 1], given, logprobs[step] if logprobs else None)
@@ -195,7 +196,8 @@ class Oracle:
                 continue
             seen = True
             problems, expected = min(attempts, key=lambda attempt: len(attempt[0]))
-            yield from ((code, f"{message} This is output token {step}.") for code, message in problems)
+            draft = ", which was a draft" * (step + 1 in after_drafts)
+            yield from ((code, f"{message} This is output token {step}{draft}.") for code, message in problems)
             if expected is None:
                 return
             if sampling.temperature > 0 and expected.may_keep[token]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,9 @@ from safetensors import safe_open
 
 from difftest.observe.steering import steered
 from difftest.reference.output.oracle import SamplerInput
+from difftest.reference.output.speculation import on_path
 from difftest.trace import records
-from difftest.trace.sampling import OutputPlan, OutputRequest, SampledRow, SampledStep
+from difftest.trace.sampling import OutputPlan, OutputRequest, Reply, SampledRow, SampledStep
 
 
 class Recorded:
@@ -25,6 +26,15 @@ class Recorded:
                 step = records.loads(file.metadata()["step"], SampledStep, path)
             for index, row in enumerate(step.rows):
                 self._rows[row.id].append((path, step, index))
+
+    def drop_rejected(self, replies: Mapping[str, Reply]) -> dict[str, list[SampledRow]]:
+        """Forget the rows of drafts that the replies did not take. Return each sample's rows as they were before."""
+        before = {sample: self.rows(sample) for sample in self._rows}
+        for request in (request for request in self._plan.requests if request.name in replies):
+            for completion in replies[request.name].completions:
+                ids, rows = [*request.ids, *completion.tokens], self._rows[completion.id]
+                rows[:] = [(path, step, index) for path, step, index in rows if on_path(step.rows[index], ids)]
+        return before
 
     def rows(self, sample: str) -> list[SampledRow]:
         return [step.rows[index] for _, step, index in self._rows[sample]]

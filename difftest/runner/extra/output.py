@@ -31,12 +31,13 @@ class OutputRun(ExtraRun):
         self._outputs = Outputs(untested=[request.name for request in given])
         if reference.plan.effort == "quick":
             self._gap(_QUICK)
-            if not given:
+            if not given and launch.speculation is None:
                 return launch
         launch = self._with_room(launch, given)
         self._plan_file = self.folder / "output-plan.json"
         context = self.setup.argument("context_length") or launch.max_length
         options = {"context": context, "chunk": launch.chunk, "small": reference.size_on_disk() < _SMALL_BYTES}
+        options["draft_tokens"] = launch.speculation.tokens if launch.speculation else 0
         reference.call(
             f"{_JOBS}:plan", folder=reference.scratch, out=self._plan_file, batch=launch.max_batch, **options
         )

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import difftest
 from difftest import registry
 from difftest.case import Case, Setup
+from difftest.case.speculation import most_draft_tokens
 from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient, shortest_context
 from difftest.runner.resources import Resources, threads
@@ -68,6 +69,7 @@ class Keys:
         found.include(self._own_code)
         found.add(case.model_dump(exclude=_NOT_IN_A_TRACE), reference.asked_dtype, shortest_context(case))
         found.add(case.captured_copies)
+        found.add(most_draft_tokens(case))
         found.add(replace(options, install=False, require_gpu=False, reuse=False))  # new options are included
         found.include(self._setup_fingerprint(reference.setup, case))
         if case.reference is not reference.setup:

@@ -4,6 +4,7 @@ Upstream's version ignores soft caps, sinks and chunks, reads a sliding layer's 
 treats MLA's expanded prefill as the absorbed form. Its cache writes are kept; the attention itself is replaced.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -35,21 +36,25 @@ class PagedAttention(TorchNativeAttnBackend):
     def forward_extend(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
     ) -> torch.Tensor:
-        scoring, counts = _scoring(layer, extra), list(forward_batch.extend_seq_lens_cpu)
+        scoring, verifies = _scoring(layer, extra), forward_batch.forward_mode.is_target_verify()
+        if verifies:
+            counts, slots = map(list, zip(*self._draft_paths(forward_batch), strict=True))
+        else:
+            counts, slots = list(forward_batch.extend_seq_lens_cpu), self.slots(layer, forward_batch)
         if self._is_latent and not save_kv_cache:
-            if any(forward_batch.extend_prefix_lens_cpu):
+            if verifies or any(forward_batch.extend_prefix_lens_cpu):
                 raise _refusal(layer, "expanded keys over a cached prefix")
             return self._attend(q, counts, zip(k.split(counts), v.split(counts), strict=True), layer, scoring)
         super().forward_extend(q.contiguous(), *self._to_store(layer, k, v), layer, forward_batch, save_kv_cache)
-        return self._attend(self._rounded(q), counts, self._cached(layer, forward_batch), layer, scoring)
+        return self._attend(self._rounded(q), counts, self._cached(layer, slots), layer, scoring)
 
     def forward_decode(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
     ) -> torch.Tensor:
         scoring = _scoring(layer, extra)
         super().forward_decode(q.contiguous(), *self._to_store(layer, k, v), layer, forward_batch, save_kv_cache)
-        counts = [1] * forward_batch.batch_size
-        return self._attend(self._rounded(q), counts, self._cached(layer, forward_batch), layer, scoring)
+        slots = self.slots(layer, forward_batch)
+        return self._attend(self._rounded(q), [1] * len(slots), self._cached(layer, slots), layer, scoring)
 
     def _scales(self, layer: Any) -> tuple[float, float]:
         scaled = self._fp8 and not self._is_latent
@@ -70,19 +75,36 @@ class PagedAttention(TorchNativeAttnBackend):
 
     _run_sdpa_forward_extend = _run_sdpa_forward_decode = _keep_buffers
 
-    def _cached(self, layer: Any, batch: Any) -> Any:
+    def _cached(self, layer: Any, sequences: Iterable[torch.Tensor]) -> Any:
         keys, values = self._buffers
         if keys.element_size() == 1 and (keys.dtype not in FORMATS or keys.shape[-1] != layer.qk_head_dim):
             raise _refusal(layer, "a cache that is quantised in blocks")
         k_scale, v_scale = self._scales(layer)
-        for request, length in enumerate(batch.seq_lens.tolist()):
-            encoded = 0 if batch.encoder_lens is None else int(batch.encoder_lens[request])
-            span = slice(0, encoded) if layer.is_cross_attention else slice(encoded, encoded + length)
-            slots = self._in_pool(layer, self.req_to_token_pool.req_to_token[batch.req_pool_indices[request], span])
+        for sequence in sequences:
+            slots = self._in_pool(layer, sequence)
             if self._fp8:
                 yield keys[slots].float() * k_scale, values[slots].float() * v_scale
             else:
                 yield keys[slots], values[slots]
+
+    def slots(self, layer: Any, batch: Any) -> list[torch.Tensor]:
+        """Return the slots of each sequence that the batch's queries attend to."""
+        found = []
+        for request, length in enumerate(batch.seq_lens.tolist()):
+            encoded = 0 if batch.encoder_lens is None else int(batch.encoder_lens[request])
+            span = slice(0, encoded) if layer.is_cross_attention else slice(encoded, encoded + length)
+            found.append(self.req_to_token_pool.req_to_token[batch.req_pool_indices[request], span])
+        return found
+
+    def _draft_paths(self, batch: Any) -> Iterator[tuple[int, torch.Tensor]]:
+        """Split a verify step into sequences by the engine's tree mask. Yield each one's query count and slots."""
+        width, lengths = batch.spec_info.draft_token_num, batch.seq_lens.tolist()
+        sizes = [width * (length + width) for length in lengths]
+        for request, flat in enumerate(batch.spec_info.custom_mask[: sum(sizes)].split(sizes)):
+            mask = flat.view(width, -1).bool()
+            slots = self.req_to_token_pool.req_to_token[batch.req_pool_indices[request], : mask.shape[1]]
+            is_chain = torch.equal(mask, torch.ones_like(mask).tril(lengths[request]))
+            yield from [(width, slots)] if is_chain else [(1, slots[visible]) for visible in mask]
 
     def _in_pool(self, layer: Any, slots: torch.Tensor) -> torch.Tensor:
         pool = self.token_to_kv_pool

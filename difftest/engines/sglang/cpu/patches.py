@@ -42,4 +42,6 @@ def import_model_files() -> None:
 
 def _with_model_files(original: Any, *args: Any, **kwargs: Any) -> Any:
     import_model_files()
+    if getattr(kwargs.get("server_args"), "speculative_algorithm", None):
+        importlib.import_module(f"{__package__}.speculation").install()
     return original(*args, **kwargs)

@@ -16,5 +16,8 @@ class CpuRoutePlatform(CpuDeviceMixin, SRTPlatform):
     def get_dispatch_key_name(self) -> str:
         return "triton"  # a fused operation runs its forward_triton if it has one, else its forward_native
 
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm in ("STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
+
     def is_pin_memory_available(self, device: Any = None) -> bool:
         return False

@@ -11,13 +11,13 @@ _MODULE = "sglang.kernels.ops.sampling.murmur_hash"
 
 def install() -> None:
     if getattr(getattr(sampler, "murmur_hash32", None), "__module__", None) == _MODULE:
-        sampler.murmur_hash32 = _hash
+        sampler.murmur_hash32 = hashes
 
 
-def _hash(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+def hashes(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     """Return the hashes [rows, columns], with one program for each row."""
     kernel: Any = importlib.import_module(_MODULE).murmur_hash32_kernel
     rows, width = len(seeds), len(columns)
-    hashes = torch.empty((rows, width), dtype=torch.uint32)
-    kernel[rows, 1](seeds, positions, columns, hashes, rows, width, BLOCK_SIZE=1 << (width - 1).bit_length())
-    return hashes
+    found = torch.empty((rows, width), dtype=torch.uint32)
+    kernel[rows, 1](seeds, positions, columns, found, rows, width, BLOCK_SIZE=1 << (width - 1).bit_length())
+    return found
