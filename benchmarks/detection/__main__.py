@@ -13,6 +13,7 @@ from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.results import Results
 from benchmarks.detection.workspace import Workspace
 from difftest.runner import Runner
+from difftest.trace.effort import EFFORTS
 
 
 def main() -> None:
@@ -22,8 +23,9 @@ def main() -> None:
         "--out", type=Path, default=Path("reports/detection"), help="folder for results, cases and logs"
     )
     parser.add_argument("--again", action="store_true", help="repeat the runs that have a result")
+    parser.add_argument("--effort", choices=EFFORTS, default="standard", help="give each effort its own --out")
     options = parser.parse_args()
-    results, workspace = Results(options.out / "results.jsonl"), Workspace(options.out)
+    results, workspace = Results(options.out / "results.jsonl"), Workspace(options.out, options.effort)
 
     def wanted(run: str) -> bool:
         return (options.again or run not in results.by_id) and any(fnmatchcase(run, glob) for glob in options.runs)

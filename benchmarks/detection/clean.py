@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -38,6 +38,13 @@ UNSEEN = (
 )
 TRAINED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "trained_gpt2": "openai-community/gpt2"}
 
+PARALLEL = {
+    "pipeline": ("qwen3", "llama", "lfm2", "deepseek_v3", "qwen3_moe"),
+    "expert": ("mixtral", "qwen3_moe", "deepseek_v3", "qwen2_moe", "glm4_moe"),
+    "data": ("qwen3", "mixtral", "llama", "lfm2", "deepseek_v3"),
+}
+"""For each kind of parallelism, the family of each seed."""
+
 _IDS = range(4, 512)
 _LONG = 4096
 
@@ -69,6 +76,10 @@ def cases() -> Iterator[Clean]:
             yield Clean(family, dtype, 0, "default") if turn % 2 else seeded(family, dtype, number + 1)
         if turn < len(DTYPES):
             yield from (Clean(family, DTYPES[turn], 0, "default", keys={"layers": 4}) for family in TRAINED)
+    for kind, families in PARALLEL.items():
+        for seed, family in enumerate(families, start=1):
+            run = seeded(family, DTYPES[(seed - 1) % 2], seed)
+            yield replace(run, label=f"{kind}-{run.label}", keys=run.keys | {f"{kind}_parallel": 2})
 
 
 def seeded(family: str, dtype: str, seed: int) -> Clean:

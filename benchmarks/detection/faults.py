@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from difftest.findings import Stage
@@ -40,6 +41,8 @@ class Fault:
     dtypes: tuple[str, ...] = DTYPES
     raises: bool = False
     """Whether the fault raises in a running engine. Otherwise only a load-stage fault may crash the engine."""
+    parallel: str | None = None
+    """The kind of parallelism that it needs, at size 2. Its function is then in `planted.parallel`."""
 
     @property
     def layer(self) -> int | None:
@@ -57,6 +60,17 @@ _FIRST_MLP, _CONV = "model.layers.0.mlp", "model.layers.0.conv"
 _TOO_WIDE, _TIED = _misread(intermediate_size=4096), _misread(tie_word_embeddings=True)
 _FLOAT32 = ("float32",)
 _OTHER_MEAN = {"vllm": {"mm_processor_kwargs": {"image_mean": [0.4, 0.4, 0.4]}}}
+
+PARALLEL_ARGS: dict[str, dict[str, dict[str, Any]]] = {
+    "pipeline": {"vllm": {"pipeline_parallel_size": 2}, "sglang": {"pp_size": 2}},
+    "expert": {
+        "vllm": {"tensor_parallel_size": 2, "enable_expert_parallel": True},
+        "sglang": {"tp_size": 2, "ep_size": 2},
+    },
+    "data": {"vllm": {"data_parallel_size": 2}, "sglang": {"dp_size": 2}},
+}
+"""The engines' own arguments for each kind of parallelism. The clean runs use the case's keys instead."""
+_STAGES, _EXPERTS, _REPLICAS = (partial(Fault, model="mixtral", parallel=kind) for kind in PARALLEL_ARGS)
 
 _P, _L, _S, _W = Stage.PROCESSOR, Stage.LOAD, Stage.SETTINGS, Stage.WEIGHTS
 _A, _C, _G = Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS
@@ -126,4 +140,16 @@ FAULTS = (
     Fault("logits_rounded", _G, _HEAD, "Logits rounded to bfloat16", dtypes=_FLOAT32),
     Fault("one_logit_raised", _G, _HEAD, "One token id's logit +1"),
     Fault("last_logits_zeroed", _G, _HEAD, "The last 8 ids are taken for padding, and get logit 0"),
+    _STAGES("stage_drops_residual", _A, _BLOCK, "Pipeline: the second stage drops the residual"),
+    _STAGES("stage_receives_bfloat16", _A, _BLOCK, "Pipeline: tensors are sent as bfloat16", dtypes=_FLOAT32),
+    _STAGES("stage_shifts_rows", _A, _BLOCK, "Pipeline: a step of 2 to 4 rows arrives shifted by one row"),
+    _STAGES("last_stage_values_scaled", _C, _ATTENTION, "Pipeline: the last stage's cached values x1.05"),
+    _EXPERTS("expert_on_wrong_rank", _W, _MLP, "Expert parallel: two experts are each run on the other's rank"),
+    _EXPERTS("foreign_experts_not_masked", _A, _MLP, "Expert parallel: rank 1 also runs rank 0's tokens"),
+    _EXPERTS("expert_rank_silent", _A, _MLP, "Expert parallel: rank 1's experts give zeros"),
+    _REPLICAS("replica_weight_scaled", _W, _ATTENTION, "Data parallel: replica 1's o_proj weight x1.02"),
+    _REPLICAS("replica_decode_scaled", _A, _ATTENTION, "Data parallel: replica 1's attention x1.1 in a one-row step"),
+    _REPLICAS("replica_values_scaled", _C, _ATTENTION, "Data parallel: replica 1's cached values x1.05"),
+    # Only vLLM's replicas share their experts.
+    _REPLICAS("replica_gets_others_rows", _A, _FIRST_MLP, "Data parallel: replica 1 gets 0's rows", engines=("vllm",)),
 )

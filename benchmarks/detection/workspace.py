@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks.detection import tokenizers
 from benchmarks.detection.clean import TRAINED, Clean
-from benchmarks.detection.faults import ENGINES, MODELS, Fault
+from benchmarks.detection.faults import ENGINES, MODELS, PARALLEL_ARGS, Fault
 from difftest.case import Case, load_case
 from difftest.checkpoint import tiny
 from difftest.findings import Stage
@@ -24,8 +24,8 @@ _ROOT = Path(__file__).parents[2]
 
 
 class Workspace:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
+    def __init__(self, folder: Path, effort: str = "standard") -> None:
+        self._folder, self._effort = folder.absolute(), effort
 
     def planted(self, model: str, dtype: str, faults: Sequence[Fault]) -> Case:
         """Return a case with default inputs and one setup per fault and engine, named ``FAULT-ENGINE``.
@@ -46,6 +46,9 @@ class Workspace:
         return self._case(name, model=model, dtype=run.dtype, engines=[*ENGINES], **run.keys)
 
     def _planting(self, fault: Fault, engine: str, checkpoint: Path) -> dict[str, Any]:
+        if fault.parallel:
+            patch = self._patch(fault.name, f"from {__package__}.planted.parallel import {fault.name} as apply")
+            return {**patch, "args": PARALLEL_ARGS[fault.parallel][engine]}
         if fault.args:
             return self._unseen(fault, engine, fault.args[engine])
         if fault.stage is Stage.PROCESSOR:
@@ -69,7 +72,7 @@ class Workspace:
         return {"patch": f"{path}:apply"}
 
     def _case(self, name: str, **keys: Any) -> Case:
-        path = self._path("cases", f"{name}.yaml")
+        path, keys = self._path("cases", f"{name}.yaml"), {"effort": self._effort, **keys}
         path.write_text(yaml.safe_dump(json.loads(json.dumps(keys)), sort_keys=False), encoding="utf-8")  # no aliases
         return load_case(path)
 

@@ -6,7 +6,6 @@ and the workload would miss the chunk or the preemption that it was arranged for
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,10 +15,9 @@ BATCH_SIZE = "difftest_batch_size"
 """The key of the mark in a request's custom parameters: how many requests its replica is being sent."""
 
 
-def marks(requests: Sequence[Request], replicas: int) -> dict[int, dict[str, int]]:
-    """Return the custom parameters for the requests of each replica. A single replica needs none."""
-    counts = Counter(request.input.replica for request in requests)
-    return {replica: {BATCH_SIZE: count} if replicas > 1 else {} for replica, count in counts.items()}
+def mark(request: Request, requests: Sequence[Request]) -> dict[str, int]:
+    """Return the custom parameters that make `request` wait for those of `requests` that go to the same replica."""
+    return {BATCH_SIZE: sum(other.input.replica == request.input.replica for other in requests)}
 
 
 def together(custom_parameters: Callable[[Any], dict[str, Any] | None]) -> Callable[..., Any]:

@@ -100,7 +100,7 @@ class CapturedInput:
     """
 
     def __init__(self, steps: CapturedSteps, planned: PlannedInput, others: list[PlannedInput]) -> None:
-        self._keys = steps.keys
+        self._keys, self._steps = steps.keys, steps
         self._layouts: dict[tuple[tuple[int, int, int], ...], tuple[torch.Tensor, torch.Tensor]] = {}
         ran = {number: mine for number, rank in sorted(steps.ranks.items()) if (mine := _own_steps(rank, planned))}
         self.ranks = [*ran] if steps.ranks.keys() - {0} else []
@@ -132,6 +132,10 @@ class CapturedInput:
         for piece in self._own:
             if piece.path is not None:
                 yield piece.number, piece.time[0], piece.step.spans[piece.index], piece.path
+
+    @property
+    def split_experts(self) -> bool:
+        return self._steps.split_experts
 
     def rows(self, key: str, within: range = _EVERY_POSITION) -> list[Rows[torch.Tensor]]:
         """Return the result of `stored`, read into memory."""

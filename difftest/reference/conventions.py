@@ -135,13 +135,22 @@ def are_probabilities(reference: torch.Tensor) -> bool:
     return bool((row >= 0).all()) and abs(float(row.sum()) - 1) < 0.02
 
 
-def best(options: list[Convention], reference: torch.Tensor) -> Convention | None:
-    """Return the convention that is closest to `reference`, or None if none has its shape."""
+def best(options: list[Convention], reference: torch.Tensor, split_experts: bool = False) -> Convention | None:
+    """Return the convention that is closest to `reference`, or None if none has its shape.
+
+    With `split_experts`, one rank may hold all of a token's experts. Its share of a partial sum is then the full value,
+    and the sum must win that tie.
+    """
     fitting = [convention for convention in options if all(copy.shape == reference.shape for copy in convention.copies)]
     if len(fitting) < 2:
         return next(iter(fitting), None)
     # A replicated value is scored by its best rank. Otherwise one faulty rank could make a partial sum fit better.
-    return min(fitting, key=lambda convention: min(median_error(copy, reference) for copy in convention.copies))
+    errors = [min(median_error(copy, reference) for copy in convention.copies) for convention in fitting]
+    closest = fitting[errors.index(min(errors))]
+    if not split_experts or len(closest.copies) == 1:
+        return closest
+    sums = (c for c, error in zip(fitting, errors, strict=True) if "partial" in c.name and error <= 2 * min(errors))
+    return next(sums, closest)
 
 
 def factors(values: Table, reference: Table) -> torch.Tensor:

@@ -128,7 +128,8 @@ class Injection:
         if side == "out" and conventions.are_probabilities(reference):
             candidates += [candidate.as_probabilities() for candidate in candidates]
         chosen = self._chosen.get((point.name, side, call))
-        convention = conventions.best([c for c in candidates if c.name == chosen] or candidates, reference)
+        candidates = [candidate for candidate in candidates if candidate.name == chosen] or candidates
+        convention = conventions.best(candidates, reference, self._captured.split_experts)
         if convention is None:
             self.shape_mismatches[point.name, side] = str([*layout.values.shape]), str([*reference.shape])
             return

@@ -57,7 +57,7 @@ def errors_of(
             options, wanted = [*conventions.candidates(values)], picked(ours, layout.positions)[:]
             if scale := conventions.stream_scale(options, wanted):
                 options = [option.divided_by(scale) for option in options]
-            if best := conventions.best(options, wanted):
+            if best := conventions.best(options, wanted, captured.split_experts):
                 last = best.worst(wanted)[0]
                 found["block"], positions["block"] = conventions.relative_error(last, wanted), layout.positions
     stored: list[Rows] = [r for key in (keys.ALL_LOGITS, keys.SAMPLED_LOGITS) for r in captured.stored(key)]

@@ -38,6 +38,7 @@ class CapturedSteps:
 
     def __init__(self, capture: Capture) -> None:
         self.ranks: dict[int, dict[int, StepFiles]] = defaultdict(lambda: defaultdict(StepFiles))
+        self.split_experts = capture.parallel().expert > 1
         gaps: dict[Gap, None] = {}
         self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
         for path in capture.step_files():

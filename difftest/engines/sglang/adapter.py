@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from difftest.cpu import on_cpu_route
+from difftest.engines import arrival
 from difftest.engines.base import (
     Request,
     SupportsServed,
@@ -126,11 +127,14 @@ class SglangAdapter(SupportsServed):
 
     def _batch(self, requests: Sequence[Request]) -> dict[str, Any]:
         """Return the arguments of `Engine.generate` for text inputs."""
+        sampling = [_sampling(request.input) for request in requests]
+        for request, parameters in zip(requests, sampling, strict=True) if self._parallel.data > 1 else ():
+            parameters["custom_params"] |= arrival.mark(request, requests)
         return {
             "input_ids": [request.input.ids for request in requests],
             "rid": [request.id for request in requests],
             "cache_salt": [request.cache_salt or "" for request in requests],
-            "sampling_params": [_sampling(request.input) for request in requests],
+            "sampling_params": sampling,
             "custom_logit_processor": _forcing(self._speculates),
             "lora_path": adapters if any(adapters := [request.input.adapter for request in requests]) else None,
         }

@@ -10,6 +10,7 @@ import contextlib
 from typing import Any
 from unittest.mock import patch
 
+from difftest.engines import arrival
 from difftest.observe.wrapping import wrap
 
 RETRACT_AFTER, ABORT_AFTER = "retract_after", "abort_after"
@@ -23,6 +24,8 @@ def install() -> None:
 
         _ = scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL, scheduler.AbortReq
         wrap(scheduler.Scheduler, "update_running_batch", _update_running_batch)
+        together = arrival.together(lambda request: request.sampling_params.custom_params)
+        wrap(scheduler.Scheduler, "handle_generate_request", together)
 
 
 def _update_running_batch(original: Any, self: Any, batch: Any) -> Any:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from difftest.engines import arrival
 from difftest.engines.base import (
     Request,
     SupportsServed,
@@ -74,7 +75,7 @@ class VllmAdapter(SupportsServed):
         if launch.server is not None:
             server.run(launch, engine_arguments(launch))
         self._llm = parallel.start(engine_arguments(launch))
-        self._has_run_images = False
+        self._has_run_images, self._replicas = False, launch.parallel.data
         self._lora = lora.requests(launch)
         for adapter in filter(None, self._lora.values()):  # as the server does, so that a refusal comes at the start
             self._llm.llm_engine.add_lora(adapter)
@@ -118,6 +119,8 @@ class VllmAdapter(SupportsServed):
             )
             if request.input.spare_pages:
                 sampling.extra_args = {pressure.SPARE_PAGES: request.input.spare_pages}
+            if self._replicas > 1:
+                sampling.extra_args = (sampling.extra_args or {}) | arrival.mark(request, requests)
             parallel.route(self._llm, request.input.replica)
             engine.add_request(
                 request.id, self._prompt(request), sampling, lora_request=self._lora[request.input.adapter]

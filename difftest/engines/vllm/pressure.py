@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from difftest.engines import arrival
 from difftest.observe.wrapping import wrap
 
 SPARE_PAGES = "difftest_spare_pages"
@@ -24,6 +25,7 @@ def install() -> None:
 
         wrap(Scheduler, "_free_request", _free_request)
         wrap(Scheduler, "add_request", _add_request)
+        wrap(Scheduler, "add_request", arrival.together(lambda new: getattr(new.sampling_params, "extra_args", None)))
 
 
 def _add_request(original: Any, scheduler: Any, request: Any) -> Any:

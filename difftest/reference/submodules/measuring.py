@@ -203,7 +203,8 @@ class PartReplay:
         full, layout = rows.to("cpu", copy=True), ranks[0]
         reference = full[layout.positions]
         values = [rank.values for rank in ranks if len(rank.values) == len(reference)]
-        convention = conventions.best([*conventions.candidates({"out": values})], reference)
+        options = [*conventions.candidates({"out": values})]
+        convention = conventions.best(options, reference, self._captured.split_experts)
         if convention is None:
             return None
         shown = engine = convention.worst(reference)[0]
