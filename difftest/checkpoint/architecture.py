@@ -13,6 +13,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from difftest.checkpoint import kernels
 from difftest.checkpoint.schemes import weight_of
 from difftest.errors import CouldNotTest, stop_if_exhausted
 
@@ -29,6 +30,7 @@ def model_class(config: Any, trust_remote_code: bool = False) -> Any:
     model_type, remote = read("model_type"), read("auto_map") or {}
     offered = [auto for auto in (*_AUTO_CLASSES, "AutoModel") if auto in remote and hasattr(transformers, auto)]
     if offered and trust_remote_code:
+        kernels.reveal()  # the checkpoint's own code may have no other implementation
         return getattr(transformers, offered[0])
     if known := builtin_classes(model_type):
         # A type such as gemma3 or qwen3_5 has both a multimodal class and a text-only one.

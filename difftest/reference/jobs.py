@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from difftest.reference import agreement, planning, replay, texts, without_replay
+from difftest.reference import agreement, planning, replay, texts, together, without_replay
 from difftest.reference.captured import Rows
 from difftest.reference.model import ReferenceModel
 from difftest.trace import records
 from difftest.trace.capture import Capture
-from difftest.trace.plan import Plan, PlanRequest
+from difftest.trace.plan import Plan, PlannedInput, PlanRequest
 
 
 def build_tiny(model_type: str, config: dict[str, Any], out: str) -> None:
@@ -58,14 +58,19 @@ def measure(folder: str, plan: str, root: str, job: str, released: list[str]) ->
 
 def run_alone(folder: str, plan: str) -> list[dict[str, Any]]:
     """Return the reference's log-probabilities for each input, as an `Agreement` of the reference with itself."""
-    planned, found = records.read(Path(plan), Plan), []
-    for item in planned.inputs:
+    reference, planned = reference_in(folder), records.read(Path(plan), Plan)
+
+    def against_itself(item: PlannedInput) -> dict[str, Any]:
         length = len(item.all_ids)
-        run = partial(agreement.run_alone, reference_in(folder), planned, item, length, encoded={})
+        run = partial(agreement.run_alone, reference, planned, item, length, encoded={})
         exact, rounded = run("float32"), run(planned.dtype)
         rows = torch.arange(length)
-        found.append(dataclasses.asdict(agreement.measure(item, Rows(exact.logits, rows, rows), exact, rounded)))
-    return found
+        return dataclasses.asdict(agreement.measure(item, Rows(exact.logits, rows, rows), exact, rounded))
+
+    dtypes = {"float32", planned.dtype}
+    return together.each(
+        reference, planned, against_itself, planned.inputs, dtypes=dtypes, doing="reference pass", passes=len(dtypes)
+    )
 
 
 @lru_cache(maxsize=1)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import transformers
 
+from difftest.checkpoint import kernels
 from difftest.checkpoint.architecture import first_line, parameter_names
 from difftest.checkpoint.files import headers, read_config
 from difftest.checkpoint.layers import layer_count
@@ -28,7 +29,7 @@ from difftest.reference import lora, lora_workload, workload
 from difftest.reference.inputs import InputPlanner, Limits
 from difftest.reference.model import ReferenceModel
 from difftest.reference.sizing import sizes_of
-from difftest.reference.stress_planning import add_stress
+from difftest.reference.stress_planning import add_stress, with_usual_stress
 from difftest.trace import budget
 from difftest.trace.plan import Plan, PlannedInput, PlanRequest, Point, within
 
@@ -61,6 +62,9 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
         plan.no_reference = str(error) if known else f"transformers cannot run it: {first_line(error)}"
         plan.points, plan.parameters = [], {}
 
+    if plan.reference and (used := kernels.imported()):
+        reason = f"The reference imported {' and '.join(used)}. A kernel's fault that an engine shares would not show."
+        plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=reason))
     limits = Limits.of(config)
     plan.max_positions = min(filter(None, (limits.positions, request.max_positions)), default=None)
     limits = replace(limits, positions=plan.max_positions)
@@ -77,6 +81,8 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
     plan = budget.fit(partial(_with_serving_paths, plan, request, planner), names, sizes, request.disk_budget)
     parameters = sum(math.prod(header.shape) for header in headers(Path(request.reference)).values())
     add_stress(plan, request, planner, limits, sizes, parameters or 1 << 30)
+    if reference.placement.by_layer and plan.reference:
+        plan.disk_bytes += budget.for_streaming(with_usual_stress(plan), sizes)
     if (tokenizer := reference.frontend.tokenizer) is not None:
         ids = {token for item in plan.inputs for token in (*item.all_ids, *(item.file_ids or ()))}
         ids |= {*plan.stress.tokens} if plan.stress else set()

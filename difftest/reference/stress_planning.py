@@ -56,9 +56,8 @@ def add_stress(
     stress.images = _image_inputs(plan, stress, planner)
     tower = max(sizes.tower_elements.values(), default=0)
     sizes = replace(sizes, tower_elements={**sizes.tower_elements, **{p.name: tower for p in stress.images}})
-    usual = EngineLimits(page=16, step=stress.step, batch=stress.batch, prefix_cache=True)
     while stress.longest >= LEAST_LENGTH + shortest:
-        needed = budget.estimate(with_stress(replace(plan, stress=stress), usual), sizes, request.disk_budget)
+        needed = budget.estimate(with_usual_stress(replace(plan, stress=stress)), sizes, request.disk_budget)
         if request.disk_budget is None or needed <= request.disk_budget:
             plan.stress, plan.disk_bytes = stress, needed
             break
@@ -67,6 +66,13 @@ def add_stress(
         plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f"The stress workload was {LEFT_OUT}."))
     elif stress.longest < longest:
         plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f"Positions past {stress.longest} were {LEFT_OUT}."))
+
+
+def with_usual_stress(plan: Plan) -> Plan:
+    """Return the plan with its stress workload, if it has one, as it would be for a usual engine."""
+    if (stress := plan.stress) is None:
+        return plan
+    return with_stress(plan, EngineLimits(page=16, step=stress.step, batch=stress.batch, prefix_cache=True))
 
 
 def _cache_layers(plan: Plan, sizes: budget.Sizes) -> list[int]:

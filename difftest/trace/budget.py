@@ -57,6 +57,16 @@ def estimate(plan: Plan, sizes: Sizes, budget: int | None = None) -> int:
     return sizes.ranks * sum(map(cost.captured, plan.inputs)) + max(map(cost.spilled, plan.inputs)) + kept
 
 
+def for_streaming(plan: Plan, sizes: Sizes) -> int:
+    """Return what a reference that runs all inputs together needs beyond the `estimate`.
+
+    This depends on the machine, so it is no part of the budget. Most of the stress workload is only screened.
+    """
+    cost = _Cost(plan, sizes)
+    own = [planned for planned in plan.inputs if not planned.group]
+    return sum(map(cost.waiting, plan.inputs)) + sum(map(cost.spilled, own)) - max(map(cost.spilled, own), default=0)
+
+
 def fit(with_inputs: Callable[[int], Plan], inputs: Sequence[str], sizes: Sizes, budget: int | None) -> Plan:
     """Return the plan, reduced as far as `budget` requires. Raise `CouldNotTest` if no plan fits.
 
@@ -174,6 +184,10 @@ class _Cost:
         exact = 4 * (each_pass + tokens * self._blocks * width)
         visits = tokens * (self._blocks + 2 * self._parts) * width + 2 * self._in_tower(planned)
         return exact if self._item == 4 else exact + self._item * (each_pass + visits)
+
+    def waiting(self, planned: PlannedInput) -> int:
+        """Return the size of a float32 pass's block outputs and cache, which wait on disk while other inputs run."""
+        return 4 * (len(planned.all_ids) * ((self._blocks + 3) * self._sizes.width + self._all_rows) + self._state)
 
     def alone(self, planned: PlannedInput) -> int:
         """Return the size of the reference's cached passes without injection."""

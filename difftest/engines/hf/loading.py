@@ -11,11 +11,14 @@ from typing import Any
 import torch
 import transformers
 
+from difftest.checkpoint import kernels
 from difftest.checkpoint.architecture import model_class
 from difftest.checkpoint.files import read_config
 from difftest.checkpoint.keys import leaves
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json", "*.tiktoken")
+
+kernels.hide()  # every process that runs a transformers model imports this module before any model's
 
 
 def device() -> str:
@@ -25,6 +28,9 @@ def device() -> str:
 def load_model(folder: str, dtype: str, trust_remote_code: bool, args: Mapping[str, Any]) -> tuple[Any, list[str]]:
     """Return the model, and the parameters initialised at random because their tensor is missing or misshapen."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    # cuBLAS may otherwise sum in 16 bits, which would make rounding look larger than it is.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     config = read_config(Path(folder))
     settings: dict[str, Any] = {"trust_remote_code": trust_remote_code, "output_loading_info": True}
     major, minor = (int(number) for number in transformers.__version__.split(".")[:2])
