@@ -212,7 +212,7 @@ class Options(Frozen):
     tolerance: Tolerance | None = None
     requires: Requires = Requires()
     timeout: values.Limit = 900
-    """Seconds, per engine."""
+    """The seconds for which an engine may make no progress."""
     disk_budget: values.Limit = 20
     """GB, for one engine's capture and its replay."""
     tags: values.Tags = ()

@@ -38,7 +38,7 @@ _DESCRIPTIONS = {
     "tolerance": "Only for intended differences, such as quantisation.",
     "expect": "Known divergences. Any other cause fails, and so does a match.",
     "requires": "The case is skipped where this is not met.",
-    "timeout": "Seconds, per engine.",
+    "timeout": "Seconds that an engine may go without progress.",
     "disk_budget": "GB, for one engine's capture. Above it, less is captured, and the result says what.",
     "tags": "pytest markers.",
     "trust_remote_code": "Run the Python code that comes with the checkpoint.",

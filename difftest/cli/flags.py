@@ -85,7 +85,7 @@ class CaseFlags:
     effort: Annotated[
         str | None, option("--effort", "LEVEL", "How wide a workload: quick, standard or deep. Default: standard.")
     ] = None
-    timeout: Annotated[float | None, option("--timeout", "SECONDS", "Time limit per engine. Default: 900.")] = None
+    timeout: Annotated[float | None, option("--timeout", "SECONDS", "Limit without progress. Default: 900.")] = None
     install: Annotated[bool, typer.Option("--install", help="Install missing engines without asking.")] = False
     require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Fail rather than run on a CPU.")] = False
 

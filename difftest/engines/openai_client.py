@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from difftest.errors import CouldNotTest
+from difftest.observe import progress
 from difftest.trace.server import ServerReply, ServerRequest, ToolCall
 
 _MAX_ERROR, _MAX_BYTES = 400, 64 << 20
@@ -63,7 +64,7 @@ class Client:
 
         with ThreadPoolExecutor(at_once) as pool:
             both = [(request, stream) for request in requests for stream in (False, True)[: 1 + bool(request.forced)]]
-            for sent in [pool.submit(send, *pair) for pair in both]:
+            for sent in progress.counted("sending requests", [pool.submit(send, *pair) for pair in both], len(both)):
                 sent.result()
 
     def _reply(self, body: dict[str, Any], stream: bool) -> ServerReply:

@@ -15,9 +15,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from difftest.checkpoint.files import headers
 from difftest.errors import BadUsage, Unreadable, stop_if_exhausted
 from difftest.findings import Gap, Stage
-from difftest.observe import config_reads, inventory, reads
+from difftest.observe import config_reads, inventory, progress, reads
 from difftest.observe.alignment import TensorOwners, align, points_holding
 from difftest.observe.caches import CacheLayout, CacheRead, CacheRecorder
 from difftest.observe.calls import OtherForwards, StreamReader, Tap
@@ -119,9 +120,11 @@ class Probe:
             return
         provenance, files = Provenance(model), WeightFiles(Path(self.launch.model))
 
+        counted = partial(progress.counted, "loading", total=len(headers(Path(self.launch.model))))
+
         def load_weights(original: Callable[..., Any], weights: Any, *args: Any, **kwargs: Any) -> Any:
             with provenance.watching():
-                return original(provenance.follow(files.follow(weights)), *args, **kwargs)
+                return original(provenance.follow(files.follow(counted(weights))), *args, **kwargs)
 
         if hasattr(model, "load_weights"):
             with wrapped(model, "load_weights", load_weights):
@@ -197,6 +200,7 @@ class Probe:
         self.step = Step(Path(self._job.folder, "steps", f"{self.rank:03}-{self._steps:06}"), spans, row)
         self.step.flush()
         self._steps += 1
+        self._positions.step((item.request, item.end) for item in batch)
         first = spans[0]
         crash_context.during, crash_context.input, crash_context.position = "run", first.input, first.start
         crash_context.phase = "decode" if first.start >= len(self._inputs[first.input].ids) else "prefill"
@@ -295,6 +299,7 @@ class Probe:
         self._job, self._steps, self._caches = job, 0, CacheRecorder()
         self._plan, self._left_out = plan, set(plan.left_out)
         self._inputs = {planned.name: planned for planned in plan.inputs}
+        self._positions = progress.Positions(sum(len(planned.all_ids) for planned in plan.inputs))
         self._hooks.close()
         aligned = align(self.model, self.tensor_owners, plan)
         aligned.blind = {point: why for name, why in self._blind.items() for point in points_holding(name, aligned)}

@@ -17,6 +17,8 @@ from typing import TypeVar
 from difftest.observe.crash_dump import LOG_VARIABLE, folder_for
 
 SUFFIX = ".progress"
+_LENGTH = 256
+"""Reports are padded to this length, so that one write replaces the last without emptying the file."""
 _BEAT_SECONDS = 1.0
 _last_beat = 0.0
 
@@ -35,9 +37,9 @@ class Progress:
 def report(doing: str, share: float, *, repeating: bool = False) -> None:
     with contextlib.suppress(OSError):  # a full disk is reported by whatever needs the disk
         if path := _own_file():
-            partial = path.with_suffix(".partial")
-            partial.write_text(json.dumps(asdict(Progress(doing, share, repeating))), encoding="utf-8")
-            partial.replace(path)
+            text = json.dumps(asdict(Progress(doing, share, repeating))).encode().ljust(_LENGTH)
+            with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb", buffering=0) as file:
+                file.write(text)
 
 
 def beat() -> None:

@@ -36,7 +36,7 @@ from difftest.trace.replay import Replay
 _DEFAULT = Setup(name="reference", engine="hf")
 _REPORT_DISK_FROM_BYTES = 10**9
 _MIN_TIMEOUT_SECONDS = 900
-"""The reference's minimum timeout. A case's `timeout` is meant for a hung engine, and may be too short."""
+"""How long the reference may go without progress, at least. A case's `timeout` is meant for an engine."""
 
 
 class ReferenceClient:
@@ -223,6 +223,7 @@ class ReferenceClient:
         with self._lock:
             if self._session is None:
                 self._session = self._open.enter_context(self._resources.session(self.setup, self._log))
+                self._session.show = lambda line: self._resources.progress(f"{self.id}: {line}")
             self._session.limit(max(_MIN_TIMEOUT_SECONDS, self.case.timeout))
             try:
                 return self._session.call(job if ":" in job else f"{REFERENCE_JOBS}:{job}", **arguments)

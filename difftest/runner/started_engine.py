@@ -69,6 +69,7 @@ def start(
     reference.release_gpu()
     # Socket paths have a length limit, so the engine's temporary files do not go under `root`.
     with resources.scratch.folder() as scratch, resources.session(setup, log) as session:
+        session.show = lambda line: resources.progress(f"{reference.id}: {setup.name}: {line}")
         engine = StartedEngine(session, root, reference.case.timeout)
         engine.version = engine.call("version")
         engine.renew_timeout()

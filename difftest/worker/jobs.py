@@ -21,7 +21,7 @@ from difftest.engines.base import Adapter, Request, SupportsServed
 from difftest.engines.workarounds import take_reported
 from difftest.errors import BadUsage, CouldNotTest, Unreadable
 from difftest.findings import Gap, Stage
-from difftest.observe import crash
+from difftest.observe import crash, progress
 from difftest.registry import TRACE_VARIABLE
 from difftest.trace import records
 from difftest.trace.capture import Capture, Job, Launch, Processed
@@ -118,7 +118,7 @@ class Session:
         if not isinstance(self._engine, SupportsServed):
             raise CouldNotTest(f"{self._adapter.distribution} does not support --served.")
         crash.crash_context.during = "run"
-        results = [self._engine.serve(**request) for request in requests]
+        results = [self._engine.serve(**request) for request in progress.counted("generating", requests, len(requests))]
         return {"differs": self._engine.uses_graphs(), "results": results}
 
     def sample(self, plan: str, env: list[str]) -> str | None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from difftest.engines.sampling import SamplingClient
+from difftest.observe import progress
 from difftest.trace import records, sampling
 from difftest.trace.sampling import Generated, OutputPlan, OutputRequest, Reply, Rules
 
@@ -50,6 +51,7 @@ class _Round:
         self, client: SamplingClient, plan: OutputPlan, number: int, folder: Path, replies: dict[str, Reply]
     ) -> None:
         self._client, self._folder, self._replies = client, folder, replies
+        self._total, self._ended = len(plan.requests), -1
         self._requests = {index: request for index, request in enumerate(plan.requests) if request.round == number}
 
     def run(self) -> bool:
@@ -58,6 +60,9 @@ class _Round:
         preempts = any(request.preempted for request in self._requests.values())
         preempt_at = steps + _STEPS_BEFORE_PREEMPTING if preempts else None
         while running := self._send_due():
+            if (ended := len(self._replies) - len(running)) > self._ended:
+                self._ended = ended
+                progress.report("sampling", ended / self._total)
             idle += self._client.poll()
             if (now := self._steps()) > steps:
                 steps, idle, since = now, 0, time.monotonic()

@@ -60,11 +60,28 @@ def test_an_engine_that_mishandles_requests_has_diverged(results, engine):
     assert found == [("fed-ids", "70 ids", 5), *dropped, ("stopped-early", "12 ids", 13)]
 
 
-def test_a_slow_engine_is_an_error_and_a_spinning_one_has_hung(results, runner, tmp_path):
-    setups = {"slow": setup("vllm", "failures:be_slow"), "spins": setup("vllm", "failures:never_schedule_again")}
-    found = results_of(runner, tmp_path, setups, timeout=min(45, 2 + 1.5 * results["vllm"].seconds))
-    assert (found["slow"].verdict, found["slow"].findings) == ("error", [])
-    assert "Raise timeout" in found["slow"].reason
+SLOW = """
+import time
+
+def apply(model, pauses={pauses}):
+    def pause(module, args):
+        time.sleep(pauses.pop() if pauses else 0)
+
+    for layer in model.model.layers:
+        layer.mlp.register_forward_pre_hook(pause)
+"""
+
+
+def test_the_time_limit_is_for_lack_of_progress(results, runner, tmp_path):
+    timeout = min(45, 2 + 1.5 * results["vllm"].seconds)
+    setups = {"spins": setup("vllm", "failures:never_schedule_again")}
+    for name, pauses in (("slow", [0.4 * timeout] * 3), ("pauses", [1.3 * timeout])):
+        (tmp_path / f"{name}.py").write_text(SLOW.format(pauses=pauses), encoding="utf-8")
+        setups[name] = {"engine": "vllm", "patch": f"{name}.py:apply"}
+    found = results_of(runner, tmp_path, setups, timeout=timeout)
+    assert found["slow"].verdict == "match", found["slow"].reason
+    assert (found["pauses"].verdict, found["pauses"].findings) == ("error", [])
+    assert "Raise timeout" in found["pauses"].reason
     assert (found["spins"].verdict, found["spins"].first_divergence.code) == ("crashed", "hung"), found["spins"].reason
 
 

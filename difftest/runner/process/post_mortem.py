@@ -44,7 +44,7 @@ class PostMortem:
             return self._hung(session, running, seconds)
         doing = self._last_location(running)
         where = f" It was in {doing.module}." if doing.module else ""
-        exception = f"There was no answer after {seconds:g} seconds, and no sign of a hang.{where} Raise timeout."
+        exception = f"There was no progress for {seconds:g} seconds, but no sign of a hang.{where} Raise timeout."
         return Crash(kind="could-not-test", exception=exception)
 
     def _hung(self, session: int | None, running: list[int], seconds: float) -> Crash:

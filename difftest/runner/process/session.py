@@ -7,10 +7,13 @@ import json
 import selectors
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from difftest.errors import BadUsage, CouldNotTest
+from difftest.observe import crash_dump
+from difftest.runner.process.pace import Pace
 from difftest.runner.process.post_mortem import PostMortem, end_orphans, last_exception
 from difftest.trace import records
 from difftest.trace.capture import Crash
@@ -35,6 +38,8 @@ class Session:
 
     def __init__(self, jobs: socket.socket, lifeline: socket.socket, log: Path, worker_log: Path) -> None:
         self.log = log
+        self.show: Callable[[str], None] = lambda line: None
+        """Receives the progress bar of a long job."""
         self._jobs, self._lifeline, self._worker_log = jobs, lifeline, worker_log
         self._replies, self._status = jobs.makefile("rb"), lifeline.makefile("rb")
         self._post_mortem = PostMortem(log)
@@ -51,13 +56,13 @@ class Session:
             raise CouldNotTest(f"The engine's interpreter did not start: {cause}. See {self._worker_log}")
 
     def limit(self, seconds: float) -> None:
-        """Set one deadline, `seconds` from now, for all the following jobs together."""
-        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        """Set how long each of the following jobs may go without progress. See `Pace`."""
+        self._seconds = seconds
 
     def call(self, job: str, /, **arguments: Any) -> Any:
         """Run a job and return its value. Raise `JobFailed` if it crashes or hangs, and `BadUsage` for a user error."""
         try:
-            self._jobs.settimeout(max(0.001, self._deadline - time.monotonic()))
+            self._jobs.settimeout(self._seconds)
             self._jobs.sendall(json.dumps({"job": job, "arguments": arguments}, default=str).encode() + b"\n")
             self._wait_for_reply()
             line = self._replies.readline()
@@ -96,17 +101,18 @@ class Session:
         An engine can wait forever for a process that has died. That is reported as a kill after a grace period, rather
         than as a hang after the full timeout.
         """
-        lost = None
+        lost, pace = None, Pace(crash_dump.folder_for(self.log), self._pid, self._seconds, self.show)
         with selectors.DefaultSelector() as selector:
             selector.register(self._jobs, selectors.EVENT_READ)
             selector.register(self._lifeline, selectors.EVENT_READ)
             while not (ready := selector.select(0.25)):
+                pace.look()
                 now = time.monotonic()
                 if lost is None and self._post_mortem.lost_a_process():
                     lost = now
-                if lost is not None and now > min(lost + _GRACE_SECONDS, self._deadline):
+                if lost is not None and now > min(lost + _GRACE_SECONDS, pace.deadline):
                     raise JobFailed(self._post_mortem.killed(self._pid, None))
-                if now > self._deadline:
+                if now > pace.deadline:
                     raise TimeoutError
         if all(key.fileobj is self._lifeline for key, _ in ready):
             raise self._ended()

@@ -73,13 +73,6 @@ def hang_in_a_kernel(model):
     _before_mlp(model, stall, decode=True)
 
 
-def be_slow(model):
-    """Take two seconds for each module, and so never finish within a test's timeout."""
-    for layer in model.model.layers:
-        for part in (layer.input_layernorm, layer.self_attn, layer.mlp):
-            part.register_forward_pre_hook(lambda module, args: time.sleep(2))
-
-
 def mishandle_requests(model):
     """Change an id of the longest request, and end the shortest early. In vLLM, also drop the third."""
 
