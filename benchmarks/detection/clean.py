@@ -45,6 +45,9 @@ PARALLEL = {
 }
 """For each kind of parallelism, the family of each seed."""
 
+LORA = ("qwen3", "llama", "gemma3_text", "phi3", "qwen3_moe")
+"""The family of each seed that runs with two LoRA adapters."""
+
 _IDS = range(4, 512)
 _LONG = 4096
 
@@ -76,6 +79,10 @@ def cases() -> Iterator[Clean]:
             yield Clean(family, dtype, 0, "default") if turn % 2 else seeded(family, dtype, number + 1)
         if turn < len(DTYPES):
             yield from (Clean(family, DTYPES[turn], 0, "default", keys={"layers": 4}) for family in TRAINED)
+    for seed, family in enumerate(LORA, start=1):
+        run = seeded(family, DTYPES[(seed - 1) % len(DTYPES)], seed)
+        adapters = [{"tiny": {"seed": 2 * seed}}, {"tiny": {"seed": 2 * seed + 1, "r": 4 * seed, "lora_alpha": 12}}]
+        yield replace(run, label=f"lora-{run.label}", keys=run.keys | {"lora": adapters})
     for kind, families in PARALLEL.items():
         for seed, family in enumerate(families, start=1):
             run = seeded(family, DTYPES[(seed - 1) % 2], seed)

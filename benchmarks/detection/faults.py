@@ -43,6 +43,10 @@ class Fault:
     """Whether the fault raises in a running engine. Otherwise only a load-stage fault may crash the engine."""
     parallel: str | None = None
     """The kind of parallelism that it needs, at size 2. Its function is then in `planted.parallel`."""
+    lora: bool = False
+    """Whether it needs the adapters of `LORA`. Its function is then in `planted.lora`."""
+    code: str | None = None
+    """The code that the first divergence must have."""
 
     @property
     def layer(self) -> int | None:
@@ -71,6 +75,9 @@ PARALLEL_ARGS: dict[str, dict[str, dict[str, Any]]] = {
 }
 """The engines' own arguments for each kind of parallelism. The clean runs use the case's keys instead."""
 _STAGES, _EXPERTS, _REPLICAS = (partial(Fault, model="mixtral", parallel=kind) for kind in PARALLEL_ARGS)
+
+LORA = [{"tiny": {}}, {"tiny": {"r": 4, "lora_alpha": 12}}]
+_LORA = partial(Fault, lora=True)
 
 _P, _L, _S, _W = Stage.PROCESSOR, Stage.LOAD, Stage.SETTINGS, Stage.WEIGHTS
 _A, _C, _G = Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS
@@ -140,6 +147,12 @@ FAULTS = (
     Fault("logits_rounded", _G, _HEAD, "Logits rounded to bfloat16", dtypes=_FLOAT32),
     Fault("one_logit_raised", _G, _HEAD, "One token id's logit +1"),
     Fault("last_logits_zeroed", _G, _HEAD, "The last 8 ids are taken for padding, and get logit 0"),
+    _LORA("adapter_of_neighbour", _A, "model.layers.0.self_attn", "LoRA: a request gets the next one's adapter"),
+    _LORA("adapter_lost_in_decode", _A, _MLP, "LoRA: in decode, down_proj runs without its adapter"),
+    _LORA("adapters_share_cache", _C, None, "LoRA: the prefix cache ignores the adapter", code="wrong-prefix-hit"),
+    _LORA("adapter_scaled", _W, _MLP, "LoRA: down_proj's update x1.05", code="lora-scale"),
+    _LORA("adapter_tensor_dropped", _W, _ATTENTION, "LoRA: v_proj's lora_B is not loaded", code="lora-dropped"),
+    _LORA("adapter_parts_swapped", _W, _MLP, "LoRA: gate_proj and up_proj swap their lora_B", code="lora-changed"),
     _STAGES("stage_drops_residual", _A, _BLOCK, "Pipeline: the second stage drops the residual"),
     _STAGES("stage_receives_bfloat16", _A, _BLOCK, "Pipeline: tensors are sent as bfloat16", dtypes=_FLOAT32),
     _STAGES("stage_shifts_rows", _A, _BLOCK, "Pipeline: a step of 2 to 4 rows arrives shifted by one row"),

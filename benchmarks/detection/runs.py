@@ -24,8 +24,8 @@ def clean_id(run: Clean, engine: str) -> str:
 
 
 def planted(runner: Runner, workspace: Workspace, faults: Sequence[Fault], wanted: Wanted) -> Iterator[Result]:
-    for dtype, model in product(reversed(DTYPES), MODELS):
-        chosen = [fault for fault in faults if fault.model == model and dtype in fault.dtypes]
+    for dtype, model, lora in product(reversed(DTYPES), MODELS, (False, True)):
+        chosen = [fault for fault in faults if (fault.model, fault.lora) == (model, lora) and dtype in fault.dtypes]
         todo = [(fault, name) for fault in chosen for name in fault.engines if wanted(fault_id(fault, dtype, name))]
         if not todo:
             continue

@@ -22,6 +22,8 @@ def named(fault: Fault, result: Result) -> bool:
     if result.verdict is not (Verdict.CRASHED if crashes else Verdict.DIVERGED):
         return False
     first = result.causes[0]
+    if fault.code not in (None, first.code):
+        return False
     if fault.module is None:
         return first.stage is fault.stage
     location = first.location or ""

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from difftest.errors import Unreadable
+from difftest.observe.crash import crash_context
 from difftest.observe.wrapping import private_api, wrap
 from difftest.trace.capture import Launch
 
@@ -39,6 +40,13 @@ def install(probe: Probe, runner: Any) -> None:
                 audit.running(manager.lora_refs[uid].lora_name, index, partial(_slots, manager, uid, index))
         return result
 
+    def fetch_new_loras(original: Any, uids: Any, *args: Any, **kwargs: Any) -> Any:
+        # An adapter is copied to its slot for its first request. A failure there stops an engine that is serving.
+        if any(uids):
+            crash_context.during = "run"
+        return original(uids, *args, **kwargs)
+
+    wrap(manager, "fetch_new_loras", fetch_new_loras)
     wrap(manager, "prepare_lora_batch", prepare_lora_batch)
 
 
