@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import re
 import subprocess
+import traceback
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from difftest.trace.capture import Crash
 SHARED_MEMORY = "Enlarge /dev/shm: start the container with --ipc=host or --shm-size=16g."
 _TOOL = r"(?:\S*/)?(?:nvcc|ninja|ptxas|gcc|g\+\+|c\+\+|cc|clang|clang\+\+|ldconfig)"
 _NO_DRIVER = "Repair NVIDIA's driver. A container needs --gpus all, and NVSwitch needs nvidia-fabricmanager."
+_NO_PROGRAM = "cannot start the program"
 _FIXES = {
     "Update NVIDIA's driver, or use a build for an older CUDA.": (
         r"driver on your system is too old|driver version is insufficient|PTX was compiled with an unsupported"
@@ -39,6 +41,7 @@ _FIXES = {
         r"|nvcc fatal\s*: (Unsupported gpu architecture|Value 'c\+\+\d+')|unsupported GNU version"
         r"|unrecognized command.line option .-std=|CUDA toolkit headers are incompatible"
     ),
+    "Install that program, or put it on PATH.": rf"{_NO_PROGRAM} \S+",
     "The compiler ran out of memory. Set MAX_JOBS to a small number.": r"Killed signal terminated program",
     "Install the system library, or install the engine again so that it fits its torch and CUDA.": (
         r"cannot open shared object file|version .(GLIBC|GLIBCXX|CXXABI)_[\d.]+. not found|\.so\S*: undefined symbol"
@@ -65,6 +68,10 @@ def text_of(errors: Iterable[BaseException]) -> str:
     parts: list[object] = []
     for error in errors:
         parts += [error, error.stdout, error.stderr] if isinstance(error, subprocess.CalledProcessError) else [error]
+        # Only the frame tells a missing program from a missing file.
+        starting = any(frame.f_code.co_name == "_execute_child" for frame, _ in traceback.walk_tb(error.__traceback__))
+        if starting and isinstance(error, FileNotFoundError):
+            parts.append(f"{_NO_PROGRAM} {error.filename}")
     return "\n".join(part.decode(errors="replace") if isinstance(part, bytes) else str(part) for part in parts if part)
 
 

@@ -41,8 +41,10 @@ def test_an_engine_that_cannot_be_imported_fails(runner, tmp_path):
     (tmp_path / "vllm").mkdir()
     (tmp_path / "vllm" / "__init__.py").write_text("raise ImportError('libnuma.so.1: cannot open shared object file')")
     env = {"PYTHONPATH": str(tmp_path), "DIFFTEST_START": "spawn"}
-    check = trials.imports(runner, Setup(name="broken", engine="vllm", env=env))
-    assert (check.status, "libnuma.so.1" in check.detail) == ("failed", True)
+    python = runner.resources.python(Setup(name="vllm", engine="vllm"))
+    check = trials.imports(runner, Setup(name="broken", engine="vllm", python=python, env=env))
+    assert check.status == "failed"
+    assert "libnuma.so.1" in check.detail
 
 
 def test_a_machine_without_an_engine_cannot_test():

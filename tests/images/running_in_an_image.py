@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -16,7 +17,8 @@ def test_the_images_engine_and_transformers_are_used_and_nothing_else_is_install
     assert added & image.engines_packages() == set()
 
     env = {name: value for name, value in os.environ.items() if not name.endswith("_PYTHON")}
-    env |= {"DIFFTEST_CACHE_DIR": str(tmp_path / "cache")}
+    (tmp_path / "lscpu").symlink_to(shutil.which("lscpu"))  # the CPU route needs no compiler, but SGLang runs this
+    env |= {"DIFFTEST_CACHE_DIR": str(tmp_path / "cache"), "PATH": str(tmp_path)}
     command = [image.python.with_name("difftest"), "doctor", "--json"]
     done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -68,6 +68,13 @@ def test_a_fault_that_the_engine_may_cause_stays_a_crash(error):
     assert described(error).kind == "raised"
 
 
+def test_a_missing_program_is_the_machines(tmp_path):
+    with pytest.raises(FileNotFoundError) as missing:
+        subprocess.run(["lscpu"], env={"PATH": str(tmp_path)})
+    found = described(missing.value)
+    assert (found.kind, "Install that program" in found.exception) == ("could-not-test", True)
+
+
 def after(seen, logged, folder):
     class Failing:
         log = folder / "engine.log"
