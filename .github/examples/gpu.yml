@@ -1,5 +1,6 @@
 # The release gate on self-hosted GPU runners. Copy it to .github/workflows/.
 # Set the repository variable DIFFTEST_SOURCE to what pip should install: a git+https URL with a commit, or a path.
+# To use an engine's own Docker image instead of installing the engines, see docs/docker.md.
 name: difftest on GPUs
 
 # Not pull_request: a case can run code, and these runners are self-hosted.
@@ -39,6 +40,9 @@ jobs:
           python -m venv "$RUNNER_TEMP/difftest"
           "$RUNNER_TEMP/difftest/bin/pip" install "${SOURCE:?Set the repository variable DIFFTEST_SOURCE}"
           echo "$RUNNER_TEMP/difftest/bin" >> "$GITHUB_PATH"
+      # A runner that cannot test fails here, with the fix. The log also records the GPU's clean margins.
+      - name: Check the runner
+        run: difftest doctor --require-gpu --install
       # Exit codes 1 and 3 are verdicts, which the gate job checks. It rejects a shard that did not finish.
       - name: Cases
         env:
