@@ -90,6 +90,7 @@ ARGUMENTS = {
     "pipeline": ("pipeline_parallel_size", "pp_size"),
     "data": ("data_parallel_size", "dp_size"),
     "expert": ("ep_size",),
+    "attention_data": ("attn_dp_size",),
     "adapters": ("lora_modules", "lora_paths"),
 }
 """The engine arguments that the driver reads, as vLLM and as SGLang spell them. Other engines may use either."""

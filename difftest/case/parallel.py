@@ -18,6 +18,8 @@ def resolve(keys: Parallel, engine: str, args: Mapping[str, Any], given: Callabl
     tensor = given("tensor") or keys.tensor
     if tensor == 1 and not given("tensor"):  # the experts need ranks to be split over
         tensor = max(1, keys.expert // data if engine in EXPERTS_SPAN_REPLICAS else keys.expert)
+    if (groups := given("attention_data") or 1) > 1:  # SGLang makes these replicas out of its tensor-parallel ranks
+        tensor, data = max(1, tensor // groups), groups
     if EXPERT_SWITCH in args and (expert == 1 or not args[EXPERT_SWITCH]):
         expert = tensor * data if args[EXPERT_SWITCH] else 1
     return Parallel(tensor=tensor, pipeline=given("pipeline") or keys.pipeline, data=data, expert=expert)
@@ -25,5 +27,5 @@ def resolve(keys: Parallel, engine: str, args: Mapping[str, Any], given: Callabl
 
 def without_sizes(args: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments that remain for a single rank."""
-    sizes = {EXPERT_SWITCH, *(name for kind in vars(Parallel()) for name in ARGUMENTS[kind])}
+    sizes = {EXPERT_SWITCH, *(name for kind in (*vars(Parallel()), "attention_data") for name in ARGUMENTS[kind])}
     return {name: value for name, value in args.items() if name not in sizes}

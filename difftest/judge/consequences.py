@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from difftest.findings import Code, Finding, Gap, Stage
-from difftest.judge import rule
+from difftest.judge import parallel, rule
 from difftest.judge.evidence import Cause, Evidence, Moment
 from difftest.trace.changes import ChangedReplay
 from difftest.trace.replay import Replay, Routing, Series
@@ -47,8 +47,10 @@ def differences_from(first: Replay, second: Replay) -> tuple[list[Series], list[
 
 def after_changes(evidence: Evidence, changed: ChangedReplay) -> Evidence:
     """Return the evidence with the results of the second replay in place of the first's."""
-    groups = {key: iter(group) for key, group in _grouped(changed.series).items()}
-    routings = {(routing.input, routing.point): routing for routing in changed.routings}
+    # A fault on one replica is given to the reference for all, which must not count against those that agreed.
+    spared = parallel.agreeing(evidence)
+    groups = {k: iter(group) for k, group in _grouped(changed.series).items() if (k[0], group[0].point) not in spared}
+    routings = {(r.input, r.point): r for r in changed.routings if (r.input, r.point) not in spared}
     replay = replace(
         evidence.replay,
         series=[next(groups.get((s.input, s.key), iter(())), s) for s in evidence.replay.series],

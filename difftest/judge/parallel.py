@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from difftest.findings import Gap, Stage
-from difftest.judge import experts
+from difftest.judge import experts, rule
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.trace.ranges import ranges
 from difftest.trace.replay import Series
@@ -57,6 +57,16 @@ def where(evidence: Evidence, series: Series, diverging: set[str]) -> str:
         listed = f"replica{'s' * (len(showing) > 1)} {', '.join(map(str, showing))}"
         sentences.append("Every replica shows it." if len(showing) == sizes.data else f"Only on {listed}.")
     return " ".join(sentences)
+
+
+def agreeing(evidence: Evidence) -> set[tuple[str, str]]:
+    """Return each (input, point) whose replica, if there are several, agrees at that point on all its inputs."""
+    found = set()
+    for inputs in map(evidence.inputs_on, range(evidence.parallel.data)) if evidence.parallel.data > 1 else ():
+        own = [series for series in evidence.replay.series if series.input in inputs]
+        wrong = {series.point for series in own if rule.score(series, evidence.plan.dtype).first is not None}
+        found |= {(series.input, series.point) for series in own if series.point not in wrong}
+    return found
 
 
 def handover(evidence: Evidence, earlier: str, later: str) -> str:

@@ -63,6 +63,8 @@ class Tap:
     ) -> None:
         self._point, self._current, self._stream = point, current, stream
         self._module, self._inside = module, False
+        self.unseen_output: str | None = None
+        """Why the module's output is not to be recorded, if it is not."""
 
     def install(self, hooks: ExitStack, others: OtherForwards) -> None:
         # Some models call `module.forward(...)` directly, which bypasses hooks.
@@ -96,6 +98,9 @@ class Tap:
         return result
 
     def _keep_result(self, step: Step, call: int, result: Any, given: list[torch.Tensor], arguments: list[Any]) -> None:
+        if self.unseen_output and not self._point.tower:
+            step.gap(Stage.ACTIVATIONS, self._point.name, self.unseen_output)
+            return
         filled = [tensor for tensor in given[1:] if tensor.shape == given[0].shape][:1]
         values = filled if result is None else returned_values(result)
         first, second = (v if is_activation(v) and self._fits(v, step) else None for v in [*values, None, None][:2])
@@ -117,7 +122,7 @@ class Tap:
 
     def _keep(self, step: Step, call: int, slot: str, tensor: torch.Tensor) -> None:
         """Store the tensor as [tokens, width] without padding rows. A vision tower's tensor keeps its shape."""
-        kept = tensor if self._point.tower else _token_rows(tensor)[: step.rows].flatten(1)
+        kept = tensor if self._point.tower else step.own_rows(_token_rows(tensor)).flatten(1)
         step.add(keys.join(self._point.name, slot, call), snapshot(kept))
         step.flush_if_large()
 

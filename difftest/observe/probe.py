@@ -75,6 +75,8 @@ class Probe:
         self.launch = records.read(self.root / "launch.json", Launch)
         self.step: Step | None = None
         self.routers: list[Router] = []
+        self.unseen_outputs: dict[str, str] = {}
+        """A module -> why the ranks that run a request do not hold its output."""
         self.experts: dict[str, Callable[[], list[int]]] = {}
         """A module that holds experts -> a function that returns the slot in which this rank runs each, or -1."""
         self.other_forwards: OtherForwards = {}
@@ -315,6 +317,7 @@ class Probe:
         for name, module in (item for item in aligned.modules.items() if item[0] not in self._left_out):
             point = points.get(name) or Point(name=name, kind="block")
             tap = Tap(point, self.model.get_submodule(module), lambda: self.step, self._stream)
+            tap.unseen_output = self.unseen_outputs.get(module)
             tap.install(self._hooks, self.other_forwards)
         for router in self.routers:
             for name in points_holding(router.module, aligned):
@@ -326,7 +329,7 @@ class Probe:
     def _record_choice(self, point: str, router: Router, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if self.step is not None and (chosen := router.chosen(result)) is not None and len(chosen) >= self.step.rows:
-            self.step.add(keys.join(point, keys.EXPERTS, 0), snapshot(chosen[: self.step.rows]))
+            self.step.add(keys.join(point, keys.EXPERTS, 0), snapshot(self.step.own_rows(chosen)))
         return result
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,8 @@ class Step:
         self.spans = spans
         self.rows = rows
         """The number of rows that belong to requests. Any further rows are padding."""
+        self.first_row: Callable[[int], int] = lambda rows: 0
+        """A tensor's number of rows -> where the step's own begin. Replicas may gather their rows into one tensor."""
         self.calls: dict[str, int] = {}
         self._prefix = prefix
         self._parts = 0
@@ -54,6 +56,10 @@ class Step:
         self._tensors[key] = copy
         self._unwritten += copy.numel() * copy.itemsize
         self._recent.append((key, copy))
+
+    def own_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the rows of `tensor` that belong to this step's requests."""
+        return tensor[self.first_row(len(tensor)) :][: self.rows]
 
     def gap(self, stage: Stage, location: str | None, reason: str) -> None:
         self._part.gaps.append(Gap(stage=stage, location=location, reason=reason))

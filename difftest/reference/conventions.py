@@ -20,6 +20,7 @@ from difftest.reference.tables import Table, by_row, derived, equal, picked
 
 SLOTS = {"in": ("in", "in.added"), "out": ("out", "out.residual", "out.stream")}
 _MAX_SCALED_ERROR = 0.02
+_NEAR = 0.1
 _MAX_FLOAT32_WIDTH, _MIN_FLOAT32_NORM = 1 << 18, 1e-9
 """Limits for norms in float32: a longer sum of squares loses digits, and a smaller norm's squares nearly underflow."""
 
@@ -138,8 +139,8 @@ def are_probabilities(reference: torch.Tensor) -> bool:
 def best(options: list[Convention], reference: torch.Tensor, split_experts: bool = False) -> Convention | None:
     """Return the convention that is closest to `reference`, or None if none has its shape.
 
-    With `split_experts`, one rank may hold all of a token's experts. Its share of a partial sum is then the full value,
-    and the sum must win that tie.
+    With `split_experts`, one rank may hold all the experts of most tokens, so that its share of a partial sum looks
+    like the full value. Ranks that differ are then taken as partial sums, unless one is far closer on its worst row.
     """
     fitting = [convention for convention in options if all(copy.shape == reference.shape for copy in convention.copies)]
     if len(fitting) < 2:
@@ -147,10 +148,11 @@ def best(options: list[Convention], reference: torch.Tensor, split_experts: bool
     # A replicated value is scored by its best rank. Otherwise one faulty rank could make a partial sum fit better.
     errors = [min(median_error(copy, reference) for copy in convention.copies) for convention in fitting]
     closest = fitting[errors.index(min(errors))]
-    if not split_experts or len(closest.copies) == 1:
+    total = next((c for c in fitting if c.name == f"partial {closest.name}"), None) if split_experts else None
+    if total is None or all(median_error(copy, closest.copies[0]) < _NEAR for copy in closest.copies[1:]):
         return closest
-    sums = (c for c, error in zip(fitting, errors, strict=True) if "partial" in c.name and error <= 2 * min(errors))
-    return next(sums, closest)
+    worst = [float(relative_error(copy, reference).nan_to_num(1e9).max()) for copy in (*total.copies, *closest.copies)]
+    return closest if min(worst[1:]) < _NEAR * worst[0] else total
 
 
 def factors(values: Table, reference: Table) -> torch.Tensor:

@@ -37,6 +37,11 @@ def refuse(setup: Setup, sizes: Parallel, plan: Plan) -> None:
             'difftest cannot judge experts that are copied or renumbered. Remove "ep_num_redundant_experts" and '
             f'"init_expert_location" from the args of {setup.name}.'
         )
+    if sizes.tensor > 1 and str(setup.args.get("moe_a2a_backend")).lower() != "none":
+        raise CouldNotTest(
+            f'difftest cannot judge a request whose tokens are scattered over ranks. Remove "moe_a2a_backend" from the '
+            f'args of {setup.name}, or make "attn_dp_size" equal to "tp_size".'
+        )
     if plan.layers and sizes.pipeline > plan.layers:
         raise CouldNotTest(f"{sizes.pipeline} pipeline stages need as many layers, and the model has {plan.layers}.")
     if sizes.expert == 1:
@@ -50,9 +55,9 @@ def refuse(setup: Setup, sizes: Parallel, plan: Plan) -> None:
                 f"{setup.engine} splits experts over tensor_parallel x data_parallel ranks, which is {ranks}, and "
                 f"expert_parallel is {sizes.expert}. Make the two equal."
             )
-    elif sizes.tensor % sizes.expert:
+    elif (ranks := sizes.tensor * (setup.argument("attention_data") or 1)) % sizes.expert:
         raise CouldNotTest(
-            f"{setup.engine} splits experts over its tensor-parallel ranks, so their number, {sizes.tensor}, must be "
+            f"{setup.engine} splits experts over its tensor-parallel ranks, so their number, {ranks}, must be "
             f"a multiple of expert_parallel, which is {sizes.expert}."
         )
 
@@ -61,7 +66,8 @@ def _beyond_this_machine(setup: Setup, sizes: Parallel) -> list[str]:
     """Return the arguments and variables that make the engine one part of a deployment on several machines."""
     args = setup.args
     names = [name for name in _PART_OF_A_DEPLOYMENT if args.get(name) is not None and args[name] is not False]
-    names += [name for name in _ADDRESSES if args.get(name) and not _is_loopback(args[name])]
+    addresses = (*_ADDRESSES, "host") if (setup.argument("attention_data") or 1) > 1 else _ADDRESSES
+    names += [name for name in addresses if args.get(name) and not _is_loopback(args[name])]
     expected = {"nnodes": 1, "data_parallel_size_local": sizes.data, "data_parallel_backend": "mp"}
     names += [name for name, value in expected.items() if args.get(name) not in (None, value)]
     return names + [name for name in _VARIABLES if name in setup.env]

@@ -9,7 +9,9 @@ from difftest.trace.parallel import Parallel
 from difftest.trace.plan import Plan
 
 _FEATURES = {
-    "data-parallel attention": ("attn_dp_size", "enable_dp_attention", "moe_dp_size"),
+    "data-parallel attention in SGLang before 1.0": ("enable_dp_attention",),
+    "several copies of the experts": ("moe_dp_size",),
+    "overlapping micro-batches": ("enable_dbo", "ubatch_size", "enable_two_batch_overlap"),
     "experts that move between ranks": ("enable_eplb", "enable_elastic_ep", "elastic_ep_backend"),
     "context parallelism": (
         "prefill_context_parallel_size",

@@ -10,13 +10,15 @@ import torch
 from benchmarks.detection.planted import cache
 from benchmarks.detection.planted.parts import around, block, change_result, is_vllm
 
+_SENT = ("hidden_states", "residual")
+
 
 def stage_drops_residual(model: Any) -> None:
     _change_received(model, lambda received: received["residual"].zero_())
 
 
 def stage_receives_bfloat16(model: Any) -> None:
-    _change_received(model, lambda received: [tensor.copy_(tensor.bfloat16()) for tensor in received.values()])
+    _change_received(model, lambda sent: [sent[name].copy_(sent[name].bfloat16()) for name in _SENT])
 
 
 def stage_shifts_rows(model: Any) -> None:

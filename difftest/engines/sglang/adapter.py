@@ -94,7 +94,7 @@ class SglangAdapter(SupportsServed):
             return EngineLimits(
                 page=settings["page_size"] or 1,
                 step=step if step and step > 0 else None,
-                batch=settings["max_running_requests"] or 1 << 30,
+                batch=(settings["max_running_requests"] or 1 << 30) // (settings.get("attn_dp_size") or 1),
                 pool=settings["max_total_num_tokens"],
                 prefix_cache=not settings["disable_radix_cache"],
                 mixes=bool(settings.get("enable_mixed_chunk")),

@@ -40,4 +40,4 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         arguments["enable_multimodal"] = False
     if on_cpu_route():
         arguments |= cpu.engine_args(launch.dtype, launch.parallel.ranks)
-    return arguments
+    return parallel.for_attention_replicas(launch, arguments)

@@ -11,7 +11,7 @@ import torch
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from difftest.engines.base import cpu_substitutes
-from difftest.engines.sglang import lora, parallel, pressure, quantised, settings
+from difftest.engines.sglang import dp_attention, lora, parallel, pressure, quantised, settings
 from difftest.engines.sglang.cache import Caches
 from difftest.engines.sglang.speculation import ScriptedDrafts, trees_of
 from difftest.errors import CouldNotTest, Unreadable
@@ -82,7 +82,7 @@ def _load_model(original: Any, runner: Any) -> None:
     if runner.is_draft_worker:
         with wrapped(DefaultModelLoader, "load_weights_only", _runners[-1].load_drafter):
             return original(runner)
-    probe = Probe(parallel.own_rank(), settings.read, _residual_stream)
+    probe = Probe(parallel.own_rank(), settings.read, streams := dp_attention.Streams(_residual_stream))
 
     def load_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         with probe.loading(model, _implementation(model)):
@@ -96,6 +96,8 @@ def _load_model(original: Any, runner: Any) -> None:
     if not probe.launch.served:
         with private_api("the model runner", "sglang"):
             _runners.append(_Steps(probe, runner))
+            if parallel.attention_replicas(probe.launch) > 1:
+                dp_attention.install(probe, streams)
     return None
 
 
@@ -133,6 +135,7 @@ class _Steps:
         self._caches: Caches | None = None
         sizes = probe.launch.parallel
         self._samples = sizes.place(probe.rank).stage == sizes.pipeline - 1
+        self._shares_steps = parallel.attention_replicas(probe.launch) > 1
         self._sampler = SamplerTap(probe.root, probe.rank, sizes.sampling_rank)
         self._head_alone: Any = None
         """A forward pass that skips the layers, once the model has run on a CPU."""
@@ -147,7 +150,7 @@ class _Steps:
                 probe.routers.append(Router(name, module, "forward", lambda out: getattr(out, "topk_ids", None)))
             elif hasattr(module, "moe_runner_config") and hasattr(module, "dispatcher"):
                 probe.experts[name] = partial(parallel.expert_slots, module)
-            elif isinstance(module, LogitsProcessor):
+            elif isinstance(module, LogitsProcessor) and not self._shares_steps:
                 module.register_forward_pre_hook(self._before_logits, with_kwargs=True)
 
     def load_drafter(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -166,6 +169,8 @@ class _Steps:
         if (step := probe.step) is None:
             return original(batch, *args, **kwargs)
         try:
+            if self._shares_steps:
+                dp_attention.begin(probe, batch)
             if (before := self._caches) is not None:
                 probe.record_committed_states(lambda index: before.committed(batch.req_pool_indices[index]))
             result = original(batch, *args, **kwargs)

@@ -4,17 +4,41 @@ from __future__ import annotations
 
 import asyncio
 import os
+import random
 import socket
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from difftest.cpu import on_cpu_route
-from difftest.errors import Unreadable
+from difftest.errors import CouldNotTest, Unreadable
 from difftest.observe.wrapping import private_api, wrap
 from difftest.registry import TRACE_VARIABLE
 from difftest.trace.capture import Capture, Launch
 from difftest.trace.parallel import Parallel
+
+_SHARED_LIMITS = (
+    "tp_size",
+    "max_running_requests",
+    "max_mamba_cache_size",
+    "chunked_prefill_size",
+)
+
+
+def attention_replicas(launch: Launch) -> int:
+    """Return how many replicas keep only their attention apart, or 1. SGLang counts their ranks in `tp_size`."""
+    return launch.parallel.data if launch.args.get("attn_dp_size", 1) != 1 else 1
+
+
+def for_attention_replicas(launch: Launch, defaults: dict[str, Any]) -> dict[str, Any]:
+    """Return difftest's default arguments, with those that SGLang divides among such replicas multiplied."""
+    if (replicas := attention_replicas(launch)) == 1:
+        return defaults
+    if launch.speculation:
+        raise CouldNotTest('difftest cannot judge speculative decoding together with "attn_dp_size". Remove one.')
+    shared = {name: defaults[name] * replicas for name in _SHARED_LIMITS if name in defaults}
+    # Their sockets are at fixed offsets from `port`, whose default may belong to a server that is running here.
+    return defaults | shared | {"dp_size": 1, "port": random.SystemRandom().randrange(10_000, 20_000)}
 
 
 def sizes(parallel: Parallel) -> dict[str, Any]:
@@ -78,7 +102,9 @@ def own_rank() -> int:
     with private_api("the rank's replica", "sglang"):
         from sglang.srt.runtime_context import get_parallel
 
-        return int(get_parallel().dp_rank * parallel.pipeline * parallel.tensor + torch.distributed.get_rank())
+        ranks = get_parallel()
+        replica = ranks.attn_dp_rank if ranks.attn_dp_size > 1 else ranks.dp_rank
+        return int((replica * parallel.pipeline + ranks.pp_rank) * parallel.tensor + ranks.attn_tp_rank)
 
 
 def expert_slots(experts: Any) -> list[int]:

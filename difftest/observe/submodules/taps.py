@@ -41,7 +41,7 @@ class Taps:
         self._root = aligned.modules.get(point)
 
     def install(self) -> None:
-        if self._root is None:
+        if self._root is None or self._root in self._probe.unseen_outputs:
             return
         own, name = self._probe.model.get_submodule(self._root), self._point.name
         if self._point.kind == "block":
@@ -103,6 +103,8 @@ class Taps:
     def _visit(self, module: str, side: SiteSide, tensor: torch.Tensor) -> None:
         assert self._probe.step is not None
         site = Site(point=self._point.name, module=module, side=side)
+        if first := self._probe.step.first_row(len(tensor)):
+            tensor = tensor[first:]
         exchange(tensor, self._probe.step.rows, partial(self._on_site, site))
 
     def _input(self, module: str, given: list[torch.Tensor]) -> None:

@@ -44,7 +44,9 @@ class PagedAttention(TorchNativeAttnBackend):
         if self._is_latent and not save_kv_cache:
             if verifies or any(forward_batch.extend_prefix_lens_cpu):
                 raise _refusal(layer, "expanded keys over a cached prefix")
-            return self._attend(q, counts, zip(k.split(counts), v.split(counts), strict=True), layer, scoring)
+            return self._attend(
+                q, counts, zip(*(t[: sum(counts)].split(counts) for t in (k, v)), strict=True), layer, scoring
+            )
         super().forward_extend(q.contiguous(), *self._to_store(layer, k, v), layer, forward_batch, save_kv_cache)
         return self._attend(self._rounded(q), counts, self._cached(layer, slots), layer, scoring)
 
@@ -68,6 +70,10 @@ class PagedAttention(TorchNativeAttnBackend):
     def _rounded(self, q: torch.Tensor) -> torch.Tensor:
         """Round the queries to an FP8 cache's format, as FlashAttention 3 does."""
         return nearest(q, self._fp8).to(q.dtype) if self._fp8 else q
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        """Return the length of the requests with which data-parallel attention pads a batch."""
+        return 1
 
     def _keep_buffers(self, query: Any, output: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> None:
         """Save the layer's [slots, heads, dim] buffers. The parent class calls this after it stores the new rows."""

@@ -12,9 +12,9 @@ from difftest.observe.wrapping import wrap
 
 
 def install() -> None:
-    from difftest.engines.sglang.cpu import attention, moe, quantised, recurrent, sampler
+    from difftest.engines.sglang.cpu import attention, collectives, moe, quantised, recurrent, sampler
 
-    for part in (wide_matmul, recurrent, attention, moe, quantised, sampler):
+    for part in (wide_matmul, recurrent, attention, collectives, moe, quantised, sampler):
         part.install()
     wrap(torch.nn.functional, "linear", upcast.linear)
     importlib.import_module("sglang.srt.entrypoints.engine")  # each forked engine would otherwise import it again
