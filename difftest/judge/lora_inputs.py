@@ -11,6 +11,7 @@ from difftest.trace.replay import Series
 
 _CLEARLY = 1.25
 """Two replays can be told apart at a tensor if one error is beyond rounding, and this many times the other."""
+_FAR_CLOSER = 4
 
 
 def summary(evidence: Evidence, name: str, adapter: str | None) -> SwappedReplay:
@@ -20,6 +21,21 @@ def summary(evidence: Evidence, name: str, adapter: str | None) -> SwappedReplay
         found.errors[series.key] = max(found.errors.get(series.key, 0.0), rule.rms(series.error))
         if rule.score(series, evidence.plan.dtype).first is not None:
             found.differing.append(series.key)
+    return found
+
+
+def fitting(own: Evidence, swapped: Evidence, name: str) -> list[str]:
+    """Return the keys of an input's series whose first wrong row in `own` is right in `swapped`.
+
+    Only that row counts, since an engine that mixes up requests gives one a different adapter from step to step.
+    """
+    others = {(s.key, s.rank): s for s in swapped.replay.series if s.input == name}
+    found = []
+    for series in (s for s in own.replay.series if s.input == name):
+        row, other = rule.score(series, own.plan.dtype).first, others.get((series.key, series.rank))
+        if row is not None and other is not None and len(other.error) == len(series.error):
+            right = row not in rule.score(other, own.plan.dtype).wrong
+            found += [series.key] if right and _FAR_CLOSER * other.error[row] < series.error[row] else []
     return found
 
 
@@ -66,8 +82,8 @@ def in_words(evidence: Evidence, series: Series, showing: Iterable[str], seen: I
     def listed(adapters: set[str | None]) -> str:
         return ", ".join(named(adapter) for adapter in order if adapter in adapters)
 
-    fitting = [s for s in evidence.swapped if s.input == name and key in s.errors and key not in s.differing]
-    instead = f", and got the values of {named(fitting[0].adapter)}" if fitting else ""
+    fits = [swapped for swapped in evidence.swapped if swapped.input == name and key in swapped.fitting]
+    instead = f", and there it got the values of {named(fits[0].adapter)}" if fits else ""
     return [
         f"That request is for {named(adapter_of[name])}{instead}.",
         f"Shown by requests for: {listed(wrong)}." + (f" Not by those for: {listed(right)}." if right else ""),

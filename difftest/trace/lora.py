@@ -86,3 +86,5 @@ class SwappedReplay:
     """``point|side`` -> the root mean square of its error."""
     differing: list[str] = field(default_factory=list)
     """The keys of `errors` that are beyond rounding."""
+    fitting: list[str] = field(default_factory=list)
+    """The keys whose first wrong row, in the replay with the input's own adapter, is right in this one."""

@@ -25,7 +25,8 @@ _OFF = "vLLM leaves these out unless {} is set in its args."
 
 def arguments(launch: Launch) -> dict[str, Any]:
     """Return the arguments that make room for the launch's adapters. Everything else about LoRA keeps its default."""
-    if not (count := len(launch.adapters)):
+    # A setup that turns LoRA on itself is tested with its own limits, since its server would run with those.
+    if not (count := len(launch.adapters)) or "enable_lora" in launch.args:
         return {}
     rank = max(adapter.rank for adapter in launch.adapters)
     # From three adapters on there is a slot too few, so that one is evicted and loaded again.

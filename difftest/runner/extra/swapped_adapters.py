@@ -52,4 +52,7 @@ class SwappedAdaptersRun(ExtraRun):
         swapped = [replace(planned, adapter=adapter, group=None, effort="standard") for planned in inputs]
         records.write(plan_file, replace(evidence.plan, inputs=swapped, stress=None))
         other = replace(evidence, replay=self.reference.replay(capture, evidence.misaligned, plan_file))
-        return [lora_inputs.summary(other, planned.name, adapter) for planned in inputs]
+        return [
+            replace(lora_inputs.summary(other, p.name, adapter), fitting=lora_inputs.fitting(evidence, other, p.name))
+            for p in inputs
+        ]
