@@ -32,10 +32,10 @@ def with_speculation(launch: Launch, reference: ReferenceClient, setup: Setup) -
     if found.method == "eagle" and not found.from_key and folder and _prediction_tensors(folder):
         found = replace(found, method="mtp")
     if found.model is None and found.method != "mtp":
-        folder = _built(reference, own, found.method)
+        folder = _built(reference, own, found.method, setup.engine)
         found = replace(found, model=str(folder), built=True)
     elif found.model is None and not _prediction_tensors(own):
-        folder = _built(reference, own, found.method)
+        folder = _built(reference, own, found.method, setup.engine)
         found, launch = replace(found, built=True), replace(launch, model=str(folder))
     if folder is not None:
         tensors = (_prediction_tensors(folder) if found.method == "mtp" else []) or [*headers(folder)]
@@ -63,7 +63,7 @@ def _prediction_tensors(folder: Path) -> list[str]:
     return [name for name in names if DRAFT.search(name) or (count and layers.get(name, -1) >= count)]
 
 
-def _built(reference: ReferenceClient, checkpoint: Path, method: str) -> Path:
+def _built(reference: ReferenceClient, checkpoint: Path, method: str, engine: str) -> Path:
     if sum(path.stat().st_size for path in checkpoint.glob("*") if path.is_file()) > _SMALL_BYTES:
         if method != "mtp":
             raise CouldNotTest(
@@ -72,6 +72,6 @@ def _built(reference: ReferenceClient, checkpoint: Path, method: str) -> Path:
             )
         fix = 'Remove "layers", which cuts them off.' if reference.case.layers else "Choose another method."
         raise CouldNotTest(f'Speculation by "mtp" needs prediction layers, and the checkpoint has none. {fix}')
-    out = reference.scratch / f"drafter-{method}"
-    reference.call(_BUILD, method=method, checkpoint=checkpoint, out=out)
+    out = reference.scratch / f"drafter-{method}-{engine}"
+    reference.call(_BUILD, method=method, checkpoint=checkpoint, engine=engine, out=out)
     return out

@@ -23,7 +23,7 @@ _AFTER_LAST_LAYER, _UNDER_MTP = ("deepseek_v3", "glm4_moe"), ("qwen3_next",)
 """The model types whose prediction layer is numbered after the last layer, and those that keep it under ``mtp``."""
 
 
-def build(method: str, checkpoint: str, out: str) -> None:
+def build(method: str, checkpoint: str, engine: str, out: str) -> None:
     """Write the drafter to `out`, unless it is there. For ``mtp`` that is the checkpoint with a prediction layer."""
     source, folder = Path(checkpoint), Path(out)
     if (folder / SINGLE).exists():
@@ -31,6 +31,8 @@ def build(method: str, checkpoint: str, out: str) -> None:
     config = read_config(source)
     if method in ("eagle", "eagle3"):
         config, tensors = _eagle(text_section(config), third=method == "eagle3")
+        if (method, engine) == ("eagle", "vllm"):
+            config["architectures"] = ["LlamaForCausalLM"]  # it derives the head's class, and refuses SGLang's name
     elif not (tensors := _tensors(source)):
         raise CouldNotTest(f"difftest builds a drafter only from safetensors weights, and {source} has none.")
     elif method == "draft":
