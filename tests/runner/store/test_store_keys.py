@@ -256,6 +256,17 @@ def test_code_that_loads_from_elsewhere_makes_the_key_incomplete(key, tmp_path, 
     assert ("modeling.py may load" in str(key(trust_remote_code=True).covered.incomplete)) is fetches
 
 
+def test_the_key_covers_the_files_of_an_adapter(key, tmp_path):
+    write(tmp_path / "tuned/adapter_config.json", "{}")
+    weights = write(tmp_path / "tuned/adapter_model.safetensors", "old")
+    before = key(lora="tuned")
+
+    edit(weights, "new")
+
+    assert before.covered.incomplete is None
+    assert len({key().digest, before.digest, key(lora="tuned").digest}) == 3
+
+
 def test_an_adapter_makes_the_key_incomplete(key, tmp_path):
     write(tmp_path / "model/adapter_config.json", '{"base_model_name_or_path": "owner/base"}')
     assert "base model is elsewhere" in key().covered.incomplete
