@@ -45,6 +45,16 @@ PARALLEL = {
 }
 """For each kind of parallelism, the family of each seed."""
 
+SPECULATIVE = {
+    "ngram": ("qwen3", "llama", "mixtral", "gemma2", "deepseek_v3"),
+    "draft": ("llama", "qwen3", "qwen2", "qwen2_moe", "phi3"),
+    "eagle": ("qwen3", "llama", "qwen2", "qwen3_moe", "qwen3"),
+    "eagle3": ("llama", "qwen3", "qwen2", "qwen3", "qwen3_moe"),
+    "mtp": ("deepseek_v3", "glm4_moe", "deepseek_v3", "glm4_moe", "deepseek_v3"),
+}
+"""For each method of speculation, the family of each seed."""
+_DRAFT_TOKENS = (3, 2, 4, 1, 3)
+
 LORA = ("qwen3", "llama", "gemma3_text", "phi3", "qwen3_moe")
 """The family of each seed that runs with two LoRA adapters."""
 
@@ -83,6 +93,10 @@ def cases() -> Iterator[Clean]:
         run = seeded(family, DTYPES[(seed - 1) % len(DTYPES)], seed)
         adapters = [{"tiny": {"seed": 2 * seed}}, {"tiny": {"seed": 2 * seed + 1, "r": 4 * seed, "lora_alpha": 12}}]
         yield replace(run, label=f"lora-{run.label}", keys=run.keys | {"lora": adapters})
+    for method, families in SPECULATIVE.items():
+        for seed, (family, tokens) in enumerate(zip(families, _DRAFT_TOKENS, strict=True), start=1):
+            run, key = seeded(family, DTYPES[(seed - 1) % len(DTYPES)], seed), {"method": method, "tokens": tokens}
+            yield replace(run, label=f"speculative-{method}-{run.label}", keys=run.keys | {"speculative": key})
     for kind, families in PARALLEL.items():
         for seed, family in enumerate(families, start=1):
             run = seeded(family, DTYPES[(seed - 1) % 2], seed)

@@ -20,6 +20,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "mixtral": {"num_hidden_layers": 2},
     "deepseek_v3": {"num_hidden_layers": 2, "first_k_dense_replace": 1},
     "lfm2": {},
+    "qwen3_next": {},
     "llava": {},
 }
 """Model type -> the config of its tiny checkpoint."""
@@ -45,6 +46,8 @@ class Fault:
     """The kind of parallelism that it needs, at size 2. Its function is then in `planted.parallel`."""
     lora: bool = False
     """Whether it needs the adapters of `LORA`. Its function is then in `planted.lora`."""
+    speculative: str | None = None
+    """The entry of `SPECULATIVE_ARGS` that it needs. Its function is then in `planted.speculation`."""
     code: str | None = None
     """The code that the first divergence must have."""
 
@@ -62,6 +65,7 @@ _ATTENTION, _MLP, _NORM = f"{_BLOCK}.self_attn", f"{_BLOCK}.mlp", f"{_BLOCK}.inp
 _ROTARY = "model.layers.0.self_attn"  # all layers share one table
 _FIRST_MLP, _CONV = "model.layers.0.mlp", "model.layers.0.conv"
 _TOO_WIDE, _TIED = _misread(intermediate_size=4096), _misread(tie_word_embeddings=True)
+_GATED_DELTA, _O = "model.layers.0.linear_attn", Stage.OUTPUT
 _FLOAT32 = ("float32",)
 _OTHER_MEAN = {"vllm": {"mm_processor_kwargs": {"image_mean": [0.4, 0.4, 0.4]}}}
 
@@ -75,6 +79,22 @@ PARALLEL_ARGS: dict[str, dict[str, dict[str, Any]]] = {
 }
 """The engines' own arguments for each kind of parallelism. The clean runs use the case's keys instead."""
 _STAGES, _EXPERTS, _REPLICAS = (partial(Fault, model="mixtral", parallel=kind) for kind in PARALLEL_ARGS)
+
+_CHAIN = {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4}
+_NGRAM = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4}
+SPECULATIVE_ARGS: dict[str, dict[str, dict[str, Any]]] = {
+    name: {"vllm": {"speculative_config": {"method": method, "num_speculative_tokens": 3}}, "sglang": args}
+    for name, method, args in (
+        ("ngram", "ngram", _NGRAM | {"speculative_ngram_max_bfs_breadth": 1}),
+        ("tree", "ngram", _NGRAM),
+        ("draft", "draft_model", _CHAIN | {"speculative_algorithm": "STANDALONE"}),
+        ("eagle", "eagle", _CHAIN | {"speculative_algorithm": "EAGLE"}),
+    )
+}
+"""The engines' own arguments for three drafts. The clean runs use the case's key instead."""
+_NGRAMS, _DRAFT, _EAGLE = (partial(Fault, speculative=name) for name in ("ngram", "draft", "eagle"))
+_TREE = partial(Fault, speculative="tree", engines=("sglang",))  # vLLM's drafts are a chain
+_NOT_ROLLED_BACK = "Speculation: the state after the last draft is kept"
 
 LORA = [{"tiny": {}}, {"tiny": {"r": 4, "lora_alpha": 12}}]
 _LORA = partial(Fault, lora=True)
@@ -147,6 +167,17 @@ FAULTS = (
     Fault("logits_rounded", _G, _HEAD, "Logits rounded to bfloat16", dtypes=_FLOAT32),
     Fault("one_logit_raised", _G, _HEAD, "One token id's logit +1"),
     Fault("last_logits_zeroed", _G, _HEAD, "The last 8 ids are taken for padding, and get logit 0"),
+    _DRAFT("rejected_draft_kept", _C, _ATTENTION, "Speculation: a rejected draft stays cached", code="cache-value"),
+    _NGRAMS("state_not_rolled_back", _C, _CONV, _NOT_ROLLED_BACK, "lfm2", code="cache-conv"),
+    _NGRAMS("recurrent_state_not_rolled_back", _C, _GATED_DELTA, _NOT_ROLLED_BACK, "qwen3_next", dtypes=("bfloat16",)),
+    _EAGLE("draft_positions_frozen", _A, _ATTENTION, "Speculation: every draft has its request's last position"),
+    _TREE("accepted_rows_not_moved", _C, _ROTARY, "Speculation: a tree's accepted rows are not moved in the cache"),
+    _TREE("siblings_see_each_other", _A, _ATTENTION, "Speculation: a tree is verified under a causal mask"),
+    _EAGLE("close_draft_accepted", _O, None, "Speculation: a close second is accepted", code="chosen-token"),
+    _NGRAMS(
+        "sampled_draft_unchecked", _O, None, "Speculation: sampling accepts any possible draft", code="distribution"
+    ),
+    _EAGLE("drafter_tensor_skipped", _W, "drafter.fc", "Speculation: the drafter's fc is not loaded"),
     _LORA("adapter_of_neighbour", _A, "model.layers.0.self_attn", "LoRA: a request gets the next one's adapter"),
     _LORA("adapter_lost_in_decode", _A, _MLP, "LoRA: in decode, down_proj runs without its adapter"),
     _LORA("adapters_share_cache", _C, None, "LoRA: the prefix cache ignores the adapter", code="wrong-prefix-hit"),

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks.detection import tokenizers
 from benchmarks.detection.clean import TRAINED, Clean
-from benchmarks.detection.faults import ENGINES, LORA, MODELS, PARALLEL_ARGS, Fault
+from benchmarks.detection.faults import ENGINES, LORA, MODELS, PARALLEL_ARGS, SPECULATIVE_ARGS, Fault
 from difftest.case import Case, load_case
 from difftest.checkpoint import tiny
 from difftest.findings import Stage
@@ -52,6 +52,9 @@ class Workspace:
         if fault.parallel:
             patch = self._patch(fault.name, f"from {__package__}.planted.parallel import {fault.name} as apply")
             return {**patch, "args": PARALLEL_ARGS[fault.parallel][engine]}
+        if fault.speculative:
+            patch = self._patch(fault.name, f"from {__package__}.planted.speculation import {fault.name} as apply")
+            return {**patch, "args": SPECULATIVE_ARGS[fault.speculative][engine]}
         if fault.args:
             return self._unseen(fault, engine, fault.args[engine])
         if fault.stage is Stage.PROCESSOR:

@@ -49,11 +49,13 @@ def rejected(
     found = [path for p in inputs for path in _paths(p, captures[p.name], lengths[p.name])]
     room = max(_LEAST_TOKENS, sum(len(planned.all_ids) for planned in inputs) // 2)
     chosen: list[DraftPath] = []
+    if plan.effort == "deep":
+        return found
     for path in sorted(found, key=lambda path: len(path.planned.all_ids))[:_MOST_PATHS]:
         if (room := room - len(path.planned.all_ids)) >= 0 or not chosen:
             chosen.append(path)
     if left := len(found) - len(chosen):
-        reason = f"{left} of {len(found)} paths of rejected drafts were not replayed, to bound the run's time."
+        reason = f"{left} of {len(found)} paths of rejected drafts were not replayed. Effort deep replays them all."
         replay.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=reason))
     return chosen
 

@@ -24,6 +24,7 @@ def case_view(result: CaseResult, *, unicode: bool = True, verbose: bool = False
     # In the short view, a match needs only its row of the table.
     explained = [engine for engine in engines if verbose or engine.verdict != Verdict.MATCH or engine.reason]
     footer = [*_warnings([e for e in engines if e not in explained]), *wording.case_notes(result)]
+    footer += [line for engine in engines if engine not in explained for line in wording.acceptance(engine)]
     blocks = [
         [heading, *stage_table(result.engines, unicode)],
         *(_engine_view(result, engine, engines[:index], unicode, verbose) for index, engine in enumerate(explained)),

@@ -218,6 +218,14 @@ def run_details(engine: EngineResult) -> Iterator[str]:
         yield f"Substituted: {'; '.join(engine.substitutes)}."
 
 
+def acceptance(engine: EngineResult) -> list[str]:
+    """Return a line with the drafter's acceptance rate, if the engine speculated."""
+    match engine.measures.get(Stage.OUTPUT):
+        case {"acceptance": {"accepted": int(accepted), "drafted": int(drafted)}} if drafted:
+            return [f"{engine.name} accepted {accepted} of its {counted(drafted, 'draft')} ({accepted / drafted:.0%})."]
+    return []
+
+
 def case_notes(result: CaseResult) -> list[str]:
     notes = [f"Note: {note}" for note in result.notes]
     if result.tolerance:

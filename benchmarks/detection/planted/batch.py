@@ -77,7 +77,9 @@ class Batch:
 
 
 def _of_sglang(batch: Any) -> tuple[list[int], torch.Tensor]:
-    counts = [1] * batch.batch_size if batch.forward_mode.is_decode() else batch.extend_seq_lens_cpu
+    counts = batch.extend_seq_lens_cpu
+    if batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify():
+        counts = [len(batch.input_ids) // batch.batch_size] * batch.batch_size
     return [0, *accumulate(counts)], batch.out_cache_loc.long()
 
 
