@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,13 @@ from difftest.observe.weights import Audit, held_tensors
 from difftest.observe.wrapping import wrapped
 from difftest.trace import records
 from difftest.trace.capture import Loaded
+
+
+def _named_in_crashes(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Keep a crash on a drafter's tensor from being placed at the model's tensor of the same name."""
+    for name, tensor in weights:
+        crash_context.tensor = f"drafter.{name}"
+        yield name, tensor
 
 
 class DrafterTrace:
@@ -35,7 +42,7 @@ class DrafterTrace:
 
         def load_weights(original: Callable[..., Any], weights: Any, *args: Any, **kwargs: Any) -> Any:
             with provenance.watching():
-                return original(provenance.follow(weights), *args, **kwargs)
+                return original(_named_in_crashes(provenance.follow(weights)), *args, **kwargs)
 
         with wrapped(model, "load_weights", load_weights):
             yield

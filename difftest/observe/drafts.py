@@ -16,6 +16,8 @@ from difftest.trace.sampling import OutputRequest
 from difftest.trace.speculation import deepest_path, path_to
 
 _PARTIAL, _NONE, _FULL = range(3)
+_FIRST_SPECIAL = 8
+"""Many vocabularies start with a few special tokens."""
 _WRONG_EVERY = 4
 """In the output stage's default requests, one draft in this many is not the token with the highest logit."""
 
@@ -42,7 +44,7 @@ class DraftScript:
         if planned := self._probe.planned(request):
             accepted = self._accepted(request, planned, len(main) - 1)
             self._steps[request] += 1
-            choices = [_forced(planned, position + depth) for depth in range(len(main))]
+            choices = [_forced(planned, position + depth, len(parents)) for depth in range(len(main))]
             wrong = accepted + 1
         else:
             steered = self._steered(request)
@@ -85,7 +87,7 @@ class DraftScript:
         return iter([draft, *(token for token in likely if token != draft)])
 
 
-def _forced(planned: PlannedInput, position: int) -> Iterator[int]:
+def _forced(planned: PlannedInput, position: int, rows: int) -> Iterator[int]:
     """Return the token that is forced at `position`, followed by its neighbours in the vocabulary."""
     token = planned.all_ids[min(position, len(planned.all_ids) - 1)]
-    return count(token, -1 if token > 96 else 1)
+    return count(token, -1 if token > rows + _FIRST_SPECIAL else 1)

@@ -9,7 +9,7 @@ from pathlib import Path
 from difftest.case import Setup
 from difftest.case.speculation import speculation_of
 from difftest.checkpoint.files import headers, local_folder, read_config
-from difftest.checkpoint.layers import DRAFT, layer_count, text_layers
+from difftest.checkpoint.layers import DRAFT, layer_count, text_layers, text_section
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.runner.reference_client import ReferenceClient
 from difftest.trace.capture import Launch
@@ -31,6 +31,8 @@ def with_speculation(launch: Launch, reference: ReferenceClient, setup: Setup) -
     # SGLang runs a checkpoint's own prediction layers under the name EAGLE too.
     if found.method == "eagle" and not found.from_key and folder and _prediction_tensors(folder):
         found = replace(found, method="mtp")
+    if found.model is not None:
+        _check_fit(found.method, found.model, folder, reference)
     if found.model is None and found.method != "mtp":
         folder = _built(reference, own, found.method, setup.engine)
         found = replace(found, model=str(folder), built=True)
@@ -46,6 +48,22 @@ def with_speculation(launch: Launch, reference: ReferenceClient, setup: Setup) -
 def without_speculation(launch: Launch) -> Launch:
     args = {name: value for name, value in launch.args.items() if not name.startswith(("spec_", "speculative_"))}
     return replace(launch, speculation=None, args=args)
+
+
+def _check_fit(method: str, model: str, folder: Path | None, reference: ReferenceClient) -> None:
+    """Refuse a drafter that was made for another model, since the engine would crash through no fault of its own."""
+    if method == "eagle3" and reference.case.layers:
+        raise CouldNotTest(f'{model} reads hidden states from layers that "layers" may cut off. Remove "layers".')
+    config, target = text_section(read_config(folder)) if folder else {}, text_section(reference.config)
+    width, wanted = config.get("target_hidden_size") or config.get("hidden_size"), target.get("hidden_size")
+    if method in ("eagle", "eagle3") and width and wanted and width != wanted:
+        raise CouldNotTest(f"The drafter {model} takes hidden states of size {width}, and the model's have {wanted}.")
+    size, needed = (
+        config.get("vocab_size"),
+        min(filter(None, (reference.plan.tokens, target.get("vocab_size"))), default=0),
+    )
+    if type(size) is int and size < needed:
+        raise CouldNotTest(f"The drafter {model} has a vocabulary of {size:,} tokens, and the model uses {needed:,}.")
 
 
 def _folder(model: str) -> Path | None:
