@@ -31,7 +31,7 @@ def install(probe: Probe, plan: Plan, aligned: Aligned, watch: dict[str, Any]) -
     for part in asked.inside:
         Taps(stack, probe, plan, aligned, part, record).install()
     if asked.interventions:
-        intervener = Intervener(probe, asked)
+        intervener = Intervener(probe, plan, asked)
         for point in dict.fromkeys(intervention.site.point for intervention in asked.interventions):
             Taps(stack, probe, plan, aligned, point, intervener.replacement).install()
     return stack.close

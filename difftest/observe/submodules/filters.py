@@ -30,7 +30,8 @@ def install(stack: ExitStack, probe: Probe, plan: Plan, watch: RecordSpec) -> No
         if watch.caches:
             original(lambda index: (item for item in read(index) if item.layer in watch.caches))
 
-    stack.enter_context(wrapped(probe, "record_caches", record_caches))
+    for recorder in ("record_caches", "record_committed_states"):
+        stack.enter_context(wrapped(probe, recorder, record_caches))
     if not watch.logits:
         stack.enter_context(wrapped(probe, "record_logits", lambda *unused: None))
 
@@ -77,14 +78,15 @@ class _Filter:
 
         Only those two keep their sampled logits, because one row is larger than all of a token's block outputs.
         """
-        return self._firsts.setdefault(step.rows == len(step.spans), step) is step
+        return self._firsts.setdefault(all(len(s.ids) == 1 or bool(s.parents) for s in step.spans), step) is step
 
     def _add_logits(self, step: Step, logits: torch.Tensor, rows: torch.Tensor) -> None:
         kept: list[int] = []
         for span in (span for span in step.spans if span.input in self._watch.logits):
             first = span.row + max(0, self._watch.logits[span.input] - span.start)
             own = ((rows >= first) & (rows < span.row + len(span.ids))).nonzero()[:, 0]
-            kept += own[torch.linspace(0, len(own) - 1, min(len(own), _LOGIT_ROWS)).long()].tolist()
+            most = _LOGIT_ROWS if span.parents is None else len(own)  # any of the drafts may be the accepted ones
+            kept += own[torch.linspace(0, len(own) - 1, min(len(own), most)).long()].tolist()
         if kept:
             self._add(step, keys.ALL_LOGITS, logits[kept])
             self._add(step, keys.rows(keys.ALL_LOGITS), rows[kept])

@@ -7,13 +7,16 @@ from safetensors.torch import load_file
 
 from difftest.observe.probe import Probe
 from difftest.trace import keys
+from difftest.trace.plan import Plan
+from difftest.trace.speculation import matching_path
 from difftest.trace.submodules import Intervention, RecordSpec, Site
 
 
 class Intervener:
-    def __init__(self, probe: Probe, watch: RecordSpec) -> None:
+    def __init__(self, probe: Probe, plan: Plan, watch: RecordSpec) -> None:
         assert watch.values is not None
         self._probe, self._values = probe, load_file(watch.values)
+        self._ids = {planned.name: planned.all_ids for planned in plan.inputs}
         self._interventions = {intervention.site: intervention for intervention in watch.interventions}
 
     def replacement(self, site: Site, rows: torch.Tensor) -> torch.Tensor | None:
@@ -25,10 +28,13 @@ class Intervener:
             values = self._values.get(keys.join(span.input, site.key))
             if values is None or (values := self._share(intervention, values, rows.shape[1])) is None:
                 continue
-            positions = torch.arange(span.start, max(span.start, min(span.start + len(span.ids), len(values))))
+            own = torch.arange(len(span.ids))
+            if span.parents is not None:  # the reference has no values for the drafts that will be rejected
+                own = own[matching_path(span.parents, span.ids, self._ids[span.input][span.start + 1 :])]
+            positions = torch.arange(span.start, max(span.start, min(span.start + len(own), len(values))))
             if intervention.positions is not None:
                 positions = positions[torch.isin(positions, torch.tensor(intervention.positions.get(span.input, [-1])))]
-            rows[(positions - span.start + span.row).to(rows.device)] = values[positions].to(rows)
+            rows[(own[positions - span.start] + span.row).to(rows.device)] = values[positions].to(rows)
         return rows
 
     def _share(self, intervention: Intervention, values: torch.Tensor, width: int) -> torch.Tensor | None:
