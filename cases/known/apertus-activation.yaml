@@ -1,4 +1,5 @@
 model: {tiny: apertus}
+dtype: float32
 paths: []
 expect:
   - engine: vllm

@@ -1,4 +1,5 @@
 model: {tiny: gpt_oss}
+dtype: float32
 expect:
   - engine: sglang
     versions: "<=1.0.1"

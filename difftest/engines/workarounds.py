@@ -39,7 +39,7 @@ def apply(workarounds: Iterable[Workaround], launch: Launch) -> dict[str, Any]:
         chosen |= arguments
         os.environ.update(variables)
         if settings := " and ".join(f"{name}={value}" for name, value in (arguments | variables).items()):
-            run = " for the served run" if launch.served else ""
+            run = " for the server" if launch.server is not None else " for the served run" if launch.served else ""
             report(f"difftest set {settings}{run}. {workaround.reason}", workaround.untested)
     return chosen
 

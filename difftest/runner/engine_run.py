@@ -117,7 +117,7 @@ class EngineRun:
         self._progress("starting" if name == _MAIN else f"starting ({name})")
         with start(self._resources, reference, self._setup, launch, self._folder / name, log) as engine:
             self._version = engine.version
-            if name in (_MAIN, "served"):  # the other runs only explain a result
+            if name in (_MAIN, "served", "server"):  # the other runs only explain a result
                 self._workarounds.append(engine.workarounds())
             self._progress(f"running {len(reference.plan.inputs)} inputs")
             yield engine

@@ -20,6 +20,8 @@ _FLOAT32_BACKENDS = ("triton", "torch_native", "flex_attention")
 """The attention backends on CUDA that are not built from kernels for 16-bit types."""
 _SMALL_PAGE = 16
 """The runner's size for the KV cache allows for pages of up to this many tokens."""
+_USUAL_WINDOW_SHARE = 0.8
+"""It also allows for sliding-window layers to get this share of it. SGLang gives some models far less."""
 
 
 def needed(launch: Launch) -> Iterator[Workaround]:
@@ -48,8 +50,7 @@ def fitted(arguments: dict[str, Any], launch: Launch) -> dict[str, Any]:
             backend = resolved.get(f"{phase}_attention_backend") or resolved["attention_backend"]
             if backend not in _FLOAT32_BACKENDS:  # SGLang chooses it whatever the dtype, and fails in the first step
                 raise RefusedDtype.by_backend("sglang", backend)
-    page = resolved.get("page_size")
-    return arguments | apply(_for_pages(page, arguments, launch), launch) if type(page) is int else arguments
+    return arguments | apply(_sizes(resolved, arguments, launch), launch)
 
 
 def decode_jpeg_on_cpu(launch: Launch) -> None:
@@ -66,17 +67,20 @@ def decode_jpeg_on_cpu(launch: Launch) -> None:
             )
 
 
-def _for_pages(page: int, arguments: dict[str, Any], launch: Launch) -> Iterator[Workaround]:
-    if page <= 0:
+def _sizes(resolved: dict[str, Any], arguments: dict[str, Any], launch: Launch) -> Iterator[Workaround]:
+    page, pool = resolved.get("page_size"), arguments["max_total_tokens"]
+    if type(page) is not int or page <= 0 or type(pool) is not int:
         return
-    sizes = {}
-    if (chunk := arguments.get("chunked_prefill_size")) and chunk % page:
-        sizes["chunked_prefill_size"] = page * math.ceil(chunk / page)
-    if page > _SMALL_PAGE and "max_total_tokens" not in launch.args:
+    if (chunk := arguments.get("chunked_prefill_size")) and launch.chunk and chunk % page:
+        reason = f"A chunk must be whole pages of the KV cache, and a page holds {page} tokens here."
+        yield Workaround(reason, {"chunked_prefill_size": page * math.ceil(chunk / page)})
+    if page > _SMALL_PAGE:
         # Each request of a batch takes at least a page, and SGLang holds some more back when it admits one.
-        pages = max(math.ceil(arguments["max_total_tokens"] / page), launch.max_batch) + 4
-        sizes["max_total_tokens"] = page * pages
-    yield Workaround(f"A page of SGLang's KV cache holds {page} tokens here.", sizes)
+        pool = page * (max(math.ceil(pool / page), launch.max_batch) + 4)
+    if (share := resolved.get("swa_full_tokens_ratio")) and share < _USUAL_WINDOW_SHARE:
+        pool = page * math.ceil(pool * _USUAL_WINDOW_SHARE / share / page)
+    if pool != arguments["max_total_tokens"]:
+        yield Workaround(f"A full batch needs that much, in pages of {page} tokens.", {"max_total_tokens": pool})
 
 
 def _resolved(arguments: dict[str, Any]) -> dict[str, Any]:
