@@ -72,6 +72,7 @@ def test_a_missing_compiler_is_found_before_installing(machine, refusal, monkeyp
     (machine.tools / "gcc").unlink()
     assert "no working C compiler, which Triton needs. Install gcc" in refusal()
     assert store.stored() == []
+    checks.require(SGLANG.model_copy(update={"url": "http://127.0.0.1:8000"}))
     monkeypatch.setenv("DIFFTEST_MACHINE_CHECKS", "0")
     checks.require(SGLANG)
 

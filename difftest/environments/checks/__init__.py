@@ -32,7 +32,7 @@ def for_gpu(setup: Setup) -> list[Check]:
 
 def broken_driver(setup: Setup) -> str | None:
     """Return the problem and its fix if the driver is broken, so that the number of GPUs is not known."""
-    if os.environ.get(_SWITCH) == "0" or not devices.driver_failure(setup.env):
+    if _is_exempt(setup) or not devices.driver_failure(setup.env):
         return None
     check = driver.without_nvidia(setup.env)
     return f"{check.detail} {check.fix}"
@@ -40,7 +40,7 @@ def broken_driver(setup: Setup) -> str | None:
 
 def require(setup: Setup, ranks: int = 1) -> None:
     """Raise `CouldNotTest`, with each problem and its fix, if the machine cannot run the setup."""
-    if os.environ.get(_SWITCH) == "0":
+    if _is_exempt(setup):
         return
     checks = for_gpu(setup)
     if setup.engine in DEFAULT_ENGINES:
@@ -50,3 +50,8 @@ def require(setup: Setup, ranks: int = 1) -> None:
         heading = f"This machine cannot run {spec(setup.engine).distribution}."
         more = f'"difftest doctor" makes every check, and {_SWITCH}=0 skips them.'
         raise CouldNotTest("\n".join([heading, *failed, more]))
+
+
+def _is_exempt(setup: Setup) -> bool:
+    """Return whether the checks are off, or the engine is a server that is running already."""
+    return os.environ.get(_SWITCH) == "0" or bool(setup.url)
