@@ -11,6 +11,7 @@ from itertools import count
 
 from difftest.observe.probe import Probe
 from difftest.observe.sampler import SamplerTap
+from difftest.trace.paths import ServingPath
 from difftest.trace.plan import PlannedInput
 from difftest.trace.sampling import OutputRequest
 from difftest.trace.speculation import deepest_path, path_to
@@ -66,8 +67,13 @@ class DraftScript:
         return (self._steps[request] + self._probe.number_of(request)) % 3
 
     def _accepted(self, request: str, planned: PlannedInput, depth: int) -> int:
-        if planned.abort_after is not None or planned.spare_pages:
-            return 0  # it must still be running when its time comes
+        # The request must still be running when it is aborted or preempted, or when the rest of its batch has started.
+        if (
+            planned.abort_after
+            or planned.spare_pages
+            or (planned.group == ServingPath.WIDE and not self._steps[request])
+        ):
+            return 0
         partial = max(1, depth // 2) if self._steps[request] < 3 else depth - 1
         return {_PARTIAL: partial, _NONE: 0, _FULL: depth}[self._outcome(request)]
 

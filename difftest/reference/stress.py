@@ -85,7 +85,7 @@ class _Builder:
                 rounds[2:3] = [[*(rounds[2] if len(rounds) > 2 else ()), source]]
             rounds += [others] if batches else [[planned] for planned in (source, *others)]
         if batches:
-            rounds.append(self._wide())
+            rounds += self._with_drafts(self._wide())
         for evicted in oldest:
             self._paths.append(ServingPath.EVICTION)
             closing.append(self._sharing("after-eviction", ServingPath.EVICTION, evicted.all_ids, evicted))
@@ -189,6 +189,20 @@ class _Builder:
         self._paths += [ServingPath.WIDE, ServingPath.NEW_PAGE, ServingPath.PREEMPTION, ServingPath.ABORT]
         self._paths += [ServingPath.MIXED] * self._limits.mixes
         return found
+
+    def _with_drafts(self, wide: list[PlannedInput]) -> list[list[PlannedInput]]:
+        """Return the wide batch, and under speculation a second round that takes over its memory pressure.
+
+        Drafts take their pages in the first step, so the end of the wide batch would wait, and none be preempted.
+        """
+        ahead, size = 2 * self._limits.drafts + 2, self._limits.page
+        page_end = size * math.ceil((self._stress.shortest + ahead + 1) / size)
+        if not self._limits.drafts or self._plan.has_state or page_end + 8 > self._stress.longest:
+            return [wide]
+        prompts = [self._draw(f"pressed {index}", page_end - ahead) for index in range(min(3, self._limits.batch))]
+        pressed = [self._input(f"pressed-{n}", ServingPath.PREEMPTION, ids, ahead + 3) for n, ids in enumerate(prompts)]
+        wide[-1].spare_pages, pressed[-1].spare_pages = None, len(pressed) * page_end // size
+        return [wide, pressed]
 
     def _images(self) -> list[PlannedInput]:
         needs = {ServingPath.IMAGE_CHUNKS: self._limits.step, ServingPath.IMAGE_PREFIX: self._limits.prefix_cache}

@@ -148,6 +148,8 @@ class EngineLimits:
     prefix_cache: bool = False
     mixes: bool = False
     """Whether one step can hold both prefill and decode."""
+    drafts: int = 0
+    """The drafts for which a request takes pages ahead, if the engine preempts when it runs out of pages."""
 
 
 @dataclass(kw_only=True)

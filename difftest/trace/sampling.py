@@ -153,6 +153,9 @@ class Rules:
     sets_chunk: bool = False
     unsupported: list[str] = field(default_factory=list)
     """The fields of `Sampling` that the engine lacks."""
+    keeps_seeds: bool = True
+    gaps: list[str] = field(default_factory=list)
+    """Why the engine's setup keeps a usual check from being made."""
 
 
 @dataclass(kw_only=True)

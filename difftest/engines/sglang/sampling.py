@@ -23,6 +23,8 @@ _UNSUPPORTED = ["allowed_token_ids", "bad_words"]
 _OF_THE_REQUEST = ("logprobs", "logprob_token_ids", "prompt_logprobs")
 _POLL_SECONDS, _PING_SECONDS = 0.02, 0.5
 _QUESTIONS_FOR_A_PING = 5
+_NO_MIN_P = "SGLang refuses min_p under speculative decoding, so requests with it were not sent."
+_NO_SEEDS = "SGLang ignores seeds under speculative decoding, unless enable_deterministic_inference is set."
 
 
 class SglangSampling(SamplingClient):
@@ -32,6 +34,7 @@ class SglangSampling(SamplingClient):
         refuse_other_samplers(launch.args, "watermark", "rl_on_policy", "dllm")
         self._engine, self._manager, self._args = engine, engine.tokenizer_manager, launch.args
         self._send = partial(engine.async_generate, **parallel.routing(launch.parallel, 0))
+        self._speculates = launch.speculation is not None
         self._tasks: set[asyncio.Task[None]] = set()
         self._ping: asyncio.Task[Any] | None = None
         self._heard, self._questions = time.monotonic(), 0
@@ -47,6 +50,7 @@ class SglangSampling(SamplingClient):
             ends = token_ids(self._manager.model_config.hf_eos_token_id)
         for name in ("eos_token_id", "additional_stop_token_ids"):
             ends += token_ids(getattr(tokenizer, name, None))
+        seeds = not self._speculates or bool(self._args.get("enable_deterministic_inference"))
         return Rules(
             order=["counts", "repetition", "bias"],
             penalises_prompt=False,
@@ -61,7 +65,11 @@ class SglangSampling(SamplingClient):
             longest=longest,
             streams_each_token=False,  # it merges the parts that a client has not read yet
             has_text=tokenizer is not None,
-            unsupported=_UNSUPPORTED + (["stop", "min_tokens"] if tokenizer is None else []),
+            unsupported=_UNSUPPORTED
+            + (["stop", "min_tokens"] if tokenizer is None else [])
+            + ["min_p"] * self._speculates,
+            keeps_seeds=seeds,
+            gaps=[_NO_MIN_P] * self._speculates + [_NO_SEEDS] * (not seeds),
         )
 
     def send(self, request_id: str, request: OutputRequest) -> Reply:

@@ -92,6 +92,7 @@ class VllmAdapter(SupportsServed):
                 batch=scheduler.max_num_seqs,
                 prefix_cache=bool(cache.enable_prefix_caching),
                 mixes=True,
+                drafts=config.speculative_config.num_speculative_tokens if config.speculative_config else 0,
             )
 
     def start_job(self) -> None:

@@ -47,7 +47,8 @@ class VllmSampling(SamplingClient):
             reads_end_tokens=model.generation_config in ("auto", "vllm") and not model.hf_overrides,
             context=model.max_model_len,
             masked_tokens=token_ids(getattr(model, "masked_token_ids", None)),
-            streams_each_token=self._scheduling.stream_interval == 1,
+            streams_each_token=self._scheduling.stream_interval == 1
+            and not self._engine.vllm_config.speculative_config,
             has_text=tokenizer is not None,
             shows_distribution=hasattr(sampler, "gumbel_sample"),
             sets_chunk=self._sets_chunk,

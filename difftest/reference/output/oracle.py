@@ -95,6 +95,7 @@ class Oracle:
         self._ends = {*self._rules.end_tokens, *(plan.end_tokens if self._rules.reads_end_tokens else ())}
         self._own_rows: set[bool | None] = set()
         self._gaps: list[str] = [] if self._vocabulary.decoders else [_NO_TEXT]
+        self._gaps += self._rules.gaps
 
     def compare(self, *, configured: bool = False) -> Outputs:
         """Check every reply. `configured` says that the setup has `args` or `env`, which may rule a request out."""
@@ -265,7 +266,7 @@ class Oracle:
 
     def _wrong_twin(self, request: OutputRequest, reply: Reply) -> str | None:
         twin = self._replies.get(request.twin or "")
-        if twin is None or twin.state != "finished":
+        if twin is None or not self._rules.keeps_seeds or twin.state != "finished":
             return None
         first, second = ([c.tokens for c in sorted(r.completions, key=lambda c: c.index)] for r in (twin, reply))
         if first == second:

@@ -4,7 +4,11 @@ from functools import cache
 
 from difftest.cpu import COMMON_ENVIRONMENT, on_cpu_route, triton_interpreter
 
-ENVIRONMENT = COMMON_ENVIRONMENT | {"TORCHDYNAMO_DISABLE": "1"}  # some functions are compiled even in eager mode
+ENVIRONMENT = COMMON_ENVIRONMENT | {
+    "TORCHDYNAMO_DISABLE": "1",  # some functions are compiled even in eager mode
+    # vLLM checks whether its CUDA kernel for verify steps fits the model only on a GPU, and assumes so elsewhere.
+    "VLLM_GDN_DECODE_KERNEL": "triton",
+}
 
 
 def platform_plugin() -> str | None:
