@@ -16,6 +16,11 @@ Parts = dict[str, torch.Tensor]
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight columns
 _KNOWN = {"weight", "weight_packed", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_shape"}
 _KNOWN |= {"weight_g_idx", "qweight", "qzeros", "scales", "scale", "g_idx"}
+_KNOWN |= {"weight_blocks", "weight_scales", "weight_global_scale", "weight_scale_2"}
+_SCALES = ("weight_scale_inv", "scale", "weight_scales", "weight_scale")
+_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+_EXPONENT_BIAS = 127
+_MX_GROUP = 32
 
 
 def decoded(weight: str, tensors: Mapping[str, torch.Tensor], settings: Any) -> torch.Tensor:
@@ -49,7 +54,13 @@ def _decoded(scheme: Scheme, parts: Parts, settings: dict[str, Any]) -> torch.Te
         return _scaled(
             scheme, codes[..., _AWQ_ORDER].flatten(1).T, parts["scales"].T, zeros[..., _AWQ_ORDER].flatten(1).T
         )
-    scales = parts[next((role for role in ("weight_scale_inv", "scale") if role in parts), "weight_scale")]
+    scales = parts[next((role for role in _SCALES if role in parts), "weight_scale")]
+    if scales.dtype == torch.uint8:  # the microscaling formats store only an exponent
+        scales = (scales.float() - _EXPONENT_BIAS).exp2()
+    if scheme.layout == "fp4":
+        return _fp4(scheme, parts, scales)
+    if method_of(settings) == "fp8" and parts["weight"].dtype in (torch.int8, torch.uint8):  # MXFP4 experts mixed in
+        return _fp4(Scheme("fp4", 4, floating=True, block=(1, _MX_GROUP)), parts, scales)
     zero_points = None if scheme.symmetric else parts["weight_zero_point"]
     if scheme.layout == "plain":
         if parts["weight"].is_floating_point() != scheme.floating:
@@ -67,11 +78,28 @@ def _decoded(scheme: Scheme, parts: Parts, settings: dict[str, Any]) -> torch.Te
     return _scaled(scheme, codes, scales, zero_points, parts.get("weight_g_idx"))
 
 
+def _fp4(scheme: Scheme, parts: Parts, scales: torch.Tensor) -> torch.Tensor:
+    """Decode two values from each byte, low nibble first. NVFP4 has a second scale, for the whole weight."""
+    if (
+        stacked := "weight_blocks" in parts
+    ):  # gpt-oss: [experts, out, groups, bytes], for a weight of [experts, in, out]
+        packed = parts["weight_blocks"].flatten(-2)
+    else:
+        packed = parts["weight_packed" if "weight_packed" in parts else "weight"].view(torch.uint8)
+    table = torch.tensor(_FP4_VALUES, device=packed.device)
+    weight = _scaled(scheme, table[torch.stack([packed & 15, packed >> 4], -1).flatten(-2).int()], scales)
+    if "weight_global_scale" in parts:
+        weight /= parts["weight_global_scale"].float().reshape(*weight.shape[:-2], 1, 1)
+    if "weight_scale_2" in parts:
+        weight *= parts["weight_scale_2"].float().reshape(*weight.shape[:-2], 1, 1)
+    return weight.mT if stacked else weight
+
+
 def _unpacked(words: torch.Tensor, bits: int) -> torch.Tensor:
     """Unpack int32 [rows, words] into unsigned [rows, values], lowest bits first."""
     if 32 % bits or words.dtype != torch.int32:
         raise UnknownLayout(f"{bits}-bit values packed in {words.dtype}")
-    shifts = torch.arange(0, 32, bits, dtype=torch.int32)
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
     return ((words.unsqueeze(-1) >> shifts) & ((1 << bits) - 1)).flatten(-2)
 
 
@@ -91,11 +119,12 @@ def _scaled(
     high, wide = scheme.block or (1 if scales.shape[len(stacked) :][:1] == (rows,) else None, None)
     grid = (*stacked, ceil(rows / (high or rows)), ceil(columns / (wide or columns)))
     if groups is None or bool((groups < 0).any()):
-        groups = torch.arange(columns) // (wide or columns)
+        groups = torch.arange(columns, device=codes.device) // (wide or columns)
 
     def spread(values: torch.Tensor) -> torch.Tensor:
         if values.ndim == len(grid) and values.shape != grid:
             raise ValueError("scales")
-        return values.float().reshape(grid)[..., torch.arange(rows) // (high or rows), :][..., groups.long()]
+        blocks = torch.arange(rows, device=codes.device) // (high or rows)
+        return values.float().reshape(grid)[..., blocks, :][..., groups.long()]
 
     return (codes.float() if zeros is None else codes.float() - spread(zeros)) * spread(scales)

@@ -23,6 +23,16 @@ _SIDE = re.compile(
     r"(?P<module>.+)\.(qweight|qzeros|scales|g_idx|SCB|(weight|input|output|activation)[._]\w[\w.]*|scale)"
 )
 _STACKED_SIDE = re.compile(r"(?P<parameter>.+?)_(blocks|scales|scale|scale_inv|weight_scale|input_scale)")
+Layout = Literal["packed", "plain", "gptq", "awq", "fp4"]
+_COMPRESSED_LAYOUTS: dict[str, Layout] = {
+    "pack-quantized": "packed",
+    "int-quantized": "plain",
+    "float-quantized": "plain",
+    "naive-quantized": "plain",
+    "mxfp8-quantized": "plain",
+    "nvfp4-pack-quantized": "fp4",
+    "mxfp4-pack-quantized": "fp4",
+}
 _EXEMPTIONS = ("ignore", "ignored_layers", "modules_to_not_convert")
 
 
@@ -34,7 +44,7 @@ class UnknownLayout(Exception):
 class Scheme:
     """The quantised storage format of one [out, in] weight."""
 
-    layout: Literal["packed", "plain", "gptq", "awq"]
+    layout: Layout
     bits: int
     key: str = ""
     """The dotted prefix of the scheme's settings, relative to the quantisation config."""
@@ -106,12 +116,24 @@ def scheme_for(settings: dict[str, Any], spellings: Sequence[str]) -> Scheme | N
     if method == "fp8":
         block = settings.get("weight_block_size")
         return Scheme("plain", 8, floating=True, block=(block[0], block[1]) if block else None)
+    if method == "mxfp4":
+        return Scheme("fp4", 4, floating=True, block=(1, 32))
+    if (method or "").startswith("modelopt"):
+        return _modelopt(str(settings.get("quant_algo")).upper())
     variant = str(settings.get("checkpoint_format") or settings.get("version") or method).lower()
     if method not in MODELLED or variant not in ("gptq", "gptq_v2", "awq", "gemm") or settings.get("dynamic"):
         raise UnknownLayout(f"{method} ({'per-module settings' if settings.get('dynamic') else variant})")
     group = settings.get("group_size", settings.get("q_group_size", -1))
     bits = settings.get("bits", settings.get("w_bit", 4))
     return Scheme("gptq" if method == "gptq" else "awq", bits, block=(1, group if group > 0 else None))
+
+
+def _modelopt(algorithm: str) -> Scheme:
+    if algorithm in ("NVFP4", "W4A16_NVFP4"):
+        return Scheme("fp4", 4, floating=True, block=(1, 16))
+    if algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
+        return Scheme("plain", 8, floating=True)
+    raise UnknownLayout(f"modelopt ({algorithm})")
 
 
 def _compressed(settings: dict[str, Any], spellings: Sequence[str]) -> Scheme | None:
@@ -127,15 +149,16 @@ def _compressed(settings: dict[str, Any], spellings: Sequence[str]) -> Scheme | 
     form = (groups[key].get("format") if key else None) or settings.get("format")
     if not weights or form == "dense":
         return None
-    if form not in ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"):
+    if form not in _COMPRESSED_LAYOUTS:
         raise UnknownLayout(f"compressed-tensors ({form})")
     strategy = weights.get("strategy") or ("group" if (weights.get("group_size") or 0) > 0 else "channel")
     blocks = {"tensor": (None, None), "channel": (1, None), "group": (1, weights.get("group_size"))}
+    blocks["tensor_group"] = blocks["group"]
     blocks["block"] = tuple(weights.get("block_structure") or ())
     if len(blocks.get(strategy, ())) != 2:
         raise UnknownLayout(f"compressed-tensors (strategy {strategy})")
     return Scheme(
-        "packed" if form == "pack-quantized" else "plain",
+        _COMPRESSED_LAYOUTS[form],
         weights.get("num_bits", 8),
         f"config_groups.{key}.weights.",
         floating=weights.get("type") == "float",

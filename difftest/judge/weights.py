@@ -103,6 +103,7 @@ def _faults(
         twins = [other for group in plan.tied.values() if tensor in group for other in group]
         if plan.reference and not any(found[other].parameters for found in ranks for other in twins if other in found):
             no_effect = parameter.endswith("bias") and any(arrival.zero for _, arrival in arrivals)
+            no_effect |= tensor.endswith("g_idx") and any(arrival.ascending for _, arrival in arrivals)
             if not no_effect and (plan.images or tensor not in plan.tower_tensors):
                 yield fault(
                     Code.SKIPPED_TENSOR,

@@ -91,6 +91,8 @@ class Provenance(TorchDispatchMode):
             tensor = stored.clone()  # tensors from one file can share a memory-mapped storage
             dtype = dtype_name(tensor)
             self.arrivals[name] = Arrival(numel=tensor.numel(), dtype=dtype, zero=tensor.ndim == 1 and _is_zero(tensor))
+            if tensor.ndim == 1 and tensor.dtype == torch.int32:
+                self.arrivals[name].ascending = _is_ascending(stored)
             self._tags[tensor.untyped_storage()] = {name}
             self._originals[tensor.untyped_storage()] = name
             yield name, tensor
@@ -163,6 +165,10 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]
     """Return the arguments that an operator fills. The engines' quantising kernels return nothing."""
     given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
     return _tensors([given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write])
+
+
+def _is_ascending(tensor: torch.Tensor) -> bool:
+    return bool((tensor.diff() >= 0).all())
 
 
 def _is_zero(tensor: torch.Tensor) -> bool:

@@ -62,7 +62,18 @@ def _unwritten_share(name: str, provenance: Provenance) -> float:
     target = provenance.targets[name]
     if not target.is_floating_point() or target.numel() == 1:
         return 0.0  # indices and single scales have defaults
-    return 1 - sum(math.prod(region.shape) for region in provenance.written[name]) / target.numel()
+    share = 1 - sum(math.prod(region.shape) for region in provenance.written[name]) / target.numel()
+    return 0.0 if 0 < share < 1 and _is_padded(target, provenance.written[name]) else share
+
+
+def _is_padded(target: torch.Tensor, written: set[Region]) -> bool:
+    """Return whether each row or expert was written in part and is zero elsewhere, as when a kernel's sizes are padded."""
+    if target.ndim < 2 or not target.is_contiguous():
+        return False
+    mask = torch.zeros_like(target, dtype=torch.bool)
+    for region in written:
+        region.cut_from(mask).fill_(True)
+    return bool(mask.flatten(1).any(1).all()) and not bool(target[~mask].view(torch.uint8).any())
 
 
 def _lossy(stored: torch.dtype, held: torch.dtype, run: torch.dtype) -> bool:

@@ -91,6 +91,8 @@ class Arrival:
     read: dict[str, int] = field(default_factory=dict)
     """Each region of the tensor that the loader read -> its number of elements."""
     zero: bool = False
+    ascending: bool = False
+    """Whether it is a vector of integers in order, such as a `g_idx` that reorders nothing."""
     changed: str | None = None
     """How the engine's copy differs from the values that the loader put there."""
     cast: str | None = None

@@ -11,7 +11,7 @@ from difftest.checkpoint.schemes import Scheme
 
 Roles = dict[str, TensorHeader]
 
-_CODES = {"packed": "weight_packed", "plain": "weight", "gptq": "qweight", "awq": "qweight"}
+_CODES = {"packed": "weight_packed", "plain": "weight", "gptq": "qweight", "awq": "qweight", "fp4": "weight_packed"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ def _codes(scheme: Scheme, codes: TensorHeader, rows: int, columns: int) -> Prob
     def shape(layout: str, bits: int) -> tuple[int, int]:
         if layout == "awq":
             return columns, ceil(rows * bits / 32)
+        if layout == "fp4":
+            return rows, ceil(columns * bits / 8)
         words = ceil(columns * bits / 32)
         return (rows, words) if layout == "packed" else (words, rows)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch.nn.functional import gelu, linear, relu, silu
@@ -47,37 +48,46 @@ def soft_capped(x: torch.Tensor, cap: float | None) -> torch.Tensor:
     return x if cap is None else (x / cap).tanh() * cap
 
 
+class Weights(Protocol):
+    """One projection of every expert: a stacked tensor, or something that decodes an expert on demand."""
+
+    def __getitem__(self, expert: int, /) -> torch.Tensor: ...
+
+
 @dataclass(frozen=True)
 class Experts:
     """The weights and the activation of one layer's routed experts."""
 
-    up: torch.Tensor  # [experts, width, hidden]; with a gated activation, the width includes the gate
-    down: torch.Tensor  # [experts, hidden, intermediate]
+    up: Weights  # [experts, width, hidden]; with a gated activation, the width includes the gate
+    down: Weights  # [experts, hidden, intermediate]
     activation: Activation
     up_bias: torch.Tensor | None = None
     down_bias: torch.Tensor | None = None
     weight_on_input: bool = False
     """Whether the router weight multiplies an expert's input instead of its output."""
+    round_input: Activation = torch.Tensor.float
+    round_inner: Activation = torch.Tensor.float
+    """How a quantised kernel rounds the inputs of the first and the second projection."""
 
     def __call__(self, x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         """Return the weighted sum of the chosen experts' outputs, as float32 [tokens, hidden].
 
         `x` is [tokens, hidden]. `weights` and `chosen` are [tokens, k]. The id -1 marks an expert on another rank.
         """
-        total = torch.zeros(len(x), self.down.shape[1], dtype=torch.float32)
+        total = torch.zeros(x.shape, dtype=torch.float32)
         for expert in chosen[chosen >= 0].unique().tolist():
             rows, slots = (chosen == expert).nonzero(as_tuple=True)
             total.index_add_(0, rows, self._run(expert, x[rows], weights[rows, slots, None].float()))
         return total
 
     def _run(self, expert: int, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        inner = _project(x * weight if self.weight_on_input else x, self.up, self.up_bias, expert)
+        inner = _project(self.round_input(x * weight if self.weight_on_input else x), self.up, self.up_bias, expert)
         inner = self.activation(inner.to(x.dtype).float()).to(x.dtype)
-        output = _project(inner, self.down, self.down_bias, expert)
+        output = _project(self.round_inner(inner), self.down, self.down_bias, expert)
         return output if self.weight_on_input else output * weight
 
 
-def _project(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
+def _project(x: torch.Tensor, weight: Weights, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
     return linear(x.float(), weight[expert].float(), None if bias is None else bias[expert].float())
 
 

@@ -6,23 +6,32 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
+from difftest.checkpoint.rounding import quantised
 from difftest.errors import CouldNotTest
+from difftest.trace.rounding import Rounding
 
-FP8_NAME = "FP8 matmuls (weight-only: activations are not quantised)"
+FP8_NAME = "FP8 matmuls"
+INT8_NAME = "INT8 matmuls"
+FP4_NAME = "FP4 matmuls"
+EXPERTS_NAME = "quantised expert matmuls"
 INTEGER_NAME = "packed-integer matmuls"
 
 
 def refusal(method: str) -> CouldNotTest:
     """Return the error for a quantisation method that has no substitute."""
     return CouldNotTest(
-        f"difftest has no CPU matmul for {method}: only for linears in FP8 or in compressed-tensors' weight-only "
-        "integers. Run this checkpoint on a GPU."
+        f"difftest has no CPU matmul for {method}. docs/quantisation.md lists those that it has. Run this on a GPU."
     )
 
 
 def matmul(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """Multiply as Marlin does: round the weight to the activations' dtype, and do not quantise the activations."""
     return linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def scaled_matmul(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    """Multiply as a kernel that quantises both operands does: exact products, summed in float32 and rounded once."""
+    return linear(x, weight, None if bias is None else bias.float()).to(dtype)
 
 
 def integer_weight(layer: Any, bits: int, has_zero_point: bool, has_g_idx: bool) -> torch.Tensor:
@@ -70,3 +79,31 @@ def from_fp8(
     if scale.numel() == len(shard_widths):
         scale = scale.flatten().repeat_interleave(torch.tensor(shard_widths))
     return weight.float() * scale.reshape(-1, 1)
+
+
+def from_awq(packed: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> torch.Tensor:
+    """Dequantise AWQ's 4-bit integers to float32 [out, in]. A word holds outputs 0, 2, 4, 6, 1, 3, 5 and 7.
+
+    `packed` is int32 [in, out / 8], `scale` is [groups, out] and `zero_point` is int32 [groups, out / 8].
+    """
+    codes, zeros = (_unpack(words, 4).unflatten(1, (-1, 2, 4)).mT.flatten(1) for words in (packed, zero_point))
+    groups = torch.arange(len(codes)) // (len(codes) // len(scale))
+    return ((codes - zeros[groups]) * scale.float()[groups]).T
+
+
+def from_fp4(packed: torch.Tensor, scale: torch.Tensor, factor: torch.Tensor | float = 1.0) -> torch.Tensor:
+    """Dequantise MXFP4 or NVFP4 to float32 [out, in].
+
+    `packed` is uint8 [out, in / 2]. `scale` is [out, groups]: biased exponents in uint8, or FP8 numbers.
+    """
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(1).int()
+    exponent, mantissa = (codes >> 1) & 3, (codes & 1) / 2
+    values = torch.where(exponent == 0, mantissa, (1 + mantissa) * 2.0 ** (exponent - 1)) * (1 - 2 * (codes >> 3))
+    scale = 2.0 ** (scale.float() - 127) if scale.dtype == torch.uint8 else scale.float()
+    return values * scale.repeat_interleave(values.shape[1] // scale.shape[1], 1) * factor
+
+
+def to_fp8(x: torch.Tensor, rounding: Rounding, scale: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantise with one scale for the tensor or for each row, and return the FP8 values and the scales."""
+    codes, scales = quantised(x, rounding, scale)
+    return codes.to(torch.float8_e4m3fn), scales

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from difftest.observe.quantised import MXFP8, method_of
@@ -21,7 +22,8 @@ def activations(layer: Any, suggested: Rounding | None) -> Rounding | None:
         return MXFP8 if in_fp8 else None
     if name == "CompressedTensorsW8A8Int8":  # it loads a static scale, and does not use it
         return Rounding("int8", 1)
-    return suggested
+    per_expert = hasattr(layer, "w13_weight_scale") and layer.w13_weight_scale.ndim == 1
+    return replace(suggested, rows=0) if suggested and per_expert else suggested
 
 
 def cache_scale(attention: Any, kind: str) -> float:

@@ -10,9 +10,9 @@ from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.runtime_context import attention_backends
 
 from difftest.cpu import all_modules
-from difftest.cpu.kernels.quantised import FP8_NAME, INTEGER_NAME
 from difftest.engines.sglang.cpu import lora
-from difftest.engines.sglang.cpu.quantised import FP8_METHODS, INTEGER_METHODS, matmul_of
+from difftest.engines.sglang.cpu.quantised import NAMES
+from difftest.observe.quantised import method_of
 
 
 def substitutes(model: Any) -> list[str]:
@@ -27,10 +27,8 @@ def _names(module: Any, is_float32: bool) -> Iterator[str]:
         yield "float32 linear-attention prefill (16-bit on a GPU)"
     if lora.is_substituted(module):
         yield lora.NAME
-    method = matmul_of(module)
+    method = method_of(module)
     if isinstance(method, UnquantizedFusedMoEMethod):
         yield "expert matmuls"
-    if isinstance(method, FP8_METHODS):
-        yield FP8_NAME
-    if isinstance(method, INTEGER_METHODS):
-        yield INTEGER_NAME
+    if name := NAMES.get(type(method).__name__):
+        yield name

@@ -16,6 +16,7 @@ from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from difftest.cpu.kernels import experts
+from difftest.cpu.kernels.quantised_experts import PLAIN, Format
 from difftest.errors import CouldNotTest
 
 
@@ -33,12 +34,15 @@ def install() -> None:
 
 
 def _run_experts(self: Any, layer: Any, dispatch_output: Any) -> Any:
-    x, routing, config = dispatch_output.hidden_states, dispatch_output.topk_output, self.moe_runner_config
+    return run_experts(layer, self.moe_runner_config, dispatch_output, PLAIN)
+
+
+def run_experts(layer: Any, config: Any, dispatch_output: Any, stored: Format) -> Any:
+    x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
     if config.no_combine:
         raise CouldNotTest("difftest has no CPU version of experts with uncombined outputs. Run this model on a GPU.")
-    run = experts.Experts(
-        layer.w13_weight,
-        layer.w2_weight,
+    run = stored.experts(
+        layer,
         _activation(config),
         getattr(layer, "w13_weight_bias", None),
         getattr(layer, "w2_weight_bias", None),

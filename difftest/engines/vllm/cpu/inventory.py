@@ -3,28 +3,32 @@
 from collections.abc import Iterator
 from typing import Any
 
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQLinearMethod
+
 from difftest.cpu import all_modules
-from difftest.cpu.kernels.quantised import FP8_NAME, INTEGER_NAME
-from difftest.engines.vllm.cpu import lora, sampler
+from difftest.cpu.kernels.quantised import EXPERTS_NAME, FP4_NAME, FP8_NAME, INT8_NAME, INTEGER_NAME
+from difftest.engines.vllm.cpu import lora, quantised, quantised_moe, sampler
 from difftest.engines.vllm.cpu.attention import PagedAttention
 from difftest.engines.vllm.cpu.mla import LatentAttention
 from difftest.engines.vllm.cpu.moe import ExpertMatmuls
-from difftest.engines.vllm.cpu.quantised import Fp8Matmul, IntegerMatmul
 
 _NAMES = {
     PagedAttention: "paged attention",
     LatentAttention: "latent attention",
     ExpertMatmuls: "expert matmuls",
     lora.LoraMatmuls: lora.NAME,
-    IntegerMatmul: INTEGER_NAME,
-    Fp8Matmul: FP8_NAME,
+    **dict.fromkeys((quantised.IntegerMatmul, AutoAWQLinearMethod), INTEGER_NAME),
+    **dict.fromkeys((quantised.Fp8Matmul, quantised.Fp8BlockMatmul, quantised.Fp8WeightMatmul), FP8_NAME),
+    quantised.Int8Matmul: INT8_NAME,
+    **dict.fromkeys((quantised.Mxfp4Matmul, quantised.Nvfp4Matmul, quantised.Nvfp4WeightMatmul), FP4_NAME),
 }
 
 
 def substitutes(model: Any) -> list[str]:
     found = {type(part) for module in all_modules(model) for part in _parts(module)}
     widened = any(getattr(module, "org_vocab_size", 0) >= sampler.WIDENS_FROM for module in model.modules())
-    return [name for kind, name in _NAMES.items() if kind in found] + [sampler.NAME] * widened
+    names = _NAMES | dict.fromkeys(quantised_moe.SUBSTITUTED, EXPERTS_NAME)
+    return [*dict.fromkeys(name for kind, name in names.items() if kind in found)] + [sampler.NAME] * widened
 
 
 def _parts(module: Any) -> Iterator[Any]:

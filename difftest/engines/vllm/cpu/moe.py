@@ -9,11 +9,11 @@ import torch
 from vllm import _custom_ops
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.fused_moe import config as moe_config
-from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.platforms import current_platform
 
-from difftest.cpu.kernels import experts, quantised
+from difftest.cpu.kernels import experts
+from difftest.cpu.kernels.quantised_experts import PLAIN, Format
 from difftest.cpu.patching import Overlay
 from difftest.errors import CouldNotTest
 
@@ -23,7 +23,6 @@ def install() -> None:
     _custom_ops.topk_softmax = partial(_top_k, partial(torch.softmax, dim=-1))
     _custom_ops.topk_sigmoid = partial(_top_k, torch.sigmoid)
     _allow_ungated_experts()
-    _refuse_quantised_experts()
 
 
 def _allow_ungated_experts() -> None:
@@ -37,17 +36,6 @@ def _allow_ungated_experts() -> None:
     moe_config.FusedMoEConfig.__post_init__ = check_as_on_cuda
 
 
-def _refuse_quantised_experts() -> None:
-    build = FusedMoEMethodBase.__init__
-
-    def build_if_unquantised(self: Any, *args: Any, **kwargs: Any) -> None:
-        if type(self).__module__.startswith("vllm.model_executor.layers.quantization"):
-            raise quantised.refusal(f"quantised experts ({type(self).__name__})")
-        build(self, *args, **kwargs)
-
-    FusedMoEMethodBase.__init__ = build_if_unquantised
-
-
 class ExpertMatmuls(UnquantizedFusedMoEMethod):
     is_monolithic = False
 
@@ -55,18 +43,18 @@ class ExpertMatmuls(UnquantizedFusedMoEMethod):
         self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared_experts: Any
     ) -> torch.Tensor:
         """Run the routed experts. Shared experts are passed only so that a kernel may overlap them; vLLM runs them."""
-        chosen = topk_ids.long()
-        if layer.expert_map is not None:
-            chosen = torch.where(chosen >= 0, layer.expert_map[chosen], -1)
-        run = experts.Experts(
-            layer.w13_weight,
-            layer.w2_weight,
-            _activation(layer, self.moe),
-            layer.w13_bias if self.moe.has_bias else None,
-            layer.w2_bias if self.moe.has_bias else None,
-            layer.apply_router_weight_on_input,
-        )
-        return run(x, topk_weights, chosen).to(x.dtype)
+        return run_experts(layer, self.moe, x, topk_weights, topk_ids, PLAIN)
+
+
+def run_experts(
+    layer: Any, config: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, stored: Format
+) -> torch.Tensor:
+    chosen = ids.long()
+    if layer.expert_map is not None:
+        chosen = torch.where(chosen >= 0, layer.expert_map[chosen], -1)
+    biases = (layer.w13_bias, layer.w2_bias) if config.has_bias else (None, None)
+    run = stored.experts(layer, _activation(layer, config), *biases, layer.apply_router_weight_on_input)
+    return run(x, weights, chosen).to(x.dtype)
 
 
 def _activation(layer: Any, config: Any) -> experts.Activation:

@@ -9,6 +9,10 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from difftest.cpu.kernels import quantised
 from difftest.errors import CouldNotTest
 
+_QUANTISATIONS = (
+    *("fp8", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel", "compressed-tensors", "modelopt", "modelopt_fp4"),
+    *("gptq", "auto_gptq", "gptq_marlin", "awq", "auto_awq", "awq_marlin", "mxfp4", "gpt_oss_mxfp4"),
+)
 _PLAIN_CACHES = (None, "auto", "float16", "bfloat16")
 
 
@@ -32,7 +36,7 @@ class CpuRoutePlatform(Platform):
         from vllm.model_executor.layers.quantization import QuantizationMethods
 
         # A plugin's method has a matmul that may work on a CPU.
-        if quant in get_args(QuantizationMethods) and quant not in ("fp8", "compressed-tensors"):
+        if quant in get_args(QuantizationMethods) and quant not in _QUANTISATIONS:
             raise quantised.refusal(f'the quantisation method "{quant}"')
 
     @classmethod

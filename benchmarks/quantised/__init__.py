@@ -1,0 +1,1 @@
+"""Measure false alarms and catches on quantised checkpoints. See docs/quantisation.md."""
