@@ -17,6 +17,7 @@ _SIZES = {
 }
 MODELS: dict[str, dict[str, Any]] = {
     "qwen3": _SIZES | {"intermediate_size": 256},
+    "llama": _SIZES | {"intermediate_size": 256},
     "qwen3_moe": _SIZES | {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2},
     "gpt_oss": _SIZES | {"hidden_size": 192, "intermediate_size": 96, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
@@ -66,12 +67,13 @@ MAIN = {
 """The schemes that run with every seed."""
 SCHEMES = MAIN | {
     "fp8-static": Scheme(formats.FP8_STATIC, in_attention="input_scale"),
-    "fp8-scaled-cache": Scheme(formats.FP8_WITH_CACHE, args=_FP8_CACHE, in_attention="cache_scale"),
+    # SGLang's Qwen3 does not load a cache's scales.
+    "fp8-scaled-cache": Scheme(formats.FP8_WITH_CACHE, "llama", _FP8_CACHE, in_attention="cache_scale"),
     "fp8-online": Scheme(None, args=_ONLINE),
     "e5m2-cache": Scheme(None, args=_cache("fp8_e5m2", "fp8_e5m2"), **_ONLY_CACHE),
     "int8-cache": Scheme(None, args={"vllm": {"kv_cache_dtype": "int8_per_token_head"}}, engines=_VLLM, **_ONLY_CACHE),
     "int8": Scheme(formats.INT8_DYNAMIC),
-    "int8-static": Scheme(formats.INT8_STATIC),
+    "int8-static": Scheme(formats.INT8_STATIC, engines=_VLLM),  # SGLang fails to load a fused layer's input scales
     "mxfp4": Scheme(formats.MXFP4),
     "nvfp4": Scheme(formats.NVFP4),
     "nvfp4-modelopt": Scheme(formats.MODELOPT_NVFP4, engines=_VLLM),

@@ -48,6 +48,11 @@ class StoredScales:
     def any_quantised(self, tensors: Iterable[str]) -> bool:
         return any(is_quantised(self._headers[name]) for name in tensors if name in self._headers)
 
+    def rows(self, tensors: Iterable[str]) -> int | None:
+        """Return the number of outputs of a weight that is stored as one matrix."""
+        shapes = [self._headers[name].shape for name in tensors if name.endswith((".weight", ".weight_packed"))]
+        return shapes[0][0] if len(shapes) == 1 else None
+
     def input_scale(self, tensors: list[str]) -> tuple[float | None, float | None]:
         """Return the input's scale and zero point for a weight's tensors. Experts share the largest of their scales."""
         scales = [value for name in tensors if name.endswith("input_scale") for value in self.values(name)]

@@ -10,6 +10,9 @@ from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.trace import keys
 from difftest.trace.replay import Routing, near_tie
 
+QUANTISED_TIE = 7.0
+"""For a quantised router, the largest near tie in units of a logit's noise: five deviations of a gap between two."""
+
 
 @dataclass(frozen=True)
 class Ties:
@@ -24,13 +27,14 @@ class Ties:
 
 
 def ties(routing: Routing, dtype: str) -> Ties:
-    limit = near_tie(rule.EPSILON[dtype])
-    rows = range(len(routing.positions))
+    rows, least = range(len(routing.positions)), near_tie(rule.EPSILON[dtype])
+    limits = [max(least, QUANTISED_TIE * noise) for noise in routing.noise] or [least] * len(rows)
+    compared = set() if routing.noise else set(routing.compared_ties)  # its routings were those within `least`
     flipped = [row for row in rows if routing.flipped is None or routing.flipped[row]]
     return Ties(
-        excused={routing.positions[row] for row in flipped if routing.margin[row] <= limit} - {*routing.compared_ties},
+        excused={routing.positions[row] for row in flipped if routing.margin[row] <= limits[row]} - compared,
         quiet={routing.positions[row] for row in rows if routing.noise_flipped[row]},
-        clear=[row for row in flipped if routing.flipped is not None and routing.margin[row] > limit],
+        clear=[row for row in flipped if routing.flipped is not None and routing.margin[row] > limits[row]],
     )
 
 

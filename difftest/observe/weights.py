@@ -38,7 +38,9 @@ class Audit:
         # Some loaders replace a parameter as they go, to quantise it. Only those left in place can be checked.
         self._in_place = {name for name, t in provenance.targets.items() if name in held and held[name].is_set_to(t)}
         shares = {n: _unwritten_share(n, provenance) for n, _ in model.named_parameters() if n in self._in_place}
-        self.unwritten = {name: share for name, share in shares.items() if share > 0}
+        self.unwritten = {
+            name: share for name, share in shares.items() if share > 0 and not _is_computed_later(name, held)
+        }
 
     def verify(self) -> None:
         """Record where each checkpoint tensor was written, and whether its values or dtype have changed since."""
@@ -63,17 +65,24 @@ def _unwritten_share(name: str, provenance: Provenance) -> float:
     if not target.is_floating_point() or target.numel() == 1:
         return 0.0  # indices and single scales have defaults
     share = 1 - sum(math.prod(region.shape) for region in provenance.written[name]) / target.numel()
-    return 0.0 if 0 < share < 1 and _is_padded(target, provenance.written[name]) else share
+    return 0.0 if share > 0 and _is_zero_filled(name, target, provenance.written[name]) else share
 
 
-def _is_padded(target: torch.Tensor, written: set[Region]) -> bool:
-    """Return whether each row or expert was written in part and is zero elsewhere, as when a kernel's sizes are padded."""
+def _is_zero_filled(name: str, target: torch.Tensor, written: set[Region]) -> bool:
+    """Return whether the loader left only zeros that a kernel expects: each expert's padding, or an optional bias."""
     if target.ndim < 2 or not target.is_contiguous():
         return False
     mask = torch.zeros_like(target, dtype=torch.bool)
     for region in written:
         region.cut_from(mask).fill_(True)
-    return bool(mask.flatten(1).any(1).all()) and not bool(target[~mask].view(torch.uint8).any())
+    expected = name.endswith("bias") or bool(mask.flatten(1).any(1).all())
+    return expected and not bool(target[~mask].view(torch.uint8).any())
+
+
+def _is_computed_later(name: str, held: dict[str, torch.Tensor]) -> bool:
+    """Return whether this is the scale of a weight that was loaded as floats, which the engine will quantise."""
+    weight = held.get(name.removesuffix("_scale")) if name.endswith("weight_scale") else None
+    return weight is not None and weight.is_floating_point() and weight.itemsize > 1
 
 
 def _lossy(stored: torch.dtype, held: torch.dtype, run: torch.dtype) -> bool:

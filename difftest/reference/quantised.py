@@ -22,7 +22,7 @@ from difftest.checkpoint.rounding import rounded
 from difftest.checkpoint.scales import StoredScales
 from difftest.engines.hf.cache import RowChange
 from difftest.trace.capture import Aligned
-from difftest.trace.plan import Plan
+from difftest.trace.plan import Plan, within
 from difftest.trace.rounding import Kernel, QuantisedCache, Rounding, WrongScale
 
 _MATMULS = ("matmul", "mm", "bmm", "__matmul__")
@@ -66,6 +66,12 @@ class QuantisedKernels:
 
     def __bool__(self) -> bool:
         return bool(self._matmuls or self._caches)
+
+    def rounds_router(self, point: str, experts: int) -> bool:
+        """Return whether the engine quantises the router of an MoE layer: its block's matrix with a row per expert."""
+        found = self._plan.point_of(point)
+        inside = (name for name in self._matmuls if within(name, (found and found.block) or point))
+        return any(self._stored.rows(self._tensors.get(name, [])) == experts for name in inside)
 
     def notes(self) -> list[str]:
         """Say which rounding the baseline includes."""

@@ -30,7 +30,7 @@ from difftest.reference.injection import Injection, Visit
 from difftest.reference.model import ReferenceModel
 from difftest.reference.passes import Pass, PassRunner
 from difftest.reference.quantised import QuantisedKernels, unchanged
-from difftest.reference.routing import as_mask, compare_choices
+from difftest.reference.routing import as_mask, compare_choices, logit_noise
 from difftest.reference.step_files import CapturedSteps
 from difftest.reference.tables import Lazy, Table, narrowed, packed, picked
 from difftest.reference.ties import TiedTokens
@@ -326,6 +326,8 @@ class _Measurement:
                 rounded = (noise_pass or exact).choices.get(point, choice)
                 self._replay.routings.append(compare_choices(self._planned.name, point, ran[0], ranks, choice, rounded))
                 self._replay.routings[-1].compared_ties = self._ties.compared.pop(point, [])
+                if self.quantised and self.quantised.rounds_router(point, choice.logits.shape[1]):
+                    self._replay.routings[-1].noise = packed(logit_noise(choice, rounded)[ran[0].positions])
             if ranks and overall is not None:
                 agreement.count_flips(overall, point, ranks[0], alone[0], alone[-1])
 

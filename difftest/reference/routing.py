@@ -26,6 +26,8 @@ class Choice:
     """[tokens, experts], true for the experts that each token is routed to."""
     margin: torch.Tensor
     """[tokens]: how far the router logits must move to change the choice, relative to the largest logit."""
+    logits: torch.Tensor
+    """[tokens, experts]"""
 
 
 class RouterWatch(TorchFunctionMode):
@@ -71,7 +73,7 @@ class RouterWatch(TorchFunctionMode):
         logits = self._products[scores.shape[1]]
         gaps = [_gap_in_logits(earlier, picked.shape[1], logits) for earlier, picked in selections]
         chosen = torch.zeros_like(scores, dtype=torch.bool).scatter(1, indices, True)
-        return Choice(chosen, torch.stack(gaps).amin(0) / logits.abs().amax(1))
+        return Choice(chosen, torch.stack(gaps).amin(0) / logits.abs().amax(1), logits)
 
     def _per_token(self, tensor: torch.Tensor) -> bool:
         return (
@@ -140,6 +142,12 @@ def _is_router(name: str, module: torch.nn.Module) -> bool:
 
 def _has_experts(module: torch.nn.Module) -> bool:
     return any("expert" in f"{name} {type(child).__name__}".lower() for name, child in module.named_modules())
+
+
+def logit_noise(exact: Choice, rounded: Choice) -> torch.Tensor:
+    """Return how far the noise pass moves a router logit, relative to each token's largest logit: [tokens]."""
+    squares = (rounded.logits - exact.logits).square().mean(1)
+    return squares.clamp(min=squares.mean()).sqrt() / exact.logits.abs().amax(1)
 
 
 def as_mask(ids: Rows, experts: int) -> Rows:

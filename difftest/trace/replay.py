@@ -70,6 +70,8 @@ class Routing:
     """Whether the replay in the engine's dtype chose different experts."""
     choices: dict[str, list[list[int]]] = field(default_factory=dict)
     """Position of a flip -> the engine's experts, and the reference's."""
+    noise: Sequence[float] = field(default_factory=list)
+    """Only if the router itself is quantised: how far that moves its logits, in the unit of `margin`."""
     compared_ties: list[int] = field(default_factory=list)
     """The positions of near ties with no visible choice, whose output was compared with every possible routing."""
 

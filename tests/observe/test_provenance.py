@@ -58,3 +58,15 @@ def test_a_tensor_used_in_part_leaves_the_rest_unwritten():
     audit = audited(lambda model, tensors: model.weight[:3].copy_(tensors["q"][:3]))
     assert sum(audit.arrivals["q"].read.values()) == 12
     assert audit.unwritten["weight"] == 0.5
+
+
+def test_a_tensor_is_followed_through_a_kernel_that_returns_nothing():
+    """The engines' kernels for quantising a weight as it is loaded fill an argument in this way."""
+    library = torch.library.Library("difftest_tests", "FRAGMENT")
+    library.impl(library.define("fill(Tensor(a!) out, Tensor x) -> ()"), lambda out, x: (out.copy_(x), None)[1], "CPU")
+
+    def through_kernel(model, tensors):
+        torch.ops.difftest_tests.fill(filled := torch.empty(4, 4), tensors["q"])
+        model.weight[:4].copy_(filled)
+
+    assert audited(through_kernel).arrivals["q"].parameters == ["weight"]
