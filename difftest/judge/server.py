@@ -170,7 +170,8 @@ def _wrong_messages(request: ServerRequest, whole: ServerReply, options: ServerO
         if parser and not (whole.message.tool_calls if code is Code.TOOL_CALL else whole.message.reasoning):
             advice = "Either the parser is wrong, or it is not the one for this chat template."
             finding = replace(finding, at_fault="unknown", message=f"{finding.message}\n{advice}")
-        yield finding
+        # A reasoning parser goes by the prompt, which may already have ended the reasoning.
+        yield replace(finding, consequence=code is Code.REASONING and not _is_right(whole, request.ids))
     if wrong:
         return
     if ends and len(whole.tokens or ()) > len(request.forced):
@@ -200,7 +201,9 @@ def _differences(expected: Message, got: Message, markup: str) -> Iterator[tuple
     if len({call.id for call in got.tool_calls if call.id}) < len(got.tool_calls):
         yield Code.TOOL_CALL, "does not give each tool call an id of its own."
     if got.content.strip() not in (expected.content.strip(), (markup + expected.content).strip()):
-        code = Code.TOOL_CALL if expected.tool_calls else Code.REASONING if expected.reasoning else Code.TEXT
+        code = Code.TOOL_CALL if expected.tool_calls else Code.TEXT
+        if expected.reasoning and (not expected.tool_calls or expected.reasoning.strip() in got.content):
+            code = Code.REASONING
         yield code, f"gives the content {_quoted(got.content)}, not {_quoted(expected.content)}."
 
 
@@ -237,9 +240,9 @@ def _finding(code: Code, request: ServerRequest, message: str) -> Finding:
 
 def _one_of_each(findings: list[Finding]) -> list[Finding]:
     """Return the first finding of each code and severity, with the names of the other requests that show it."""
-    alike: dict[tuple[str, str], list[Finding]] = {}
+    alike: dict[tuple[str, str, bool], list[Finding]] = {}
     for finding in findings:
-        alike.setdefault((finding.code, finding.severity), []).append(finding)
+        alike.setdefault((finding.code, finding.severity, finding.consequence), []).append(finding)
     merged = []
     for first, *others in alike.values():
         names = ", ".join(f'"{other.input}"' for other in others[:_LISTED])

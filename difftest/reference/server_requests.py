@@ -150,9 +150,9 @@ class _Planner:
         try:
             prompt = self._text(chat)
             whole = encoding.text_of(replace(chat, messages=[*_ASK, turn]), self._frontend, self._multimodal, False)
+            text = self._until_end(whole[len(prompt) :])
         except encoding.ChatRefused:
             return None
-        text = self._until_end(whole[len(prompt) :])
         complete = (
             message.content in text and message.reasoning in text and text.count("days") >= len(message.tool_calls)
         )
@@ -177,8 +177,9 @@ class _Planner:
         ends = [text.index(end) + len(end) for end in map(self._tokenizer.decode, self._end_tokens()) if end in text]
         if ends:
             return text[: min(ends)]
-        closing = max((t for t in self._tokenizer.all_special_tokens if text.rstrip().endswith(t)), key=len, default="")
-        return text.rstrip().removesuffix(closing)
+        turn = {"role": "assistant", "content": _CONTENT}
+        plain = encoding.text_of(self._chat("", messages=[*_ASK, turn]), self._frontend, self._multimodal, False)
+        return text.removesuffix(plain.rpartition(_CONTENT)[2])
 
     def _end_tokens(self) -> list[int]:
         return [*token_ids(self._tokenizer.eos_token_id), *token_ids(self._generation.get("eos_token_id"))]

@@ -1,0 +1,83 @@
+"""Faults in an engine's OpenAI-compatible server. A patch's `before_start` calls one with the engine's name."""
+
+from __future__ import annotations
+
+import json
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+_HERMES = "vllm.tool_parsers.hermes_tool_parser:Hermes2ProToolParser"
+_QWEN = "sglang.srt.function_call.qwen25_detector:Qwen25Detector"
+_REASONING = "sglang.srt.parser.reasoning_parser:ReasoningParser"
+
+
+def argument_lost(engine: str) -> None:
+    def without_last(arguments: str) -> str:
+        return json.dumps(dict([*json.loads(arguments).items()][:-1]))
+
+    def in_vllm(result: Any) -> None:
+        for call in result.tool_calls[:1]:
+            call.function.arguments = without_last(call.function.arguments)
+
+    def in_sglang(result: Any) -> None:
+        for call in result.calls[:1]:
+            call.parameters = without_last(call.parameters)
+
+    _after(
+        *{"vllm": (_HERMES, "extract_tool_calls", in_vllm), "sglang": (_QWEN, "detect_and_parse", in_sglang)}[engine]
+    )
+
+
+def streamed_digit_lost(engine: str) -> None:
+    def in_sglang(result: Any) -> None:
+        for call in result.calls:
+            call.parameters = call.parameters.replace("3", "")
+
+    if engine == "vllm":
+        _after(_HERMES, "_compute_args_diff", lambda text: text and text.replace("3", ""))
+    else:
+        _after(_QWEN, "parse_streaming_increment", in_sglang)
+
+
+def reasoning_repeated(engine: str) -> None:
+    where = {
+        "vllm": ("vllm.parser.abstract_parser:DelegatingParser", "parse"),
+        "sglang": (_REASONING, "parse_non_stream"),
+    }
+    _after(*where[engine], lambda parts: (parts[0], (parts[0] or "") + (parts[1] or ""), *parts[2:]))
+
+
+def default_top_k_ignored(engine: str) -> None:
+    where = {
+        "vllm": ("vllm.config.model:ModelConfig", "get_diff_sampling_param"),
+        "sglang": ("sglang.srt.configs.model_config:ModelConfig", "get_default_sampling_params"),
+    }
+    _after(*where[engine], lambda defaults: {name: value for name, value in defaults.items() if name != "top_k"})
+
+
+def template_variables_ignored(engine: str) -> None:
+    def without(original: Any, serving: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        request.chat_template_kwargs = None
+        return original(serving, request, *args, **kwargs)
+
+    where = {
+        "vllm": ("vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat", "create_chat_completion"),
+        "sglang": ("sglang.srt.entrypoints.openai.serving_chat:OpenAIServingChat", "handle_request"),
+    }
+    _around(*where[engine], without)
+
+
+def _after(owner: str, name: str, change: Callable[[Any], Any]) -> None:
+    """Pass a method's result to `change`, which edits it or returns another."""
+
+    def changed(original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        return result if (other := change(result)) is None else other
+
+    _around(owner, name, changed)
+
+
+def _around(owner: str, name: str, around: Callable[..., Any]) -> None:
+    original = getattr(kind := pkgutil.resolve_name(owner), name)
+    setattr(kind, name, lambda *args, **kwargs: around(original, *args, **kwargs))
