@@ -55,7 +55,9 @@ def judge_replies(evidence: Evidence) -> Outcome:
             outcome.compared += 2
             if _taken_for_reasoning(request, reply):
                 reason = "The reasoning parser takes a reply for reasoning, and the chat template cannot end that."
-                outcome.gaps.append(Gap(stage=Stage.OUTPUT, reason=f'{reason} "{request.name}" was only streamed.'))
+                outcome.gaps.append(
+                    Gap(stage=Stage.OUTPUT, reason=f'{reason} "{request.name}" was compared only with its stream.')
+                )
                 request = replace(request, expected=None)
             found += _wrong_messages(request, reply, exchange.options)
     outcome.findings = _one_of_each(found)

@@ -111,5 +111,5 @@ def _keeping_json(convert: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {name: item for name, item in vars(value).items() if item}
+        return {field.name: item for field in dataclasses.fields(value) if (item := getattr(value, field.name))}
     return [*value] if isinstance(value, set) else str(value)

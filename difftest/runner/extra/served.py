@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from difftest.case.command.overridden import needs_graphs
 from difftest.errors import CouldNotTest
 from difftest.findings import Gap, Stage
 from difftest.judge import Evidence
@@ -27,7 +28,9 @@ class ServedRun(ExtraRun):
     def before(self, launch: Launch) -> Launch:
         self._plan_file = self.folder / "served.json"
         if self.reference.plan.reference:
-            with self.start(replace(launch, served=True), "served") as engine:
+            # The main run of a command leaves these out, since hooks need eager mode.
+            graphs = {name: value for name, value in self.setup.args.items() if needs_graphs(name, value)}
+            with self.start(replace(launch, served=True, args=launch.args | graphs), "served") as engine:
                 ask = partial(engine.call, "serve")
                 self._served = generated(lambda requests: ask(requests=requests), self.reference, self._plan_file)
             self._served.failure = engine.crash.exception if engine.crash else self._served.failure
