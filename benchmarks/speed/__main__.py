@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.speed.rows import Row, table
 
-_PARTS = ("one_model", "many_cases", "editing", "judging", "scaling", "starting", "large", "parallel")
+_PARTS = ("one_model", "many_cases", "editing", "judging", "scaling", "starting", "large", "parallel", "deployment")
 
 
 def main() -> None:

@@ -27,12 +27,12 @@ def measure(work: Path) -> Iterator[Row]:
         for engine in ("vllm", "sglang"):
             model = Tiny(tiny="mixtral", config={"num_hidden_layers": 2})
             plain = Case(name=engine, model=model, engines=(Setup(name=engine, engine=engine),))
-            _cpu_seconds(runner, plain.model_copy(update={"effort": "quick"}))
-            baseline = _cpu_seconds(runner, plain)
+            cpu_seconds(runner, plain.model_copy(update={"effort": "quick"}))
+            baseline = cpu_seconds(runner, plain)
             for key in _KEYS:
                 yield Row(
                     work=f"A tiny Mixtral in {engine} with {key}: 2",
-                    figure=_cpu_seconds(runner, plain.model_copy(update={key: 2})),
+                    figure=cpu_seconds(runner, plain.model_copy(update={key: 2})),
                     against="one rank",
                     baseline=baseline,
                     unit="CPU s",
@@ -40,7 +40,7 @@ def measure(work: Path) -> Iterator[Row]:
                 )
 
 
-def _cpu_seconds(runner: Runner, case: Case) -> float:
+def cpu_seconds(runner: Runner, case: Case) -> float:
     """Run the case, and add up the CPU time of every process. They are sampled, since the engine's are killed."""
     before, own = _used(), time.process_time() - time.thread_time()
     last = dict(before)
