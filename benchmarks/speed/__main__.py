@@ -10,7 +10,18 @@ from pathlib import Path
 
 from benchmarks.speed.rows import Row, table
 
-_PARTS = ("one_model", "many_cases", "editing", "judging", "scaling", "starting", "large", "parallel", "deployment")
+_PARTS = (
+    "one_model",
+    "many_cases",
+    "editing",
+    "judging",
+    "scaling",
+    "starting",
+    "large",
+    "lora",
+    "parallel",
+    "deployment",
+)
 
 
 def main() -> None:

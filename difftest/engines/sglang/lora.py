@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial
@@ -44,10 +45,23 @@ def install(probe: Probe, runner: Any) -> None:
         # An adapter is copied to its slot for its first request. A failure there stops an engine that is serving.
         if any(uids):
             crash_context.during = "run"
-        return original(uids, *args, **kwargs)
+        try:
+            return original(uids, *args, **kwargs)
+        except Exception as error:
+            _forget_modules(error)
+            raise
 
     wrap(manager, "fetch_new_loras", fetch_new_loras)
     wrap(manager, "prepare_lora_batch", prepare_lora_batch)
+
+
+def _forget_modules(error: Exception) -> None:
+    """Clear the loader's frames that refer to a module. One is left over from an earlier loop, and would be blamed."""
+    import torch
+
+    for frame, _ in [*traceback.walk_tb(error.__traceback__)][1:]:
+        if any(isinstance(value, torch.nn.Module) for value in frame.f_locals.values()):
+            frame.clear()
 
 
 def _slots(manager: Any, uid: str, index: int) -> Iterator[Slot]:
