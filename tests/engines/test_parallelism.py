@@ -49,7 +49,7 @@ def test_replicas_that_share_experts_show_only_the_fault_of_one(run, engine):
         "sglang": {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2},
     }[engine]
     with watching_sockets() as seen:
-        result = run("mixtral", engine, patch=planting("replica_weight_scaled(model)"), setup={"args": args}, **SHORT)
+        result = run("qwen3_moe", engine, patch=planting("replica_weight_scaled(model)"), setup={"args": args}, **SHORT)
     assert causes(result) == [("changed-weight", "model.layers.1.self_attn.o_proj.weight")], result.reason
     cause, effect = result.findings
     assert "on replica 1, which no longer holds it" in cause.message
