@@ -28,9 +28,9 @@ def judge(evidence: Evidence) -> Outcome:
             if ids != planned.ids:
                 outcome.findings.append(_ids_finding(evidence, planned, ids))
     _judge_media(evidence, outcome)
-    # The stress workload's variants of an image input add nothing to a finding of the same kind.
+    # The variants of an image input, and its copies on other replicas, add nothing to a finding of the same kind.
     first = {(finding.code, finding.severity): finding for finding in reversed(outcome.findings)}
-    variants = {planned.name for planned in evidence.plan.inputs if planned.group}
+    variants = {planned.name for planned in evidence.plan.inputs if planned.group or planned.copy_of}
     outcome.findings = [f for f in outcome.findings if f is first[f.code, f.severity] or f.input not in variants]
     ours, theirs = evidence.plan.processor, evidence.processed.setup
     if ours.processor and theirs.processor:
