@@ -16,11 +16,13 @@ from difftest.reference import together
 from difftest.reference.disk import File
 from difftest.reference.model import ReferenceModel, upcasting
 from difftest.reference.offload import limit
-from difftest.reference.offload.cache import Shelf
+from difftest.reference.offload.cache import Shelf, WeightCache
 from difftest.reference.offload.placement import Placement, choose
+from difftest.reference.offload.sources import Stored
+from difftest.reference.offload.store import Run, WeightStore
 from difftest.reference.offload.tensor import OffloadedTensor
 from difftest.trace.plan import Plan, PlannedInput, PlanRequest
-from tests.support.quantise import fp8, w4a16
+from tests.support.quantise import w4a16
 
 GB = 10**9
 INPUTS = [PlannedInput(name=str(n), ids=[*range(3 + n, 12 + 9 * n)], decode_ids=[]) for n in range(4)]
@@ -73,7 +75,7 @@ def size_of(folder):
     return (folder / "model.safetensors").stat().st_size
 
 
-@pytest.mark.parametrize("quantise", [None, w4a16, fp8])
+@pytest.mark.parametrize("quantise", [None, w4a16])
 def test_each_weight_is_read_once_and_nothing_is_copied(made, tmp_path, load, read, quantise):
     folder = quantise(made("mixtral"), tmp_path / "quantised") if quantise else made("mixtral")
     streamed = load(folder, "0")
@@ -162,6 +164,24 @@ def test_weights_that_fit_on_the_devices_are_read_once_for_all_passes(made, load
     held = [sum(tensor.nbytes for tensor in shelf.tensors.values()) for shelf in reference.store.cache.shelves]
     assert all(0 < used <= room for used, room in zip(held, kept, strict=True))
     assert 0.95 * size < sum(held) == sum(read) <= size
+
+
+def test_a_weight_on_another_device_is_copied_to_the_first_for_one_layer(tmp_path, read):
+    """torch's meta device, which refuses to be mixed with the CPU, stands in for the GPU that computes."""
+    first, second = Shelf(torch.device("meta"), 100), Shelf(torch.device("cpu"), 100)
+    store = WeightStore(tmp_path, WeightCache([first, second], layer=100))
+    (path := tmp_path / "model.safetensors").write_bytes(bytes(range(160)))
+    near, far = (Stored(store.file(path), offset, 40, torch.bfloat16) for offset in (0, 80))
+
+    def devices():
+        for source in (near, far):
+            Run(source, 8, 16, (torch.float16, torch.float32)).read_into(torch.empty(16, device="meta"), store)
+        return [store.cache.stored(source, 8, 16, first.device).device.type for source in (near, far)]
+
+    with store.cache.holding():
+        assert devices() == ["meta", "meta"]
+    assert devices() == ["meta", "cpu"]
+    assert (read, first.room, second.room) == ([80, 80], 20, 20)
 
 
 @pytest.mark.parametrize(

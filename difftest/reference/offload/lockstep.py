@@ -8,6 +8,7 @@ model (`own_state`) and its tensors are on disk (`parking`).
 
 from __future__ import annotations
 
+import ctypes
 import resource
 import sys
 from collections.abc import Callable, Sequence
@@ -93,6 +94,7 @@ class Lockstep:
                 group = [task for task in self._waiting if task.at is stop]
                 if stop.order is None:
                     self._store.free_scratch_buffer()  # the head's is far larger than a layer needs
+                _release_freed_memory()
                 with self._store.cache.holding() if stop.holds and len(group) > 1 else nullcontext():
                     for task in group:
                         resume(task)
@@ -155,6 +157,12 @@ def _stops(model: Any, points: Sequence[Point]) -> list[_Stop]:
             lone = isinstance(module, torch.nn.Linear) and max(p.nbytes for p in weights) <= offloaded.SLICE_BYTES
             stops.append(_Stop(module, index / len(modules), layers.get(module), holds=not lone or len(weights) > 1))
     return stops
+
+
+def _release_freed_memory() -> None:
+    """Make glibc give freed memory back. The waiting inputs' small objects lie between the freed tensors."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _allow_open_files() -> None:
