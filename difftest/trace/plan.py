@@ -81,7 +81,7 @@ class PlanRequest:
     checkpoint: str
     """The folder that the engines load."""
     reference: str
-    """The folder that the reference loads: the same one, its dequantised copy, or the unquantised original."""
+    """The folder that the reference loads: the same one, its `dequantised` description, or the unquantised original."""
     dtype: str
     args: dict[str, Any] = field(default_factory=dict)
     patch: str | None = None
