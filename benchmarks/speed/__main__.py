@@ -18,6 +18,7 @@ _PARTS = (
     "scaling",
     "starting",
     "large",
+    "streaming",
     "lora",
     "parallel",
     "deployment",

@@ -117,3 +117,9 @@ def test_dropping_every_image_is_reported(image, said):
     plan = budget.fit(with_image, ["a", "b", "c"], SIZES, shrinking_plans(count=3)[-1].disk_bytes)
     assert len(plan.inputs) == 1
     assert ("the vision tower did not run" in plan.gaps[-1].reason) == said
+
+
+def test_inputs_that_run_together_spill_together():
+    one, two, three = (budget.for_streaming(plan_of(count), SIZES) for count in (1, 2, 3))
+    assert one == 4 * 304 * ((LAYERS + 3) * 1024 + LAYERS * 256)
+    assert three - two == two - one > 2 * one
