@@ -16,7 +16,7 @@ def resolve(keys: Parallel, engine: str, args: Mapping[str, Any], given: Callabl
     """Return the sizes that the engine starts with. `given` returns the size in `args` for a meaning of `ARGUMENTS`."""
     data, expert = given("data") or keys.data, given("expert") or keys.expert
     tensor = given("tensor") or keys.tensor
-    if tensor == 1 and not given("tensor"):  # the experts need ranks to be split over
+    if tensor == 1 and not given("tensor") and engine != "hf":  # the experts need ranks to be split over
         tensor = max(1, keys.expert // data if engine in EXPERTS_SPAN_REPLICAS else keys.expert)
     if (groups := given("attention_data") or 1) > 1:  # SGLang makes these replicas out of its tensor-parallel ranks
         tensor, data = max(1, tensor // groups), groups

@@ -40,6 +40,11 @@ def test_sizes_and_gpus_follow_from_keys_and_args(engine, args, keys, expected, 
     unsupported.refuse(setup, plan(parameters=EXPERTS), expected)
 
 
+def test_the_reference_asks_for_no_more_gpus_than_the_engine():
+    setup, case = sizes("vllm", expert=2, data=2)
+    assert case.gpus_needed(case.reference) == case.gpus_needed(setup) == 2
+
+
 def plan(inputs=None, **fields):
     inputs = inputs or [PlannedInput(name="short", ids=[1])]
     return Plan(dtype="float32", inputs=inputs, layers=4, reference="transformers", **fields)
