@@ -1,8 +1,11 @@
 """Errors that difftest reports as a message, never as a traceback, and the exit codes."""
 
 import errno
+import importlib.util
 import os
 import re
+import shlex
+import sys
 from enum import IntEnum
 
 _EXHAUSTED = (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT)
@@ -40,6 +43,22 @@ class CouldNotTest(DifftestError):
 
 class Exhausted(CouldNotTest):
     """The machine ran out of memory or disk."""
+
+
+class MissingExtra(CouldNotTest):
+    """A feature needs packages that are extras, and this interpreter lacks them."""
+
+    @classmethod
+    def of(cls, need: str, *requirements: str) -> "MissingExtra":
+        """Follow the sentence `need` with a command that installs `requirements` here.
+
+        difftest is installed from a clone, so its own name with an extra would not resolve on any index.
+        """
+        has_pip = importlib.util.find_spec("pip") is not None
+        program = (
+            [sys.executable, "-m", "pip", "install"] if has_pip else ["uv", "pip", "install", "-p", sys.executable]
+        )
+        return cls(f"{need} Install it with: {shlex.join([*program, *requirements])}")
 
 
 class RefusedDtype(CouldNotTest):

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from difftest.case import Case
 from difftest.cluster.task_options import TaskOptions
-from difftest.errors import BadUsage, CouldNotTest, DifftestError
+from difftest.errors import BadUsage, CouldNotTest, DifftestError, MissingExtra
 from difftest.findings import CaseResult
 
 _ADDRESS = re.compile(r"(?:ray://)?(?:\[(?P<six>[\da-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>\d{1,5})", re.ASCII)
@@ -31,7 +31,7 @@ def usable_address(address: str) -> str:
     if address != "auto" and not (found and 0 < int(found["port"]) < 2**16):
         raise BadUsage(f'--ray: expected HOST:PORT, such as 10.0.0.1:6379, or "auto", found "{address}".')
     if importlib.util.find_spec("ray") is None:
-        raise CouldNotTest("--ray needs Ray, in the cluster's version. Install difftest's extra: llm-difftest[ray].")
+        raise MissingExtra.of("--ray needs Ray, in the cluster's version.", "ray>=2.49")
     return address
 
 

@@ -92,6 +92,6 @@ def test_a_bad_address_or_no_ray(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     for address in ("", "local", "127.0.0.1", "127.0.0.1:99999", "http://127.0.0.1:8265"):
         assert isinstance(CliRunner().invoke(app, ["run", "a/b", "--ray", address]).exception, BadUsage)
-    with pytest.raises(CouldNotTest, match=r"llm-difftest\[ray\]"):
+    with pytest.raises(CouldNotTest, match=r"pip install .*'ray>=2.49'$"):
         CliRunner().invoke(app, ["run", "a/b", "--ray", "127.0.0.1:6379"], catch_exceptions=False)
     assert not list(tmp_path.iterdir())

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from difftest.checkpoint.architecture import on_meta, silenced
-from difftest.errors import CouldNotTest
+from difftest.errors import CouldNotTest, MissingExtra
 
 NAME = "default"
 """peft's name for the only adapter of a model."""
@@ -24,10 +24,8 @@ def import_peft() -> Any:
     try:
         import peft
     except ImportError as error:
-        raise CouldNotTest(
-            f"LoRA adapters need peft ({error}). Install it with: pip install 'llm-difftest[lora]'. "
-            'For a setup with "version" or "packages", add peft to "packages".'
-        ) from None
+        own = 'A setup with "version" or "packages" needs it in "packages".'
+        raise MissingExtra.of(f"LoRA adapters need peft ({error}). {own}", "peft>=0.18") from None
     return peft
 
 
