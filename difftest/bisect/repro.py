@@ -15,6 +15,7 @@ FILE_NAME = "repro.yaml"
 _COPIED = (
     "lora",
     "revision",
+    "task",
     "layers",
     "tensor_parallel",
     "pipeline_parallel",

@@ -199,6 +199,8 @@ class Options(Frozen):
     """The keys whose meaning does not depend on which file they are in."""
 
     revision: Text | None = None
+    task: values.Task | None = None
+    """None means the task that the checkpoint's files imply."""
     layers: Positive | None = None
     tensor_parallel: Positive = 1
     pipeline_parallel: Positive = 1

@@ -10,7 +10,7 @@ from difftest.case.sampling import Sampling
 from difftest.case.speculation import METHODS
 from difftest.findings import Stage
 from difftest.registry import ENGINES
-from difftest.trace import effort, paths
+from difftest.trace import effort, paths, task
 
 Schema = dict[str, Any]
 
@@ -21,6 +21,7 @@ _DESCRIPTIONS = {
     "model": "A hub id, a folder relative to this file, or {tiny: MODEL_TYPE}.",
     "lora": "LoRA adapters: a folder, a hub id or {tiny: {PEFT's config keys}}, or a list of them.",
     "revision": "A branch, tag or commit on the hub.",
+    "task": "What the model is run for. Default: from the checkpoint.",
     "dtype": "A list gives one run each. Default: the checkpoint's.",
     "layers": "Load only the first layers, in the engines and the reference.",
     "tensor_parallel": "Tensor-parallel size, for every engine.",
@@ -79,6 +80,7 @@ def schema() -> Schema:
         lora=_one_or_many({"anyOf": [_TEXT, _object(Lora)]}),
         dtype=_one_or_many(_words("bfloat16", "float16", "float32", "auto")),
         modalities=_one_or_many(_words("text", "image")),
+        task=_words(*task.TASKS),
         effort=_words(*effort.EFFORTS),
         paths=_one_or_many(_words(*paths.OPTIONAL)),
         engines=_one_or_many({"anyOf": [engine, setups]}),

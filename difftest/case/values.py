@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from difftest.case.wording import describe, quote, unknown
 from difftest.findings import Code, Stage
-from difftest.trace import effort, paths
+from difftest.trace import effort, paths, task
 from difftest.trace.settings import Setting
 
 _DTYPES = {
@@ -121,6 +121,7 @@ Modalities = Annotated[tuple[Modality, ...], Field(min_length=1), OneOrMany, Aft
 PathName = Annotated[str, BeforeValidator(_one_of("serving path", {name: name for name in paths.OPTIONAL}))]
 Paths = Annotated[tuple[PathName, ...], OneOrMany, AfterValidator(_distinct)]
 Effort = Annotated[effort.Effort, BeforeValidator(_one_of("effort", {name: name for name in effort.EFFORTS}))]
+Task = Annotated[task.Task, BeforeValidator(_one_of("task", {name: name for name in task.TASKS}))]
 StageName = Annotated[Stage, BeforeValidator(_one_of("stage", {stage.value: stage for stage in Stage}))]
 FindingCode = Annotated[str, BeforeValidator(_one_of("code", {code.value: code.value for code in (*Code, *Setting)}))]
 Release = Annotated[str, AfterValidator(_version)]

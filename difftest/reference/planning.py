@@ -42,7 +42,7 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
     """Build the plan. If transformers cannot be the reference, the plan has no points, and `no_reference` says why."""
     request = reference.request
     config = read_config(Path(request.reference))
-    plan = Plan(dtype=request.dtype, inputs=[], effort=request.effort)
+    plan = Plan(dtype=request.dtype, inputs=[], task=request.task, effort=request.effort)
     plan.layers, plan.multimodal = layer_count(config), _is_multimodal(config)
     try:
         if request.unsound or request.peer:

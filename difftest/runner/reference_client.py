@@ -16,6 +16,7 @@ from difftest.case.images import as_file
 from difftest.case.speculation import most_draft_tokens
 from difftest.checkpoint.files import fetch, local_folder, read_config, stored_dtype
 from difftest.checkpoint.schemes import quantization_config
+from difftest.checkpoint.task import task_of
 from difftest.checkpoint.truncate import first_layers
 from difftest.environments import devices
 from difftest.errors import CouldNotTest
@@ -125,6 +126,7 @@ class ReferenceClient:
             checkpoint=str(self.checkpoint),
             reference=str(folder),
             dtype=self.dtype,
+            task=case.task or task_of(self.as_configured),
             args=setup.args,
             patch=setup.patch,
             trust_remote_code=case.trust_remote_code,

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from difftest.findings import Gap
 from difftest.trace.effort import Effort
 from difftest.trace.lora import LoraAdapter
+from difftest.trace.task import Task
 
 LEFT_OUT = "left out, to keep the capture within the case's disk_budget"
 NO_SALT = "default"
@@ -83,6 +84,7 @@ class PlanRequest:
     reference: str
     """The folder that the reference loads: the same one, its `dequantised` description, or the unquantised original."""
     dtype: str
+    task: Task = "generate"
     args: dict[str, Any] = field(default_factory=dict)
     patch: str | None = None
     trust_remote_code: bool = False
@@ -182,6 +184,7 @@ class Stress:
 class Plan:
     dtype: str
     inputs: list[PlannedInput]
+    task: Task = "generate"
     effort: Effort = "quick"
     reference: str | None = None
     """The reference, such as ``transformers 5.25.1``. None if there is none, and `no_reference` then says why."""
