@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from difftest.case import json_text
 from difftest.case.wording import describe, quote
+from difftest.trace.media import KINDS
 
 # transformers and the engines take these as arguments of their own, and no two of them in the same way.
 _NOT_VARIABLES = (
@@ -13,6 +14,7 @@ _NOT_VARIABLES = (
     *("tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs", "processor_kwargs"),
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 )
+_KEYS_OF_PARTS = ("text", *(key for kind in KINDS for key in (kind, f"{kind}_url", f"input_{kind}")))
 
 
 def _from_json(value: Any) -> Any:
@@ -57,7 +59,7 @@ def _part(part: Any) -> dict[str, Any]:
     # Many templates also take bare text as a part, or go by a part's key.
     part = {"text": part} if isinstance(part, str) else part
     if isinstance(part, dict) and part.get("type") is None:
-        part = part | {"type": next((key for key in ("text", "image", "image_url") if key in part), None)}
+        part = part | {"type": next((key for key in _KEYS_OF_PARTS if key in part), None)}
     if not isinstance(part, dict) or not isinstance(part.get("type"), str):
         raise ValueError(f'a content part needs a "type", as in {{type: text, text: Hello}}, found {describe(part)}.')
     if part["type"] == "text" and not isinstance(part.get("text"), str):

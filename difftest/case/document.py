@@ -31,7 +31,7 @@ _INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _TEXT_KEYS = {"model", "revision", "version", "versions", "packages", "python", "patch", "engine", "engines", "name"}
 _TEXT_KEYS |= {"prompt", "content", "text", "file", "images", "location", "reason", "tags", "tiny"}
-_TEXT_KEYS |= {"command", "url"}
+_TEXT_KEYS |= {"command", "url", "audio", "videos"}
 _TEXT_KEYS_OF_INPUTS = (["inputs", "column"], ["inputs", "sampling", "stop"])
 _JSON_KEYS = (["inputs", "tools"], ["inputs", "chat_template_kwargs"])
 """The parts of an input whose keys are the user's own, so that a "name" or "text" in them may be a number."""

@@ -12,7 +12,7 @@ from difftest.case import locations
 from difftest.case.datasets import formats
 from difftest.case.datasets.columns import Columns
 from difftest.case.datasets.source import MAX_MIB, TOO_LARGE, Source
-from difftest.case.images import with_images_found
+from difftest.case.media import with_media_found
 from difftest.case.model import Frozen, Input
 from difftest.case.place import Place
 from difftest.case.text_file import shown
@@ -93,7 +93,7 @@ def build_inputs(entries: Iterable[Entry]) -> tuple[Input, ...]:
 def _input(value: Any, place: Place, name: str) -> Input:
     if not isinstance(value, dict):
         raise place.invalid(f'an input is a mapping, such as {{"prompt": "Hello"}}, but found {describe(value)}.')
-    item = with_images_found(place.parse(Input, {"name": name} | place.mapping(value, Input.model_fields)), place)
+    item = with_media_found(place.parse(Input, {"name": name} | place.mapping(value, Input.model_fields)), place)
     try:
         json.dumps([item.messages, item.tools, item.chat_template_kwargs], ensure_ascii=False).encode()
     except UnicodeError:

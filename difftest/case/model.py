@@ -15,6 +15,7 @@ from difftest.case.parallel import resolve
 from difftest.case.sampling import Sampling
 from difftest.case.values import Natural, OneOrMany, Positive, Text
 from difftest.registry import ARGUMENTS, DEFAULT_ENGINES
+from difftest.trace.media import KINDS
 from difftest.trace.parallel import Parallel
 from difftest.trace.paths import OPTIONAL
 from difftest.trace.speculation import Method
@@ -87,7 +88,7 @@ def _path_of(url: str) -> Path:
 
 
 class Input(WithFiles):
-    """One input: a prompt, a chat or token ids, with optional images."""
+    """One input: a prompt, a chat or token ids, with optional media."""
 
     name: Text
     prompt: Text | None = None
@@ -96,8 +97,10 @@ class Input(WithFiles):
     chat_template_kwargs: chat.TemplateVariables = Field(default_factory=dict)
     token_ids: values.TokenIds | None = None
     completion_ids: values.TokenIds | None = None
-    images: Annotated[tuple[values.Image, ...], OneOrMany] = ()
-    """Each image's file, or its data URL."""
+    images: values.MediaFiles = ()
+    """Each image's file, or its data URL. `audio` and `videos` are the same."""
+    audio: values.MediaFiles = ()
+    videos: values.MediaFiles = ()
     sampling: Sampling | None = None
 
     @model_validator(mode="after")
@@ -106,13 +109,18 @@ class Input(WithFiles):
             raise ValueError('an input needs exactly one of "prompt", "messages" and "token_ids".')
         if self.messages is None and (self.tools or self.chat_template_kwargs):
             raise ValueError('"tools" and "chat_template_kwargs" go to the chat template, so they need "messages".')
-        if self.sampling is not None and self.images:
-            raise ValueError('"sampling" is for inputs without images. Give it to a text input.')
+        if self.sampling is not None and any(self.media.values()):
+            raise ValueError('"sampling" is for inputs without images, audio or videos. Give it to a text input.')
         return self
 
+    @property
+    def media(self) -> dict[str, tuple[Path | str, ...]]:
+        """The files and data URLs of each kind of media, by its key."""
+        return {kind.key: getattr(self, kind.key) for kind in KINDS.values()}
+
     def map_files(self, to: FileMap) -> Self:
-        images = tuple(to(image) if isinstance(image, Path) else image for image in self.images)
-        return self.model_copy(update={"images": images})
+        moved = {key: tuple(to(f) if isinstance(f, Path) else f for f in files) for key, files in self.media.items()}
+        return self.model_copy(update=moved)
 
 
 class Tiny(Frozen):

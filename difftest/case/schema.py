@@ -10,7 +10,7 @@ from difftest.case.sampling import Sampling
 from difftest.case.speculation import METHODS
 from difftest.findings import Stage
 from difftest.registry import ENGINES
-from difftest.trace import effort, paths, task
+from difftest.trace import effort, media, paths, task
 
 Schema = dict[str, Any]
 
@@ -71,7 +71,14 @@ def schema() -> Schema:
     setups = {"type": "object", "additionalProperties": deployed}
     sampling = _object(Sampling, stop=texts, stop_token_ids=_one_or_many({"type": "integer", "minimum": 0}))
     one_input = _object(
-        Input, sampling=sampling, images=texts, file=_TEXT, column=_TEXT, limit={"type": "integer", "minimum": 1}
+        Input,
+        sampling=sampling,
+        images=texts,
+        audio=texts,
+        videos=texts,
+        file=_TEXT,
+        column=_TEXT,
+        limit={"type": "integer", "minimum": 1},
     )
     case = _object(
         Options,
@@ -79,7 +86,7 @@ def schema() -> Schema:
         model={"anyOf": [_TEXT, _object(Tiny)]},
         lora=_one_or_many({"anyOf": [_TEXT, _object(Lora)]}),
         dtype=_one_or_many(_words("bfloat16", "float16", "float32", "auto")),
-        modalities=_one_or_many(_words("text", "image")),
+        modalities=_one_or_many(_words("text", *media.KINDS)),
         task=_words(*task.TASKS),
         effort=_words(*effort.EFFORTS),
         paths=_one_or_many(_words(*paths.OPTIONAL)),

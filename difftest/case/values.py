@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 from difftest.case.wording import describe, quote, unknown
 from difftest.findings import Code, Stage
 from difftest.trace import effort, paths, task
+from difftest.trace.media import KINDS
 from difftest.trace.settings import Setting
 
 _DTYPES = {
@@ -19,7 +20,7 @@ _DTYPES = {
     **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
     **dict.fromkeys(["float16", "fp16", "f16", "half"], "float16"),
 }
-_MODALITIES = {"text": "text", "image": "image", "images": "image"}
+_MODALITIES = {"text": "text"} | {word: name for name, kind in KINDS.items() for word in (name, kind.key)}
 _PYTEST_MARKERS = ("skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings", "timeout")
 
 
@@ -97,7 +98,7 @@ def _environment(variables: Any) -> Any:
     return variables
 
 
-def _image(value: Any) -> Path | str:
+def _media_file(value: Any) -> Path | str:
     if not isinstance(value, str | Path):
         raise ValueError(f"expected a path, found {describe(value)}.")
     return value if str(value).startswith("data:") else Path(value)
@@ -112,11 +113,11 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Limit = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 TokenIds = Annotated[tuple[Natural, ...], Field(min_length=1)]
-Image = Annotated[Path | str, PlainValidator(_image)]
+MediaFiles = Annotated[tuple[Annotated[Path | str, PlainValidator(_media_file)], ...], OneOrMany]
 Dtypes = Annotated[
     tuple[Annotated[str | None, BeforeValidator(_dtype)], ...], Field(min_length=1), OneOrMany, AfterValidator(_dtypes)
 ]
-Modality = Annotated[Literal["text", "image"], BeforeValidator(_one_of("modality", _MODALITIES))]
+Modality = Annotated[Literal["text", "image", "audio", "video"], BeforeValidator(_one_of("modality", _MODALITIES))]
 Modalities = Annotated[tuple[Modality, ...], Field(min_length=1), OneOrMany, AfterValidator(_distinct)]
 PathName = Annotated[str, BeforeValidator(_one_of("serving path", {name: name for name in paths.OPTIONAL}))]
 Paths = Annotated[tuple[PathName, ...], OneOrMany, AfterValidator(_distinct)]

@@ -22,10 +22,11 @@ from difftest.cpu import on_cpu_route
 from difftest.engines.sampling import SamplingClient
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.trace.capture import Launch
+from difftest.trace.media import KINDS
 from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup, within
 
 MediaSink = Callable[[list[Mapping[str, Any]]], None]
-"""A callback that receives the processor's outputs by name, one mapping per image."""
+"""A callback that receives the processor's outputs by name, one mapping per file."""
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,14 @@ class Adapter(ABC):
         return EngineLimits()
 
     def start_job(self) -> None:  # noqa: B027
-        """Forget any images from earlier jobs, so that the processor and the vision tower run again."""
+        """Forget any media from earlier jobs, so that the processor and the towers run again."""
 
     @abstractmethod
     def processor_setup(self) -> ProcessorSetup: ...
 
     @abstractmethod
     def token_ids(self, planned: PlannedInput) -> list[int]:
-        """Tokenise a prompt or a chat without images, through the code path that the engine's users take."""
+        """Tokenise a prompt or a chat without media, through the code path that the engine's users take."""
 
     @abstractmethod
     def generate(self, requests: Sequence[Request]) -> None:
@@ -113,11 +114,11 @@ def forced_tokens(planned: PlannedInput) -> list[int]:
     return [*(planned.decode_ids or []), planned.all_ids[-1]]
 
 
-def messages_with(planned: PlannedInput, image_part: Callable[[str], dict[str, Any]]) -> list[dict[str, Any]]:
-    """Return the input's messages, with each image part replaced by `image_part(path)`."""
-    paths = iter(planned.images)
+def messages_with(planned: PlannedInput, parts: Mapping[str, Sequence[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """Return the input's messages, with each placeholder of a kind of media replaced by the next of its `parts`."""
+    left = {kind: iter(given) for kind, given in parts.items()}
     return [
-        {**message, "content": [image_part(next(paths)) if part.get("type") == "image" else part for part in content]}
+        {**message, "content": [next(left[part["type"]]) if part.get("type") in left else part for part in content]}
         if isinstance(content := message.get("content"), list)
         else message
         for message in planned.messages or []
@@ -126,7 +127,11 @@ def messages_with(planned: PlannedInput, image_part: Callable[[str], dict[str, A
 
 def chat_request(planned: PlannedInput) -> dict[str, Any]:
     """Return the fields of a chat as an OpenAI client sends them. They are copies, since an engine may edit them."""
-    messages = messages_with(planned, lambda path: {"type": "image_url", "image_url": {"url": data_url(path)}})
+    parts = {
+        kind: [{"type": f"{kind}_url", f"{kind}_url": {"url": url}} for url in urls]
+        for kind, urls in data_urls(planned).items()
+    }
+    messages = messages_with(planned, parts)
     fields = {"messages": messages, "tools": planned.tools, "chat_template_kwargs": planned.chat_template_kwargs}
     request: dict[str, Any] = copy.deepcopy({name: value for name, value in fields.items() if value})
     for call in (call for message in request["messages"] for call in message.get("tool_calls", ())):
@@ -134,10 +139,16 @@ def chat_request(planned: PlannedInput) -> dict[str, Any]:
     return request
 
 
-def data_url(path: str) -> str:
-    """Encode an image file as a client would send it, so that the engine decodes the image itself."""
-    kind = mimetypes.guess_type(path)[0] or "image/png"
-    return f"data:{kind};base64,{base64.b64encode(Path(path).read_bytes()).decode()}"
+def data_urls(planned: PlannedInput) -> dict[str, list[str]]:
+    """Return the input's files as data URLs, by kind."""
+    return {kind: [data_url(path, kind) for path in paths] for kind, paths in planned.media_by_kind.items()}
+
+
+def data_url(path: str, kind: str = "image") -> str:
+    """Encode a file as a client would send it, so that the engine decodes it itself."""
+    guessed = mimetypes.guess_type(path)[0] or ""
+    media_type = guessed if guessed.startswith(f"{kind}/") else KINDS[kind].media_type
+    return f"data:{media_type};base64,{base64.b64encode(Path(path).read_bytes()).decode()}"
 
 
 def preload_modules(*modules: str) -> None:

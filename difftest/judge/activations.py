@@ -119,7 +119,8 @@ def _describe(evidence: Evidence, series: Series, before: Series | None, extent:
         return {"code": code, "location": point.name, "message": message, "built_by": built_by}
     earlier = evidence.plan.point_of(before.point) if before else None
     if not point.tower and (earlier is None or earlier.tower):
-        merged = ", with the image's features merged in," if evidence.input(series.input).images else ""
+        kinds = " and ".join(f"the {kind}'s" for kind in evidence.input(series.input).media_by_kind)
+        merged = f", with {kinds} features merged in," if kinds else ""
         message = f"The embeddings that enter the first layer{merged} differ.\n{extent}"
         return {"code": Code.EMBEDDINGS, "location": evidence.plan.embedding, "layer": None, "message": message}
     holder = evidence.plan.point_of((earlier and earlier.block) or point.block or point.name)

@@ -50,7 +50,7 @@ def _judge_adapter(evidence: Evidence, adapter: LoraAdapter, observed: list[Find
         reaches = partial(_reaches, evidence, adapter.name, module.name, shown)
         effects = [*filter(reaches, observed)]
         # A fused layer may order its rows in a way that difftest does not know, and a tower may not have run.
-        if not effects and (fault.factor is None or (module.tower and not plan.images)):
+        if not effects and (fault.factor is None or (module.tower and not plan.modalities)):
             reason = f'Adapter "{adapter.name}": {fault.problem} No input showed an effect.'
             outcome.gaps.append(Gap(stage=Stage.WEIGHTS, location=module.name, reason=reason))
             continue

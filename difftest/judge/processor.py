@@ -77,7 +77,8 @@ def token_text(evidence: Evidence) -> dict[str, str]:
 
 def _ids_finding(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> Finding:
     at, decoded = first_difference(ids, planned.ids), evidence.replay.decoded.get(planned.name)
-    what = "image's placeholders or the text around them" if planned.media else "chat" if planned.messages else "prompt"
+    kinds = " and ".join(f"{kind}'s" for kind in planned.media_by_kind)
+    what = f"{kinds} placeholders or the text around them" if kinds else "chat" if planned.messages else "prompt"
     code = Code.PLACEHOLDERS if planned.media else Code.CHAT_IDS if planned.messages else Code.TOKEN_IDS
     finding = _finding(code=code, input=planned.name, position=at, message="", sizes=sizes.of_ids(planned, ids))
     lengths = f"{len(ids)} tokens against the reference's {len(planned.ids)}"

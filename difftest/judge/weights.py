@@ -104,7 +104,7 @@ def _faults(
         if plan.reference and not any(found[other].parameters for found in ranks for other in twins if other in found):
             no_effect = parameter.endswith("bias") and any(arrival.zero for _, arrival in arrivals)
             no_effect |= tensor.endswith("g_idx") and any(arrival.ascending for _, arrival in arrivals)
-            if not no_effect and (plan.images or tensor not in plan.tower_tensors):
+            if not no_effect and (plan.modalities or tensor not in plan.tower_tensors):
                 yield fault(
                     Code.SKIPPED_TENSOR,
                     "{it} is in the checkpoint and the reference uses it, but the engine skips it.",

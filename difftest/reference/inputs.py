@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import random
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,9 @@ from difftest.engines.hf import encoding
 from difftest.engines.hf.loading import Frontend
 from difftest.errors import BadUsage
 from difftest.findings import Gap, Stage
+from difftest.reference.media import MODALITIES
 from difftest.reference.workload import CROSSES_A_CHUNK
+from difftest.trace.media import KINDS
 from difftest.trace.plan import PlannedInput, PlanRequest
 
 TOKEN_BUDGET = 1100
@@ -70,10 +74,13 @@ class Limits:
 
 
 class InputPlanner:
-    def __init__(self, request: PlanRequest, frontend: Frontend, limits: Limits, images: bool, folder: Path) -> None:
+    def __init__(
+        self, request: PlanRequest, frontend: Frontend, limits: Limits, modalities: Sequence[str], folder: Path
+    ) -> None:
+        """`modalities` are the kinds of media that the case tests and that the processor takes."""
         self.gaps: list[Gap] = []
         self._request, self._frontend, self._limits = request, frontend, limits
-        self._images, self.folder = images, folder
+        self._modalities, self._multimodal, self.folder = modalities, bool(modalities), folder
 
     def inputs(self) -> list[PlannedInput]:
         """Return the case's inputs, or the defaults, with all ids set. Untested limits are recorded in `gaps`."""
@@ -100,7 +107,7 @@ class InputPlanner:
         inputs = []
         if self._frontend.tokenizer is not None:
             inputs += [PlannedInput(name="prompt", prompt="The capital of France is")]
-            if encoding.chat_renderer(self._frontend, self._images) is not None:
+            if encoding.chat_renderer(self._frontend, self._multimodal) is not None:
                 inputs += [PlannedInput(name="chat", messages=[{"role": "user", "content": "Name a fruit."}])]
                 inputs += self._conversation() if self._request.effort != "quick" else []
             awkward = _AWKWARD + (self._frontend.tokenizer.eos_token or "") + " end"
@@ -113,9 +120,8 @@ class InputPlanner:
         for limit in crossable if self._request.decode_steps and not self._limits.rescales else ():
             before = max(1, limit - self._request.decode_steps // 2)
             inputs += [PlannedInput(name=f"decode-across-{limit}", ids=self.filler(before, skip=5))]
-        if self._images:
-            image = _draw_test_image(self.folder / "image.png")
-            inputs += [PlannedInput(name="image", prompt="Describe it.", images=[str(image)])]
+        for name in self._modalities:
+            inputs += MODALITIES[name].defaults(self.folder, self._frontend.processor)
         return inputs
 
     def _conversation(self) -> list[PlannedInput]:
@@ -130,44 +136,49 @@ class InputPlanner:
 
     def finalise(self, item: PlannedInput) -> PlannedInput:
         """Fill in an input's prompt ids and decode ids, and check them against the vocabulary."""
-        if item.messages or item.images:
+        if item.messages or item.media:
             item = replace(item, chat_template_kwargs=self._request.template_defaults | item.chat_template_kwargs)
-        if item.images:
-            item = self._place_images(item)
-        elif encoding.chat_renderer(self._frontend, self._images) is self._frontend.tokenizer:
+        if item.media:
+            item = self._place_media(item)
+        elif encoding.chat_renderer(self._frontend, self._multimodal) is self._frontend.tokenizer:
             item = encoding.with_text_joined(item, self._frontend)
         if not item.ids:
-            ids = encoding.token_ids(item, self._frontend, self._images)
-            item = replace(item, ids=ids, file_ids=encoding.file_ids(item, self._frontend, self._images))
+            ids = encoding.token_ids(item, self._frontend, self._multimodal)
+            item = replace(item, ids=ids, file_ids=encoding.file_ids(item, self._frontend, self._multimodal))
         if not item.ids:
             raise BadUsage(f'Input "{item.name}" has no tokens.')
         if item.decode_ids is None:
             item = replace(item, decode_ids=self.filler(self._request.decode_steps, skip=11))
         size = self._limits.vocabulary
-        if size and max(item.all_ids) >= size and not item.images:
+        if size and max(item.all_ids) >= size and not item.media:
             raise BadUsage(f'Input "{item.name}" has token {max(item.all_ids)}, and the vocabulary ends at {size - 1}.')
         return item
 
-    def _place_images(self, item: PlannedInput) -> PlannedInput:
-        """Add image placeholders. A prompt becomes a chat, unless it has placeholders or there is no chat template."""
-        if not self._images or item.ids:
-            raise BadUsage(f'Input "{item.name}" has images, which need a prompt or messages and a vision model.')
-        slots = [{"type": "image"} for _ in item.images]
+    def _place_media(self, item: PlannedInput) -> PlannedInput:
+        """Add the placeholders. A prompt becomes a chat, unless it has placeholders or there is no chat template."""
+        counts = {name: len(files) for name, files in item.media_by_kind.items()}
+        for name in counts:
+            if name not in self._modalities or item.ids:
+                raise BadUsage(
+                    f'Input "{item.name}" has {KINDS[name].one}, which needs a prompt or messages, and a model that '
+                    f'takes {KINDS[name].key}. If the case has "modalities", they must include {name}.'
+                )
         if item.prompt is not None:
-            token = str(getattr(self._frontend.processor, "image_token", None) or "")
-            if token and token in item.prompt:
-                return item
-            if encoding.chat_renderer(self._frontend, True) is None:
-                return replace(item, prompt=token * len(slots) + item.prompt)
+            tokens = {name: str(getattr(self._frontend.processor, f"{name}_token", None) or "") for name in counts}
+            lacking = [name for name, token in tokens.items() if not token or token not in item.prompt]
+            if len(lacking) < len(counts) or encoding.chat_renderer(self._frontend, True) is None:
+                return replace(item, prompt="".join(tokens[name] * counts[name] for name in lacking) + item.prompt)
             item = replace(item, prompt=None, messages=[{"role": "user", "content": item.prompt}])
         messages = [dict(message) for message in item.messages or []]
         contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
-        placed = sum(part.get("type") == "image" for content in contents for part in content)
-        if placed not in (0, len(slots)):
-            raise BadUsage(
-                f'Input "{item.name}" has {len(slots)} images, and its messages have {placed} image placeholders.'
-            )
-        if not placed:
+        placed = Counter(part.get("type") for content in contents for part in content)
+        for name, count in counts.items():
+            if placed[name] not in (0, count):
+                raise BadUsage(
+                    f'Input "{item.name}" has {count} files under "{KINDS[name].key}", and its messages have '
+                    f"{placed[name]} {name} placeholders."
+                )
+        if slots := [{"type": name} for name, count in counts.items() if not placed[name] for _ in range(count)]:
             first = next((message for message in messages if message["role"] == "user"), messages[0])
             text = first["content"]
             first["content"] = [*slots, *([{"type": "text", "text": text}] if isinstance(text, str) else text)]
@@ -189,23 +200,3 @@ class InputPlanner:
         if not ids:
             ids = random.Random(0).choices(range(min(3, (size or 100) - 1), size or 100), k=TOKEN_BUDGET)
         return list(itertools.islice(itertools.cycle(ids), skip, skip + count))
-
-
-def _draw_test_image(path: Path) -> Path:
-    """Write an image that exposes preprocessing faults, and return its path.
-
-    Its odd size forces a resize, it has an EXIF rotation, and it changes under any flip or swap of channels.
-    """
-    from PIL import ExifTags, Image
-
-    width, height, noise = 157, 71, random.Random(0)
-    pixels = bytes(
-        value
-        for y in range(height)
-        for x in range(width)
-        for value in (255 * x // width, 255 * y // height, (x // 12 + y // 9) % 2 * 160 + noise.randrange(96))
-    )
-    tags = Image.Exif()
-    tags[ExifTags.Base.Orientation] = 6  # as from a camera held upright
-    Image.frombytes("RGB", (width, height), pixels).save(path, exif=tags)
-    return path

@@ -56,8 +56,8 @@ class ReferenceModel:
         self._models: dict[str, Any] = {}
 
     def encode_images(self, planned: PlannedInput) -> dict[str, Any]:
-        """Return the processor's outputs for an input with images, or an empty dict for a text input."""
-        return encoding.with_images(planned, self.frontend) if planned.images else {}
+        """Return the processor's outputs for an input with media, or an empty dict for a text input."""
+        return encoding.with_media(planned, self.frontend) if planned.media else {}
 
     def adapter(self, name: str | None) -> AbstractContextManager[None]:
         """Return a context in which the models run with this LoRA adapter. Outside it, they are the base model."""

@@ -27,6 +27,7 @@ from difftest.observe import config_reads
 from difftest.observe.structure import find_points
 from difftest.reference import lora, lora_workload, workload
 from difftest.reference.inputs import InputPlanner, Limits
+from difftest.reference.media import MODALITIES
 from difftest.reference.model import ReferenceModel
 from difftest.reference.sizing import sizes_of
 from difftest.reference.stress_planning import add_stress, with_usual_stress
@@ -43,7 +44,9 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
     request = reference.request
     config = read_config(Path(request.reference))
     plan = Plan(dtype=request.dtype, inputs=[], task=request.task, effort=request.effort)
-    plan.layers, plan.multimodal = layer_count(config), _is_multimodal(config)
+    taken = [name for name, modality in MODALITIES.items() if modality.in_config(config)]
+    plan.layers, plan.multimodal = layer_count(config), bool(taken)
+    plan.modalities = [name for name in taken if request.modalities is None or name in request.modalities]
     try:
         if request.unsound or request.peer:
             raise NoReference(request.unsound or "Another engine is the reference.")
@@ -106,15 +109,11 @@ def _with_serving_paths(full: Plan, request: PlanRequest, planner: InputPlanner,
     return plan
 
 
-def _is_multimodal(config: dict[str, Any]) -> bool:
-    return any(isinstance(value, dict) and "vis" in key for key, value in config.items())
-
-
 def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: Path) -> InputPlanner:
     """Set the plan's inputs and its tokenizer and processor fields, and return the planner that chose the inputs."""
     request, frontend = reference.request, reference.frontend
     plan.has_tokenizer = frontend.has_tokenizer
-    plan.images = plan.multimodal and not request.text_only
+    plan.images = "image" in plan.modalities
 
     def usable(part: str) -> bool:
         try:
@@ -127,14 +126,16 @@ def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: 
         return getattr(frontend, part) is not None
 
     usable("tokenizer")
-    images = plan.images and usable("processor") and hasattr(frontend.processor, "image_processor")
-    planner = InputPlanner(request, frontend, limits, images, folder)
+    tested = plan.modalities if plan.modalities and usable("processor") else []
+    processed = [name for name in tested if MODALITIES[name].in_processor(frontend.processor)]
+    planner = InputPlanner(request, frontend, limits, processed, folder)
     plan.inputs = planner.inputs()
     plan.gaps += planner.gaps
-    plan.processor = describe_processor(frontend.tokenizer, frontend.processor if images else None)
+    plan.processor = describe_processor(frontend.tokenizer, frontend.processor if processed else None)
     plan.tokens = len(frontend.tokenizer) if frontend.tokenizer is not None else None
-    if plan.images and not any(planned.images for planned in plan.inputs):
-        plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason="No input has an image, so the vision tower did not run."))
+    for name in plan.modalities:
+        if not any(name in planned.media_by_kind for planned in plan.inputs):
+            plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=MODALITIES[name].unsent))
     return planner
 
 

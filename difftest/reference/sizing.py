@@ -28,7 +28,7 @@ def sizes_of(reference: ReferenceModel, plan: Plan, config: dict[str, Any]) -> S
         width=_first(text, _WIDTHS),
         vocabulary=_first(text, ("vocab_size",)) or plan.tokens or 0,
         ranks=reference.request.ranks,
-        tower_elements={item.name: _in_tower(item, reference, config) for item in plan.inputs if item.images},
+        tower_elements={item.name: _in_tower(item, reference, config) for item in plan.inputs if item.media},
         mixtures={point.name for point in plan.points if point.name in mixtures or point.block in whole},
         layer_types=types if isinstance(types, list) else (),
     )

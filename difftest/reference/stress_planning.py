@@ -84,7 +84,7 @@ def _cache_layers(plan: Plan, sizes: budget.Sizes) -> list[int]:
 
 def _image_inputs(plan: Plan, stress: Stress, planner: InputPlanner) -> list[PlannedInput]:
     """Return variants of the first image input: with another picture, repeated, and split between two steps."""
-    source = next((planned for planned in plan.inputs if planned.media), None)
+    source = next((planned for planned in plan.inputs if planned.images), None)
     if source is None:
         return []
     image_token = Counter(source.ids).most_common(1)[0][0] if planner.image_token is None else planner.image_token

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.case import Case, Input, Setup, Tiny
-from difftest.case.images import as_file
+from difftest.case.media import as_files
 from difftest.case.speculation import most_draft_tokens
 from difftest.checkpoint.files import fetch, local_folder, read_config, stored_dtype
 from difftest.checkpoint.schemes import quantization_config
@@ -131,7 +131,7 @@ class ReferenceClient:
             patch=setup.patch,
             trust_remote_code=case.trust_remote_code,
             template_defaults=self.model_arguments.template_defaults,
-            text_only=case.modalities is not None and "image" not in case.modalities,
+            modalities=None if case.modalities is None else list(case.modalities),
             inputs=inputs or None,
             decode_steps=case.decode_steps,
             draft_tokens=most_draft_tokens(case),
@@ -257,14 +257,17 @@ def shortest_context(case: Case) -> int | None:
 
 
 def _planned(given: Input, stem: Path) -> PlannedInput:
-    """Convert an input. An image that is a data URL is written to a file whose name starts with `stem`."""
+    """Convert an input. A data URL is written to a file whose name starts with `stem`."""
+    files = as_files(given, stem)
     return PlannedInput(
         name=given.name,
         prompt=given.prompt,
         messages=None if given.messages is None else [dict(message) for message in given.messages],
         tools=list(given.tools),
         chat_template_kwargs=dict(given.chat_template_kwargs),
-        images=[str(as_file(image, Path(f"{stem}-{n}"))) for n, image in enumerate(given.images)],
+        images=files["images"],
+        audio=files["audio"],
+        videos=files["videos"],
         ids=list(given.token_ids or ()),
         decode_ids=None if given.completion_ids is None else list(given.completion_ids),
     )

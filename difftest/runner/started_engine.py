@@ -101,9 +101,8 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         trust_remote_code=case.trust_remote_code,
         has_tokenizer=plan.has_tokenizer,
         multimodal=plan.multimodal,
-        images=plan.images,
+        media={kind: max(1, *(len(p.media_by_kind.get(kind, ())) for p in inputs)) for kind in plan.modalities},
         max_length=length,
-        max_images=max(len(planned.images) for planned in plan.inputs),
         # Fewer slots than requests, so that the last requests reuse a slot.
         max_batch=max(2, min(16, sum(not (p.media or p.repeats) for p in plan.inputs) - 1)),
         chunk=plan.chunk,

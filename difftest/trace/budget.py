@@ -104,8 +104,8 @@ def fit(with_inputs: Callable[[int], Plan], inputs: Sequence[str], sizes: Sizes,
         plan.gaps.append(Gap(stage=Stage.LOGITS, reason=reason))
     if count < len(inputs):
         reason = f'{len(inputs) - count} of the {len(inputs)} inputs, from "{inputs[count]}" on, were {LEFT_OUT}.'
-        if any(item.images for item in full.inputs) and not any(item.images for item in plan.inputs):
-            reason += " No input with an image was kept, so the vision tower did not run."
+        if any(item.media for item in full.inputs) and not any(item.media for item in plan.inputs):
+            reason += " No input with media was kept, so the audio or the vision tower did not run."
         plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=reason))
     return plan
 

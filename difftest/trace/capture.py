@@ -51,9 +51,9 @@ class Launch:
     trust_remote_code: bool = False
     has_tokenizer: bool = True
     multimodal: bool = False
-    images: bool = False
+    media: dict[str, int] = field(default_factory=dict)
+    """Each kind of media that is tested -> the most files of it in a request, which is at least 1."""
     max_length: int = 0
-    max_images: int = 0
     max_batch: int = 2
     served: bool = False
     """Whether this is the served run: the engine's defaults, and no hook except the one that applies `patch`."""

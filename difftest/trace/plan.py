@@ -8,6 +8,7 @@ from typing import Any, Literal
 from difftest.findings import Gap
 from difftest.trace.effort import Effort
 from difftest.trace.lora import LoraAdapter
+from difftest.trace.media import KINDS
 from difftest.trace.task import Task
 
 LEFT_OUT = "left out, to keep the capture within the case's disk_budget"
@@ -20,12 +21,15 @@ class PlannedInput:
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     """The chat messages. Each image appears as ``{"type": "image"}``, in the order of `images`.
+    Audio and videos appear in the same way.
 
     They are in transformers' form: the arguments of a tool call are a dict, and `content` is never None.
     """
     tools: list[dict[str, Any]] = field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     images: list[str] = field(default_factory=list)
+    audio: list[str] = field(default_factory=list)
+    videos: list[str] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     """The reference's ids for the prompt. Every engine is fed these, whatever its own tokenizer gives."""
     decode_ids: list[int] | None = None
@@ -68,7 +72,12 @@ class PlannedInput:
     @property
     def media(self) -> list[str]:
         """The files that go through the processor. An input with none is text only."""
-        return self.images
+        return [path for files in self.media_by_kind.values() for path in files]
+
+    @property
+    def media_by_kind(self) -> dict[str, list[str]]:
+        """The files of each kind of media that it has."""
+        return {name: files for name, kind in KINDS.items() if (files := getattr(self, kind.key))}
 
     @property
     def all_ids(self) -> list[int]:
@@ -90,7 +99,8 @@ class PlanRequest:
     trust_remote_code: bool = False
     template_defaults: dict[str, Any] = field(default_factory=dict)
     """The chat template's variables that the engines' arguments set."""
-    text_only: bool = False
+    modalities: list[str] | None = None
+    """The case's `modalities`. None means all that the model takes."""
     inputs: list[PlannedInput] | None = None
     """The case's inputs, or None to build the defaults from the config."""
     decode_steps: int = 0
@@ -121,7 +131,7 @@ class Point:
     """The block that a part belongs to. The final norm and a projector belong to none."""
     layer: int | None = None
     tower: bool = False
-    """Whether it is in the vision tower, where rows are image patches instead of tokens."""
+    """Whether it is in a vision or audio tower, where rows are patches or frames instead of tokens."""
     tensors: list[str] = field(default_factory=list)
     """The checkpoint tensors that load into it."""
 
@@ -199,7 +209,9 @@ class Plan:
     """The size of the tokenizer's vocabulary."""
     multimodal: bool = False
     images: bool = False
-    """Whether the model is multimodal and the case does not limit it to text."""
+    """Whether images are tested. The first release stored this in place of `modalities`."""
+    modalities: list[str] = field(default_factory=list)
+    """The kinds of media that the model takes and that the case does not leave out."""
     layers: int | None = None
     max_positions: int | None = None
     points: list[Point] = field(default_factory=list)
@@ -238,6 +250,10 @@ class Plan:
     disk_bytes: int = 0
     """The estimated size of one engine's capture and its replay."""
     gaps: list[Gap] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.images and not self.modalities:
+            self.modalities = ["image"]
 
     @property
     def has_state(self) -> bool:

@@ -336,6 +336,19 @@ def test_images_are_data_urls_or_local_files(read, tmp_path):
     assert [part.get("text") for part in item.messages[0]["content"]] == ["See ", None, "\nWhich?"]
 
 
+def test_audio_and_videos_are_found_like_images(read, tmp_path):
+    clip, sound = tmp_path / "a.mp4", base64.b64encode(b"RIFF").decode()
+    clip.write_bytes(b"")
+    parts = [{"video": "a.mp4"}, {"type": "input_audio", "input_audio": {"data": sound, "format": "wav"}}]
+    marked = {"video": "a.mp4", "audios": ["a.mp4"], "conversations": [{"from": "human", "value": "<video>Hi<audio>"}]}
+    first, second = read("a.jsonl", jsonl([chat(parts), marked])).inputs
+    assert (first.videos, first.audio, first.files) == ((clip,), (f"data:audio/wav;base64,{sound}",), [clip])
+    assert first.messages[0]["content"] == [{"type": "video"}, {"type": "audio"}]
+    assert second.messages[0]["content"] == [{"type": "video"}, {"type": "text", "text": "Hi"}, {"type": "audio"}]
+    moved = second.map_files(lambda path: path.with_name("b.mp4"))
+    assert moved.videos == moved.audio == (tmp_path / "b.mp4",)
+
+
 URL = "https://images.invalid/a.png"
 
 
@@ -345,7 +358,9 @@ URL = "https://images.invalid/a.png"
         ("a.jsonl", chat([{"type": "image_url", "image_url": {"url": URL}}]), "fetches nothing from the network"),
         ("a.jsonl", chat([{"type": "image", "url": URL}]), "fetches nothing from the network"),
         ("a.jsonl", {"prompt": "Hi", "images": [URL]}, "fetches nothing from the network"),
-        ("a.jsonl", chat([{"type": "video_url", "video_url": {"url": URL}}]), 'and not this "video_url"'),
+        ("a.jsonl", chat([{"type": "video_url", "video_url": {"url": URL}}]), "the video is a URL"),
+        ("a.jsonl", chat([{"type": "file", "file": {"file_id": "a"}}]), 'and not this "file"'),
+        ("a.jsonl", chat([{"type": "input_audio", "input_audio": {"data": ""}}]), "this data URL holds no audio"),
         ("a.jsonl", chat([{"type": "image_url", "image_url": data_url(b"text")}]), "this data URL holds no image"),
         ("a.jsonl", chat([{"type": "image"}]), "this part has no image"),
         ("a.jsonl", chat([{"words": "Hi"}]), 'a content part needs a "type"'),

@@ -50,7 +50,7 @@ def logits(reference, dtype, planned=None):
     """Return the logits of a prefill and one decode step."""
     torch.manual_seed(0)
     model = reference.model(dtype)
-    encoded = encoding.with_images(planned, reference.frontend) if planned else {}
+    encoded = encoding.with_media(planned, reference.frontend) if planned else {}
     ids = encoded["input_ids"][0].tolist() if planned else IDS
     with torch.no_grad():
         prefill = model(**encoding.model_inputs(ids, encoded, model))

@@ -8,6 +8,7 @@ from difftest.case.datasets.source import Row
 from difftest.case.model import Input
 from difftest.case.place import Place
 from difftest.case.wording import closest, describe, unknown
+from difftest.trace.media import KINDS, MediaKind
 
 _CHATS = ("messages", "conversations", "conversation")
 _IDS = ("token_ids", "prompt_token_ids", "input_ids")
@@ -20,7 +21,8 @@ _RANKS = (
 """The columns that may hold the input. The first group that a row has decides, and two of one group are ambiguous."""
 _SOURCES = tuple(name for rank in _RANKS for name in rank)
 _OPTIONAL = tuple(name for name in Input.model_fields if name not in _RANKS[0])
-_AS_IN_A_CASE = {"name", "prompt", "messages", "token_ids", "completion_ids", "images"}
+_MEDIA = tuple(kind.key for kind in KINDS.values())
+_AS_IN_A_CASE = {"name", "prompt", "messages", "token_ids", "completion_ids", *_MEDIA}
 """A JSON line with no other keys is an input as a case spells it, so its chat is not cut before the answer."""
 _IDENTIFIERS = ("id", "idx", "index", "uuid", "name")
 _HOW = 'Name it with "column" or --column.'
@@ -71,11 +73,13 @@ class Columns:
             return None
         given = self._content(source, row, place / self._seen[source])
         for name in _OPTIONAL:
-            if name not in (source, "images") and (found := self._take(row, name)) is not None:
+            if name not in (source, *_MEDIA) and (found := self._take(row, name)) is not None:
                 given[name] = str(found) if name == "name" else turns.decoded(found, place / name)
-        if (images := self._take(row, "images") or self._take(row, "image")) is not None:
-            images = turns.decoded(images, place / "images") if turns.lists_images(images) else images
-            given["images"] = [*map(_image, images if isinstance(images, list) else [images])]
+        for kind in KINDS.values():
+            names = (name for name in (kind.key, kind.name, f"{kind.name}s") if name != source)
+            if (files := next(filter(None, (self._take(row, name) for name in names)), None)) is not None:
+                files = turns.decoded(files, place / kind.key) if turns.lists_files(files) else files
+                given[kind.key] = [_file(kind, file) for file in (files if isinstance(files, list) else [files])]
         return self._as_chat(given, source, row, place, whole)
 
     def summary(self) -> list[str]:
@@ -174,7 +178,8 @@ class Columns:
         if whole:
             self._kept_answers, asked = self._kept_answers + (len(asked) < len(messages)), messages
         self._answers += len(asked) < len(messages)
-        return given | {"messages": turns.with_placeholders(asked, len(given.get("images", ())))}
+        counts = {name: len(given.get(kind.key, ())) for name, kind in KINDS.items()}
+        return given | {"messages": turns.with_placeholders(asked, counts)}
 
 
 def _is_empty(value: Any) -> bool:
@@ -186,8 +191,8 @@ def _is_prose(name: str, value: Any) -> bool:
     return not identifies and isinstance(value, str) and any(map(str.isalpha, value))
 
 
-def _image(value: Any) -> Any:
-    """Convert an image as the datasets library stores it, ``{bytes: ..., path: ...}``, to a data URL or a path."""
+def _file(kind: MediaKind, value: Any) -> Any:
+    """Convert a file as the datasets library stores it, ``{bytes: ..., path: ...}``, to a data URL or a path."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value
-    return f"data:image/*;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else value
+    return f"data:{kind.name}/*;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else value

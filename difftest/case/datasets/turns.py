@@ -14,7 +14,6 @@ _ROLES = {
     **dict.fromkeys(("observation", "tool"), "tool"),
     "function_call": "assistant",
 }
-_IMAGE = "<image>"
 
 
 def message(turn: Any, place: Place) -> Any:
@@ -51,23 +50,24 @@ def without_answer(messages: list[Any]) -> list[Any]:
     return messages[:end]
 
 
-def with_placeholders(messages: list[Any], images: int) -> list[Any]:
-    """Turn LLaVA's ``<image>`` marks into image parts, if there is one mark for each image."""
-
-    def marks(turn: Any) -> int:
-        return turn["content"].count(_IMAGE) if role_of(turn) and isinstance(turn.get("content"), str) else 0
-
-    def in_parts(text: str) -> list[dict[str, Any]]:
-        first, *others = ([{"type": "text", "text": piece}] if piece else [] for piece in text.split(_IMAGE))
-        return first + [part for parts in others for part in ({"type": "image"}, *parts)]
-
-    if sum(map(marks, messages)) != images:
+def with_placeholders(messages: list[Any], files: dict[str, int]) -> list[Any]:
+    """Turn LLaVA's marks, such as ``<image>``, into parts, for each kind of media with one mark for each file."""
+    texts = {id(turn): turn["content"] for turn in messages if role_of(turn) and isinstance(turn.get("content"), str)}
+    marked = [kind for kind, count in files.items() if 0 < count == sum(t.count(f"<{kind}>") for t in texts.values())]
+    if not marked:
         return messages
-    return [turn | {"content": in_parts(turn["content"])} if marks(turn) else turn for turn in messages]
+
+    def in_parts(turn: Any) -> Any:
+        if len(pieces := re.split(f"<({'|'.join(marked)})>", texts.get(id(turn), ""))) == 1:
+            return turn
+        parts = ({"type": text} if n % 2 else {"type": "text", "text": text} for n, text in enumerate(pieces) if text)
+        return turn | {"content": [*parts]}
+
+    return [*map(in_parts, messages)]
 
 
-def lists_images(value: Any) -> bool:
-    """Return whether `value` is JSON text for one image or several, and not a file name such as ``[1].png``."""
+def lists_files(value: Any) -> bool:
+    """Return whether `value` is JSON text for one file or several, and not a file name such as ``[1].png``."""
     return isinstance(value, str) and re.match(r'\s*(\[\s*["{\]]|\{\s*")', value) is not None
 
 

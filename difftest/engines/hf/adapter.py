@@ -31,7 +31,7 @@ class TransformersAdapter(Adapter):
         from difftest.observe.caches import CacheLayout
         from difftest.observe.probe import Probe
 
-        self._probe, self._images = Probe(0, settings.read), launch.images
+        self._probe, self._multimodal = Probe(0, settings.read), bool(launch.media)
         self._frontend = Frontend(launch.model, launch.trust_remote_code)
         self._model, _ = load_model(launch.model, launch.dtype, launch.trust_remote_code, launch.args)
         with self._probe.loading(self._model, "transformers"):
@@ -44,12 +44,12 @@ class TransformersAdapter(Adapter):
         self._probe.ready(self._model.device.type, None, lambda: layout)
 
     def processor_setup(self) -> ProcessorSetup:
-        return describe_processor(self._frontend.tokenizer, self._frontend.processor if self._images else None)
+        return describe_processor(self._frontend.tokenizer, self._frontend.processor if self._multimodal else None)
 
     def token_ids(self, planned: PlannedInput) -> list[int]:
         from difftest.engines.hf import encoding
 
-        return encoding.token_ids(planned, self._frontend, self._images)
+        return encoding.token_ids(planned, self._frontend, self._multimodal)
 
     def generate(self, requests: Sequence[Request]) -> None:
         from difftest.engines.hf import encoding
@@ -57,7 +57,7 @@ class TransformersAdapter(Adapter):
         for request in requests:
             ids, encoded = request.input.ids, {}
             if request.input.media:
-                encoded = encoding.with_images(request.input, self._frontend)
+                encoded = encoding.with_media(request.input, self._frontend)
                 request.keep_media([encoded])
                 ids = encoded["input_ids"][0].tolist()
             with self._lora.using(request.input.adapter):

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from difftest.engines.base import messages_with
+from difftest.engines.hf import media
 from difftest.engines.hf.loading import Frontend
-from difftest.errors import BadUsage, stop_if_exhausted
+from difftest.errors import BadUsage
+from difftest.trace.media import KINDS
 from difftest.trace.plan import PlannedInput
 
 
@@ -65,8 +67,8 @@ def with_text_joined(planned: PlannedInput, frontend: Frontend) -> PlannedInput:
 
 
 def token_ids(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> list[int]:
-    if planned.images:
-        return list(with_images(planned, frontend)["input_ids"][0].tolist())
+    if planned.media:
+        return list(with_media(planned, frontend)["input_ids"][0].tolist())
     # A chat template adds the special tokens itself.
     text = text_of(planned, frontend, multimodal)
     return list(frontend.tokenizer(text, add_special_tokens=not planned.messages)["input_ids"])
@@ -75,12 +77,12 @@ def token_ids(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> li
 def file_ids(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> list[int] | None:
     """Return the token ids from tokenizer.json alone, parts of which a tokenizer class can override.
 
-    Return None if the input has images or the file does not exist.
+    Return None if the input has media or the file does not exist.
     """
     from tokenizers import Tokenizer
 
     file = Path(frontend.folder, "tokenizer.json")
-    if planned.images or not file.exists():
+    if planned.media or not file.exists():
         return None
     tokenizer = Tokenizer.from_file(str(file))
     tokenizer.no_truncation()
@@ -88,22 +90,18 @@ def file_ids(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> lis
     return list(tokenizer.encode(text_of(planned, frontend, multimodal), add_special_tokens=not planned.messages).ids)
 
 
-def with_images(planned: PlannedInput, frontend: Frontend) -> dict[str, Any]:
-    """Return the processor's outputs for an input with images."""
-    from transformers.image_utils import load_image
-
-    def opened(path: str) -> Any:
-        try:
-            return load_image(path)
-        except (OSError, ValueError) as error:
-            stop_if_exhausted(error)
-            raise BadUsage(f'Input "{planned.name}": {path} cannot be read as an image ({error}).') from error
-
+def with_media(planned: PlannedInput, frontend: Frontend) -> dict[str, Any]:
+    """Return the processor's outputs for an input with media."""
     processor = frontend.processor
+    loaded = media.load(planned, processor)
+    options = {name: value for kind in loaded.values() for name, value in kind.options.items()}
     if not planned.messages:
-        return dict(processor(text=planned.prompt, images=[*map(opened, planned.images)], return_tensors="pt"))
-    messages = [*map(_in_parts, messages_with(planned, lambda path: {"type": "image", "image": opened(path)}))]
-    return dict(_apply_template(processor, planned, messages, tokenize=True, return_dict=True, return_tensors="pt"))
+        items = {KINDS[name].key: kind.items for name, kind in loaded.items()}
+        return dict(processor(text=planned.prompt, **items, **options, return_tensors="pt"))
+    parts = {name: [{"type": name, name: item} for item in kind.items] for name, kind in loaded.items()}
+    messages = [*map(_in_parts, messages_with(planned, parts))]
+    options |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    return dict(_apply_template(processor, planned, messages, **options))
 
 
 def model_inputs(ids: list[int], encoded: dict[str, Any], model: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from difftest.engines.base import (
     SupportsServed,
     chat_request,
     check_arguments,
-    data_url,
+    data_urls,
     describe_processor,
     forced_tokens,
     has_vendor_platform,
@@ -31,6 +31,8 @@ from difftest.observe.wrapping import private_api, wrapped
 from difftest.registry import SERVER_VARIABLE, WATCH_VARIABLE
 from difftest.trace.capture import Launch
 from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
+
+_FEATURES = {"AUDIO": "input_features", "VIDEO": "pixel_values_videos"}
 
 
 class _Tokenized(BaseException):
@@ -143,7 +145,7 @@ class SglangAdapter(SupportsServed):
         async def spy(original: Any, tokenized: Any) -> Any:
             with private_api("the processor's tensors", "sglang"):
                 items = tokenized.mm_inputs.mm_items if tokenized.mm_inputs else []
-                request.keep_media([{"pixel_values": item.feature, **item.model_specific_data} for item in items])
+                request.keep_media([*map(_tensors_of, items)])
             return await original(tokenized)
 
         generation = self._request(request.input)
@@ -173,7 +175,8 @@ class SglangAdapter(SupportsServed):
         from sglang.srt.managers.io_struct import GenerateReqInput
 
         if not planned.messages:
-            return GenerateReqInput(text=planned.prompt, image_data=[*map(data_url, planned.images)] or None)
+            media = {f"{kind}_data": urls for kind, urls in data_urls(planned).items()}
+            return GenerateReqInput(text=planned.prompt, **media)
         with private_api("the chat rendering", "sglang"):  # only the HTTP server takes a chat
             from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
             from sglang.srt.entrypoints.openai.serving_chat import OpenAIServingChat
@@ -188,6 +191,11 @@ class SglangAdapter(SupportsServed):
             _ = self._manager._send_one_request
         with wrapped(self._manager, "_send_one_request", intercept):
             self._engine.loop.run_until_complete(anext(self._manager.generate_request(generation, None)))
+
+
+def _tensors_of(item: Any) -> dict[str, Any]:
+    """Return the tensors of a multimodal item, by the names that transformers' processors give them."""
+    return {_FEATURES.get(item.modality.name, "pixel_values"): item.feature, **item.model_specific_data}
 
 
 def _sampling(planned: PlannedInput) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def _defaults(launch: Launch) -> dict[str, Any]:
     if not launch.served:
         arguments |= {"disable_radix_cache": not launch.prefix_cache, "enable_custom_logit_processor": True}
         arguments |= {"chunked_prefill_size": launch.chunk} if launch.chunk else {}
-    if launch.multimodal and not launch.images:
+    if launch.multimodal and not launch.media:
         arguments["enable_multimodal"] = False
     if on_cpu_route():
         arguments |= cpu.engine_args(launch.dtype, launch.parallel.ranks)

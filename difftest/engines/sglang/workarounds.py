@@ -36,7 +36,7 @@ def needed(launch: Launch) -> Iterator[Workaround]:
         yield Workaround(reason, variables={"SGLANG_MAMBA_CONV_DTYPE": "float32"})
     from sglang.srt.server_args import ServerArgs
 
-    if launch.images and not launch.served and "mm_feature_transport" in inspect.signature(ServerArgs).parameters:
+    if launch.media and not launch.served and "mm_feature_transport" in inspect.signature(ServerArgs).parameters:
         reason = "Pixel values that stay on the GPU cannot be read, so that transport was not tested."
         yield Workaround(reason, {"mm_feature_transport": "cpu"}, untested=Stage.PROCESSOR)
 
@@ -55,7 +55,7 @@ def fitted(arguments: dict[str, Any], launch: Launch) -> dict[str, Any]:
 
 def decode_jpeg_on_cpu(launch: Launch) -> None:
     """Keep SGLang from decoding JPEG files on the GPU, whose decoder gives other pixels than the reference's."""
-    if on_cpu_route() or not launch.images or launch.served:
+    if on_cpu_route() or "image" not in launch.media or launch.served:
         return
     with suppress(ImportError):
         from sglang.srt.multimodal import media_io

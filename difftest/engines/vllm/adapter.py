@@ -16,7 +16,7 @@ from difftest.engines.base import (
     SupportsServed,
     chat_request,
     check_arguments,
-    data_url,
+    data_urls,
     describe_processor,
     forced_tokens,
     has_vendor_platform,
@@ -75,7 +75,7 @@ class VllmAdapter(SupportsServed):
         if launch.server is not None:
             server.run(launch, engine_arguments(launch))
         self._llm = parallel.start(engine_arguments(launch))
-        self._has_run_images, self._replicas = False, launch.parallel.data
+        self._has_run_media, self._replicas = False, launch.parallel.data
         self._lora = lora.requests(launch)
         for adapter in filter(None, self._lora.values()):  # as the server does, so that a refusal comes at the start
             self._llm.llm_engine.add_lora(adapter)
@@ -96,7 +96,7 @@ class VllmAdapter(SupportsServed):
             )
 
     def start_job(self) -> None:
-        if self._has_run_images:
+        if self._has_run_media:
             self._llm.reset_mm_cache()
             self._llm.llm_engine.reset_encoder_cache()
 
@@ -137,7 +137,7 @@ class VllmAdapter(SupportsServed):
         if not request.input.media:
             salt = {"cache_salt": request.cache_salt} if request.cache_salt else {}
             return self._render_text({"prompt_token_ids": request.input.ids, **salt})
-        self._has_run_images = True
+        self._has_run_media = True
         prompt = self._render(request.input)
         with private_api("the processor's tensors", "vllm"):  # no public call returns them
             items = [item.get_data() for items in prompt["mm_kwargs"].values() for item in items if item is not None]
@@ -174,14 +174,19 @@ class VllmAdapter(SupportsServed):
         return self._render_text({"prompt": planned.prompt, **self._media(planned)})
 
     def _media(self, planned: PlannedInput) -> dict[str, Any]:
-        if not planned.images:
+        if not planned.media:
             return {}
-        from vllm.multimodal.utils import fetch_image
+        from vllm.multimodal import utils
 
-        images = [fetch_image(data_url(path)) for path in planned.images]
+        options = self._llm.llm_engine.model_config.multimodal_config.media_io_kwargs
+        data = {
+            kind: [getattr(utils, f"fetch_{kind}")(url, options.get(kind)) for url in urls]
+            for kind, urls in data_urls(planned).items()
+        }
         with private_api("the model's modalities", "vllm"):  # a chat is converted for the model; a prompt is not
             chunks = VISION_CHUNK in self._llm.renderer.mm_processor.info.supported_mm_limits
-        data = {VISION_CHUNK: [{"type": "image", "image": image} for image in images]} if chunks else {"image": images}
+        if chunks and "image" in data:
+            data[VISION_CHUNK] = [{"type": "image", "image": image} for image in data.pop("image")]
         return {"multi_modal_data": data}
 
     def _render_text(self, prompt: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from difftest.engines.vllm import lora, parallel, workarounds
 from difftest.engines.vllm.speculation import with_speculation
 from difftest.engines.workarounds import apply, model_folder
 from difftest.trace.capture import Launch
+from difftest.trace.media import KINDS
 
 VISION_CHUNK = "vision_chunk"
 """The modality that some models use for both images and video."""
@@ -32,8 +33,8 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         "use_tqdm_on_load": False,
     }
     if launch.multimodal:
-        images = max(int(launch.images), launch.max_images)
-        arguments["limit_mm_per_prompt"] = {"image": images, VISION_CHUNK: images, "video": 0, "audio": 0}
+        counts = dict.fromkeys(KINDS, 0) | launch.media
+        arguments["limit_mm_per_prompt"] = counts | {VISION_CHUNK: counts["image"] + counts["video"]}
     if launch.served:
         arguments["enforce_eager"] = on_cpu_route()
     else:
@@ -45,9 +46,9 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         }
         arguments |= {} if launch.pool_tokens else {"mm_processor_cache_gb": 0}
     if launch.chunk and not launch.served and launch.args.get("enable_chunked_prefill", True):
-        # A step's token budget must fit the largest possible image, so with images the cap is per request instead.
-        cap = "long_prefill_token_threshold" if launch.images else "max_num_batched_tokens"
-        most = launch.max_length * (1 if launch.images else arguments["max_num_seqs"])
+        # A step's token budget must fit the largest possible image, so with media the cap is per request instead.
+        cap = "long_prefill_token_threshold" if launch.media else "max_num_batched_tokens"
+        most = launch.max_length * (1 if launch.media else arguments["max_num_seqs"])
         arguments[cap] = max(min(launch.chunk, most), launch.args.get("max_num_seqs") or 0)
     if "gpu_memory_utilization" not in launch.args:
         # Given a size in bytes, vLLM uses this fraction only to check at startup that enough GPU memory is free.
