@@ -11,6 +11,11 @@ IMAGES = {"vllm": "vllm/vllm-openai", "sglang": "lmsysorg/sglang"}
 """The makers' Docker images."""
 NEEDS_PRERELEASES = ("sglang",)
 """The engines whose makers install them with pre-releases allowed, for the sake of their GPU kernels."""
+ADD_ONS = {
+    "vllm": ("soundfile==0.13.1",),
+    "hf": ("soundfile==0.13.1", "cffi==2.1.1", "pycparser==3.12", "soxr==1.2.0"),
+}
+"""The media decoders that an engine leaves optional, with any dependency that its environment may lack."""
 
 
 def variable(engine: str) -> str:

@@ -6,7 +6,7 @@ from packaging.version import InvalidVersion, Version
 
 from difftest.case import Setup
 from difftest.case.wording import unknown
-from difftest.environments import catalogue, checks, lookup, store
+from difftest.environments import add_ons, catalogue, checks, lookup, store
 from difftest.environments.cache import cache_dir
 from difftest.environments.install import install
 from difftest.errors import BadUsage, CouldNotTest
@@ -30,6 +30,8 @@ def install_named(names: Sequence[str], progress: Callable[[str], None]) -> None
         checks.require(setup)
     for recipe in recipes:
         environment = install(recipe, consent=lambda _: True, progress=progress)
+        with store.lock(recipe.name, progress):
+            add_ons.install(recipe.engine, environment.python, progress)
         progress(f"{recipe} is ready: {environment.python}")
 
 

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from difftest.environments import catalogue, store
+from difftest.environments import add_ons, catalogue, store
 from difftest.environments.cache import cache_dir, unwritable
 from difftest.environments.interpreter import installed_version
 from difftest.environments.recipe import Recipe
@@ -97,6 +97,7 @@ def _build(recipe: Recipe, progress: Callable[[str], None]) -> store.Environment
     version = installed_version(python, recipe.distribution, pythonpath="")
     if not version:
         raise CouldNotTest(f'Installing {recipe} did not provide {recipe.distribution}. Add it to "packages".')
+    add_ons.install(recipe.engine, python, progress)
     environment = store.finish(recipe, python, version)
     progress(f"Installed {recipe.distribution} {version}")
     return environment

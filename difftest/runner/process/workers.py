@@ -14,7 +14,7 @@ from pathlib import Path
 
 import difftest
 from difftest.case import Setup
-from difftest.environments import devices
+from difftest.environments import add_ons, devices
 from difftest.environments.interpreter import activated
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.registry import PLUGINS, SERVER_VARIABLE, WATCH_VARIABLE, spec
@@ -39,7 +39,8 @@ class Worker:
         self.imports_file = importable / f"{log.stem}.json"
         self.sessions: set[Session] = set()
         environment = activated(python, {**os.environ, **env, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"})
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(importable), environment.get("PYTHONPATH")]))
+        path = [importable, environment.get("PYTHONPATH"), *add_ons.folders(engine, python)]
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, path)))
         environment.pop(WATCH_VARIABLE, None)
         if watching:
             environment[WATCH_VARIABLE] = str(self.imports_file)
