@@ -35,8 +35,8 @@ class Format:
     """Whether only stacked experts are quantised, as in gpt-oss."""
 
 
-def write(form: Format | None, source: Path, out: Path) -> Path:
-    """Write `source` in a format, with its other tensors in bfloat16. Without a format, only the dtype changes."""
+def write(form: Format | None, source: Path, out: Path, dtype: str | None = None) -> Path:
+    """Write `source` in a format, or leave it unquantised. Its other tensors are cast to `dtype`, if one is given."""
     shutil.copytree(source, out, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors*"))
     tensors, exempt = {}, ["lm_head"]
     for name, tensor in (item for file in sorted(source.glob("*.safetensors")) for item in load_file(file).items()):
@@ -46,14 +46,14 @@ def write(form: Format | None, source: Path, out: Path) -> Path:
         elif form and not form.stacked and tensor.ndim == 2 and _PROJECTION.search(name) and not _TOWER.search(name):
             tensors |= {f"{module}.{role}": part for role, part in form.encode(tensor.float()).items()}
         else:
-            tensors[name] = tensor.bfloat16() if tensor.is_floating_point() else tensor
+            tensors[name] = tensor.to(getattr(torch, dtype)) if dtype and tensor.is_floating_point() else tensor
             if tensor.ndim == 2 and module not in (name, "lm_head") and "embed" not in name:
                 exempt.append(module)
         if form and form.cache_scales and name.endswith(".k_proj.weight"):
             scale, attention = float(tensor.abs().max()) / 8, name.removesuffix(".k_proj.weight")
             tensors |= {f"{attention}.k_scale": torch.tensor(scale), f"{attention}.v_scale": torch.tensor(scale / 2)}
     save_file({name: t.contiguous() for name, t in tensors.items()}, out / "model.safetensors", {"format": "pt"})
-    config = json.loads((out / "config.json").read_text(encoding="utf-8")) | {"dtype": "bfloat16"}
+    config = json.loads((out / "config.json").read_text(encoding="utf-8")) | ({"dtype": dtype} if dtype else {})
     if form:
         key = (
             "ignore" if form.config["quant_method"] in ("compressed-tensors", "modelopt") else "modules_to_not_convert"

@@ -48,7 +48,7 @@ class QuantisedWorkspace(Workspace):
         scheme, name = SCHEMES[run.scheme], f"{run.scheme}-{run.seed}"
         if not (folder := self._path("quantised", name)).exists():
             source = self._reseeded(self._tiny(scheme.model, MODELS[scheme.model]), run.seed)
-            formats.write(scheme.format, source, folder.with_suffix(".partial")).rename(folder)
+            formats.write(scheme.format, source, folder.with_suffix(".partial"), DTYPE).rename(folder)
         patch = self._path("patches", f"{run.scheme}.py")
         lines = ["import sys", f"sys.path.append({str(_ROOT)!r})", f"from {__package__}.planted import plant"]
         patch.write_text(
