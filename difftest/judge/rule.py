@@ -24,6 +24,8 @@ RMS_ERROR, TOKEN_ERROR = 3e-5, 1e-4
 """For float32: the limits on the error itself."""
 GAIN_SHARE, GAIN_RATIO = 0.5, 3.0
 """For quantised kernels: the limits on a gain error, as multiples of the baseline and of the noise's own gains."""
+GAIN_ROWS = 3
+"""The fewest rows whose median gain is tested. One row's can be as large as its whole rounding error."""
 GROSS_ERROR = 0.5
 """The limit that `gross` puts on the median token. Eight-bit floats round each value by up to 6%."""
 ROTARY_POSITIONS = 1000
@@ -105,23 +107,25 @@ def _gain(series: Series, rows: Sequence[int], dtype: str) -> Score:
     """Score the error along the reference's direction, which quantising leaves nearly untouched.
 
     Rounding errors point every way, so little of their norm lies along the signal, whereas all of a wrong scale's does.
-    Each step is tested on its median row, and the steps of one row together. A kernel may round less than the noise
-    pass, so the engine may agree with either that pass or float32.
+    Each step is tested on its median row, and the steps of a few rows together. A kernel may round less than the
+    noise pass, so the engine may agree with either that pass or float32.
     """
-    if not rows:
+    everything, rows = rows, [row for row in rows if not math.isnan(series.gain[row])]
+    if len(rows) < GAIN_ROWS:
         return Score(0.0, 0.0, None, "", True)
     base, centre = rms(at(series.noise, rows)), statistics.median(at(series.gain_noise, rows))
     spread = rms([series.gain_noise[row] - centre for row in rows])
     least = max(GAIN_RATIO * spread, RMS_RATIO * OUTPUT_FLOOR * EPSILON[dtype])
-    sizes, groups = Counter(at(series.steps, rows)), dict[int | None, list[int]]()
-    for row in rows:
-        groups.setdefault(series.steps[row] if sizes[series.steps[row]] > 1 else None, []).append(row)
+    sizes, groups = Counter(at(series.steps, everything)), dict[int | None, list[int]]()
+    for row in everything:
+        groups.setdefault(series.steps[row] if sizes[series.steps[row]] > GAIN_ROWS else None, []).append(row)
     scores = []
     for group in groups.values():
-        gain = statistics.median(at(series.gain, group))
-        error = min(abs(gain), abs(statistics.median(series.gain[row] - series.gain_noise[row] for row in group)))
-        scores.append((error / max(least, base * max(GAIN_SHARE, len(group) ** -0.5)), gain, group))
-    worst, beyond = max(share for share, *_ in scores), [score for score in scores if score[0] > 1]
+        if len(known := [row for row in group if not math.isnan(series.gain[row])]) >= GAIN_ROWS:
+            gain = statistics.median(at(series.gain, known))
+            error = min(abs(gain), abs(statistics.median(series.gain[row] - series.gain_noise[row] for row in known)))
+            scores.append((error / max(least, base * max(GAIN_SHARE, len(known) ** -0.5)), gain, group))
+    worst, beyond = max((share for share, *_ in scores), default=0.0), [score for score in scores if score[0] > 1]
     if not beyond:
         return Score(worst, 0.0, None, "", True)
     _, gain, group = beyond[0]

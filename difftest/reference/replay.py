@@ -21,10 +21,10 @@ from safetensors.torch import load_file
 
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import dtype_name
-from difftest.reference import agreement, cache_layouts, draft_paths, resizing, screening, tables, together
+from difftest.reference import agreement, cache_layouts, draft_paths, gains, resizing, screening, tables, together
 from difftest.reference.agreement import StandalonePass
 from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
-from difftest.reference.conventions import constant_factor, factors, norms, overall_error, peak_error, ratio
+from difftest.reference.conventions import constant_factor, norms, overall_error, peak_error, ratio
 from difftest.reference.disk import Spill
 from difftest.reference.injection import Injection, Visit
 from difftest.reference.model import ReferenceModel
@@ -100,6 +100,7 @@ def measure(
         parts = together.each(reference, plan, measured_drafts, drafted, dtypes=dtypes, doing="replaying drafts")
         for path, part in zip(paths.values(), parts, strict=True):
             draft_paths.merge(replay, part, path)
+    gains.raise_low_noise(replay.series)
     if capture.crash() is not None:
         replay.silent.clear()  # the crash explains the missing tensors
     return replay
@@ -372,8 +373,8 @@ class _Measurement:
         )
         epsilon = torch.finfo(getattr(torch, self._plan.dtype)).eps
         if self.quantised and rounded is not None and len(noise) and np.square(noise).mean() > epsilon**2:
-            gains = ((factors(values, reference) - 1).nan_to_num(0, 0, 0) for values in (engine.values, rounded))
-            series.gain, series.gain_noise = (packed(gain.numpy()[keep]) for gain in gains)
+            found = gains.gains(engine.values, reference, rounded, _median(noise))
+            series.gain, series.gain_noise = (packed(gain[keep]) for gain in found)
         if side in ("logits", "sampled"):
             series.peak = packed(peak_error(engine.values, reference).numpy()[keep])
             series.peak_noise = packed(noise if rounded is None else peak_error(rounded, reference).numpy()[keep])

@@ -37,7 +37,10 @@ class Series:
     """For logits, the largest error of any one logit, relative to the largest logit."""
     peak_noise: Sequence[float] = field(default_factory=list)
     gain: Sequence[float] = field(default_factory=list)
-    """Where quantising dominates the noise: the signed error along the reference's row, so 0.1 is 10% too large."""
+    """Where quantising dominates the noise: the signed error along the reference's row, so 0.1 is 10% too large.
+
+    It is NaN for a row that tells nothing about the gain.
+    """
     gain_noise: Sequence[float] = field(default_factory=list)
     factor: float | None = None
     """The constant factor between the engine's value and the reference's, if one explains the error."""

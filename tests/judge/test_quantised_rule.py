@@ -1,5 +1,6 @@
 """The rule for quantised kernels, on rows with known errors, and what the judge says where it has none."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -38,6 +39,8 @@ def test_the_engine_may_share_the_noise_passs_gain_or_have_none():
 
 def test_one_token_with_a_massive_activation_is_no_gain_error():
     assert rule.score(series([0.06] + [0.0] * 15), "bfloat16").first is None
+    repeated = replace(series([0.06] * 16), gain=[math.nan] * 14 + [0.06] * 2)
+    assert rule.score(repeated, "bfloat16").first is None
 
 
 def routed(**fields):
