@@ -17,7 +17,8 @@ from difftest.findings import Verdict
 from difftest.runner import Runner
 
 DTYPE = "bfloat16"
-SEEDS = range(1, 11)
+SEEDS = range(11, 21)
+"""The rule's constants were chosen on seeds up to 10."""
 _ROOT = Path(__file__).parents[2]
 
 
