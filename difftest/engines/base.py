@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from difftest.cpu import on_cpu_route
+from difftest.engines.reload import Updater
 from difftest.engines.sampling import SamplingClient
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.trace.capture import Launch
@@ -91,6 +92,10 @@ class Adapter(ABC):
         A text input is sent as its `ids`. An input with media goes through the engine's processor. It comes alone,
         unless `limits` says that the engine does not chunk a lone request.
         """
+
+    def updater(self, launch: Launch) -> Updater:
+        """Return the engine's live-update API, for a case with `reload`."""
+        raise CouldNotTest(f'difftest cannot update the weights of a running {self.distribution}. Remove "reload".')
 
     def sampling(self, launch: Launch, env: list[str]) -> SamplingClient:
         """Return a client for the output stage. `env` names the environment variables that the case sets."""

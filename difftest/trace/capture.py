@@ -48,6 +48,8 @@ class Launch:
     parallel: Parallel = field(default_factory=Parallel)
     adapters: list[LoraAdapter] = field(default_factory=list)
     speculation: Speculation | None = None
+    reload: str | None = None
+    """The checkpoint that the running engine will be updated to."""
     trust_remote_code: bool = False
     has_tokenizer: bool = True
     multimodal: bool = False

@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from difftest.cpu import on_cpu_route, sleep
 from difftest.engines.base import Adapter, Request, SupportsServed
 from difftest.engines.workarounds import take_reported
 from difftest.errors import BadUsage, CouldNotTest, Unreadable
@@ -26,6 +27,7 @@ from difftest.registry import TRACE_VARIABLE
 from difftest.trace import records
 from difftest.trace.capture import Capture, Job, Launch, Processed
 from difftest.trace.plan import NO_SALT, Plan, PlannedInput
+from difftest.trace.reload import KEPT_SALT
 from difftest.trace.sampling import FOLDER, OutputPlan
 from difftest.worker import patches, sampling
 from difftest.worker.server import Server
@@ -56,6 +58,8 @@ class Session:
     def __init__(self, adapter: type[Adapter]) -> None:
         self._adapter = adapter
         self._jobs = 0
+        self._unsalted_job: int | None = None
+        """The only job whose requests may go without a cache salt."""
 
     def version(self) -> str:
         return self._adapter.version()
@@ -71,6 +75,8 @@ class Session:
         patches.before_start(launch.patch)
         if launch.server is None:
             self._engine = self._adapter(launch)
+            if launch.reload is not None:
+                self._updater, self._second = self._engine.updater(launch), launch.reload
         else:
             self._server = Server(self._adapter, launch)
 
@@ -113,6 +119,13 @@ class Session:
             crash.crash_context.phase = crash.crash_context.position = None
             self._engine.generate([request, *(r for r in requests if r.input.beside == request.input.name)])
 
+    def update(self, asleep: bool) -> None:
+        """Update the engine's weights to `Launch.reload`, with or without a sleep around that."""
+        (self._updater.sleep_and_update if asleep else self._updater.update)(self._second)
+
+    def sleep_mode(self) -> dict[str, Any]:
+        return {"obstacle": self._updater.cannot_sleep(), "substitutes": [sleep.NAME] * on_cpu_route()}
+
     def serve(self, requests: list[dict[str, Any]]) -> dict[str, Any]:
         """Generate greedily through the engine's public API, for `--served`."""
         if not isinstance(self._engine, SupportsServed):
@@ -134,7 +147,10 @@ class Session:
         """Return the input's cache salt. It includes the job's number, so that no job hits an earlier one's cache."""
         if planned.tenant is None:
             return ids.get(planned.repeats or "", ids[planned.name])
-        return None if planned.tenant == NO_SALT and self._jobs == 1 else f"{self._jobs}-{planned.tenant}"
+        if planned.tenant == NO_SALT and self._unsalted_job in (None, self._jobs):
+            self._unsalted_job = self._jobs
+            return None
+        return KEPT_SALT if planned.tenant == KEPT_SALT else f"{self._jobs}-{planned.tenant}"
 
     def _process(self, inputs: list[PlannedInput]) -> Processed:
         processed = Processed()

@@ -25,6 +25,7 @@ from difftest.engines.base import (
 )
 from difftest.engines.sglang import cpu, forking, parallel, plugin, pressure, server
 from difftest.engines.sglang.arguments import engine_arguments
+from difftest.engines.sglang.reload import SglangUpdater
 from difftest.engines.sglang.sampling import SglangSampling
 from difftest.engines.sglang.workarounds import decode_jpeg_on_cpu
 from difftest.observe.wrapping import private_api, wrapped
@@ -162,6 +163,9 @@ class SglangAdapter(SupportsServed):
         )
         prompt, output = (result["meta_info"][f"{part}_token_logprobs"] for part in ("input", "output"))
         return [row[1] for row in output], [row[0] for row in (*prompt[1:], *output)]
+
+    def updater(self, launch: Launch) -> SglangUpdater:
+        return SglangUpdater(self._engine, launch)
 
     def sampling(self, launch: Launch, env: list[str]) -> SglangSampling:
         return SglangSampling(self._engine, launch)

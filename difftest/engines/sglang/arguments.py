@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from difftest.cpu import on_cpu_route
-from difftest.engines.sglang import cpu, lora, parallel, workarounds
+from difftest.engines.sglang import cpu, lora, parallel, reload, workarounds
 from difftest.engines.sglang.speculation import with_speculation
 from difftest.engines.workarounds import apply, model_folder
 from difftest.trace.capture import Launch
@@ -23,6 +23,7 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         "dtype": launch.dtype,
         "tp_size": launch.parallel.tensor,
         **parallel.arguments(launch),
+        **reload.arguments(launch),
         "trust_remote_code": launch.trust_remote_code,
         "skip_tokenizer_init": not launch.has_tokenizer,
         "log_level": "info",

@@ -11,7 +11,7 @@ import torch
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from difftest.engines.base import cpu_substitutes
-from difftest.engines.sglang import dp_attention, lora, parallel, pressure, quantised, settings
+from difftest.engines.sglang import dp_attention, lora, parallel, pressure, quantised, reload, settings
 from difftest.engines.sglang.cache import Caches
 from difftest.engines.sglang.speculation import ScriptedDrafts, trees_of
 from difftest.errors import CouldNotTest, Unreadable
@@ -93,6 +93,7 @@ def _load_model(original: Any, runner: Any) -> None:
     if probe.model is None:  # another loader was used, and it has already repacked the weights
         with probe.loading(runner.model, _implementation(runner.model)):
             pass
+    reload.install(probe)
     if not probe.launch.served:
         with private_api("the model runner", "sglang"):
             _runners.append(_Steps(probe, runner))

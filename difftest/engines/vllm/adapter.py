@@ -24,6 +24,7 @@ from difftest.engines.base import (
 )
 from difftest.engines.vllm import cpu, lora, parallel, plugin, pressure, server
 from difftest.engines.vllm.arguments import VISION_CHUNK, engine_arguments
+from difftest.engines.vllm.reload import VllmUpdater
 from difftest.engines.vllm.sampling import VllmSampling
 from difftest.errors import CouldNotTest
 from difftest.observe.wrapping import private_api
@@ -157,6 +158,12 @@ class VllmAdapter(SupportsServed):
         tokens = list(result.outputs[0].token_ids)
         rows = zip([*ids, *tokens], [*result.prompt_logprobs, *result.outputs[0].logprobs], strict=True)
         return tokens, [row[token].logprob if row else None for token, row in rows][1:]
+
+    def updater(self, launch: Launch) -> VllmUpdater:
+        def forget_media() -> None:
+            self._has_run_media = False  # else the next job would clear a cache that the update left stale
+
+        return VllmUpdater(self._llm, forget_media)
 
     def sampling(self, launch: Launch, env: list[str]) -> VllmSampling:
         return VllmSampling(self._llm, self._render_text, launch, env)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from difftest.engines.base import cpu_substitutes
-from difftest.engines.vllm import lora, parallel, pressure, quantised, settings
+from difftest.engines.vllm import lora, parallel, pressure, quantised, reload, settings
 from difftest.engines.vllm.cache import Caches
 from difftest.engines.vllm.forwards import OTHER_FORWARDS
 from difftest.engines.vllm.sampler_hooks import SamplerHooks
@@ -79,6 +79,7 @@ def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
                 _Steps(probe, worker)
                 SamplerHooks(probe, worker.model_runner)
                 lora.install(probe, worker.model_runner)
+            reload.install(probe, worker)
         return result
 
 

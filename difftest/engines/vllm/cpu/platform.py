@@ -83,6 +83,9 @@ class CpuRoutePlatform(Platform):
     def num_compute_units(cls, device_id: int = 0) -> int:
         return 1
 
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False

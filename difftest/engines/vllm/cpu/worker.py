@@ -10,6 +10,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from difftest.cpu.patching import refusing_gpu_code
 from difftest.engines.vllm import cpu
+from difftest.engines.vllm.cpu.sleep import DiscardingBackend
+from difftest.observe.wrapping import wrapped
 
 _DEFAULT_CACHE_BYTES = 256 << 20
 
@@ -19,6 +21,7 @@ class CpuRouteWorker(Worker):
     initialize_from_config = refusing_gpu_code(Worker.initialize_from_config)
     execute_model = refusing_gpu_code(Worker.execute_model)
     sample_tokens = refusing_gpu_code(Worker.sample_tokens)
+    reload_weights = refusing_gpu_code(Worker.reload_weights)
 
     def init_device(self) -> None:
         cpu.install()
@@ -31,6 +34,12 @@ class CpuRouteWorker(Worker):
         set_random_seed(self.model_config.seed)
         init_workspace_manager(self.device)
         self.model_runner = GPUModelRunner(self.vllm_config, self.device)
+
+    def sleep(self, level: int = 1) -> None:
+        self._sleep_mode_backend = DiscardingBackend(self.model_runner.model)
+        # vLLM asserts that free memory did not shrink, and here every other process changes that.
+        with wrapped(torch.accelerator, "get_memory_info", lambda original: (0, 0)):
+            super().sleep(level)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager:
         return nullcontext()
