@@ -28,6 +28,7 @@ class Scheme:
     format: formats.Format | None
     """How the checkpoint is stored. None leaves it in bfloat16."""
     model: str = "qwen3"
+    """A key of `MODELS`, or of the detection benchmark's trained models."""
     args: dict[str, dict[str, Any]] = field(default_factory=dict)
     engines: tuple[str, ...] = ENGINES
     in_attention: str | None = None
@@ -69,6 +70,7 @@ SCHEMES = MAIN | {
     "fp8-static": Scheme(formats.FP8_STATIC, in_attention="input_scale"),
     # SGLang's Qwen3 does not load a cache's scales.
     "fp8-scaled-cache": Scheme(formats.FP8_WITH_CACHE, "llama", _FP8_CACHE, in_attention="cache_scale"),
+    "fp8-trained": Scheme(formats.FP8_DYNAMIC, "smollm2", _FP8_CACHE, in_attention="values_unscaled"),
     "fp8-online": Scheme(None, args=_ONLINE),
     "e5m2-cache": Scheme(None, args=_cache("fp8_e5m2", "fp8_e5m2"), **_ONLY_CACHE),
     "int8-cache": Scheme(None, args={"vllm": {"kv_cache_dtype": "int8_per_token_head"}}, engines=_VLLM, **_ONLY_CACHE),

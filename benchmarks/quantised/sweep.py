@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
+
 from benchmarks.detection import clean
 from benchmarks.detection.results import Result
 from benchmarks.detection.workspace import Workspace
@@ -48,7 +50,7 @@ class QuantisedWorkspace(Workspace):
         """Return the case of a scheme and seed. It has a setup named ``KIND-ENGINE`` for each run."""
         scheme, name = SCHEMES[run.scheme], f"{run.scheme}-{run.seed}"
         if not (folder := self._path("quantised", name)).exists():
-            source = self._reseeded(self._tiny(scheme.model, MODELS[scheme.model]), run.seed)
+            source = self._source(scheme.model, run.seed)
             formats.write(scheme.format, source, folder.with_suffix(".partial"), DTYPE).rename(folder)
         patch = self._path("patches", f"{run.scheme}.py")
         lines = ["import sys", f"sys.path.append({str(_ROOT)!r})", f"from {__package__}.planted import plant"]
@@ -60,8 +62,14 @@ class QuantisedWorkspace(Workspace):
             for kind, planted in {"clean": {}, "faults": {"patch": f"{patch}:apply"}}.items()
             for engine in scheme.engines
         }
-        inputs = clean.seeded(scheme.model, DTYPE, run.seed).keys if run.seed else {}
+        inputs = clean.seeded(scheme.model, DTYPE, run.seed).keys if run.seed and scheme.model in MODELS else {}
         return self._case(name, model=str(folder), dtype=DTYPE, effort=run.effort, engines=setups, **inputs)
+
+    def _source(self, model: str, seed: int) -> Path:
+        """Return the float checkpoint. A trained one keeps its weights, and gets the default inputs, at any seed."""
+        if model in MODELS:
+            return self._reseeded(self._tiny(model, MODELS[model]), seed)
+        return Path(snapshot_download(clean.TRAINED[model], allow_patterns=["*.json", "model.safetensors"]))
 
     def execute(self, runner: Runner, run: Run) -> Result:
         (result,) = runner.run(self.case(run), DTYPE, only=f"{run.kind}-{run.engine}").engines

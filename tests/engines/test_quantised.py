@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks.quantised import sweep
 from benchmarks.quantised.schemes import SCHEMES
+from difftest.findings import Stage
+from difftest.report.stage_table import MOSTLY_UNJUDGED, NOTHING, mark
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +52,19 @@ def test_a_fault_on_near_ties_alone_is_found_where_the_routing_is_hidden(run):
     result = run("qwen3_moe", "sglang", config=config, patch=HIDDEN_ROUTING, dtype="bfloat16", paths=[])
     assert [(finding.code, finding.location) for finding in result.findings] == [("output", "model.layers.1.mlp")]
     assert result.measures["activations"]["routing"]["excused"] == 0
+
+
+UNKNOWN_CACHE = """
+from difftest.engines.sglang.cache import Caches
+
+def apply(model):
+    Caches._is_plain_fp8 = lambda *args: False  # as for a format that only a GPU runs
+"""
+
+
+def test_attention_over_a_cache_in_an_unknown_format_gets_no_tick(run):
+    setup = {"args": {"kv_cache_dtype": "fp8_e4m3"}}
+    result = run("llama", "sglang", patch=UNKNOWN_CACHE, setup=setup, dtype="bfloat16", decode_steps=2, paths=[])
+    assert result.verdict == "match", result.reason or result.findings
+    assert mark(result, Stage.ACTIVATIONS) is MOSTLY_UNJUDGED
+    assert mark(result, Stage.CACHE) in (MOSTLY_UNJUDGED, NOTHING)
