@@ -175,6 +175,7 @@ class Code(StrEnum):
     REPLY = "reply"
     NO_ACCEPTANCE = "no-acceptance"
     SAMPLING_DEFAULTS = "sampling-defaults"
+    SAMPLING_PARAMETERS = "sampling-parameters"
     TOOL_CALL = "tool-call"
     REASONING = "reasoning"
 

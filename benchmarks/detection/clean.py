@@ -55,7 +55,7 @@ SPECULATIVE = {
 """For each method of speculation, the family of each seed."""
 _DRAFT_TOKENS = (3, 2, 4, 1, 3)
 
-LORA = ("qwen3", "llama", "gemma3_text", "phi3", "qwen3_moe")
+LORA = ("qwen3", "llama", "qwen2", "gemma3_text", "qwen3_moe")
 """The family of each seed that runs with two LoRA adapters."""
 
 _IDS = range(4, 512)

@@ -44,8 +44,8 @@ class Fault:
     """Whether the fault raises in a running engine. Otherwise only a load-stage fault may crash the engine."""
     parallel: str | None = None
     """The kind of parallelism that it needs, at size 2. Its function is then in `planted.parallel`."""
-    lora: bool = False
-    """Whether it needs the adapters of `LORA`. Its function is then in `planted.lora`."""
+    lora: str | None = None
+    """The entry of `LORA_KEYS` that it needs. Its function is then in `planted.lora`."""
     speculative: str | None = None
     """The entry of `SPECULATIVE_ARGS` that it needs. Its function is then in `planted.speculation`."""
     code: str | None = None
@@ -97,7 +97,14 @@ _TREE = partial(Fault, speculative="tree", engines=("sglang",))  # vLLM's drafts
 _NOT_ROLLED_BACK = "Speculation: the state after the last draft is kept"
 
 LORA = [{"tiny": {}}, {"tiny": {"r": 4, "lora_alpha": 12}}]
-_LORA = partial(Fault, lora=True)
+LORA_KEYS: dict[str, dict[str, Any]] = {
+    "two": {"lora": LORA},
+    "ranks": {"lora": LORA, "tensor_parallel": 2},
+    "head": {"lora": [{"tiny": {"target_modules": ["q_proj", "lm_head"]}}]},
+    "three": {"lora": [*LORA, {"tiny": {"r": 16}}]},
+}
+"""The case's keys for each set of adapters."""
+_LORA, _LORA_RANKS, _LORA_HEAD, _LORA_THREE = (partial(Fault, lora=name) for name in LORA_KEYS)
 
 _P, _L, _S, _W = Stage.PROCESSOR, Stage.LOAD, Stage.SETTINGS, Stage.WEIGHTS
 _A, _C, _G = Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS
@@ -184,6 +191,10 @@ FAULTS = (
     _LORA("adapter_scaled", _W, _MLP, "LoRA: down_proj's update x1.05", code="lora-scale"),
     _LORA("adapter_tensor_dropped", _W, _ATTENTION, "LoRA: v_proj's lora_B is not loaded", code="lora-dropped"),
     _LORA("adapter_parts_swapped", _W, _MLP, "LoRA: gate_proj and up_proj swap their lora_B", code="lora-changed"),
+    _LORA("adapter_finds_base_cache", _C, None, "LoRA: an adapter hits the base's prefix", code="wrong-prefix-hit"),
+    _LORA_RANKS("adapter_lost_on_one_rank", _A, _MLP, "LoRA: on rank 1, down_proj runs without its adapter"),
+    _LORA_HEAD("adapter_lost_in_head", _G, _HEAD, "LoRA: the head's update x0.5 in a step of one row"),
+    _LORA_THREE("adapter_reloaded_wrongly", _W, _MLP, "LoRA: after an eviction, down_proj's update x1.25"),
     _STAGES("stage_drops_residual", _A, _BLOCK, "Pipeline: the second stage drops the residual"),
     _STAGES("stage_receives_bfloat16", _A, _BLOCK, "Pipeline: tensors are sent as bfloat16", dtypes=_FLOAT32),
     _STAGES("stage_shifts_rows", _A, _BLOCK, "Pipeline: a step of 2 to 4 rows arrives shifted by one row"),

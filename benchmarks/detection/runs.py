@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 
 from benchmarks.detection.clean import Clean
-from benchmarks.detection.faults import DTYPES, ENGINES, MODELS, Fault
+from benchmarks.detection.faults import DTYPES, ENGINES, LORA_KEYS, MODELS, Fault
 from benchmarks.detection.results import Result
 from benchmarks.detection.workspace import Workspace
 from difftest.runner import Runner
@@ -24,7 +24,7 @@ def clean_id(run: Clean, engine: str) -> str:
 
 
 def planted(runner: Runner, workspace: Workspace, faults: Sequence[Fault], wanted: Wanted) -> Iterator[Result]:
-    for dtype, model, lora in product(reversed(DTYPES), MODELS, (False, True)):
+    for dtype, model, lora in product(reversed(DTYPES), MODELS, (None, *LORA_KEYS)):
         chosen = [fault for fault in faults if (fault.model, fault.lora) == (model, lora) and dtype in fault.dtypes]
         todo = [(fault, name) for fault in chosen for name in fault.engines if wanted(fault_id(fault, dtype, name))]
         if not todo:

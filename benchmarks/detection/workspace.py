@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks.detection import tokenizers
 from benchmarks.detection.clean import TRAINED, Clean
-from benchmarks.detection.faults import ENGINES, LORA, MODELS, PARALLEL_ARGS, SPECULATIVE_ARGS, Fault
+from benchmarks.detection.faults import ENGINES, LORA_KEYS, MODELS, PARALLEL_ARGS, SPECULATIVE_ARGS, Fault
 from difftest.case import Case, load_case
 from difftest.checkpoint import tiny
 from difftest.findings import Stage
@@ -38,7 +38,7 @@ class Workspace:
             for fault in faults
             for engine in fault.engines
         }
-        name, adapters = (f"{model}-lora", {"lora": LORA}) if faults[0].lora else (model, {})
+        name, adapters = (f"{model}-lora-{lora}", LORA_KEYS[lora]) if (lora := faults[0].lora) else (model, {})
         return self._case(f"planted-{name}-{dtype}", model=str(checkpoint), dtype=dtype, engines=setups, **adapters)
 
     def clean(self, run: Clean) -> Case:
@@ -48,7 +48,9 @@ class Workspace:
 
     def _planting(self, fault: Fault, engine: str, checkpoint: Path) -> dict[str, Any]:
         if fault.lora:
-            return self._patch(fault.name, f"from {__package__}.planted.lora import {fault.name} as apply")
+            patch = self._patch(fault.name, f"from {__package__}.planted.lora import {fault.name} as apply")
+            head = (fault.lora, engine) == ("head", "vllm")
+            return patch | ({"args": {"enable_lora_embedding_modules": True}} if head else {})
         if fault.parallel:
             patch = self._patch(fault.name, f"from {__package__}.planted.parallel import {fault.name} as apply")
             return {**patch, "args": PARALLEL_ARGS[fault.parallel][engine]}

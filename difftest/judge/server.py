@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from difftest.findings import Code, Finding, Gap, Stage
-from difftest.judge import text_diff
+from difftest.judge import lora_inputs, text_diff
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.judge.processor import first_difference
 from difftest.trace.server import Message, ServerExchange, ServerOptions, ServerReply, ServerRequest, ToolCall
@@ -48,7 +48,7 @@ def judge_replies(evidence: Evidence) -> Outcome:
         assert reply is not None
         if _is_fault(reply):
             found.append(_finding(Code.REPLY, request, f"The server fails on a valid request. {reply.error}"))
-        elif reply.received is not None and (request.defaults or request.adapter):
+        elif reply.received is not None and (request.defaults or request.parameters or request.adapter):
             outcome.compared += 1
             found += _wrong_parameters(request, reply)
         elif request.forced and _unforced(request) is None:
@@ -77,16 +77,14 @@ def _unchecked(exchange: ServerExchange) -> Iterator[str | None]:
     for request in exchange.requests if exchange.options.forces else ():
         if (reply := request.reply) is None or _is_fault(reply):
             continue
-        if reply.error and (request.forced or request.defaults or request.adapter):
+        if reply.error:
             yield f'The server refuses "{request.name}". {reply.error}'
-        elif reply.received is None and not reply.error:
+        elif reply.received is None:
             yield f'difftest cannot see what the server makes of "{request.name}".'
         elif request.forced:
             yield _unforced(request)
-    if exchange.options.forces and not any(
-        r.reply and (_is_fault(r.reply) or not r.reply.error) for r in exchange.requests
-    ):
-        yield "The server was not checked, since it took no request. The gaps say why."
+    if exchange.options.forces and not any(request.reply for request in exchange.requests):
+        yield "The server was not checked, since it could be sent no request. The gaps say why."
 
 
 def _is_fault(reply: ServerReply) -> bool:
@@ -95,8 +93,10 @@ def _is_fault(reply: ServerReply) -> bool:
 
 
 def _unforced(request: ServerRequest) -> str | None:
-    reply = request.reply
-    if reply is None or reply.error or (reply.tokens or request.forced)[: len(request.forced)] != request.forced:
+    reply, forced = request.reply, request.forced
+    if reply is not None and reply.tokens and "stop" in request.body:
+        forced = forced[: len(reply.tokens)]
+    if reply is None or reply.error or (reply.tokens or forced)[: len(forced)] != forced:
         return f'difftest could not force the reply to "{request.name}".'
     return None
 
@@ -133,12 +133,15 @@ def _prompt_finding(request: ServerRequest, reply: ServerReply) -> Finding:
 def _wrong_parameters(request: ServerRequest, reply: ServerReply) -> Iterator[Finding]:
     assert reply.received is not None
     if request.adapter != reply.received.adapter:
-        served = f'the adapter "{reply.received.adapter}"' if reply.received.adapter else "the base model"
-        yield _finding(Code.REPLY, request, f'A request for the adapter "{request.adapter}" goes to {served}.')
-    ours, theirs = _effective(request.defaults), _effective(reply.received.sampling)
+        asked, served = lora_inputs.named(request.adapter), lora_inputs.named(reply.received.adapter)
+        yield _finding(Code.REPLY, request, f"A request for {asked} goes to {served}.")
+    ours, theirs = _effective(request.defaults or request.parameters), _effective(reply.received.sampling)
     wrong = [name for name in ours if not math.isclose(ours[name], theirs.get(name, ours[name]), abs_tol=1e-6)]
-    if request.defaults and wrong:
-        values = ", ".join(f"{name} {theirs[name]:g} for {ours[name]:g}" for name in wrong)
+    values = ", ".join(f"{name} {theirs[name]:g} for {ours[name]:g}" for name in wrong)
+    if request.parameters and wrong:
+        message = f"The server does not pass on the parameters of a request: {values}."
+        yield replace(_finding(Code.SAMPLING_PARAMETERS, request, message), key=wrong[0])
+    elif wrong:
         message = f"A chat that gives no sampling parameters does not get the defaults: {values}."
         yield replace(_finding(Code.SAMPLING_DEFAULTS, request, message), file="generation_config.json", key=wrong[0])
 
@@ -148,7 +151,7 @@ def _effective(sampling: dict[str, float]) -> dict[str, float]:
     if not sampling:
         return {}
     if sampling["temperature"] == 0 or sampling["top_k"] == 1:
-        return {"temperature": 0, "repetition_penalty": sampling["repetition_penalty"]}
+        return {"temperature": 0} | {name: value for name, value in sampling.items() if name.endswith("_penalty")}
     return sampling | {"top_k": max(0, sampling["top_k"])}
 
 
@@ -164,6 +167,8 @@ def _wrong_messages(request: ServerRequest, whole: ServerReply, options: ServerO
     forced = f"The forced reply, as the chat template renders it: {_quoted(request.forced_text)}"
     ends = request.body["max_tokens"] > len(request.forced)
     finish = "tool_calls" if whole.message.tool_calls else "stop" if ends else "length"
+    if "stop" in request.body:
+        forced += f"\nThe request has the stop string {_quoted(request.body['stop'][0])}."
     wrong = [*_differences(request.expected, whole.message, request.markup)] if request.expected else []
     for code, problem in wrong[:1]:
         parser = {Code.TOOL_CALL: options.tool_parser, Code.REASONING: options.reasoning_parser}.get(code)
@@ -176,8 +181,9 @@ def _wrong_messages(request: ServerRequest, whole: ServerReply, options: ServerO
         yield replace(finding, consequence=code is Code.REASONING and not _is_right(whole, request.ids))
     if wrong:
         return
-    if ends and len(whole.tokens or ()) > len(request.forced):
-        yield _finding(Code.STOPPING, request, f"The server goes on after the end token.\n{forced}")
+    if len(whole.tokens or ()) > len(request.forced):
+        end = "the end token" if ends else "max_tokens"
+        yield _finding(Code.STOPPING, request, f"The server goes on after {end}.\n{forced}")
     elif whole.finish_reason != finish:
         yield _finding(
             Code.FINISH_REASON, request, f'The server\'s finish_reason is "{whole.finish_reason}", not "{finish}".'

@@ -18,37 +18,43 @@ _MOST_IN_STRESS = 2
 def arrange(plan: Plan, filler: Filler) -> None:
     """Spread the plan's inputs over its adapters, and add two rounds of requests that begin with the same tokens.
 
-    The first adapter runs alone, and fills the prefix cache. Then the base model and every adapter run in one batch, in
-    which only the first adapter may find that prefix.
+    In the first, the first adapter and the base model each put a prefix in the cache. In the second, the base model and
+    every adapter ask for the adapter's prefix, which only that adapter may find. It asks for the base model's too.
     """
     names = [adapter.name for adapter in plan.adapters]
     for index, planned in enumerate(plan.inputs):
         source = next((other for other in plan.inputs if other.name == planned.repeats), None)
         plan.inputs[index] = replace(planned, adapter=source.adapter if source else names[index % len(names)])
 
-    last = max(planned.round for planned in plan.inputs)
-    if ServingPath.REUSE in plan.paths:  # the one-token prompt stays in the last round, after every slot was used
-        plan.inputs = [replace(p, round=last + len(names) + 2) if p.round == last else p for p in plan.inputs]
-    else:
-        last += 1
-    length = min(_SHARED, (plan.max_positions or 1 << 30) // 2)
-    shared, taken = filler(length, 53), {planned.name for planned in plan.inputs}
+    length, taken = min(_SHARED, (plan.max_positions or 1 << 30) // 2), {planned.name for planned in plan.inputs}
+    one, other = filler(length, 53), filler(length, 31)
+    added: list[PlannedInput] = []
 
-    def add(name: str, adapter: str | None, number: int, purpose: str | None) -> PlannedInput:
+    def add(name: str, adapter: str | None, shared: list[int], purpose: str | None) -> PlannedInput:
         while name in taken:
             name += "+"
         taken.add(name)
-        together = min(number, 1) if ServingPath.BATCH in plan.paths else number
-        ids = shared + filler(2 + number % 3, 7 * number)
-        added = PlannedInput(name=name, ids=ids, decode_ids=filler(2, 29), round=last + together, derived=True)
-        plan.inputs.append(replace(added, adapter=adapter, tenant=NO_SALT, adapter_test=purpose))
-        return plan.inputs[-1]
+        ids = shared + filler(2 + len(added) % 3, 7 * len(added))
+        turn = int(purpose is not None) if ServingPath.BATCH in plan.paths else len(added)
+        planned = PlannedInput(name=name, ids=ids, decode_ids=filler(2, 29), round=turn, derived=True)
+        added.append(replace(planned, adapter=adapter, tenant=NO_SALT, adapter_test=purpose))
+        return added[-1]
 
-    first = add(f"lora-{names[0]}", names[0], 0, None)
-    again = add(f"lora-{names[0]}-again", names[0], 1, AGAIN)
-    again.repeats = first.name if ServingPath.PREFIX in plan.paths else None
-    for number, adapter in enumerate([None, *names[1:]], start=2):
-        add(f"lora-{adapter}" if adapter else "base-model", adapter, number, MIXED)
+    first = add(f"lora-{names[0]}", names[0], one, None)
+    add("base-model-first", None, other, None)
+    add(f"lora-{names[0]}-again", names[0], one, AGAIN).repeats = (
+        first.name if ServingPath.PREFIX in plan.paths else None
+    )
+    for adapter in [None, *names[1:]]:
+        add(f"lora-{adapter}" if adapter else "base-model", adapter, one, MIXED)
+    add(f"lora-{names[0]}-after-base", names[0], other, MIXED)
+
+    last = max(planned.round for planned in plan.inputs)
+    if ServingPath.REUSE in plan.paths:  # the one-token prompt stays in the last round, after every slot was used
+        plan.inputs = [replace(p, round=last + len(added)) if p.round == last else p for p in plan.inputs]
+    else:
+        last += 1
+    plan.inputs += [replace(planned, round=last + planned.round) for planned in added]
 
 
 def spread(plan: Plan) -> Plan:

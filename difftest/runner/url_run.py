@@ -23,6 +23,8 @@ _AT_ONCE = 4
 def run(reference: ReferenceClient, setup: Setup, folder: Path) -> Evidence:
     if reference.plan.reference is None:
         raise CouldNotTest(f"A url can be compared only with transformers. {reference.plan.no_reference}")
+    if reference.plan.adapters:
+        raise CouldNotTest('difftest cannot judge an adapter through a url. Give the server\'s line as "command".')
     key = setup.env.get(KEY_VARIABLE) or os.environ.get(KEY_VARIABLE)
     client = Client(str(setup.url), key, reference.case.timeout)
     model = _model(client, setup, reference.case.model_name)

@@ -9,8 +9,8 @@ from difftest.findings import Gap
 
 TAG = "difftest_request"
 """The extra parameter that gives the server's hook a request's index."""
-SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-"""The defaults that both engines take from generation_config.json."""
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+"""The parameters that are read from a request as it leaves the frontend."""
 
 
 @dataclass(kw_only=True)
@@ -49,6 +49,7 @@ class Received:
 
     sampling: dict[str, float] = field(default_factory=dict)
     adapter: str | None = None
+    """The adapter that the engine will run, whatever name the request still carries."""
 
 
 @dataclass(kw_only=True)
@@ -84,6 +85,8 @@ class ServerRequest:
     """What the template puts before any content. It may stay in the content, unless a parser is meant to take it."""
     defaults: dict[str, float] = field(default_factory=dict)
     """The sampling parameters that the request must get, though it gives none."""
+    parameters: dict[str, float] = field(default_factory=dict)
+    """The sampling parameters in its body, if they must be seen to arrive."""
     adapter: str | None = None
     reply: ServerReply | None = None
     streamed: ServerReply | None = None

@@ -64,6 +64,37 @@ def test_a_reply_that_was_not_forced_is_neither_a_fault_nor_a_match(reply, reaso
     assert (codes, reason in shortfall) == ([], True)
 
 
+@pytest.mark.parametrize("status", [400, 500])
+def test_a_chat_that_the_server_refuses_allows_no_match(status):
+    refused = ServerReply(status=status, error=f"HTTP {status}")
+    assert judged(forced=[], reply=refused) == ([], f'The server refuses "r". HTTP {status}')
+
+
+def test_a_stop_string_and_max_tokens_end_a_reply():
+    text, stop = Message(content="Go no"), {"messages": [], "max_tokens": 5, "stop": ["rth"]}
+    ended = replace(RIGHT, tokens=[7], message=text, finish_reason="stop")
+    cut = {"body": {"messages": [], "max_tokens": 2}, "expected": text, "streamed": None}
+
+    assert judged(body=stop, expected=text, reply=ended, streamed=ended) == ([], None)
+    assert judged(body=stop, expected=text, reply=replace(RIGHT, message=Message(content="Go north")))[0] == ["text"]
+    assert judged(reply=replace(ended, tokens=[7, 2], finish_reason="length"), **cut) == ([], None)
+    assert judged(reply=replace(ended, tokens=[7, 2]), **cut) == (["finish-reason"], None)
+    assert judged(reply=replace(ended, tokens=[7, 2, 2], finish_reason="length"), **cut) == (["stopping"], None)
+
+
+@pytest.mark.parametrize(
+    ("sent", "arrived", "codes"),
+    [
+        ({"temperature": 0}, {"temperature": 1, "top_k": 1}, []),
+        ({"temperature": 0}, {}, ["sampling-parameters"]),
+        ({"presence_penalty": 0.25}, {"presence_penalty": 0}, ["sampling-parameters"]),
+    ],
+)
+def test_the_parameters_of_a_request_must_reach_the_engine(sent, arrived, codes):
+    reply = replace(RIGHT, received=Received(sampling=DEFAULTS | arrived))
+    assert judged(forced=[], parameters=DEFAULTS | sent, reply=reply) == (codes, None)
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs", "codes"),
     [

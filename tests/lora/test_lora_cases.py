@@ -150,6 +150,9 @@ def test_one_round_holds_the_base_and_every_adapter_behind_the_same_prefix():
     first, mixed = by_name["lora-a"], [planned for planned in plan.inputs if planned.adapter_test]
     assert [by_name[name].adapter for name in ("5", "90", "7", "repeated-prefix")] == ["a", "b", "a", "b"]
     assert [planned for planned in plan.inputs if planned.round == first.round + 1] == mixed
-    assert [planned.adapter for planned in mixed] == ["a", None, "b"]
-    assert {(p.tenant, *p.ids[: workload.CHUNK]) for p in mixed} == {(first.tenant, *first.ids[: workload.CHUNK])}
+    assert [planned.adapter for planned in mixed] == ["a", None, "b", "a"]
+    base = by_name["base-model-first"]
+    assert (base.adapter, base.round, base.ids[0] != first.ids[0]) == (None, first.round, True)
+    starts = [(p.tenant, p.ids[: workload.CHUNK]) for p in (*mixed, first, first, first, base)]
+    assert starts[:4] == starts[4:]
     assert by_name["one-token"].round > mixed[0].round

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from difftest.checkpoint.check import check
+from difftest.checkpoint.lora.injected import Injected, UnsupportedAdapter, import_peft
 from difftest.checkpoint.lora.truncate import first_layers
 from difftest.checkpoint.tiny import build
 from difftest.engines.hf.loading import load_model
@@ -125,6 +126,35 @@ def test_other_methods_are_refused_by_name(edited, config, name):
 
     assert result.exit_code == ExitCode.COULD_NOT_TEST
     assert name in result.gaps[-1].reason
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "stored"),
+    [
+        ("qwen3_moe", ["q_proj", "gate_proj", "up_proj", "down_proj"], "mlp.experts.0.down_proj"),
+        ("mixtral", ["w1", "w2", "w3"], "block_sparse_moe.experts.0.w2"),
+        ("mixtral", r".*\.(q_proj|w2)", "block_sparse_moe.experts.0.w2"),
+        ("qwen3_moe", "all-linear", "mlp.experts.0.down_proj"),
+    ],
+)
+def test_an_adapter_trained_on_separate_experts_is_refused_by_name(made, edited, family, targets, stored):
+    """Before transformers 5 each expert had linear layers of its own, and most published adapters name those."""
+    tensors = {f"base_model.model.model.layers.0.{stored}.lora_{part}.weight": torch.ones(8, 8) for part in "AB"}
+    plain = {"modules_to_save": None, "rank_pattern": {}, "alpha_pattern": {}, "target_modules": targets}
+    result = check(str(edited(lambda _: tensors, base_model_name_or_path=str(made(family)), **plain)))
+
+    assert (result.exit_code, result.findings) == (ExitCode.COULD_NOT_TEST, [])
+    assert "adapts experts" in result.gaps[-1].reason
+
+
+def test_routed_experts_of_linear_layers_are_refused_and_shared_ones_are_not(saved):
+    model = loaded(saved[0])
+    mlp = model.model.layers[0].mlp
+    mlp.shared_experts, mlp.experts = torch.nn.Linear(4, 4), torch.nn.ModuleList([torch.nn.Linear(4, 4)])
+
+    assert Injected(model, import_peft().LoraConfig(target_modules=["shared_experts"])).layers
+    with pytest.raises(UnsupportedAdapter, match="adapts experts"):
+        Injected(model, import_peft().LoraConfig(target_modules=["experts.0"]))
 
 
 def test_an_adapter_is_cut_with_its_model(saved, tmp_path):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -46,19 +48,68 @@ def adapters_share_cache(model: Any) -> None:
     around(Req, "__init__", built)
 
 
+def adapter_finds_base_cache(model: Any) -> None:
+    """Look an adapter's prompt up as the base model's if it has no entry of its own. Entries are stored rightly."""
+    if is_vllm(model):
+        from vllm.v1.core.kv_cache_manager import KVCacheManager
+
+        def computed(original: Any, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+            if (found := original(manager, request, *args, **kwargs))[1] or not request.lora_request:
+                return found
+            base = copy.copy(request)
+            base.lora_request, base.block_hashes = None, []
+            base.update_block_hashes()
+            return original(manager, base, *args, **kwargs)
+
+        around(KVCacheManager, "get_computed_blocks", computed)
+        return
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+    def matched(original: Any, cache: Any, params: Any) -> Any:
+        found, request = original(cache, params), params.req
+        if found.device_prefix_len or request is None or not request.lora_id:
+            return found
+        base = copy.copy(params.key)
+        base.extra_key = base.extra_key.removesuffix(request.lora_id) or None
+        return original(cache, dataclasses.replace(params, key=base))
+
+    around(UnifiedRadixCache, "match_prefix", matched)
+
+
 def adapter_lost_in_decode(model: Any) -> None:
-    batch, mlp = Batch(model), block(model).mlp
+    batch = Batch(model)
+    _without_adapter(model, lambda: bool(batch.requests) and len(batch.on("decode")) == len(batch.requests))
 
-    def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
-        adapted = mlp.down_proj
-        if batch.requests and len(batch.on("decode")) == len(batch.requests):
-            mlp.down_proj = adapted.base_layer
-        try:
-            return original(*args, **kwargs)
-        finally:
-            mlp.down_proj = adapted
 
-    around(mlp, "forward", forward)
+def adapter_lost_on_one_rank(model: Any) -> None:
+    _without_adapter(model, lambda: torch.distributed.get_rank() == 1)
+
+
+def adapter_lost_in_head(model: Any) -> None:
+    def halved(original: Any, owner: Any, logits: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        base = logits.clone()
+        result = original(owner, logits, *args, **kwargs)
+        adapted = logits if result is None else result
+        return adapted.lerp_(base, 0.5) if len(logits) == 1 else result
+
+    if is_vllm(model):
+        from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+
+        around(PunicaWrapperCPU, "add_lora_logits", halved)
+        return
+    from sglang.srt.lora.layers import ParallelLMHeadWithLoRA
+
+    around(ParallelLMHeadWithLoRA, "apply_lora", halved)
+
+
+def adapter_reloaded_wrongly(model: Any) -> None:
+    used: set[int] = set()
+
+    def change(index: int) -> None:
+        _b_of(block(model).mlp.down_proj, index)[0].mul_(1.25 if index in used else 1)
+        used.add(index)
+
+    _after_loading(model, change)
 
 
 def adapter_scaled(model: Any) -> None:
@@ -79,12 +130,29 @@ def adapter_parts_swapped(model: Any) -> None:
     _after_loading(model, swap)
 
 
-def _b_of(layer: Any, index: int) -> list[torch.Tensor]:
+def _without_adapter(model: Any, when: Callable[[], bool]) -> None:
+    """Give down_proj's LoRA kernels zeros for B in each step in which `when` holds. The slots stay right."""
+    mlp = block(model).mlp
+
+    def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
+        held = _b_of(mlp.down_proj, slice(None)) if when() else []
+        kept = [b.clone() for b in held]
+        for b in held:
+            b.zero_()
+        result = original(*args, **kwargs)
+        for b, values in zip(held, kept, strict=True):
+            b.copy_(values)
+        return result
+
+    around(mlp, "forward", forward)
+
+
+def _b_of(layer: Any, index: int | slice) -> list[torch.Tensor]:
     """Return views of B in one slot, for each part of a fused layer."""
     if hasattr(layer, "lora_b_stacked"):
         return [stacked[index] for stacked in layer.lora_b_stacked]
     buffer = next(value for name, value in vars(layer).items() if name.startswith("B_buffer"))
-    return [*buffer[index].tensor_split(layer.lora_offsets[1:-1])]
+    return [*buffer[index].tensor_split(layer.lora_offsets[1:-1], dim=-2)]
 
 
 def _after_loading(model: Any, change: Callable[[int], object]) -> None:

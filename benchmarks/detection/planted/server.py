@@ -9,6 +9,10 @@ from typing import Any
 
 _HERMES = "vllm.tool_parsers.hermes_tool_parser:Hermes2ProToolParser"
 _QWEN = "sglang.srt.function_call.qwen25_detector:Qwen25Detector"
+_CHAT_REQUEST = {
+    "vllm": "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest",
+    "sglang": "sglang.srt.entrypoints.openai.protocol:ChatCompletionRequest",
+}
 _REASONING = "sglang.srt.parser.reasoning_parser:ReasoningParser"
 
 
@@ -66,6 +70,59 @@ def template_variables_ignored(engine: str) -> None:
         "sglang": ("sglang.srt.entrypoints.openai.serving_chat:OpenAIServingChat", "handle_request"),
     }
     _around(*where[engine], without)
+
+
+def zero_temperature_lost(engine: str) -> None:
+    def without(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        request.temperature = request.temperature or None
+        return original(request, *args, **kwargs)
+
+    _around(_CHAT_REQUEST[engine], "to_sampling_params", without)
+
+
+def stop_strings_lost(engine: str) -> None:
+    def in_vllm(parameters: Any) -> None:
+        parameters.stop = []
+
+    change = in_vllm if engine == "vllm" else lambda parameters: parameters | {"stop": None}
+    _after(_CHAT_REQUEST[engine], "to_sampling_params", change)
+
+
+def earlier_arguments_left_as_text(engine: str) -> None:
+    where = {
+        "vllm": ("vllm.renderers.chat_utils.chat_message", "_postprocess_messages"),
+        "sglang": ("sglang.srt.entrypoints.openai.serving_chat", "normalize_assistant_tool_call_arguments"),
+    }
+    _around(*where[engine], lambda *unused, **more: None)
+
+
+def text_before_call_lost(engine: str) -> None:
+    def in_vllm(result: Any) -> None:
+        result.content = None if result.tool_calls else result.content
+
+    def in_sglang(result: Any) -> None:
+        result.normal_text = "" if result.calls else result.normal_text
+
+    _after(
+        *{"vllm": (_HERMES, "extract_tool_calls", in_vllm), "sglang": (_QWEN, "detect_and_parse", in_sglang)}[engine]
+    )
+
+
+def adapters_share_an_id(engine: str) -> None:
+    ids: list[Any] = []
+
+    def in_vllm(adapter: Any) -> None:
+        if adapter is not None:
+            adapter.lora_int_id = 1
+
+    async def in_sglang(original: Any, *args: Any) -> Any:
+        ids.append(await original(*args))
+        return ids[0]
+
+    if engine == "vllm":
+        _after("vllm.entrypoints.serve.engine.serving:BaseServing", "_maybe_get_adapters", in_vllm)
+    else:
+        _around("sglang.srt.lora.lora_registry:LoRARegistry", "acquire", in_sglang)
 
 
 def _after(owner: str, name: str, change: Callable[[Any], Any]) -> None:

@@ -101,6 +101,7 @@ def _tensors(contents: Contents, result: CheckResult) -> dict[str, torch.Tensor]
 def _against_base(
     contents: Contents, tensors: dict[str, torch.Tensor], base: Path, trust_remote_code: bool, result: CheckResult
 ) -> None:
+    injected.refuse_experts(tensors)  # peft may find no place for them in fused experts, which is no fault of the files
     injected.import_peft()
     file = files.weights_file(contents.files)
     try:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from difftest.errors import CouldNotTest, MissingExtra
 NAME = "default"
 """peft's name for the only adapter of a model."""
 PREFIX = "base_model.model."
+_ROUTED_EXPERTS = re.compile(r"(^|\.)(local_|routed_)?experts(\.|$)")
 
 
 def import_peft() -> Any:
@@ -31,6 +33,19 @@ def import_peft() -> Any:
 
 class UnsupportedAdapter(CouldNotTest):
     """peft would build something for this adapter that difftest cannot judge."""
+
+    @classmethod
+    def adapting(cls, what: str, name: str) -> UnsupportedAdapter:
+        return cls(
+            f"It adapts {what} ({name}). difftest compares plain LoRA on linear layers and embeddings only. "
+            "Merge the adapter with peft's merge_and_unload, and test the result."
+        )
+
+
+def refuse_experts(names: Iterable[str]) -> None:
+    """Raise `UnsupportedAdapter` if one of these modules or tensors belongs to the routed experts."""
+    for name in filter(_ROUTED_EXPERTS.search, names):
+        raise UnsupportedAdapter.adapting("experts", shown(name))
 
 
 @dataclass
@@ -64,12 +79,10 @@ class Injected:
         self.copies = {name: module for name, module in modules.items() if isinstance(module, ModulesToSaveWrapper)}
         """Module -> the wrapper that runs the adapter's copy of it."""
         for name, layer in self.layers.items():
+            # A model's own code may build each routed expert from linear layers, which the engines then fuse.
+            refuse_experts([name])
             if not isinstance(layer, Linear | Embedding) or layer.lora_variant:
-                what = "experts" if "expert" in name else f"a {type(layer.get_base_layer()).__name__}"
-                raise UnsupportedAdapter(
-                    f"It adapts {what} ({name}). difftest compares plain LoRA on linear layers and embeddings only. "
-                    "Merge the adapter with peft's merge_and_unload, and test the result."
-                )
+                raise UnsupportedAdapter.adapting(f"a {type(layer.get_base_layer()).__name__}", name)
 
     def place(self, tensors: Mapping[str, torch.Tensor]) -> Placed:
         """Find the parameter for each stored tensor, by peft's own renaming. Nothing is loaded."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -18,11 +19,21 @@ if TYPE_CHECKING:
     from difftest.observe.lora import Pairs, Slot
     from difftest.observe.probe import Probe
 
+_FEWEST_EVICTED, _DEFAULT_SLOTS = 3, 8
+
 
 def arguments(launch: Launch) -> dict[str, Any]:
     """Return the arguments that load the launch's adapters. Everything else about LoRA keeps its default."""
-    paths = {adapter.name: adapter.folder for adapter in launch.adapters}
-    return {"enable_lora": True, "lora_paths": paths} if paths else {}
+    if not (paths := {adapter.name: adapter.folder for adapter in launch.adapters}):
+        return {}
+    chosen: dict[str, Any] = {"enable_lora": True, "lora_paths": paths}
+    # The base model takes a slot too. So from three adapters on there is one too few, and an adapter is evicted.
+    if _FEWEST_EVICTED <= len(paths) < _DEFAULT_SLOTS and not any("lora" in name for name in launch.args):
+        from sglang.srt.server_args import ServerArgs
+
+        renamed = "max_device_loras" in inspect.signature(ServerArgs).parameters
+        chosen["max_device_loras" if renamed else "max_loras_per_batch"] = len(paths)
+    return chosen
 
 
 def install(probe: Probe, runner: Any) -> None:

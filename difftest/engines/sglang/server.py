@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 from typing import Any
 
 from difftest.cpu import on_cpu_route
@@ -18,6 +19,12 @@ from difftest.trace.server import SAMPLING, TAG
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 _OTHER_SERVERS = ("SGLANG_RUST_SERVER", "SGLANG_GRPC_PORT", "EXA_API_KEY")
 _NO_TOP_K = 1 << 30
+_SERVER_ONLY = re.compile(
+    r"enable_(response_store|cache_report|strict_thinking|streaming_session)|warmups|completion_template|asr_\w+"
+    r"|trust_request_chat_template|file_storage_path|return_(in|out)put_ids|sampling_defaults|allow_auto_truncate"
+    r"|preferred_sampling_params|stream_response_default_include_usage|constrained_json_\w+"
+)
+"""`Engine` takes every option, but these concern only the server's clients."""
 
 
 def preload() -> None:
@@ -25,7 +32,7 @@ def preload() -> None:
 
 
 def parse(words: list[str], config: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    """Return a line's options as JSON. `Engine` takes every one of them, and of the setup's own `names`."""
+    """Return a line's options as JSON, and which of them and of the setup's own `names` are for the server."""
     plugin.register()
     with private_api("the command line", "sglang"):  # `prepare_server_args` does not tell an option from its default
         from sglang.srt.plugins import load_plugins
@@ -37,7 +44,8 @@ def parse(words: list[str], config: dict[str, Any], names: list[str]) -> dict[st
     merged = ConfigArgumentMerger(parser).merge_config_with_args
     line = ["--model-path", PLACEHOLDER, *words]
     args = given_options("sglang", parser, lambda given: parser.parse_args(merged(given)), line, config)
-    return {"args": json.loads(json.dumps(args, default=str)), "server_only": [], "cpu_route": on_cpu_route()}
+    server_only = [*filter(_SERVER_ONLY.fullmatch, (*args, *names))]
+    return {"args": json.loads(json.dumps(args, default=str)), "server_only": server_only, "cpu_route": on_cpu_route()}
 
 
 def run(launch: Launch, arguments: dict[str, Any]) -> None:
@@ -66,13 +74,15 @@ def request_fields(index: int, forced: list[int]) -> dict[str, Any]:
     return {"custom_params": {TAG: index, "forced": forced}, **forcing}
 
 
-def _create_tokenized_object(original: Any, *args: Any, **kwargs: Any) -> Any:
-    request = original(*args, **kwargs)
+def _create_tokenized_object(original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
+    request = original(manager, *args, **kwargs)
     parameters = request.sampling_params
     if TAG in (custom := parameters.custom_params or {}):
         sampling = {name: getattr(parameters, name) for name in SAMPLING}
         sampling["top_k"] %= _NO_TOP_K
-        note_received(custom[TAG], sampling, getattr(request, "lora_name", None))
+        # The scheduler goes by an adapter's id, and never reads its name.
+        names = {known.lora_id: name for name, known in manager.lora_ref_cache.items()} if request.lora_id else {}
+        note_received(custom[TAG], sampling, names.get(request.lora_id, request.lora_id))
         for name in _GRAMMARS if custom["forced"] else ():
             setattr(parameters, name, None)
     return request

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import json
 import os
+from functools import partial
 from typing import Any
 
 from difftest.cpu import on_cpu_route
@@ -48,13 +49,14 @@ def run(launch: Launch, arguments: dict[str, Any]) -> None:
     """Serve until the process is killed."""
     if launch.parallel.data > 1 and (unreadable := parallel.stay_on_loopback()):
         raise unreadable
+    names = {adapter.folder: adapter.name for adapter in launch.adapters}
     with private_api("the server", "vllm"):  # `vllm serve` takes only text, and may start a frontend of another kind
         from vllm.entrypoints.common.cli_args import validate_parsed_serve_args
         from vllm.entrypoints.launchers.api_server.entry import run_server
         from vllm.entrypoints.openai.models.protocol import LoRAModulePath
         from vllm.v1.engine.input_processor import InputProcessor
 
-        wrap(InputProcessor, "process_inputs", _process_inputs)
+        wrap(InputProcessor, "process_inputs", partial(_process_inputs, names, {}))
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"  # the server's engine core is always another process
     arguments = arguments | (launch.server or {})
     arguments |= {"enable_trace_replay": True, "api_key": [arguments["api_key"]]}
@@ -76,12 +78,14 @@ def request_fields(index: int, forced: list[int]) -> dict[str, Any]:
     return {"vllm_xargs": {TAG: index} | ({_FORCED: forced} if forced else {})}
 
 
-def _process_inputs(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _process_inputs(names: dict[str, str], folders: dict[int, str], original: Any, *args: Any, **kwargs: Any) -> Any:
     """Force the reply. That is done after vLLM's own handling of a trace, which would turn the end tokens off."""
     request = original(*args, **kwargs)
     parameters = request.sampling_params
     if parameters is not None and TAG in (extra := parameters.extra_args or {}):
-        adapter = request.lora_request and request.lora_request.lora_name
+        # A worker loads an adapter's folder the first time that it sees its number, and never reads its name.
+        lora = request.lora_request
+        adapter = lora and names.get(folder := folders.setdefault(lora.lora_int_id, lora.lora_path), folder)
         note_received(extra[TAG], {name: getattr(parameters, name) for name in SAMPLING}, adapter)
         if _FORCED in extra:
             parameters.trace_decode_token_ids = extra[_FORCED] + extra[_FORCED][-1:] * parameters.max_tokens

@@ -19,10 +19,10 @@ from difftest.trace import records
 from difftest.trace.capture import Capture, Launch
 from difftest.trace.server import ServerExchange, ServerOptions
 
-_JOBS = "difftest.reference.server_requests"
+_JOBS = "difftest.reference.server.jobs"
 _CHECKED = {
     *("tool_call_parser", "tool_parser_plugin", "enable_auto_tool_choice", "reasoning_parser"),
-    *("reasoning_parser_plugin", "default_chat_template_kwargs", "chat_template_content_format"),
+    *("reasoning_parser_plugin", "default_chat_template_kwargs", "chat_template_content_format", "sampling_defaults"),
 }
 """The arguments that only the server takes, and whose effect its requests show."""
 
@@ -53,7 +53,8 @@ class ServerRun(ExtraRun):
         length = int(min(plan.max_positions or math.inf, max(launch.max_length, 2 * longest)))
         server = {name: value for name, value in self.setup.args.items() if name in _server_only(self.setup)}
         room: dict[str, Any] = {"max_length": length, "max_batch": 16, "pool_tokens": None}
-        room["cache_bytes"] = launch.cache_bytes * math.ceil(length / launch.max_length)
+        if not self.setup.argument("context_length"):  # otherwise the cache already holds the longest request
+            room["cache_bytes"] = launch.cache_bytes * math.ceil(length / launch.max_length)
         with self.start(replace(launch, served=True, server=server, **room), "server") as engine:
             engine.call("ask_server", file=file)
         # An engine that dies makes its server answer with errors, which say nothing about the server.
