@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
 import importlib.util
 import inspect
 import pprint
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -37,7 +38,6 @@ OUTPUT = {
 """The starts of the lines by which the script reports its progress and its result."""
 
 _LEAST_STEPS = 4
-_PLUGIN_NEEDS = ("__init__.py", "errors.py", "engines/__init__.py", "observe/__init__.py", "observe/wrapping.py")
 _OF_THIS_MACHINE = ("PYTHONPATH", "PATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
@@ -118,16 +118,37 @@ def _args(setup: Setup) -> dict[str, Any]:
 def write_cpu_plugin(folder: Path, part: ModuleType, environment: dict[str, str]) -> None:
     """Write a folder that runs the engine on a CPU when it is on PYTHONPATH. It has none of difftest's hooks."""
     source, engine = Path(difftest.__file__).parent, Path(inspect.getfile(part)).parent
-    files = {*(source / name for name in _PLUGIN_NEEDS), engine / "__init__.py"}
-    files |= {file for package in (source, engine) for file in (package / "cpu").rglob("*.py")}
+    files = {file for package in (source, engine) for file in (package / "cpu").rglob("*.py")}
     entries = (entry for group in part.CPU_ENTRY_POINTS.values() for entry in group.values())
     files |= {Path(inspect.getfile(importlib.import_module(entry.partition(":")[0]))) for entry in entries}
-    for file in files:
+    for file in _with_imports(files, source.parent):
         (copy := folder / file.relative_to(source.parent)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, copy)
     write_entry_points(folder, part.CPU_ENTRY_POINTS)
     # Python imports this module at startup, so the variables are set before torch and Triton read them.
     write_text(folder / "sitecustomize.py", f"import os\n\nos.environ.update({_literal(environment, 18)})\n")
+
+
+def _with_imports(files: set[Path], root: Path) -> set[Path]:
+    """Return `files` with their packages and all that they import from difftest, directly or not."""
+    found: set[Path] = set()
+    while files:
+        found |= files
+        names = {name for file in files for name in _imported(ast.parse(file.read_bytes()))}
+        modules = [root.joinpath(*name.split(".")) for name in names if name.startswith("difftest.")]
+        packages = {*modules, *(folder for file in files for folder in file.parents if root in folder.parents)}
+        paths = [*(path.with_suffix(".py") for path in modules), *(path / "__init__.py" for path in packages)]
+        files = {path for path in paths if path.is_file()} - found
+    return found
+
+
+def _imported(node: ast.AST) -> Iterator[str]:
+    """Yield the dotted names in the ``from`` imports that can run."""
+    if isinstance(node, ast.ImportFrom):
+        yield from (str(node.module), *(f"{node.module}.{alias.name}" for alias in node.names))
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from _imported(child)
 
 
 def _template() -> jinja2.Template:
