@@ -131,6 +131,13 @@ class Code(StrEnum):
     LORA_SCALE = "lora-scale"
     LORA_CHANGED = "lora-changed"
 
+    # A live update
+    SKIPPED_UPDATE = "skipped-update"
+    STALE_TENSOR = "stale-tensor"
+    WRONG_UPDATE = "wrong-update"
+    STALE_PREFIX_CACHE = "stale-prefix-cache"
+    LOST_IN_SLEEP = "lost-in-sleep"
+
     # Activations
     FED_IDS = "fed-ids"
     STOPPED_EARLY = "stopped-early"
@@ -243,6 +250,8 @@ class Finding:
     """Whether `message` already gives the input and the position, so that a report need not repeat them."""
     effort: str | None = None
     """The least effort whose workload shows it. None if ``quick`` does."""
+    after_reload: bool | None = None
+    """In a case with `reload`, whether it comes from the live update. False if a cold start has it too."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,6 +48,8 @@ class Fault:
     """The entry of `LORA_KEYS` that it needs. Its function is then in `planted.lora`."""
     speculative: str | None = None
     """The entry of `SPECULATIVE_ARGS` that it needs. Its function is then in `planted.speculation`."""
+    reload: bool = False
+    """Whether it needs a live update. Its function is then in `planted.reload`."""
     code: str | None = None
     """The code that the first divergence must have."""
 
@@ -105,6 +107,7 @@ LORA_KEYS: dict[str, dict[str, Any]] = {
 }
 """The case's keys for each set of adapters."""
 _LORA, _LORA_RANKS, _LORA_HEAD, _LORA_THREE = (partial(Fault, lora=name) for name in LORA_KEYS)
+_UPDATE, _SKIPPED, _STALE_CACHE = partial(Fault, reload=True), "skipped-update", "stale-prefix-cache"
 
 _P, _L, _S, _W = Stage.PROCESSOR, Stage.LOAD, Stage.SETTINGS, Stage.WEIGHTS
 _A, _C, _G = Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS
@@ -195,6 +198,13 @@ FAULTS = (
     _LORA_RANKS("adapter_lost_on_one_rank", _A, _MLP, "LoRA: on rank 1, down_proj runs without its adapter"),
     _LORA_HEAD("adapter_lost_in_head", _G, _HEAD, "LoRA: the head's update x0.5 in a step of one row"),
     _LORA_THREE("adapter_reloaded_wrongly", _W, _MLP, "LoRA: after an eviction, down_proj's update x1.25"),
+    _UPDATE("update_skips_tensor", _W, _MLP, "Reload: down_proj is not updated", code=_SKIPPED),
+    _UPDATE("update_skips_fused_part", _W, _ATTENTION, "Reload: k_proj is not updated", code=_SKIPPED),
+    _UPDATE("update_skips_norm", _W, _NORM, "Reload: a norm is not updated", code=_SKIPPED),
+    _UPDATE("update_through_fp8", _W, _MLP, "Reload: down_proj is sent as FP8", code="wrong-update"),
+    _UPDATE("absorbed_matrices_stale", _W, _ATTENTION, "Reload: MLA's absorbed matrices are kept", "deepseek_v3"),
+    _UPDATE("prefix_cache_survives", _C, None, "Reload: the prefix cache is kept", code=_STALE_CACHE),
+    _UPDATE("rotary_table_lost_in_sleep", _W, None, "Sleep: the rotary table is lost", code="lost-in-sleep"),
     _STAGES("stage_drops_residual", _A, _BLOCK, "Pipeline: the second stage drops the residual"),
     _STAGES("stage_receives_bfloat16", _A, _BLOCK, "Pipeline: tensors are sent as bfloat16", dtypes=_FLOAT32),
     _STAGES("stage_shifts_rows", _A, _BLOCK, "Pipeline: a step of 2 to 4 rows arrives shifted by one row"),

@@ -24,12 +24,14 @@ def clean_id(run: Clean, engine: str) -> str:
 
 
 def planted(runner: Runner, workspace: Workspace, faults: Sequence[Fault], wanted: Wanted) -> Iterator[Result]:
-    for dtype, model, lora in product(reversed(DTYPES), MODELS, (None, *LORA_KEYS)):
-        chosen = [fault for fault in faults if (fault.model, fault.lora) == (model, lora) and dtype in fault.dtypes]
+    for dtype, *needs in product(reversed(DTYPES), MODELS, (None, *LORA_KEYS), (False, True)):
+        chosen = [
+            fault for fault in faults if [fault.model, fault.lora, fault.reload] == needs and dtype in fault.dtypes
+        ]
         todo = [(fault, name) for fault in chosen for name in fault.engines if wanted(fault_id(fault, dtype, name))]
         if not todo:
             continue
-        case = workspace.planted(model, dtype, chosen)
+        case = workspace.planted(chosen[0].model, dtype, chosen)
         for fault, engine in todo:
             (result,) = runner.run(case, dtype, only=f"{fault.name}-{engine}").engines
             yield Result.of(fault_id(fault, dtype, engine), fault.name, dtype, result)

@@ -38,8 +38,9 @@ class Workspace:
             for fault in faults
             for engine in fault.engines
         }
-        name, adapters = (f"{model}-lora-{lora}", LORA_KEYS[lora]) if (lora := faults[0].lora) else (model, {})
-        return self._case(f"planted-{name}-{dtype}", model=str(checkpoint), dtype=dtype, engines=setups, **adapters)
+        name, keys = (f"{model}-lora-{lora}", LORA_KEYS[lora]) if (lora := faults[0].lora) else (model, {})
+        name, keys = (f"{name}-reload", keys | {"reload": {"seed": 1}}) if faults[0].reload else (name, keys)
+        return self._case(f"planted-{name}-{dtype}", model=str(checkpoint), dtype=dtype, engines=setups, **keys)
 
     def clean(self, run: Clean) -> Case:
         model = TRAINED.get(run.family) or str(self._reseeded(self._tiny(run.family, run.config), run.seed))
@@ -51,6 +52,8 @@ class Workspace:
             patch = self._patch(fault.name, f"from {__package__}.planted.lora import {fault.name} as apply")
             head = (fault.lora, engine) == ("head", "vllm")
             return patch | ({"args": {"enable_lora_embedding_modules": True}} if head else {})
+        if fault.reload:
+            return self._patch(fault.name, f"from {__package__}.planted.reload import {fault.name} as apply")
         if fault.parallel:
             patch = self._patch(fault.name, f"from {__package__}.planted.parallel import {fault.name} as apply")
             return {**patch, "args": PARALLEL_ARGS[fault.parallel][engine]}

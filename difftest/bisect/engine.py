@@ -15,6 +15,7 @@ from difftest.judge import Evidence
 from difftest.runner import unsupported
 from difftest.runner.engine_run import EngineRun
 from difftest.runner.extra import default_loader
+from difftest.runner.live_update import LiveUpdate, on_first_checkpoint
 from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import Resources
@@ -91,7 +92,9 @@ class Engine:
             if self.other_loader:  # provenance can only be traced under the default loader
                 self._default_root = self._default_root or self._start(default_loader.without_loader_args(launch)).root
                 launch.default_loader_root = str(self._default_root)
-            self._started = self._start(launch)
+            self._started = self._start(launch := on_first_checkpoint(launch, self._reference))
+            if launch.reload is not None:
+                LiveUpdate(self._started, self._reference.plan, launch).run_and_update()
             self.version = self._started.version or self.version
         return self._started
 

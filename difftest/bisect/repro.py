@@ -14,6 +14,7 @@ from difftest.case.document import Dumper
 FILE_NAME = "repro.yaml"
 _COPIED = (
     "lora",
+    "reload",
     "revision",
     "task",
     "layers",

@@ -10,6 +10,7 @@ from difftest.case.inputs import read_inputs
 from difftest.case.lora import read_lora
 from difftest.case.model import Expectation, Options, Requires, Setup, Tiny, Tolerance
 from difftest.case.place import Place
+from difftest.case.reload import read_reload
 from difftest.case.setups import REFERENCE, known_engines, read_engines, read_reference, setup_name
 from difftest.case.speculation import read_speculative
 from difftest.case.wording import describe, unknown
@@ -23,7 +24,8 @@ class _Plain(Options):
     dtype: values.Dtypes = (None,)
 
 
-_KEYS = ("format", "model", "lora", "engines", "reference", "inputs", "expect", "speculative", *_Plain.model_fields)
+_OWN_READER = ("format", "model", "lora", "reload", "engines", "reference", "inputs", "expect", "speculative")
+_KEYS = (*_OWN_READER, *_Plain.model_fields)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ def read_case_file(path: Path, defaults: Draft) -> Draft:
         fields["model"] = _model(data["model"], place / "model")
     if "lora" in data:
         fields["lora"] = read_lora(data["lora"], place / "lora")
+    if "reload" in data:
+        fields["reload"] = read_reload(data["reload"], place / "reload")
     if "engines" in data:
         fields["engines"] = read_engines(data["engines"], place / "engines", defaults.setups)
         setups |= {setup.name: setup for setup in fields["engines"]}

@@ -130,6 +130,20 @@ class Tiny(Frozen):
     config: dict[str, Any] = Field(default_factory=dict)
 
 
+class Seeded(Frozen):
+    """A second checkpoint to build for `reload`: the case's model, or a tiny one, with seeded changes."""
+
+    seed: Natural = 1
+    tiny: Text | None = None
+    config: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _configures_a_tiny_model(self) -> Self:
+        if self.config and self.tiny is None:
+            raise ValueError('"config" is for a model that is built, so it needs "tiny".')
+        return self
+
+
 class Lora(WithFiles):
     """A LoRA adapter: an existing one, or a seeded one to build for the case's model."""
 
@@ -249,6 +263,15 @@ class Case(Options, WithFiles):
     """For each file that inputs came from, how it was read."""
     expect: tuple[Expectation, ...] = ()
     speculative: Speculative | None = None
+    reload: str | Seeded | None = None
+    """The checkpoint that each engine is updated to while it runs: an absolute folder, a hub id, or one to build."""
+
+    @property
+    def reload_name(self) -> str | None:
+        """The name of that checkpoint, which is the same on every machine."""
+        if isinstance(self.reload, Seeded):
+            return f"seed {self.reload.seed}"
+        return self.reload and (Path(self.reload).name if Path(self.reload).is_absolute() else self.reload)
 
     @property
     def model_name(self) -> str:
@@ -281,7 +304,8 @@ class Case(Options, WithFiles):
         moved = self.map_setups(lambda setup: setup.map_files(to))
         moved = moved.model_copy(update={"speculative": self.speculative and self.speculative.map_files(to)})
         moved = moved.model_copy(update={"lora": tuple(adapter.map_files(to) for adapter in self.lora)})
-        return moved.model_copy(update={"model": _map_model(self.model, to), "inputs": inputs})
+        models = {"model": _map_model(self.model, to), "reload": _map_model(self.reload, to)}
+        return moved.model_copy(update=models | {"inputs": inputs})
 
     def run_id(self, dtype: str | None) -> str:
         return f"{self.name}-{dtype}" if dtype else self.name

@@ -13,6 +13,7 @@ from difftest.case.inputs import InputFile, Inputs
 from difftest.case.lora import read_lora, with_adapters
 from difftest.case.model import Case, Setup
 from difftest.case.place import Place
+from difftest.case.reload import read_reload
 from difftest.case.setups import REFERENCE, read_engines, setup_name
 from difftest.case.text_file import shown
 from difftest.case.wording import quote, unknown
@@ -57,6 +58,7 @@ class Overrides:
     """Engine arguments, each as ``ENGINE.KEY=VALUE``."""
     lora: Sequence[str] = ()
     """Adapters, each as the case key spells one."""
+    reload: str | None = None
     reference_model: str | None = None
     revision: str | None = None
     trust_remote_code: bool | None = None
@@ -75,7 +77,7 @@ class Overrides:
         flags["--dtype"] = [dtype or "auto"] if self.dtypes or len(case.dtypes) > 1 else []
         flags |= {"--engines": self.engines, "--prompt": self.prompts, "--inputs": [self.inputs], "--arg": self.args}
         flags |= {"--column": [self.column], "--limit": [self.limit]}
-        flags["--reference-model"] = [self.reference_model]
+        flags |= {"--reference-model": [self.reference_model], "--reload": [self.reload]}
         # Without a case file, the target may have been an adapter, which the case has replaced by its base model.
         named = [f"{one.name}={one.path}" for one in case.lora if one.path and not case.source]
         flags["--lora"] = [*named[: len(case.lora) - len(self.lora)], *self.lora]
@@ -113,10 +115,15 @@ def apply_overrides(case: Case, draft: Draft, overrides: Overrides) -> Case:
         model = locations.checkpoint(overrides.reference_model, Place("--reference-model"))
         update["reference"] = case.reference.model_copy(update={"model": model})
     if overrides.lora:
-        given = [parse_yaml(text, "--lora")[0] if text.lstrip().startswith("{") else text for text in overrides.lora]
-        update["lora"] = read_lora(given, Place("--lora"))
+        update["lora"] = read_lora([_text_or_mapping(text, "--lora") for text in overrides.lora], Place("--lora"))
+    if overrides.reload is not None:
+        update["reload"] = read_reload(_text_or_mapping(overrides.reload, "--reload"), Place("--reload"))
     case = case.model_copy(update=update)
     return with_adapters(_with_args(case, overrides) if overrides.args else case)
+
+
+def _text_or_mapping(text: str, flag: str) -> Any:
+    return parse_yaml(text, flag)[0] if text.lstrip().startswith("{") else text
 
 
 def _plain(overrides: Overrides) -> dict[str, Any]:

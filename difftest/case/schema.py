@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from difftest.case.case_file import FORMAT
-from difftest.case.model import Expectation, Input, Lora, Options, Requires, Setup, Speculative, Tiny, Tolerance
+from difftest.case.model import Expectation, Input, Lora, Options, Requires, Seeded, Setup, Speculative, Tiny, Tolerance
 from difftest.case.sampling import Sampling
 from difftest.case.speculation import METHODS
 from difftest.findings import Stage
@@ -20,6 +20,7 @@ _TEXT: Schema = {"type": ["string", "number", "boolean"]}
 _DESCRIPTIONS = {
     "model": "A hub id, a folder relative to this file, or {tiny: MODEL_TYPE}.",
     "lora": "LoRA adapters: a folder, a hub id or {tiny: {PEFT's config keys}}, or a list of them.",
+    "reload": "Update each running engine to this checkpoint, and compare with it: a folder, a hub id or {seed: N}.",
     "revision": "A branch, tag or commit on the hub.",
     "task": "What the model is run for. Default: from the checkpoint.",
     "dtype": "A list gives one run each. Default: the checkpoint's.",
@@ -85,6 +86,7 @@ def schema() -> Schema:
         format={"type": "integer", "const": FORMAT},
         model={"anyOf": [_TEXT, _object(Tiny)]},
         lora=_one_or_many({"anyOf": [_TEXT, _object(Lora)]}),
+        reload={"anyOf": [_TEXT, _object(Seeded)]},
         dtype=_one_or_many(_words("bfloat16", "float16", "float32", "auto")),
         modalities=_one_or_many(_words("text", *media.KINDS)),
         task=_words(*task.TASKS),

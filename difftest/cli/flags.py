@@ -74,6 +74,9 @@ class CaseFlags:
     lora: Annotated[
         list[str] | None, option("--lora", "ADAPTER", "A LoRA adapter's folder or hub id, or tiny. Repeatable.")
     ] = None
+    reload: Annotated[
+        str | None, option("--reload", "MODEL", "Update the running engine to this checkpoint, and compare with it.")
+    ] = None
     reference_model: Annotated[
         str | None, option("--reference-model", "MODEL", "The original to compare a quantised checkpoint with.")
     ] = None

@@ -14,6 +14,7 @@ from difftest.trace.effort import EFFORTS
 from difftest.trace.lora import LoadedAdapters, SwappedReplay
 from difftest.trace.parallel import Parallel
 from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.reload import Reload
 from difftest.trace.replay import Replay, Served
 from difftest.trace.sampling import Outputs
 from difftest.trace.server import ServerExchange
@@ -58,6 +59,7 @@ class Evidence:
     loaded_adapters: list[LoadedAdapters] = field(default_factory=list)
     swapped: list[SwappedReplay] = field(default_factory=list)
     """Replays of a few inputs with another LoRA adapter than their own."""
+    reload: Reload | None = None
     unread_keys: list[UnreadKey] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     """The parts that the engine is shown to leave out. See `judge.unused`."""
@@ -68,7 +70,7 @@ class Evidence:
     def capture_crashed(self) -> bool:
         """Whether a crash cut the capture short. One in the output stage or in the served run leaves it complete."""
         crash = self.crash
-        return crash is not None and crash.during != "output" and not (self.served and self.served.crash == crash)
+        return crash is not None and not crash.after_capture and not (self.served and self.served.crash == crash)
 
     def input(self, name: str) -> PlannedInput:
         return next(planned for planned in self.plan.inputs if planned.name == name)

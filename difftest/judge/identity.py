@@ -23,7 +23,8 @@ def tested(evidence: Evidence) -> dict[str, Any]:
         counts["inputs"] += 1
         counts["tokens"] += len(planned.all_ids)
     adapters = {one.name: {"rank": one.rank, "modules": len(one.modules)} for one in evidence.plan.adapters}
-    config = dict(_flattened(evidence.config | ({"lora": adapters} if adapters else {})))
+    keys = {"lora": adapters, "reload": evidence.reload and evidence.reload.second}
+    config = dict(_flattened(evidence.config | {key: value for key, value in keys.items() if value}))
     return {"effort": evidence.plan.effort, "added_by": added, "config": config}
 
 

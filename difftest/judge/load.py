@@ -12,6 +12,7 @@ from difftest.trace.capture import Crash
 from difftest.trace.plan import within
 
 _STAGES = {"load": Stage.LOAD, "processor": Stage.PROCESSOR, "run": Stage.ACTIVATIONS, "output": Stage.OUTPUT}
+_STAGES |= dict.fromkeys(("reload", "sleep"), Stage.WEIGHTS)
 _VERBS = {"hung": "Stuck", "killed": "Died"}
 _MAX_SHAPES, _MAX_SIGNATURE = 8, 120
 
@@ -48,7 +49,7 @@ def _signature(crash: Crash) -> str | None:
 def _blame(evidence: Evidence, crash: Crash) -> tuple[Party, str | None]:
     """Return who is at fault, and a sentence that says why, if there is one."""
     if any(finding.severity == "error" for finding in evidence.checkpoint):
-        return "unknown" if crash.during == "output" else "checkpoint", None
+        return "unknown" if crash.after_capture else "checkpoint", None
     if crash.cause == "substitute":
         return "unknown", "That is difftest's substitute for a GPU kernel. Either it is wrong, or what it was given is."
     if not evidence.plan.reference:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from difftest.case import Case, Expectation
 from difftest.findings import CRASH_CODES, Code, EngineResult, Finding, Gap, Stage, Verdict
-from difftest.judge import activations, consequences, expect, identity, load, paths, profile, requests, weights
+from difftest.judge import activations, consequences, expect, identity, load, paths, profile, reload, requests, weights
 from difftest.judge.evidence import Cause, Evidence, Outcome
 from difftest.judge.stages import Check, checks_for
 from difftest.trace.effort import EFFORTS
@@ -45,7 +45,7 @@ def _conclude(evidence: Evidence, result: EngineResult, expectations: Sequence[E
     findings = [*evidence.checkpoint, *(finding for check in checks for finding in outcomes[check].findings)]
     findings = _with_crash(evidence, sorted(findings + marked, key=lambda found: found.stage is Stage.OUTPUT))
     result.gaps += unverified
-    result.findings = [_with_effort(evidence, finding) for finding in findings]
+    result.findings = [_with_effort(evidence, finding) for finding in reload.attributed(evidence, findings)]
     result.gaps += [*evidence.plan.gaps, *(g for ready in evidence.ready for g in ready.gaps), *evidence.replay.gaps]
     result.notes += evidence.replay.notes
     for stage in Stage:
@@ -133,7 +133,7 @@ def _with_crash(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
         return findings
     finding = load.crash_finding(evidence, crash)
     # An engine that gets as far as the output stage has already run every input with these faults.
-    causes = [earlier for earlier in findings if earlier.severity == "error" and crash.during != "output"]
+    causes = [earlier for earlier in findings if earlier.severity == "error" and not crash.after_capture]
     fatal = (Code.NOT_FINITE, Code.CACHE_SHAPE, *weights.FATAL) if crash.during == "run" else ()
     finding = replace(finding, consequence=any(c.stage is Stage.CHECKPOINT or c.code in fatal for c in causes))
     if finding.stage is Stage.ACTIVATIONS or finding.consequence:

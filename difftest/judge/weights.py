@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from difftest.findings import Code, Finding, Gap, Stage
-from difftest.judge import experts, loaders
+from difftest.judge import experts, loaders, reload
 from difftest.judge.evidence import Cause, Evidence, Outcome
 from difftest.judge.series import CACHES, with_effect
 from difftest.judge.weight_faults import Fault, reference_name
@@ -38,6 +38,7 @@ def judge(evidence: Evidence, observed: list[Finding]) -> Outcome:
         return outcome
     tensors = plan.parameters if plan.reference else {name: [name] for arrivals in ranks for name in arrivals}
     faults = [*_unwritten(evidence), *dict.fromkeys(loaders.faults(evidence)), *experts.faults(evidence)]
+    faults += reload.faults(evidence)
     sources = Counter(parameters[0] for parameters in tensors.values())
     for tensor, parameters in tensors.items():
         outcome.compared += 1

@@ -12,12 +12,15 @@ from pathlib import Path
 from difftest.case import Setup
 from difftest.environments import devices
 from difftest.errors import CouldNotTest, RefusedDtype
-from difftest.judge import Evidence, alignment, verdict
+from difftest.findings import EngineResult, Finding, Verdict
+from difftest.judge import Evidence, alignment, reload, verdict
 from difftest.judge.rule import EPSILON
 from difftest.observe import reads
 from difftest.reference.replicas import with_replicas
 from difftest.reference.stress import with_stress
-from difftest.runner import controls, extra, unsupported
+from difftest.runner import controls, extra, second_checkpoint, unsupported
+from difftest.runner.extra.base import ExtraRun
+from difftest.runner.extra.reload import ReloadRun
 from difftest.runner.options import RunOptions
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import Resources
@@ -42,15 +45,31 @@ class EngineRun:
 
     def run(self, options: RunOptions) -> Evidence:
         """Do the main run and any extra runs, and return the evidence for the judge."""
+        case, setup = self._reference.case, self._setup
+        second_checkpoint.refuse_setup(case, setup, options)
+        evidence = self._run(kinds := extra.needed(case, setup, options), options)
+        if evidence.reload is not None and reload.needs_cold_run(evidence, self._errors(evidence)):
+            (folder := self._folder / "cold").mkdir()
+            cold = EngineRun(
+                self._resources, self._reference, setup.model_copy(update={"name": f"{setup.name}=cold"}), folder
+            )
+            evidence.reload.cold_findings = self._errors(cold._run([k for k in kinds if k is not ReloadRun], options))
+        return evidence
+
+    def _errors(self, evidence: Evidence) -> list[Finding]:
+        verdict.conclude(evidence, result := EngineResult(name="", engine=self._setup.engine, verdict=Verdict.ERROR))
+        return [finding for finding in result.findings if finding.severity == "error"]
+
+    def _run(self, kinds: list[type[ExtraRun]], options: RunOptions) -> Evidence:
         reference, launch = self._reference, launch_for(self._reference, self._setup)
-        extras = [
-            kind(reference, self._setup, self._folder, self._start) for kind in extra.needed(self._setup, options)
-        ]
+        extras = [kind(reference, self._setup, self._folder, self._start) for kind in kinds]
         unsupported.refuse(self._setup, reference.plan, reference.case.parallel_of(self._setup))
         self._require_disk_space(captures=1 + sum(run.captures for run in extras))
         for run in extras:
             launch = run.before(launch)
         with self._start(launch, _MAIN) as engine:
+            for run in extras:
+                run.started(engine)
             plan_file = self._plan_for(engine)
             self.capture = capture = engine.capture(plan_file or reference.plan_file)
             for run in extras:

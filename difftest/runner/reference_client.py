@@ -23,6 +23,7 @@ from difftest.errors import CouldNotTest
 from difftest.findings import Finding, Gap
 from difftest.observe import reads
 from difftest.registry import REFERENCE_JOBS
+from difftest.runner import second_checkpoint
 from difftest.runner.adapters import CaseAdapters
 from difftest.runner.model_arguments import ModelArguments
 from difftest.runner.process.session import JobFailed, Session
@@ -58,6 +59,7 @@ class ReferenceClient:
         self.folders: dict[str, Path] = {}
         """The local or downloaded folders of the ``checkpoint`` and its ``original``. Tiny models are not listed."""
         self.adapters = CaseAdapters(case)
+        self.reload: second_checkpoint.Checkpoints | None = None
         self.prepared = False
         self.failure: CouldNotTest | None = None
         self.setup = transformers_for(case)
@@ -84,7 +86,8 @@ class ReferenceClient:
     def locate(self) -> None:
         """Fill in `folders`, downloading from the hub where needed."""
         case = self.case
-        for name, model, revision in (("checkpoint", case.model, case.revision), ("original", self.setup.model, None)):
+        others = (("original", self.setup.model, None), ("reload", case.reload, None))
+        for name, model, revision in (("checkpoint", case.model, case.revision), *others):
             if isinstance(model, str) and name not in self.folders:
                 if remote := local_folder(model) is None:
                     self._resources.progress(f"{self.id}: fetching {model}")
@@ -110,6 +113,11 @@ class ReferenceClient:
         case, setup = self.case, self.setup
         self.locate()
         self.checkpoint = self._on_disk(case.model, "checkpoint")
+        if case.reload is not None:
+            second_checkpoint.refuse_case(case)
+            prepare = second_checkpoint.Checkpoints.prepare
+            self.reload = prepare(case, self.checkpoint, self._on_disk, self.call, self.scratch)
+            self.checkpoint = self.reload.updated
         original = setup.model and self._on_disk(setup.model, "original")
         overlay = self.model_arguments.overlay
         self.as_configured = overlay.write(self.checkpoint, self.scratch / "as-configured")
@@ -152,6 +160,8 @@ class ReferenceClient:
         records.write(self.scratch / "plan-request.json", request)
         self.call("plan", folder=self.scratch)
         self.plan = replace(records.read(self.plan_file, Plan), other_weights=bool(original))
+        if self.reload is not None:
+            self.reload.compare(self.plan, self.call)
         if self.plan.disk_bytes >= _REPORT_DISK_FROM_BYTES:
             self._resources.progress(f"{self.id}: each engine needs about {in_gigabytes(self.plan.disk_bytes)} of disk")
 

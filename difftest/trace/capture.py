@@ -245,7 +245,7 @@ class Crash:
     """The failure of one engine process, and what it was doing at the time."""
 
     kind: Literal["raised", "hung", "killed", "could-not-test"] = "raised"
-    during: Literal["load", "processor", "run", "output"] = "load"
+    during: Literal["load", "processor", "run", "output", "reload", "sleep"] = "load"
     time: float = 0.0
     exception: str
     exception_type: str | None = None
@@ -270,6 +270,11 @@ class Crash:
     phase: Phase | None = None
     input: str | None = None
     position: int | None = None
+
+    @property
+    def after_capture(self) -> bool:
+        """Whether the engine had run all of the plan's inputs before it."""
+        return self.during in ("output", "sleep")
 
     @property
     def deliberate(self) -> bool:

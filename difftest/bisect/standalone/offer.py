@@ -96,6 +96,8 @@ def _check(case: Case, finding: Finding, folder: Path) -> None:
         raise NoScript(f"difftest has none for {setup.engine}.")
     if setup.patch or case.reference.patch:
         raise NoScript("the case has a patch, which only difftest can apply.")
+    if case.reload is not None:
+        raise NoScript("it does not update a running engine.")
     if case.reference.engine != "hf" or case.reference.model or case.tolerance:
         raise NoScript("it compares only with transformers on the same checkpoint, and without a tolerance.")
     if finding.stage in (Stage.CHECKPOINT, Stage.PROCESSOR, Stage.OUTPUT) or finding.code in (Code.HUNG, Code.KILLED):

@@ -29,6 +29,9 @@ class ExtraRun:
         """Run before the main engine starts. Return the launch for the main run."""
         return launch
 
+    def started(self, engine: StartedEngine) -> None:
+        """Send jobs to the main engine before its capture."""
+
     def during(self, engine: StartedEngine) -> None:
         """Send more jobs to the main engine, after its capture."""
 
