@@ -186,18 +186,29 @@ class Code(StrEnum):
     TOOL_CALL = "tool-call"
     REASONING = "reasoning"
 
+    # Rollouts
+    ROLLOUT_LOGPROBS = "rollout-logprobs"
+    DUMP_STALE_WEIGHTS = "dump-stale-weights"
+    DUMP_SHIFTED = "dump-shifted"
+    DUMP_TEMPERATURE = "dump-temperature"
+    DUMP_TRUNCATED = "dump-renormalised"
+    DUMP_RETOKENISED = "dump-retokenised"
+    DUMP_MASK = "dump-mask"
+    DUMP_TOKENS = "dump-outliers"
+
     # A case's `expect`
     EXPECT_NOT_MET = "expect-not-met"
 
 
 CRASH_CODES = (Code.EXCEPTION, Code.HUNG, Code.KILLED)
+DUMP_CODES = tuple(code for code in Code if code.startswith("dump-"))
 IDLE_EXPERTS = "idle-experts"
 """The code of the gap for experts that no token was routed to."""
 UNJUDGED = "mostly_unjudged"
 """The key in a stage's measures which says that at least half of its layers were not judged in full."""
 
 Severity = Literal["error", "warning"]
-Party = Literal["engine", "reference", "checkpoint", "unknown"]
+Party = Literal["engine", "reference", "checkpoint", "dump", "unknown"]
 Phase = Literal["prefill", "decode"]
 
 

@@ -52,10 +52,14 @@ def prepare(cases: list[Case], work: Path) -> list[Path]:
 
 def seconds(jobs: list[Path]) -> dict[str, float]:
     """Return the total time of all jobs, for each of transformers, vLLM and SGLang."""
-    return {engine: sum(_time(engine, job) for job in jobs) for engine in _VARIABLES}
+    return {
+        engine: sum(run_script(engine, Path(__file__).with_name("generate.py"), job) for job in jobs)
+        for engine in _VARIABLES
+    }
 
 
-def _time(engine: str, job: Path) -> float:
+def run_script(engine: str, script: Path, job: Path) -> float:
+    """Run ``script ENGINE JOB`` in the engine's interpreter, with the CPU plugin and no hooks. Return its time."""
     python = environments.find(Setup(name=engine, engine=engine), consent=lambda question: False, progress=print).python
     log = job.with_suffix(f".{engine}.log")
     with tempfile.TemporaryDirectory() as folder, log.open("wb") as output:
@@ -63,7 +67,7 @@ def _time(engine: str, job: Path) -> float:
         own = {"PYTHONPATH": folder, "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store"}
         started = time.perf_counter()
         ended = subprocess.run(
-            [python, "-P", Path(__file__).with_name("generate.py"), engine, job],
+            [python, "-P", script, engine, job],
             env=os.environ | _QUIET | _VARIABLES[engine] | own,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -72,5 +76,5 @@ def _time(engine: str, job: Path) -> float:
             check=False,
         )
         if ended.returncode:
-            raise RuntimeError(f"The baseline failed. See {log}")
+            raise RuntimeError(f"{script.name} failed. See {log}")
         return time.perf_counter() - started

@@ -15,6 +15,7 @@ from difftest.case.datasets.source import MAX_MIB, TOO_LARGE, Source
 from difftest.case.media import with_media_found
 from difftest.case.model import Frozen, Input
 from difftest.case.place import Place
+from difftest.case.sampling import Sampling
 from difftest.case.text_file import shown
 from difftest.case.values import Positive, Text
 from difftest.case.wording import describe, quote
@@ -27,6 +28,8 @@ class InputFile(Frozen):
     file: Text
     column: Text | None = None
     limit: Positive | None = None
+    sampling: Sampling | None = None
+    """What the file's rollouts were sampled with."""
 
 
 @dataclass
@@ -63,11 +66,20 @@ def read_inputs(value: Any, place: Place) -> dict[str, Any]:
     inputs = Inputs()
     for number, (item, at) in enumerate(items, start=1):
         if isinstance(item, dict) and "file" in item:
-            given = at.parse(InputFile, item)
+            given, before = at.parse(InputFile, item), len(inputs.entries)
             inputs.add_file(locations.existing_file(given.file, at / "file"), given.column, given.limit)
+            if given.sampling is not None:
+                _state_sampling([entry[0] for entry in inputs.entries[before:]], given.sampling, at / "sampling")
         else:
             inputs.entries.append((item, at, f"input-{number}"))
     return inputs.fields()
+
+
+def _state_sampling(rows: list[dict[str, Any]], sampling: Sampling, place: Place) -> None:
+    if not (rollouts := [row for row in rows if "logprobs" in row]):
+        raise place.invalid('beside "file", this says how its rollouts were sampled, and it has no "logprobs".')
+    for row in rollouts:
+        row["sampling"] = dict(row.get("sampling") or {}) | sampling.model_dump(exclude_unset=True)
 
 
 def build_inputs(entries: Iterable[Entry]) -> tuple[Input, ...]:

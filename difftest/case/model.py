@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from difftest.case import chat, values
+from difftest.case import chat, rollout, values
 from difftest.case.command.model import Command
 from difftest.case.parallel import resolve
 from difftest.case.sampling import Sampling
@@ -97,6 +97,10 @@ class Input(WithFiles):
     chat_template_kwargs: chat.TemplateVariables = Field(default_factory=dict)
     token_ids: values.TokenIds | None = None
     completion_ids: values.TokenIds | None = None
+    logprobs: rollout.Logprobs | None = None
+    """The sampler's log-probability for each of `completion_ids`. They make the input a rollout."""
+    trainer_logprobs: rollout.Logprobs | None = None
+    loss_mask: rollout.Mask | None = None
     images: values.MediaFiles = ()
     """Each image's file, or its data URL. `audio` and `videos` are the same."""
     audio: values.MediaFiles = ()
@@ -111,6 +115,9 @@ class Input(WithFiles):
             raise ValueError('"tools" and "chat_template_kwargs" go to the chat template, so they need "messages".')
         if self.sampling is not None and any(self.media.values()):
             raise ValueError('"sampling" is for inputs without images, audio or videos. Give it to a text input.')
+        if self.logprobs is not None and any(self.media.values()):
+            raise ValueError('"logprobs" are for inputs without images, audio or videos.')
+        rollout.check(self.completion_ids, {key: getattr(self, key) for key in rollout.KEYS})
         return self
 
     @property

@@ -57,7 +57,10 @@ _DESCRIPTIONS = {
     "tools": "The functions that a chat offers to the model, in OpenAI's form.",
     "chat_template_kwargs": "Variables for the chat template, such as enable_thinking.",
     "completion_ids": "Token ids to force during decode.",
-    "sampling": "Also generate from this input with these parameters, and check the output.",
+    "logprobs": "From an RL dump: the sampler's log-probability for each of completion_ids.",
+    "trainer_logprobs": "The trainer's log-probability for each of completion_ids.",
+    "loss_mask": "1 for each of completion_ids that counts, and 0 for the others.",
+    "sampling": "Also generate with these parameters, and check the output. For a rollout, what it was sampled with.",
     "location": "A glob over transformers' module and tensor names.",
     "code": "The finding's code, such as sliding-window or exception.",
     "message": "Text that the finding's message must contain, with * and ? as wildcards.",
@@ -71,9 +74,11 @@ def schema() -> Schema:
     deployed = _object(Setup, **setup, command=texts, name=None, model=None)
     setups = {"type": "object", "additionalProperties": deployed}
     sampling = _object(Sampling, stop=texts, stop_token_ids=_one_or_many({"type": "integer", "minimum": 0}))
+    mask = {"type": "array", "items": {"type": ["number", "boolean"]}}
     one_input = _object(
         Input,
         sampling=sampling,
+        loss_mask=mask,
         images=texts,
         audio=texts,
         videos=texts,

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from difftest.findings import CRASH_CODES, EngineResult, Stage, Verdict
+from difftest.findings import CRASH_CODES, EngineResult, Finding, Stage, Verdict
+from difftest.trace.rollouts import SAMPLER
 
 
 def add_notes(engines: list[EngineResult]) -> None:
     _note_agreement(engines)
     _note_progress(engines)
+    _note_source_of_dump(engines)
 
 
 def _note_agreement(engines: list[EngineResult]) -> None:
@@ -17,7 +20,7 @@ def _note_agreement(engines: list[EngineResult]) -> None:
 
     def signature(engine: EngineResult) -> tuple[object, ...] | None:
         first = engine.first_divergence
-        if engine.verdict is Verdict.CRASHED or first is None or first.at_fault == "checkpoint":
+        if engine.verdict is Verdict.CRASHED or first is None or first.at_fault in ("checkpoint", "dump"):
             return None
         return first.code, first.location, first.input, first.position
 
@@ -40,6 +43,25 @@ def _note_agreement(engines: list[EngineResult]) -> None:
                 f"{engine.name} and {', '.join(alike)} agree with each other against the reference: they differ from "
                 f"it in the same place and by the same amount. {side}"
             )
+
+
+def _note_source_of_dump(engines: list[EngineResult]) -> None:
+    """Withdraw the blame for a dump that a diverging engine reproduces: that engine's fault made it, not old weights."""
+
+    def causes(engine: EngineResult) -> dict[str, int] | None:
+        return engine.measures.get(Stage.OUTPUT, {}).get("rollouts", {}).get("causes", {}).get(SAMPLER)
+
+    sources = [engine.name for engine in engines if causes(engine) == {} and engine.first_divergence]
+    for engine in engines if sources else ():
+        message = f"The dump differs from {engine.name} and the reference. {sources[0]} reproduces it, and diverges."
+        engine.findings = [
+            replace(finding, at_fault="unknown", message=message) if _is_of_sampler(finding) else finding
+            for finding in engine.findings
+        ]
+
+
+def _is_of_sampler(finding: Finding) -> bool:
+    return finding.at_fault == "dump" and finding.key == SAMPLER
 
 
 def _note_progress(engines: list[EngineResult]) -> None:

@@ -16,6 +16,7 @@ from difftest.trace.parallel import Parallel
 from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.reload import Reload
 from difftest.trace.replay import Replay, Served
+from difftest.trace.rollouts import Rollouts
 from difftest.trace.sampling import Outputs
 from difftest.trace.server import ServerExchange
 from difftest.trace.speculation import Speculation
@@ -44,6 +45,7 @@ class Evidence:
     tolerance: Tolerance | None = None
     served: Served | None = None
     outputs: Outputs | None = None
+    rollouts: Rollouts | None = None
     server: ServerExchange | None = None
     """The requests to the server of a `command` or a `url`, and its replies."""
     greedy_requests: list[str] = field(default_factory=list)

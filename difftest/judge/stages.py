@@ -20,6 +20,7 @@ from difftest.judge import (
     quantised,
     reload,
     requests,
+    rollouts,
     routing,
     served,
     server,
@@ -109,4 +110,5 @@ CHECKS = (
     Check(Stage.OUTPUT, output.judge, required=output.required),
     Check(Stage.OUTPUT, speculation.judge_output, required=speculation.verifier_required),
     Check(Stage.OUTPUT, server.judge_replies, required=server.required),
+    Check(Stage.OUTPUT, explain=rollouts.judge, required=rollouts.required),
 )

@@ -174,6 +174,10 @@ def _shortfall(evidence: Evidence, result: EngineResult) -> str | None:
     if evidence.served is not None and evidence.served.failure and not (crash and crash == evidence.served.crash):
         return f"The served run was not compared: {evidence.served.failure}"
     if evidence.served is not None and not evidence.served.observed:
+        if plan.rollouts:
+            return (
+                "The rollouts were not compared. That needs the engine's logits, and so an engine that difftest hooks."
+            )
         return None if result.coverage.get(Stage.LOGITS) else "The engine gave no log-probabilities."
     errors = [finding for finding in result.findings if finding.severity == "error"]
     if plan.reference is None and any(finding.stage is Stage.CHECKPOINT for finding in errors):

@@ -29,6 +29,7 @@ from difftest.reference import lora, lora_workload, workload
 from difftest.reference.inputs import InputPlanner, Limits
 from difftest.reference.media import MODALITIES
 from difftest.reference.model import ReferenceModel
+from difftest.reference.rollouts.planning import set_aside
 from difftest.reference.sizing import sizes_of
 from difftest.reference.stress_planning import add_stress, with_usual_stress
 from difftest.trace import budget
@@ -129,6 +130,8 @@ def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: 
     tested = plan.modalities if plan.modalities and usable("processor") else []
     processed = [name for name in tested if MODALITIES[name].in_processor(frontend.processor)]
     planner = InputPlanner(request, frontend, limits, processed, folder)
+    if request.rollouts:
+        request.inputs = set_aside(reference, plan, planner.finalise, folder)
     plan.inputs = planner.inputs()
     plan.gaps += planner.gaps
     plan.processor = describe_processor(frontend.tokenizer, frontend.processor if processed else None)

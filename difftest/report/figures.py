@@ -11,7 +11,7 @@ from difftest.trace.ranges import ranges
 
 WIDTH, LEFT, RIGHT = 520, 62, 508
 """The width of both charts and the edges of their plot area, in SVG units."""
-_TOP, _BOTTOM = 10, 200
+TOP, BOTTOM = 10, 200
 _FLOOR_DECADE, _LAST_DECADE = -3, 6
 _MAX_TICKS = 8
 _MAX_TABLE_ROWS = 200
@@ -38,7 +38,7 @@ def _depth(marks: list[dict[str, Any]]) -> dict[str, Any]:
 
     def height(share: float) -> float:
         decade = min(high, math.log10(max(share, 10.0**low))) if math.isfinite(share) else high
-        return round(_BOTTOM - (decade - low) / (high - low) * (_BOTTOM - _TOP), 1)
+        return round(BOTTOM - (decade - low) / (high - low) * (BOTTOM - TOP), 1)
 
     points: list[dict[str, Any]] = [
         {"x": round(LEFT + (index + 0.5) * step, 1), "y": height(share), "over": not share <= 1, "tip": _tip(mark)}
@@ -54,11 +54,11 @@ def _depth(marks: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "points": points,
         "line": " ".join(f"{point['x']},{point['y']}" for point in points),
-        "band": f"M{LEFT},{_BOTTOM}{band}V{_BOTTOM}z" if any(noises) else None,
+        "band": f"M{LEFT},{BOTTOM}{band}V{BOTTOM}z" if any(noises) else None,
         "limit": height(1),
-        "bottom": _BOTTOM,
+        "bottom": BOTTOM,
         "grid": [(height(10.0**decade), f"{10.0**decade:.7g}") for decade in range(low, high + 1)],
-        "ticks": [(x, layer) for layer, x in _spread(list(middles.items()))],
+        "ticks": [(x, layer) for layer, x in spread(list(middles.items()))],
     }
 
 
@@ -72,14 +72,14 @@ def _tip(mark: dict[str, Any]) -> str:
 def _heat(heat: dict[str, Any]) -> dict[str, Any]:
     """Lay out the heat map as one SVG path per level, which keeps a page with hundreds of maps small."""
     rows, columns = heat["rows"], len(heat["rows"][0]["cells"])
-    width, height = (RIGHT - LEFT) / columns, (_BOTTOM - _TOP) / len(rows)
+    width, height = (RIGHT - LEFT) / columns, (BOTTOM - TOP) / len(rows)
     paths: dict[int, str] = {}
     for index, row in enumerate(rows):
         column = 0
         for level, run in itertools.groupby(row["cells"]):
             length = len(list(run))
             if level != ".":
-                corner = f"M{LEFT + column * width:.1f},{_TOP + index * height:.1f}"
+                corner = f"M{LEFT + column * width:.1f},{TOP + index * height:.1f}"
                 box = f"{corner}h{length * width:.1f}v{height * 0.92:.1f}h-{length * width:.1f}z"
                 paths[int(level)] = paths.get(int(level), "") + box
             column += length
@@ -89,10 +89,10 @@ def _heat(heat: dict[str, Any]) -> dict[str, Any]:
         "paths": [(level, path, level > levels.index(1)) for level, path in sorted(paths.items())],
         "legend": [f"≤{limit:g}" for limit in levels] + [f">{levels[-1]:g}"],
         "first_over": levels.index(1) + 1,
-        "layers": _spread([(round(_TOP + (index + 0.5) * height, 1), row["layer"]) for index, row in enumerate(rows)]),
-        "ticks": _spread([(round(LEFT + (at + 0.5) * width, 1), at * heat["bin"]) for at in range(columns)]),
+        "layers": spread([(round(TOP + (index + 0.5) * height, 1), row["layer"]) for index, row in enumerate(rows)]),
+        "ticks": spread([(round(LEFT + (at + 0.5) * width, 1), at * heat["bin"]) for at in range(columns)]),
         "decode": round(LEFT + heat["prompt"] / heat["bin"] * width, 1) if heat["prompt"] < heat["positions"] else None,
-        "bottom": _BOTTOM,
+        "bottom": BOTTOM,
     }
 
 
@@ -117,6 +117,6 @@ def _table(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [row | {"layers": layers(row.get("layers"))} for row in rows[:_MAX_TABLE_ROWS]]
 
 
-def _spread(items: Sequence[Any]) -> Sequence[Any]:
+def spread(items: Sequence[Any]) -> Sequence[Any]:
     """Return evenly spaced items, few enough to label an axis."""
     return items[:: max(1, math.ceil(len(items) / _MAX_TICKS))]

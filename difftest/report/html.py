@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from difftest import __version__
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
-from difftest.report import figures, wording
+from difftest.report import figures, rollouts, wording
 from difftest.report.results import GateOutcome
 from difftest.report.screen import escaped
 from difftest.report.stage_table import VERDICT_LOOKS, mark
@@ -48,7 +48,7 @@ def _template() -> jinja2.Template:
 def _figures_of(engine: EngineResult) -> dict[str, Any]:
     """Return the figures, or mark them unreadable: `measures` is free-form, and may come from another release."""
     try:
-        return figures.figures(engine)
+        return figures.figures(engine) | {"rollouts": rollouts.figures(engine)}
     except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
         return {"unreadable": True}
 

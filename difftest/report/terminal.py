@@ -7,7 +7,7 @@ from rich.text import Text
 
 from difftest.findings import CaseResult, EngineResult, Stage, Verdict
 from difftest.judge import closeness
-from difftest.report import wording
+from difftest.report import rollouts, wording
 from difftest.report.results import GateOutcome
 from difftest.report.screen import escaped
 from difftest.report.stage_table import VERDICT_LOOKS, stage_table
@@ -25,6 +25,7 @@ def case_view(result: CaseResult, *, unicode: bool = True, verbose: bool = False
     explained = [engine for engine in engines if verbose or engine.verdict != Verdict.MATCH or engine.reason]
     footer = [*_warnings([e for e in engines if e not in explained]), *wording.case_notes(result)]
     footer += [line for engine in engines if engine not in explained for line in wording.acceptance(engine)]
+    footer += [line for engine in engines if engine not in explained for line in rollouts.lines(engine, tokens=False)]
     blocks = [
         [heading, *stage_table(result.engines, unicode)],
         *(_engine_view(result, engine, engines[:index], unicode, verbose) for index, engine in enumerate(explained)),
@@ -45,6 +46,7 @@ def _engine_view(
     lines = [Text(escaped(wording.headline(engine)), VERDICT_LOOKS[engine.verdict].style)]
     lines += _indented([f"Same as {same.name}."] if same else answer)
     lines += _indented(wording.other_findings(engine, None) if verbose else _few_others(engine, _MAX_OTHERS))
+    lines += _indented(rollouts.lines(engine, tokens=True))
     notes = engine.notes if verbose else _without_figures(engine)
     lines += _indented([*([] if verbose else _end_to_end(engine)), *(f"Note: {note}" for note in notes)])
     if command := wording.bisect_command(result, engine, unicode=unicode):

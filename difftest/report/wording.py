@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from difftest.errors import ExitCode
-from difftest.findings import CRASH_CODES, CaseResult, Code, EngineResult, Finding, Gap, Stage, Verdict
+from difftest.findings import CRASH_CODES, DUMP_CODES, CaseResult, Code, EngineResult, Finding, Gap, Stage, Verdict
 from difftest.registry import known_engines
 from difftest.report import shell
 from difftest.report.results import GateOutcome
@@ -25,6 +25,7 @@ _MAX_LOCATIONS = 3
 AT_FAULT = {
     "reference": "The fault is on the reference's side.",
     "checkpoint": "The fault is in the checkpoint's files.",
+    "dump": "The fault is in the dump, not in the engine as it ran here.",
 }
 
 
@@ -97,6 +98,8 @@ def headline(engine: EngineResult) -> str:
     first = engine.first_divergence
     if first and first.code == Code.EXPECT_NOT_MET:
         first = None
+    if first and first.code in DUMP_CODES and engine.verdict is Verdict.DIVERGED:
+        return f"The dump differs from a fresh {engine.name}"
     place = f" {where(first)}" if first else ""
     cause = first and first.code not in CRASH_CODES
     outcome = {

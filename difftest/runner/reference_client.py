@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import threading
 from collections.abc import Collection, Iterator
@@ -34,6 +35,7 @@ from difftest.trace.capture import Capture
 from difftest.trace.lora import LoraAdapter
 from difftest.trace.plan import Plan, PlannedInput, PlanRequest
 from difftest.trace.replay import Replay
+from difftest.trace.rollouts import SAMPLER, TRAINER, Formula, Logged, Rollout
 
 _DEFAULT = Setup(name="reference", engine="hf")
 _REPORT_DISK_FROM_BYTES = 10**9
@@ -141,6 +143,7 @@ class ReferenceClient:
             template_defaults=self.model_arguments.template_defaults,
             modalities=None if case.modalities is None else list(case.modalities),
             inputs=inputs or None,
+            rollouts=[_rollout(given) for given in case.inputs or () if given.logprobs],
             decode_steps=case.decode_steps,
             draft_tokens=most_draft_tokens(case),
             effort=case.effort,
@@ -264,6 +267,16 @@ def shortest_context(case: Case) -> int | None:
     """Return the smallest context length that any setup's args set, or None."""
     lengths = (setup.argument("context_length") for setup in (*case.candidates, case.reference))
     return min(filter(None, lengths), default=None)
+
+
+def _rollout(given: Input) -> Rollout:
+    logged = {key: values for key in (SAMPLER, TRAINER) if (values := getattr(given, key))}
+    return Rollout(
+        name=given.name,
+        mask=list(given.loss_mask or [1] * len(logged[SAMPLER])),
+        logged={key: Logged(values=[math.nan if v is None else v for v in values]) for key, values in logged.items()},
+        sampling=given.sampling and Formula(**given.sampling.model_dump(include={"temperature", "top_p", "top_k"})),
+    )
 
 
 def _planned(given: Input, stem: Path) -> PlannedInput:

@@ -127,6 +127,15 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
     )
 
 
+def with_context(launch: Launch, tokens: int) -> Launch:
+    """Return the launch with a context length and a KV cache that hold a request of this many tokens."""
+    if tokens <= launch.max_length:
+        return launch
+    cache_bytes = launch.cache_bytes * math.ceil(tokens / launch.max_length)
+    pool = launch.pool_tokens and max(launch.pool_tokens, 64 * math.ceil(tokens / 64) + 64)
+    return replace(launch, max_length=tokens, cache_bytes=cache_bytes, pool_tokens=pool)
+
+
 def _full_disk(root: Path, log: Path) -> Crash | None:
     """Return a crash if a disk is full, since the engine then cannot record why it failed."""
     for folder, fix in ((root, FREE_SPACE_HINT), (log.parent, "Free some space, or write the report elsewhere.")):

@@ -9,6 +9,7 @@ from difftest.findings import Gap
 from difftest.trace.effort import Effort
 from difftest.trace.lora import LoraAdapter
 from difftest.trace.media import KINDS
+from difftest.trace.rollouts import Rollout
 from difftest.trace.task import Task
 
 LEFT_OUT = "left out, to keep the capture within the case's disk_budget"
@@ -103,6 +104,8 @@ class PlanRequest:
     """The case's `modalities`. None means all that the model takes."""
     inputs: list[PlannedInput] | None = None
     """The case's inputs, or None to build the defaults from the config."""
+    rollouts: list[Rollout] = field(default_factory=list)
+    """What an RL dump logged for those of `inputs` that are rollouts."""
     decode_steps: int = 0
     draft_tokens: int = 0
     """The most drafts that any of the case's setups can accept in a step."""
@@ -240,6 +243,8 @@ class Plan:
     """The serving paths that the inputs are arranged to take."""
     stress: Stress | None = None
     adapters: list[LoraAdapter] = field(default_factory=list)
+    rollouts: int = 0
+    """The number of rollouts to score. They are in `trace.rollouts.FILE`, and `inputs` has parts of only a few."""
     logit_rows: int = 128
     """The most rows of logits captured per request and step.
 

@@ -1,9 +1,12 @@
 """Decide which columns of a row make the input, and say which were used."""
 
 import base64
+from collections import Counter
+from functools import partial
 from typing import Any
 
-from difftest.case.datasets import turns
+from difftest.case import rollout
+from difftest.case.datasets import rollouts, turns
 from difftest.case.datasets.source import Row
 from difftest.case.model import Input
 from difftest.case.place import Place
@@ -20,7 +23,7 @@ _RANKS = (
 )
 """The columns that may hold the input. The first group that a row has decides, and two of one group are ambiguous."""
 _SOURCES = tuple(name for rank in _RANKS for name in rank)
-_OPTIONAL = tuple(name for name in Input.model_fields if name not in _RANKS[0])
+_OPTIONAL = tuple(name for name in Input.model_fields if name not in (*_RANKS[0], *rollout.KEYS))
 _MEDIA = tuple(kind.key for kind in KINDS.values())
 _AS_IN_A_CASE = {"name", "prompt", "messages", "token_ids", "completion_ids", *_MEDIA}
 """A JSON line with no other keys is an input as a case spells it, so its chat is not cut before the answer."""
@@ -31,7 +34,7 @@ _LISTED = 6
 
 def is_known(name: str, column: str | None) -> bool:
     """Return whether a column of this name may hold the input. `column` is the one that the user named, if any."""
-    return _key(name) == _key(column) if column else _key(name) in _SOURCES
+    return _key(name) == _key(column) if column else _key(name) in (*_SOURCES, *rollouts.NAMES_A_DUMP)
 
 
 def _key(name: str) -> str:
@@ -49,6 +52,9 @@ class Columns:
         self._seen: dict[str, str] = {}
         """Each column in lower case -> its name in the file."""
         self._used: dict[str, None] = {}
+        self._rollouts = 0
+        self._unusable: Counter[str] = Counter()
+        """Why rollouts were skipped -> how many."""
 
     def input_of(self, read: Row) -> dict[str, Any] | None:
         """Return the keys of an input, not yet validated, or None if the row's input is empty."""
@@ -67,6 +73,24 @@ class Columns:
         # Of two names that differ only in case, the one in lower case is meant.
         row = {_key(name): value[name] for name in sorted(value, key=lambda name: name == _key(name))}
         self._seen = {_key(name): name for name in value} | self._seen
+        is_rollout = (
+            read.is_rollout or rollouts.is_rollout(row) or rollouts.is_aborted(row, after_others=self._rollouts > 0)
+        )
+        if not is_rollout or (self._column and not (read.is_rollout or rollouts.has_completion(row))):
+            return self._plain(row, place, whole)
+        try:
+            keys = rollouts.Rollout(row, partial(self._take, row), place).keys()
+        except rollouts.Unusable as reason:
+            self._unusable[str(reason)] += 1
+            return None
+        self._rollouts += 1
+        if "token_ids" in keys:
+            given = {"name": str(name)} if (name := self._take(row, "name")) is not None else {}
+        elif (given := self._plain(row, place, whole=True)) is None:
+            return None
+        return given | keys
+
+    def _plain(self, row: dict[str, Any], place: Place, whole: bool) -> dict[str, Any] | None:
         source = self._source(row, place)
         if self._take(row, source) is None:
             self._empty += 1
@@ -84,12 +108,15 @@ class Columns:
 
     def summary(self) -> list[str]:
         """Return sentences that say what was taken from the rows so far, and what was not."""
-        used, count = self._names(list(self._used)), self._rows - self._empty
+        used, count = self._names(list(self._used)), self._rows - self._empty - self._unusable.total()
         said = [f"{count} input{'s' * (count != 1)}" + (f", from {used}." if used else ".")]
         if ignored := self._names([name for name in self._seen if name not in self._used]):
             said.append(f"Ignored: {ignored}.")
         if self._empty:
             said.append(f"Rows skipped for an empty input: {self._empty}.")
+        said += self._skipped_rollouts()
+        if self._seen.keys() >= rollouts.VERL_TEXT:
+            said.append("This dump of verl's has no token ids or log-probabilities, so only its prompts were read.")
         if self._answers:
             said.append(f"The assistant's last turn was left out of {self._answers}.")
         if self._kept_answers:
@@ -101,8 +128,14 @@ class Columns:
 
     def if_all_empty(self) -> str | None:
         """Return advice for a file that gave no input, if that is because its column was empty."""
+        if self._unusable:
+            advice = [rollouts.HOW_TO_LOG] if rollouts.NO_LOGPROBS in self._unusable else []
+            return " ".join([*self._skipped_rollouts(), *advice])
         used = self._names(list(self._used))
         return f"{used} is empty in every row. Is the input in another column? {_HOW}" if used else None
+
+    def _skipped_rollouts(self) -> list[str]:
+        return [f"Rollouts skipped for {reason}: {count}." for reason, count in self._unusable.items()]
 
     def _names(self, keys: list[str]) -> str:
         more = f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else ""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import chain
 
-from difftest.case.datasets import json_rows, tables
+from difftest.case.datasets import dumps, json_rows, tables
 from difftest.case.datasets.source import Row, Source
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -62,4 +62,6 @@ _READERS: dict[str, Callable[[Source], Iterator[Row]]] = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), tables.workbook),
     ".parquet": tables.parquet,
     ".txt": _text,
+    **dict.fromkeys((".pt", ".dp", ".pkl"), dumps.pickled),
+    ".bin": dumps.packed,
 }

@@ -31,6 +31,8 @@ class Row(NamedTuple):
     number: int
     """The number in the input's default name: its line in a file of one input per line, or else its position."""
     is_json_line: bool = False
+    is_rollout: bool = False
+    """Whether the file's format holds only rollouts."""
 
 
 @dataclass

@@ -9,7 +9,7 @@ from difftest.errors import CouldNotTest
 from difftest.findings import Gap, Stage
 from difftest.judge import Evidence
 from difftest.runner.extra.base import ExtraRun
-from difftest.runner.started_engine import StartedEngine
+from difftest.runner.started_engine import StartedEngine, with_context
 from difftest.trace import records, sampling
 from difftest.trace.capture import Capture, Launch
 from difftest.trace.sampling import OutputPlan, OutputRequest, Outputs, Sampling
@@ -88,7 +88,7 @@ class OutputRun(ExtraRun):
         planned = {item.name: item for item in self.reference.plan.inputs}
         requests = []
         for given in self.reference.case.inputs or ():
-            if given.sampling is not None and given.name in planned:
+            if given.sampling is not None and given.logprobs is None and given.name in planned:
                 parameters = records.build(Sampling, given.sampling.model_dump(mode="json"))
                 whole = OutputRequest(name=given.name, ids=planned[given.name].ids, sampling=parameters, effort="quick")
                 requests += [whole, replace(whole, name=f"{given.name} (streamed)", stream="delta")]
@@ -103,8 +103,4 @@ class OutputRun(ExtraRun):
                 self._gap(f'Input "{request.name}" was cut to max_tokens = {most}, to fit the model\'s context.')
                 request.sampling.max_tokens, request.sampling.min_tokens = most, min(most, request.sampling.min_tokens)
         needed = int(min(limit, max((len(r.ids) + r.sampling.max_tokens + _MARGIN for r in given), default=0)))
-        if needed <= launch.max_length:
-            return launch
-        cache_bytes = launch.cache_bytes * math.ceil(needed / launch.max_length)
-        pool = launch.pool_tokens and max(launch.pool_tokens, 64 * math.ceil(needed / 64) + 64)
-        return replace(launch, max_length=needed, cache_bytes=cache_bytes, pool_tokens=pool)
+        return with_context(launch, needed)
