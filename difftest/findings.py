@@ -108,6 +108,8 @@ class Code(StrEnum):
     CHAT_IDS = "chat-ids"
     PLACEHOLDERS = "placeholders"
     PIXELS = "pixels"
+    WAVEFORM = "waveform"
+    AUDIO_FEATURES = "audio-features"
 
     # Crashes
     EXCEPTION = "exception"
@@ -157,6 +159,8 @@ class Code(StrEnum):
     WRONG_PREFIX_HIT = "wrong-prefix-hit"
     CACHE_KEY = "cache-key"
     CACHE_VALUE = "cache-value"
+    CACHE_CROSS_KEY = "cache-cross-key"
+    CACHE_CROSS_VALUE = "cache-cross-value"
     CACHE_LATENT = "cache-latent"
     CACHE_CONV = "cache-conv"
     CACHE_STATE = "cache-state"

@@ -22,6 +22,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "lfm2": {},
     "qwen3_next": {},
     "llava": {},
+    "whisper": {},
 }
 """Model type -> the config of its tiny checkpoint."""
 
@@ -68,6 +69,8 @@ _ROTARY = "model.layers.0.self_attn"  # all layers share one table
 _FIRST_MLP, _CONV = "model.layers.0.mlp", "model.layers.0.conv"
 _TOO_WIDE, _TIED = _misread(intermediate_size=4096), _misread(tie_word_embeddings=True)
 _GATED_DELTA, _O = "model.layers.0.linear_attn", Stage.OUTPUT
+_CROSS, _ENCODER = "model.decoder.layers.1.encoder_attn", "model.encoder.layers.1.self_attn"
+_AUDIO = partial(Fault, model="whisper")
 _FLOAT32 = ("float32",)
 _OTHER_MEAN = {"vllm": {"mm_processor_kwargs": {"image_mean": [0.4, 0.4, 0.4]}}}
 
@@ -188,6 +191,12 @@ FAULTS = (
         "sampled_draft_unchecked", _O, None, "Speculation: sampling accepts any possible draft", code="distribution"
     ),
     _EAGLE("drafter_tensor_skipped", _W, "drafter.fc", "Speculation: the drafter's fc is not loaded"),
+    _AUDIO("mel_filters_htk", Stage.PROCESSOR, None, "Audio: mel filters on the HTK scale", code="audio-features"),
+    _AUDIO("resampled_without_filter", Stage.PROCESSOR, None, "Audio: resampling is linear", code="waveform"),
+    _AUDIO(
+        "frames_of_neighbour", _C, _CROSS, "Audio: a request gets the next one's encoder output", code="cache-cross-key"
+    ),
+    _AUDIO("encoder_attention_halved", _A, _ENCODER, "Audio: the encoder attends within each half of its window"),
     _LORA("adapter_of_neighbour", _A, "model.layers.0.self_attn", "LoRA: a request gets the next one's adapter"),
     _LORA("adapter_lost_in_decode", _A, _MLP, "LoRA: in decode, down_proj runs without its adapter"),
     _LORA("adapters_share_cache", _C, None, "LoRA: the prefix cache ignores the adapter", code="wrong-prefix-hit"),

@@ -54,6 +54,10 @@ class Workspace:
             return patch | ({"args": {"enable_lora_embedding_modules": True}} if head else {})
         if fault.reload:
             return self._patch(fault.name, f"from {__package__}.planted.reload import {fault.name} as apply")
+        if fault.model == "whisper" and fault.stage is Stage.PROCESSOR:
+            return self._before_start(fault.name, "audio", f"{fault.name}()")
+        if fault.model == "whisper":
+            return self._patch(fault.name, f"from {__package__}.planted.audio import {fault.name} as apply")
         if fault.parallel:
             patch = self._patch(fault.name, f"from {__package__}.planted.parallel import {fault.name} as apply")
             return {**patch, "args": PARALLEL_ARGS[fault.parallel][engine]}

@@ -109,7 +109,8 @@ class Input(WithFiles):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if [self.prompt, self.messages, self.token_ids].count(None) != 2:
+        sources = 3 - [self.prompt, self.messages, self.token_ids].count(None)
+        if sources > 1 or not (sources or self.audio):  # a clip needs no text beside it
             raise ValueError('an input needs exactly one of "prompt", "messages" and "token_ids".')
         if self.messages is None and (self.tools or self.chat_template_kwargs):
             raise ValueError('"tools" and "chat_template_kwargs" go to the chat template, so they need "messages".')

@@ -45,9 +45,14 @@ def text_section(config: dict[str, Any]) -> dict[str, Any]:
 
 def layer_count(config: dict[str, Any]) -> int | None:
     section = text_section(config)
-    counts = [section[key] for key in LAYER_COUNTS if type(section.get(key)) is int]
+    counts = [section[key] for key in _layer_keys(section) if type(section.get(key)) is int]
     counts += [len(section[key]) for key in ("layer_types", "layers_block_type") if isinstance(section.get(key), list)]
     return counts[0] if counts else None
+
+
+def _layer_keys(section: dict[str, Any]) -> tuple[str, ...]:
+    """Return the keys that may count the text layers. Beside `decoder_layers`, the others count the encoder's."""
+    return ("decoder_layers",) if "decoder_layers" in section and "encoder_layers" in section else LAYER_COUNTS
 
 
 def numbered(name: str) -> tuple[str, int] | None:
@@ -100,7 +105,7 @@ def keep_layers(config: dict[str, Any], kept: Sequence[int], count: int) -> dict
     section = text_section(config)
     # Some multimodal configs repeat the text settings at their top level.
     for place in [section] if section is config else [section, config]:
-        stated = [key for key in LAYER_COUNTS if place.get(key) == count]
+        stated = [key for key in _layer_keys(place) if place.get(key) == count]
         if place is section or stated:
             _keep(place, list(kept), count)
             place.update(dict.fromkeys(stated, len(kept)))

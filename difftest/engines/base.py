@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from difftest.cpu import on_cpu_route
@@ -90,7 +91,7 @@ class Adapter(ABC):
         """Run the requests in one batch, and force each input's `decode_ids` through decode.
 
         A text input is sent as its `ids`. An input with media goes through the engine's processor. It comes alone,
-        unless `limits` says that the engine does not chunk a lone request.
+        unless `limits` says that the engine does not chunk a lone request, or the task is `transcribe`.
         """
 
     def updater(self, launch: Launch) -> Updater:
@@ -208,14 +209,24 @@ def has_vendor_platform(group: str) -> bool:
 
 
 def describe_processor(tokenizer: Any, processor: Any) -> ProcessorSetup:
-    """Return the classes of the tokenizer and the processor, and the image processor's settings."""
+    """Return the classes of the tokenizer and the processor, and their settings for images and audio."""
     images = getattr(processor, "image_processor", None)
     settings = images.to_dict() if images is not None and hasattr(images, "to_dict") else {}
+    audio = vars(getattr(processor, "feature_extractor", None) or SimpleNamespace())
     return ProcessorSetup(
+        audio_settings={key: _plain(_summary(value)) for key, value in audio.items() if not key.startswith("_")},
         tokenizer=None if tokenizer is None else type(tokenizer).__name__,
         processor=None if processor is None else type(processor).__name__,
         image_settings={key: _plain(value) for key, value in settings.items() if not key.startswith("_")},
     )
+
+
+def _summary(value: Any) -> Any:
+    """Describe an array, such as a mel filter bank, by its shape and a sum that changes if its values move."""
+    if getattr(value, "ndim", 0) == 0:
+        return value
+    flat = value.flatten().tolist()
+    return f"an array of {[*value.shape]} with the weighted sum {sum(n * x for n, x in enumerate(flat, 1)):.5g}"
 
 
 def _plain(value: Any) -> Any:

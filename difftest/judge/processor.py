@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from difftest.findings import Code, Finding, Stage
-from difftest.judge import activations, rule, sizes, text_diff
+from difftest.judge import activations, rule, sizes, text_diff, waveforms
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.trace.plan import PlannedInput
 from difftest.trace.replay import Series
@@ -79,6 +79,7 @@ def _ids_finding(evidence: Evidence, planned: PlannedInput, ids: list[int]) -> F
     at, decoded = first_difference(ids, planned.ids), evidence.replay.decoded.get(planned.name)
     kinds = " and ".join(f"{kind}'s" for kind in planned.media_by_kind)
     what = f"{kinds} placeholders or the text around them" if kinds else "chat" if planned.messages else "prompt"
+    what = "decoder's prompt" if evidence.plan.task == "transcribe" else what
     code = Code.PLACEHOLDERS if planned.media else Code.CHAT_IDS if planned.messages else Code.TOKEN_IDS
     finding = _finding(code=code, input=planned.name, position=at, message="", sizes=sizes.of_ids(planned, ids))
     lengths = f"{len(ids)} tokens against the reference's {len(planned.ids)}"
@@ -121,7 +122,11 @@ def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
         problem = f"The engine's {mismatch.point} has {mismatch.engine}, and the reference's {mismatch.reference}."
         problems.setdefault(mismatch.input, []).append(problem)
     in_tower = [series for series in activations.pixel_inputs(evidence) if series.key not in evidence.misaligned]
-    for series in [*(series for series in evidence.replay.series if series.side == "media"), *in_tower]:
+    measured, unjudged = (
+        [series for series in evidence.replay.series if series.side == "media"],
+        waveforms.unjudged(evidence),
+    )
+    for series in (series for series in (*measured, *in_tower) if series.input not in unjudged):
         outcome.compared += 1
         if problem := _media_problem(series, evidence.plan.dtype):
             problems.setdefault(series.input, []).append(problem)
@@ -129,16 +134,21 @@ def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
     if set(evidence.replay.other_filter) - problems.keys():
         outcome.notes.append(f"{_OTHER_FILTER} The difference is within this dtype's rounding.")
     for name, lines in problems.items():
+        is_audio = [*evidence.input(name).media_by_kind] == ["audio"]
         lines += [_OTHER_FILTER] * (name in evidence.replay.other_filter)
         # An engine may patchify, reorder or normalise pixels elsewhere, so the vision tower's values decide.
         entry = next((i for i in tower if i.series.input == name and i.series.key not in evidence.misaligned), None)
         if entry is not None and entry.score.first is None and name not in evidence.replay.other_filter:
-            outcome.notes.append(f"The engine lays its images out in its own way. They agree at {entry.series.point}.")
+            outcome.notes.append(
+                f"The engine lays its {'audio features' if is_audio else 'images'} out in its own way. They agree at {entry.series.point}."
+            )
             continue
         message = "\n".join(
             [f'The engine\'s processor gives a different result for input "{name}".', *lines, *_differences(evidence)]
         )
-        outcome.findings.append(_finding(code=Code.PIXELS, input=name, message=message))
+        outcome.findings.append(
+            _finding(code=Code.AUDIO_FEATURES if is_audio else Code.PIXELS, input=name, message=message)
+        )
 
 
 def _media_problem(series: Series, dtype: str) -> str:
@@ -155,7 +165,7 @@ def _differences(evidence: Evidence) -> list[str]:
     lines = []
     if theirs.processor and ours.processor != theirs.processor:
         lines.append(f"The engine uses {theirs.processor}, and the reference {ours.processor}.")
-    for key in sorted(ours.image_settings.keys() & theirs.image_settings.keys()):
-        if ours.image_settings[key] != theirs.image_settings[key]:
-            lines.append(f"Its {key} is {theirs.image_settings[key]}, and the reference's {ours.image_settings[key]}.")
+    for our, their in ((ours.image_settings, theirs.image_settings), (ours.audio_settings, theirs.audio_settings)):
+        for key in sorted(key for key in our.keys() & their.keys() if our[key] != their[key]):
+            lines.append(f"Its {key} is {their[key]}, and the reference's {our[key]}.")
     return lines

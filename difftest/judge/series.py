@@ -11,9 +11,18 @@ from difftest.judge import lora_inputs, parallel, paths, sizes, speculation
 from difftest.judge.evidence import Evidence, Moment, Outcome
 from difftest.judge.rule import Score
 from difftest.trace import keys
+from difftest.trace.capture import CROSS_KINDS
 from difftest.trace.replay import Series
 
-CACHES = {"key": "keys", "value": "values", "latent": "latent rows", "conv": "conv state", "state": "recurrent state"}
+CACHES = {
+    "key": "keys",
+    "value": "values",
+    "latent": "latent rows",
+    "conv": "conv state",
+    "state": "recurrent state",
+    "cross-key": "cross-attention keys",
+    "cross-value": "cross-attention values",
+}
 """Each `Series.side` that is a cache, with its name in messages."""
 
 
@@ -39,9 +48,8 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: list[Scored], describe:
         by_key.setdefault(series.key, []).append(item)
         if row is None:
             continue
-        when = evidence.moment(
-            series.input, series.steps[row], series.order, series.positions[row], cache=series.side in CACHES
-        )
+        position = 0 if series.side in CROSS_KINDS else series.positions[row]  # every token reads every frame
+        when = evidence.moment(series.input, series.steps[row], series.order, position, cache=series.side in CACHES)
         kind = series.key, item.score.finite
         if kind not in earliest or when < earliest[kind][0]:
             earliest[kind] = when, item
@@ -52,10 +60,11 @@ def outcome_of(evidence: Evidence, stage: Stage, scored: list[Scored], describe:
         phase = "decode" if when.step else phase  # a cached row of the prompt can be corrupted later
         fields: dict[str, Any] = {
             "layer": series.layer,
-            "position": None if tower else when.position,
+            "position": None if tower or series.side in CROSS_KINDS else when.position,
             "quotes_input": True,
         }
-        fields |= describe(item, f'Input "{series.input}", {phase}: {_extent(item, "row" if tower else "position")}.')
+        unit = "row" if tower else "frame" if series.side in CROSS_KINDS else "position"
+        fields |= describe(item, f'Input "{series.input}", {phase}: {_extent(item, unit)}.')
         if not tower and (shown := _by_path(evidence, by_key[series.key])):
             fields["message"] += f"\n{shown}"
         diverging = {one.series.input for one in by_key[series.key] if one.score.first is not None}

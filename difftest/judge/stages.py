@@ -27,6 +27,7 @@ from difftest.judge import (
     settings,
     speculation,
     unused,
+    waveforms,
     weight_files,
     weights,
     without_replay,
@@ -80,6 +81,7 @@ def _unreadable(stage: Stage, evidence: Evidence) -> Outcome:
 
 _NEED_HOOKS = (Stage.PROCESSOR, Stage.SETTINGS, Stage.WEIGHTS, Stage.ACTIVATIONS, Stage.CACHE)
 CHECKS = (
+    Check(Stage.PROCESSOR, waveforms.judge),
     Check(Stage.PROCESSOR, processor.judge),
     Check(Stage.PROCESSOR, server.judge_prompts),
     Check(Stage.LOAD, lambda evidence: Outcome(compared=len(evidence.ready))),

@@ -13,7 +13,7 @@ import torch
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import Step, snapshot
 from difftest.trace import keys
-from difftest.trace.capture import CacheShape
+from difftest.trace.capture import CROSS_KINDS, CacheShape
 from difftest.trace.rounding import QuantisedCache
 
 
@@ -24,7 +24,10 @@ class CacheRead:
     layer: int
     kind: str
     values: torch.Tensor
-    """Rows [tokens, heads, width] for the request's last `tokens` positions, or a state in the engine's layout."""
+    """Rows [tokens, heads, width] for the request's last `tokens` positions, or a state in the engine's layout.
+
+    For cross-attention, the rows of all the encoder's frames.
+    """
     rows: bool = True
     """Whether `values` holds one row per token rather than a state."""
 
@@ -54,14 +57,15 @@ class CacheRecorder:
 
     def record(self, step: Step, index: int, reads: Iterable[CacheRead]) -> None:
         span = step.spans[index]
-        end = span.start + len(span.ids)
         for read in reads:
+            end = len(read.values) if read.kind in CROSS_KINDS else span.start + len(span.ids)
             key, values = keys.join(keys.CACHE, index, read.layer, read.kind), snapshot(read.values)
             last = end - 1 if span.parents is None else span.start - 1  # see `Probe.record_committed_states`
             positions = torch.arange(end - len(values), end) if read.rows else torch.tensor([last])
             if read.rows:
                 fresh = self._fresh((span.input, read.layer, read.kind), end - len(values), values)
-                fresh |= positions >= span.start  # a preempted request writes the same rows again
+                # A preempted request writes the same rows again.
+                fresh |= positions >= (end if span.start and read.kind in CROSS_KINDS else span.start)
                 if span.parents is not None:  # the drafts' rows are read again once the engine has chosen among them
                     first, prints = self._seen[span.input, read.layer, read.kind]
                     self._seen[span.input, read.layer, read.kind] = first, prints[: max(0, span.start + 1 - first)]

@@ -81,7 +81,7 @@ class Tap:
             return original(*args, **kwargs)
         given = [tensor for tensor in activations_in(args, kwargs) if self._fits(tensor, step)]
         if self._point.tower and self._point.block and given and given[0].numel() > MAX_TOWER_PART:
-            step.gap(Stage.ACTIVATIONS, self._point.name, "The image is large, so the tower is compared by block.")
+            step.gap(Stage.ACTIVATIONS, self._point.name, "The tower's input is large, so it is compared by block.")
             return original(*args, **kwargs)
 
         call = step.calls[self._point.name] = step.calls.get(self._point.name, -1) + 1

@@ -70,7 +70,7 @@ def _by_head(kind: str, engine: torch.Tensor, rank: int, ranks: int, rotary: int
     yield lambda tensor: like_engine(share(tensor))
     if kind == "state":
         yield lambda tensor: like_engine(share(tensor).mT)
-    elif kind != "value" and rotary % 2 == 0:
+    elif kind in ("key", "latent") and rotary % 2 == 0:
         yield lambda tensor: _regroup(share(tensor), rotary, (2, -1))
         yield lambda tensor: _regroup(share(tensor), rotary, (-1, 2))
 

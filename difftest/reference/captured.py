@@ -21,7 +21,7 @@ from difftest.reference.disk import Extent, joined
 from difftest.reference.step_files import CapturedSteps, StepFiles
 from difftest.reference.tables import Lazy, Table, picked
 from difftest.trace import keys
-from difftest.trace.capture import Span
+from difftest.trace.capture import CROSS_KINDS, Span
 from difftest.trace.plan import PlannedInput
 from difftest.trace.ranges import runs
 from difftest.trace.replay import StepTaken
@@ -121,6 +121,7 @@ class CapturedInput:
         self.wrong_hit = bool(self.skipped and not sources)
         """Whether no earlier input has the tokens and images that the engine took from its prefix cache."""
         self._pieces = [_history(rank, planned, others) for rank in ranks]
+        self._with_media = {other.name for other in (planned, *others) if other.media}
         same_media = [other for other in others if planned.media and other.media == planned.media]
         self._tower_steps = [
             [mine, *(_own_steps(rank, other) for other in same_media)] for rank, mine in zip(ranks, own, strict=True)
@@ -178,23 +179,44 @@ class CapturedInput:
             if values is None or positions is None or piece.number == FROM_PREFIX_CACHE:
                 return None
             held = piece.placed(joined([positions])[:].tolist())
-            return values, _row_runs(held, range(-_EVERY_POSITION.stop, piece.end))
+            end = _EVERY_POSITION.stop if kind in CROSS_KINDS else piece.end
+            return values, _row_runs(held, range(-_EVERY_POSITION.stop, end))
 
         return [rows.read() for rows in self._joined(find)]
 
     def tower(self, key: str) -> list[Lazy]:
-        """Return a vision tower tensor from all calls of its module, flattened and concatenated."""
+        """Return a tower tensor from all calls of its module, flattened and concatenated."""
         found = []
         first = keys.join(key, 0)
         for options in self._tower_steps:
             pieces, calls = next((ps for ps in options if any(first in p.step.tensors for p in ps)), []), []
             for piece in pieces:
-                call = 0
-                while (values := piece.step.tensors.get(keys.join(key, call))) is not None:
-                    calls.append(values._replace(shape=(math.prod(values.shape),)))
-                    call += 1
+                flat: list[Extent] = []
+                while (values := piece.step.tensors.get(keys.join(key, len(flat)))) is not None:
+                    flat.append(values._replace(shape=(math.prod(values.shape),)))
+                calls += self._own_share(piece, flat)
             found += [joined(calls)] if calls else []
         return found
+
+    def _own_share(self, piece: _RequestStep, flat: list[Extent]) -> list[Extent]:
+        """Return a request's part of a step's tower tensor.
+
+        Only a speech recogniser's clips share a step. They are padded to one length, and encoded in the batch's order.
+        """
+        spans = piece.step.spans
+        encoded = [index for index, span in enumerate(spans) if span.input in self._with_media and not span.start]
+        if sum(span.input in self._with_media for span in spans) == 1:
+            return flat
+        total = sum(extent.shape[0] for extent in flat)
+        if piece.index not in encoded or total % len(encoded):
+            return []
+        size, own = total // len(encoded), []
+        start = encoded.index(piece.index) * size
+        for extent in flat:
+            if (first := max(start, 0)) < (stop := min(start + size, extent.shape[0])):
+                own.append(extent.cut(first, stop))
+            start -= extent.shape[0]
+        return own
 
     def _joined(self, find: Callable[[_RequestStep], tuple[Extent, list[_RowRun]] | None]) -> list[Rows[Lazy]]:
         """Concatenate the rows that `find` selects in each step, skipping steps whose row shape is not the first's."""

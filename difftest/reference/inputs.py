@@ -17,6 +17,7 @@ from difftest.engines.hf import encoding
 from difftest.engines.hf.loading import Frontend
 from difftest.errors import BadUsage
 from difftest.findings import Gap, Stage
+from difftest.reference import transcription
 from difftest.reference.media import MODALITIES
 from difftest.reference.workload import CROSSES_A_CHUNK
 from difftest.trace.media import KINDS
@@ -28,7 +29,14 @@ TOKEN_BUDGET = 1100
 _RESERVED = 8
 """A margin in tokens. Engines refuse a request that comes within a few tokens of the model's maximum length."""
 _LIMIT_KEYS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings")
-_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_LENGTH_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_sequence_length",
+    "max_target_positions",
+)
 _AWKWARD = "In 2031,  4096 crates cost $17.25\n\n\t- naïve café, 東京, Привет 🙂  "
 _CALL = {"id": "call12345", "type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
 _CONVERSATION: tuple[tuple[str, list[dict[str, Any]]], ...] = (
@@ -104,6 +112,8 @@ class InputPlanner:
         return planned
 
     def _defaults(self) -> list[PlannedInput]:
+        if self._request.task == "transcribe":
+            return transcription.defaults(self.folder, self._frontend, self.filler(self._request.decode_steps))
         inputs = []
         if self._frontend.tokenizer is not None:
             inputs += [PlannedInput(name="prompt", prompt="The capital of France is")]
@@ -124,6 +134,10 @@ class InputPlanner:
             inputs += MODALITIES[name].defaults(self.folder, self._frontend.processor)
         return inputs
 
+    def spare_clips(self) -> list[PlannedInput]:
+        """Return a speech recogniser's default inputs, to fill a batch with."""
+        return [*map(self.finalise, self._defaults())]
+
     def _conversation(self) -> list[PlannedInput]:
         """Return a chat with as many of the system, assistant and tool turns as the chat template accepts."""
         for omitted in ((), ("system",), ("tool",), ("system", "tool")):
@@ -138,7 +152,9 @@ class InputPlanner:
         """Fill in an input's prompt ids and decode ids, and check them against the vocabulary."""
         if item.messages or item.media:
             item = replace(item, chat_template_kwargs=self._request.template_defaults | item.chat_template_kwargs)
-        if item.media:
+        if self._request.task == "transcribe":
+            item = transcription.with_decoder_prompt(item, self._frontend)
+        elif item.media:
             item = self._place_media(item)
         elif encoding.chat_renderer(self._frontend, self._multimodal) is self._frontend.tokenizer:
             item = encoding.with_text_joined(item, self._frontend)
@@ -163,6 +179,8 @@ class InputPlanner:
                     f'Input "{item.name}" has {KINDS[name].one}, which needs a prompt or messages, and a model that '
                     f'takes {KINDS[name].key}. If the case has "modalities", they must include {name}.'
                 )
+        if item.prompt is None and not item.messages:  # audio needs no text beside it
+            item = replace(item, prompt="")
         if item.prompt is not None:
             tokens = {name: str(getattr(self._frontend.processor, f"{name}_token", None) or "") for name in counts}
             lacking = [name for name, token in tokens.items() if not token or token not in item.prompt]

@@ -21,7 +21,7 @@ from difftest.reference.quantised import Around, unchanged
 from difftest.reference.routing import Choice, watch_routers
 from difftest.reference.tables import Lazy
 from difftest.trace import keys
-from difftest.trace.capture import ROW_KINDS
+from difftest.trace.capture import CROSS_KINDS, ROW_KINDS
 from difftest.trace.plan import Plan
 
 
@@ -42,13 +42,15 @@ class Pass:
 
     def positions(self, layer: int, kind: str) -> set[int]:
         """Return the positions for which the pass has this kind of cache."""
+        if kind in CROSS_KINDS:
+            return set(range(len(self.rows.get((layer, kind), ()))))
         if kind in ROW_KINDS:
             return set(range(len(self.rows.get((layer, "key"), ()))))
         return set(self.states[layer, kind])
 
     def cached(self, layer: int, kind: str, positions: torch.Tensor) -> torch.Tensor:
         """Return the cache at `positions`, as [positions, ...]. A latent row is the key followed by the value."""
-        if kind not in ROW_KINDS:
+        if kind not in (*ROW_KINDS, *CROSS_KINDS):
             return torch.cat([self.states[layer, kind][position][:] for position in positions.tolist()])
         if kind == "latent":
             keys, values = self.rows[layer, "key"], self.rows[layer, "value"]
@@ -74,8 +76,8 @@ class PassRunner:
         """Run `model` over all the ids as one prefill, inside `around(model)`, and call `visited` at each point."""
         rows: dict[tuple[int, str], Lazy] = {}
 
-        def seen(layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-            rows[layer, "key"], rows[layer, "value"] = self.spill.keep(keys), self.spill.keep(values)
+        def seen(layer: int, cached: dict[str, torch.Tensor]) -> None:
+            rows.update({(layer, kind): self.spill.keep(values) for kind, values in cached.items()})
 
         with (
             self.injection.into(model, range(len(self.ids)), visited),
@@ -91,7 +93,7 @@ class PassRunner:
             chosen = self.captured.stored(keys.join(point, keys.EXPERTS, 0))
             if choice := router.choice(chosen[0].values.shape[1] if chosen else None):
                 result.choices[point] = choice
-        if any(kind not in ROW_KINDS for shapes in self.plan.cache_shapes.values() for kind in shapes):
+        if self.plan.has_state:
             try:
                 with around(model):
                     self._step_through(model, result)

@@ -25,14 +25,16 @@ from difftest.errors import BadUsage, CouldNotTest, stop_if_exhausted
 from difftest.findings import Gap, Stage
 from difftest.observe import config_reads
 from difftest.observe.structure import find_points
-from difftest.reference import lora, lora_workload, workload
+from difftest.reference import lora, lora_workload, transcription, workload
 from difftest.reference.inputs import InputPlanner, Limits
 from difftest.reference.media import MODALITIES
+from difftest.reference.media.audio import unheard
 from difftest.reference.model import ReferenceModel
 from difftest.reference.rollouts.planning import set_aside
 from difftest.reference.sizing import sizes_of
 from difftest.reference.stress_planning import add_stress, with_usual_stress
 from difftest.trace import budget
+from difftest.trace.capture import ROW_KINDS
 from difftest.trace.plan import Plan, PlannedInput, PlanRequest, Point, within
 
 
@@ -100,6 +102,9 @@ def _with_serving_paths(full: Plan, request: PlanRequest, planner: InputPlanner,
     Those exercise the serving paths. With no reference, they instead repeat each text input as a single prefill.
     """
     plan = replace(full, inputs=full.inputs[:count], gaps=[*full.gaps])
+    if plan.task == "transcribe":
+        transcription.arrange(plan, request.paths, planner.spare_clips)
+        return plan
     workload.add_speculated(plan, request.draft_tokens, planner.filler)
     if plan.reference is not None:
         workload.arrange(plan, request.paths, planner.filler)
@@ -129,11 +134,13 @@ def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: 
     usable("tokenizer")
     tested = plan.modalities if plan.modalities and usable("processor") else []
     processed = [name for name in tested if MODALITIES[name].in_processor(frontend.processor)]
+    if plan.task == "transcribe":
+        transcription.require_usable(request, processed)
     planner = InputPlanner(request, frontend, limits, processed, folder)
     if request.rollouts:
         request.inputs = set_aside(reference, plan, planner.finalise, folder)
     plan.inputs = planner.inputs()
-    plan.gaps += planner.gaps
+    plan.gaps += [*planner.gaps, *unheard(plan.inputs, reference)]
     plan.processor = describe_processor(frontend.tokenizer, frontend.processor if processed else None)
     plan.tokens = len(frontend.tokenizer) if frontend.tokenizer is not None else None
     for name in plan.modalities:
@@ -159,6 +166,10 @@ def _inspect_model(model: Any, plan: Plan, reference: ReferenceModel) -> None:
     points = [point for point in find_points(model) if point.name != plan.head]
     called = _run_text(model, points, plan)
     embeddings = {p.name for p in points if p.block is None and p.name in called and not called[p.name]}
+    if plan.task == "transcribe":
+        # An engine looks up the encoder's positions once for a whole batch, so they too are judged as layer 0's input.
+        embeddings |= {p.name for p in points if isinstance(model.get_submodule(p.name), torch.nn.Embedding)}
+        plan.encoder_frames = getattr(model.config, "max_source_positions", 0)
     plan.points = [replace(p, tower=(p.block or p.name) not in called) for p in points if p.name not in embeddings]
     plan.layers = sum(point.kind == "block" and not point.tower for point in plan.points) or plan.layers
 
@@ -198,9 +209,10 @@ def _run_text(model: Any, points: list[Point], plan: Plan) -> dict[str, bool]:
     writers: dict[int | None, list[str]] = {}
     current = [""]
 
-    def seen(layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        plan.cache_shapes[str(layer)] = {"key": [*keys.shape[1:]], "value": [*values.shape[1:]]}
-        plan.cache_points[str(layer)] = dict.fromkeys(("key", "value", "latent"), current[0])
+    def seen(layer: int, rows: dict[str, torch.Tensor]) -> None:
+        plan.cache_shapes.setdefault(str(layer), {}).update({kind: [*held.shape[1:]] for kind, held in rows.items()})
+        kinds = ROW_KINDS if "key" in rows else rows
+        plan.cache_points.setdefault(str(layer), {}).update(dict.fromkeys(kinds, current[0]))
 
     def before(point: Point, module: Any, args: Any, kwargs: Any) -> None:
         arguments = [*args, *kwargs.values()]

@@ -21,7 +21,17 @@ from safetensors.torch import load_file
 
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import dtype_name
-from difftest.reference import agreement, cache_layouts, draft_paths, gains, resizing, screening, tables, together
+from difftest.reference import (
+    agreement,
+    cache_layouts,
+    draft_paths,
+    gains,
+    resizing,
+    screening,
+    tables,
+    together,
+    waveforms,
+)
 from difftest.reference.agreement import StandalonePass
 from difftest.reference.captured import FROM_PREFIX_CACHE, CapturedInput, Rows
 from difftest.reference.conventions import constant_factor, norms, overall_error, peak_error, ratio
@@ -43,7 +53,7 @@ _LAST = 1 << 30
 """A `Series.order` that sorts after every point."""
 _BASELINE_INPUTS = 8
 """How many of the case's inputs show screening the usual end-to-end error."""
-_CACHE_KINDS: tuple[Side, ...] = ("key", "value", "latent", "conv", "state")
+_CACHE_KINDS: tuple[Side, ...] = ("key", "value", "latent", "conv", "state", "cross-key", "cross-value")
 _LOGITS: dict[Side, str] = {"logits": keys.ALL_LOGITS, "sampled": keys.SAMPLED_LOGITS}
 
 Observer = Callable[[Series, Rows, Table], None]
@@ -136,7 +146,8 @@ def _screen(
         name = planned.name
         return name, screening.errors_of(reference, plan, planned, captures[name], lengths[name], folder)
 
-    inputs = [*own[:_BASELINE_INPUTS], *stress]
+    # End to end, another resampler gives a larger error than many faults do.
+    inputs = [*[planned for planned in own if not planned.audio][:_BASELINE_INPUTS], *stress]
     errors = dict(together.each(reference, plan, errors_of, inputs, dtypes=["float32"], doing="screening"))
     return screening.select(plan, errors, {name for name in errors if recomputed_from(captures[name].steps)})
 
@@ -182,7 +193,12 @@ class _Measurement:
 
     def media(self, tensors: dict[str, torch.Tensor]) -> None:
         """Compare the tensors from the engine's processor, such as pixel values, with the reference's."""
-        resize = resizing.recognise(tensors, self._encoded, lambda: self._reference.encode_images(self._planned))
+        encode: waveforms.Encode = partial(self._reference.encode_images, self._planned)
+        if self._planned.audio:
+            heard, encode = waveforms.follow(self._planned, tensors, self._reference.frontend.processor, encode)
+            self._replay.waveforms.append(heard)
+            self._encoded = encode()
+        resize = resizing.recognise(tensors, self._encoded, encode)
         self._encoded = resize.encoded
         if resize.in_float:
             self._replay.notes.append("The engine resizes images in floating point, so the replay did too.")
@@ -216,9 +232,11 @@ class _Measurement:
         passes = PassRunner(plan, ids, prompt, self._encoded, self._captured, injection, spill, wanted)
         quantised, run_alone = self.quantised, partial(agreement.run_alone, self._reference, plan, planned, length)
         has_noise = plan.dtype != "float32" or quantised is not None
-        alone = [run_alone("float32", self._encoded, wanted, folder)]
+        # The engines of a case share these passes, so they start from the reference's own samples.
+        own = self._reference.encode_images(planned) if planned.audio else self._encoded
+        alone = [run_alone("float32", own, wanted, folder)]
         if has_noise and planned.effort == "quick":
-            alone.append(run_alone(plan.dtype, self._encoded, wanted, folder, quantised))
+            alone.append(run_alone(plan.dtype, own, wanted, folder, quantised))
         if scale := injection.find_stream_scale(alone[0].blocks):
             replay.notes.append(f"The engine keeps its residual stream scaled by {scale:.2g}, which its norms undo.")
         rounded: dict[tuple[str, str, int], Lazy] = {}

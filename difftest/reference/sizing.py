@@ -35,7 +35,11 @@ def sizes_of(reference: ReferenceModel, plan: Plan, config: dict[str, Any]) -> S
 
 
 def _in_tower(planned: PlannedInput, reference: ReferenceModel, config: dict[str, Any]) -> int:
-    """Estimate the number of elements in one vision tower activation for an input: patches times width."""
+    """Estimate the number of elements in one tower activation for an input: patches or frames times width."""
+    if planned.audio and len(planned.audio) == len(planned.media):
+        encoder = next((value for key, value in config.items() if "audio" in key and isinstance(value, dict)), config)
+        features = [value for value in reference.encode_images(planned).values() if getattr(value, "ndim", 0) == 3]
+        return max((len(value) * max(value.shape) for value in features), default=0) * _first(encoder, _WIDTHS)
     tower = next((dict(leaves(value)) for key, value in config.items() if "vis" in key and isinstance(value, dict)), {})
     encoded = reference.encode_images(planned).values()
     pixels = max((value.numel() for value in encoded if torch.is_tensor(value)), default=0)

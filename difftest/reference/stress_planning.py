@@ -31,6 +31,10 @@ def add_stress(
     """Set `plan.stress`, within what the case's inputs leave of the disk budget, or add a gap."""
     if request.effort == "quick" or not request.paths:
         return
+    if plan.task == "transcribe":
+        reason = "The stress workload did not run: it needs requests of text alone."
+        plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=reason))
+        return
     small, deep = parameters <= _SMALL_MODEL, request.effort == "deep"
     wanted = _LONGEST_IF_SMALL if small else _LONGEST_WITH_STATE if plan.has_state else _LONGEST
     room = (plan.max_positions or _LONGEST_IF_SMALL + _MARGIN) - _MARGIN

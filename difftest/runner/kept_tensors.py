@@ -24,6 +24,8 @@ _KIND_OF_CODE: dict[str, str] = {
     Code.BETWEEN_MODULES: "input",
     Code.CACHE_KEY: "key",
     Code.CACHE_VALUE: "value",
+    Code.CACHE_CROSS_KEY: "cross-key",
+    Code.CACHE_CROSS_VALUE: "cross-value",
     Code.CACHE_LATENT: "latent",
     Code.CACHE_CONV: "conv",
     Code.CACHE_STATE: "state",

@@ -18,7 +18,7 @@ from difftest.runner.process.session import JobFailed, Session
 from difftest.runner.reference_client import ReferenceClient
 from difftest.runner.resources import FREE_SPACE_HINT, Resources, threads
 from difftest.trace import records
-from difftest.trace.capture import ROW_KINDS, Capture, Crash, Launch, Workarounds
+from difftest.trace.capture import CROSS_KINDS, ROW_KINDS, Capture, Crash, Launch, Workarounds
 from difftest.trace.paths import ServingPath
 from difftest.trace.plan import EngineLimits
 
@@ -87,10 +87,12 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
     longest = max(stress.longest if stress else 0, *(len(p.all_ids) * (2 if p.media else 1) for p in inputs))
     length = int(min(64 * math.ceil((longest + 16) / 64), plan.max_positions or math.inf))
     elements = [(kind, math.prod(shape)) for kinds in plan.cache_shapes.values() for kind, shape in kinds.items()]
+    cross = plan.encoder_frames * sum(size for kind, size in elements if kind in CROSS_KINDS)
+    elements = [(kind, size) for kind, size in elements if kind not in CROSS_KINDS]
     request = sum(size * (length + 256 if kind in ROW_KINDS else 4) for kind, size in elements)
     # An engine refuses to start unless its KV cache holds one request of the configured context length.
     per_token = sum(size for kind, size in elements if kind in ROW_KINDS)
-    cache_bytes = max(32 * request, 6 * per_token * (setup.argument("context_length") or 0))
+    cache_bytes = max(32 * request, 6 * per_token * (setup.argument("context_length") or 0)) + 16 * cross
     launch = Launch(
         model=str(reference.checkpoint),
         dtype=plan.dtype,
@@ -102,6 +104,7 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         has_tokenizer=plan.has_tokenizer,
         multimodal=plan.multimodal,
         media={kind: max(1, *(len(p.media_by_kind.get(kind, ())) for p in inputs)) for kind in plan.modalities},
+        encoder_frames=plan.encoder_frames,
         max_length=length,
         # Fewer slots than requests, so that the last requests reuse a slot.
         max_batch=max(2, min(16, sum(not (p.media or p.repeats) for p in plan.inputs) - 1)),

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 
 from difftest.errors import CouldNotTest
 from difftest.findings import Gap, Stage
-from difftest.trace.capture import ROW_KINDS
+from difftest.trace.capture import CROSS_KINDS, ROW_KINDS
 from difftest.trace.plan import LEFT_OUT, Plan, PlannedInput, Point
 
 _MIN_LOGIT_ROWS = 8
@@ -155,12 +155,14 @@ class _Cost:
         parts = [p for p in plan.points if p.kind == "part" and not p.tower and p.name not in left_out]
         self._parts = sum(2 if part.block in closed else 1 for part in parts)
         self._tower = sum(point.tower for point in plan.points)
-        self._row = self._state = self._all_rows = 0
+        self._row = self._state = self._all_rows = self._cross = 0
         for layer, shapes in plan.cache_shapes.items():
             for kind, shape in shapes.items():
                 kept = plan.cache_point(int(layer), kind) not in left_out
                 if kind in ROW_KINDS:
                     self._row, self._all_rows = self._row + kept * math.prod(shape), self._all_rows + math.prod(shape)
+                elif kind in CROSS_KINDS:
+                    self._cross += plan.encoder_frames * math.prod(shape)
                 else:
                     self._state += kept * math.prod(shape)
         if plan.reference is None:  # without a reference, the cache shapes are unknown
@@ -171,7 +173,7 @@ class _Cost:
         row = (_BLOCK_TENSORS * self._blocks + self._parts) * self._sizes.width + self._row
         steps = self._steps(planned)
         logits = (sum(min(step, self._plan.logit_rows) for step in steps) + len(steps)) * self._sizes.vocabulary
-        tensors = (len(planned.all_ids) * row + 2 * self._in_tower(planned)) * self._item
+        tensors = (len(planned.all_ids) * row + 2 * self._in_tower(planned) + self._cross) * self._item
         return tensors + 4 * logits + len(steps) * (4 * self._state + (self._blocks + 3) * _FILE)
 
     def spilled(self, planned: PlannedInput) -> int:
@@ -180,7 +182,7 @@ class _Cost:
             return 0
         tokens, steps, width = len(planned.all_ids), self._steps(planned), self._sizes.width
         logits = sum(min(step, self._plan.logit_rows) for step in steps) * self._sizes.vocabulary
-        each_pass = tokens * self._all_rows + 2 * logits + len(steps) * self._state
+        each_pass = tokens * self._all_rows + 2 * logits + len(steps) * self._state + self._cross
         exact = 4 * (each_pass + tokens * self._blocks * width)
         visits = tokens * (self._blocks + 2 * self._parts) * width + 2 * self._in_tower(planned)
         return exact if self._item == 4 else exact + self._item * (each_pass + visits)

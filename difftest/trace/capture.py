@@ -35,6 +35,8 @@ T = TypeVar("T")
 
 ROW_KINDS = ("key", "value", "latent")
 """The cache kinds with one row per token. The others, ``conv`` and ``state``, have one tensor per request."""
+CROSS_KINDS = ("cross-key", "cross-value")
+"""The caches of cross-attention, with one row per frame of the encoder's output."""
 
 
 @dataclass(kw_only=True)
@@ -55,6 +57,8 @@ class Launch:
     multimodal: bool = False
     media: dict[str, int] = field(default_factory=dict)
     """Each kind of media that is tested -> the most files of it in a request, which is at least 1."""
+    encoder_frames: int = 0
+    """For a model with an encoder and a decoder, the rows that each request takes in the cross-attention cache."""
     max_length: int = 0
     max_batch: int = 2
     served: bool = False

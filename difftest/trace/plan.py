@@ -144,6 +144,7 @@ class ProcessorSetup:
     tokenizer: str | None = None
     processor: str | None = None
     image_settings: dict[str, Any] = field(default_factory=dict)
+    audio_settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,6 +232,8 @@ class Plan:
     processor: ProcessorSetup = field(default_factory=ProcessorSetup)
     cache_shapes: dict[str, dict[str, list[int]]] = field(default_factory=dict)
     """Layer number -> kind -> the shape of one token's row, or of one request's state."""
+    encoder_frames: int = 0
+    """The rows of a cross-attention cache: the length of the encoder's output."""
     cache_points: dict[str, dict[str, str]] = field(default_factory=dict)
     """Layer number -> kind -> the point that writes it."""
     settings: dict[str, Any] = field(default_factory=dict)

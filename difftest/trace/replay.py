@@ -11,7 +11,9 @@ from difftest.trace import keys
 from difftest.trace.capture import Crash
 from difftest.trace.rounding import WrongScale
 
-Side = Literal["in", "out", "logits", "sampled", "key", "value", "latent", "conv", "state", "media"]
+Side = Literal[
+    "in", "out", "logits", "sampled", "key", "value", "latent", "conv", "state", "cross-key", "cross-value", "media"
+]
 
 
 @dataclass(kw_only=True)
@@ -177,6 +179,25 @@ class Decoded:
 
 
 @dataclass(kw_only=True)
+class Waveform:
+    """The samples that the engine gave its feature extractor for one input, against the reference's."""
+
+    input: str
+    rate: int
+    """The model's sample rate."""
+    resampled_from: list[int]
+    """The other rates among the input's files."""
+    channels: int
+    lossy: bool
+    error: float | None = None
+    """The relative distance of the worst clip. None if the engine's samples could not be read."""
+    equal_power: bool = False
+    """Whether the engine mixed two channels at equal power, where the reference takes their mean."""
+    engine_samples: int = 0
+    reference_samples: int = 0
+
+
+@dataclass(kw_only=True)
 class Replay:
     series: list[Series] = field(default_factory=list)
     routings: list[Routing] = field(default_factory=list)
@@ -197,6 +218,7 @@ class Replay:
     """The inputs that were compared only end to end, since screening found nothing unusual in them."""
     silent: dict[str, str] = field(default_factory=dict)
     """Point -> what the capture lacks for it: its input, its output or some steps."""
+    waveforms: list[Waveform] = field(default_factory=list)
     other_filter: list[str] = field(default_factory=list)
     """The inputs whose images the engine resized with a bicubic filter, where the reference uses Lanczos."""
     gaps: list[Gap] = field(default_factory=list)

@@ -12,7 +12,8 @@ import socket
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -91,7 +92,7 @@ class Session:
 
     def capture(self, plan: str, job: str, extension: dict[str, Any] | None) -> None:
         """Send the plan's inputs through the engine, and record them in the capture folder for `job`."""
-        inputs = records.read(Path(plan), Plan).inputs
+        inputs, task = (read := records.read(Path(plan), Plan)).inputs, read.task
         capture = Capture(self._root, job)
         self._jobs += 1
         # No id is a prefix of another, since SGLang aborts requests by prefix.
@@ -106,18 +107,17 @@ class Session:
 
         crash.crash_context.during = "run"
         self._engine.start_job()
+        clips: list[Any] = []
         requests = [
-            Request(ids[p.name], p, self._salt(p, ids), partial(_keep_media, capture.media_file(n)))
+            Request(ids[p.name], p, self._salt(p, ids), partial(_keep_media, capture.media_file(n), clips))
             for n, p in enumerate(inputs)
         ]
-        text = sorted((r for r in requests if not (r.input.media or r.input.beside)), key=lambda r: r.input.turn)
-        for number in sorted({request.input.round for request in text}):
-            self._engine.generate([request for request in text if request.input.round == number])
-        # Inputs with media run one at a time, so that every row in the vision tower belongs to that input.
-        for request in (request for request in requests if request.input.media):
-            crash.crash_context.during, crash.crash_context.input = "processor", request.input.name
-            crash.crash_context.phase = crash.crash_context.position = None
-            self._engine.generate([request, *(r for r in requests if r.input.beside == request.input.name)])
+        with _listening(clips) if any(planned.audio for planned in inputs) else nullcontext():
+            for batch in _batches(requests, media_in_rounds=task == "transcribe"):
+                if batch[0].input.media:
+                    crash.crash_context.during, crash.crash_context.input = "processor", batch[0].input.name
+                    crash.crash_context.phase = crash.crash_context.position = None
+                self._engine.generate(batch)
 
     def update(self, asleep: bool) -> None:
         """Update the engine's weights to `Launch.reload`, with or without a sleep around that."""
@@ -173,13 +173,35 @@ class Session:
         return processed
 
 
-def _keep_media(path: Path, items: list[Mapping[str, Any]]) -> None:
-    """Save the processor's tensors, flattened and concatenated over the images, which engines group differently."""
+def _batches(requests: list[Request], media_in_rounds: bool) -> Iterator[list[Request]]:
+    """Yield each round. Other inputs with media run one at a time, so that every row in a tower is that input's."""
+    alone = [request for request in requests if request.input.media and not media_in_rounds]
+    in_rounds = [r for r in requests if not r.input.beside and (media_in_rounds or not r.input.media)]
+    for number in sorted({request.input.round for request in in_rounds}):
+        yield sorted((request for request in in_rounds if request.input.round == number), key=lambda r: r.input.turn)
+    for request in alone:
+        yield [request, *(other for other in requests if other.input.beside == request.input.name)]
+
+
+def _listening(clips: list[Any]) -> AbstractContextManager[None]:
+    from difftest.observe import waveforms
+
+    return waveforms.listening(clips.append)
+
+
+def _keep_media(path: Path, clips: list[Any], items: list[Mapping[str, Any]]) -> None:
+    """Save the processor's tensors, flattened and concatenated over the files, which engines group differently.
+
+    `clips` holds the samples that its audio feature extractor was given since the last call, and is emptied.
+    """
     import numpy as np
     import torch
     from safetensors.torch import save_file
 
-    pieces: dict[str, list[torch.Tensor]] = {}
+    from difftest.observe.waveforms import KEY
+
+    pieces = {f"{KEY}{number}": [torch.from_numpy(clip)] for number, clip in enumerate(clips)}
+    clips.clear()
     for item in items:
         for name, value in item.items():
             if isinstance(value, torch.Tensor | np.ndarray):

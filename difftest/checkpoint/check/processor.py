@@ -15,6 +15,7 @@ from difftest.checkpoint.check.tokenizer import has_class, token_ids
 from difftest.checkpoint.contents import Contents
 from difftest.checkpoint.folder import CONFIG
 from difftest.checkpoint.keys import leaves
+from difftest.checkpoint.task import task_in
 from difftest.findings import Code
 
 PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
@@ -44,7 +45,12 @@ def check_processor(context: Context, result: CheckResult) -> None:
             f"{name} is a multimodal architecture ({evidence}), but the checkpoint has no processor files: "
             f"no {PREPROCESSOR}, and {lacks}.",
             "AutoProcessor then fails, or returns the bare tokenizer, which an engine mistakes for the processor.",
-            "Fix: copy them from the original model, or use it for text alone, with `modalities: [text]`.",
+            "Fix: copy them from the original model"
+            + (
+                "."
+                if task_in(contents.config) == "transcribe"
+                else ", or use it for text alone, with `modalities: [text]`."
+            ),
             file=PREPROCESSOR,
         )
         return
@@ -62,11 +68,14 @@ def _multimodal(contents: Contents) -> str | None:
     text_class = classes.get("AutoModelForCausalLM")
     if len(set(classes.values())) > 1 and config.get("architectures") == [text_class]:
         return None
+    if task_in(config) == "transcribe":
+        return "it transcribes audio"
     if section := next((key for key in config if _TOWER_SECTION.match(key) and config[key]), None):
         return f"{CONFIG} has a `{section}`"
     if not classes and (tensor := next((name for name in contents.tensors if _TOWER_TENSOR.search(name)), None)):
         return f"it stores {tensor}"
-    return "transformers builds it with a vision tower" if classes and not text_class else None
+    tower = "a vision" if "AutoModelForImageTextToText" in classes else "an audio"
+    return f"transformers builds it with {tower} tower" if classes and not text_class else None
 
 
 def _classes(contents: Contents, file: str, result: CheckResult) -> None:

@@ -18,7 +18,8 @@ from difftest.checkpoint.architecture import builtin_classes, first_line, model_
 from difftest.checkpoint.folder import CONFIG, SINGLE, read_json, write_json
 from difftest.checkpoint.keys import Config, merged, with_value
 from difftest.checkpoint.layers import LAYER_COUNTS, keep_layers, layer_count, text_path, text_section
-from difftest.checkpoint.tiny import families
+from difftest.checkpoint.task import task_in
+from difftest.checkpoint.tiny import audio, families
 from difftest.checkpoint.tiny.defaults import VOCABULARY, as_arguments, is_derived, small_settings
 from difftest.checkpoint.tiny.depth import kinds, one_of_each
 from difftest.checkpoint.tiny.processor import image_tokens, vision_processor
@@ -67,7 +68,11 @@ def _write(config_class: Any, given: Config, out: Path) -> None:
     saved = draft.to_dict()
     settings = merged(settings, _replaced({}, text_path(saved), fitted_rotary(text_section(saved), model)))
     vocabulary = text_section(saved).get("vocab_size") or VOCABULARY
-    if saved.get("vision_config"):
+    generation: Config = {}
+    if task_in(saved) == "transcribe":
+        processor, token_ids, generation = audio.whisper_processor(saved, vocabulary)
+        settings = merged(settings, token_ids)
+    elif saved.get("vision_config") or saved.get("audio_config"):
         settings = merged(settings, image_tokens(saved))
         class_token = any(re.search("class_embedding|cls_token", name) for name in model.state_dict())
         described = _configured(config_class, settings, given).to_dict()
@@ -78,6 +83,8 @@ def _write(config_class: Any, given: Config, out: Path) -> None:
     config = _configured(config_class, settings, given)
     model = model_class(config).from_config(config, dtype=torch.float32)
     reseed(model)
+    if generation:
+        model.generation_config.update(allow_custom_entries=True, _from_model_config=False, **generation)
     model.to(getattr(torch, given.get("dtype") or given.get("torch_dtype") or "float32")).save_pretrained(out)
     processor.save_pretrained(out)
     _as_published(out, given)

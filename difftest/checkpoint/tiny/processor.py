@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto import image_processing_auto, processing_auto, video_processing_auto
 
 from difftest.checkpoint.keys import Config
-from difftest.checkpoint.tiny import families
+from difftest.checkpoint.tiny import audio, families
 from difftest.checkpoint.tiny.defaults import PATCHES_PER_SIDE, TOKEN_KEY
 from difftest.checkpoint.tiny.tokenizer import byte_tokenizer, chat_template
 
@@ -42,13 +42,15 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
         arguments["image_processor"].image_seq_length = facts["image_seq_length"]
     if "feature_extractor" in taken:
         extractors = transformers.models.auto.feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES
-        arguments["feature_extractor"] = getattr(transformers, _entry(extractors, family, tower))()
+        arguments["feature_extractor"] = audio.feature_extractor(
+            getattr(transformers, _entry(extractors, family, tower)), config.get("audio_config") or {}
+        )
     processor = processor_class(**arguments)
     tokens = {role: _token(processor, role) for role in roles.values()}
     image = str(getattr(processor, "image_token", "") or "")
     if "vision_start" in tokens:
         image = tokens["vision_start"] + image + tokens.get("vision_end", "")
-    processor.chat_template = tokenizer.chat_template = chat_template(image)
+    processor.chat_template = tokenizer.chat_template = chat_template(image, audio.placeholder(processor))
     return processor, {key: tokenizer.convert_tokens_to_ids(tokens[role]) for key, role in roles.items()}
 
 

@@ -22,7 +22,7 @@ _TEMPLATE = """\
     {{- message.content -}}
   {%- else -%}
     {%- for item in message.content -%}
-      {{- item.text if item.type == 'text' else 'PLACEHOLDER' -}}
+      {{- item.text if item.type == 'text' else 'AUDIO' if 'audio' in item.type else 'PLACEHOLDER' -}}
     {%- endfor -%}
   {%- endif -%}
   {{- eos_token -}}
@@ -33,8 +33,8 @@ _TEMPLATE = """\
 """
 
 
-def chat_template(image: str = "") -> str:
-    return _TEMPLATE.replace("PLACEHOLDER", image)
+def chat_template(image: str = "", audio: str = "") -> str:
+    return _TEMPLATE.replace("AUDIO", audio).replace("PLACEHOLDER", image)
 
 
 def byte_tokenizer(size: int, special: Iterable[str] = (), named: dict[str, str] | None = None) -> Any:

@@ -81,8 +81,8 @@ class TransformersAdapter(Adapter):
 
         reads: list[CacheRead] = []
 
-        def seen(layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-            reads.extend([CacheRead(layer, "key", keys), CacheRead(layer, "value", values)])
+        def seen(layer: int, rows: dict[str, torch.Tensor]) -> None:
+            reads.extend(CacheRead(layer, kind, values) for kind, values in rows.items())
 
         def everything(index: int) -> Iterator[CacheRead]:
             yield from reads

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from difftest.engines.hf.loading import accepts
 from difftest.observe.wrapping import wrap
+from difftest.trace.capture import CROSS_KINDS
 
 _NAMES = ("cache", "past_key_values", "cache_params")
 _STATES = {"conv": ("conv_states", "conv_cache"), "state": ("recurrent_states", "ssm_states")}
@@ -18,8 +20,11 @@ _STATES = {"conv": ("conv_states", "conv_cache"), "state": ("recurrent_states", 
 class RowWatch:
     """Hooks that capture keys and values as they enter the cache, since a sliding layer keeps only its window."""
 
-    def __init__(self, seen: Callable[[int, torch.Tensor, torch.Tensor], None]) -> None:
-        """Call `seen(layer, keys, values)` on each cache update. Both tensors are [tokens, heads, width]."""
+    def __init__(self, seen: Callable[[int, dict[str, torch.Tensor]], None]) -> None:
+        """Call `seen(layer, rows)` on each cache update, with the keys and the values by their kind of cache.
+
+        Both tensors are [tokens, heads, width], or [frames, heads, width] for cross-attention.
+        """
         self._seen = seen
 
     @contextmanager
@@ -33,16 +38,19 @@ class RowWatch:
                 is_cache = "cache" in type(value).__name__.lower() and callable(getattr(value, "update", None))
                 if is_cache and id(value) not in watched:
                     watched.add(id(value))
-                    hooks.callback(wrap(value, "update", self._update))
+                    own = getattr(value, "self_attention_cache", value)
+                    hooks.callback(wrap(own, "update", partial(self._update, ("key", "value"))))
+                    if (cross := getattr(value, "cross_attention_cache", None)) is not None:
+                        hooks.callback(wrap(cross, "update", partial(self._update, CROSS_KINDS)))
 
         with hooks:
             for block in blocks:
                 hooks.enter_context(block.register_forward_pre_hook(find_cache, with_kwargs=True))
             yield
 
-    def _update(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _update(self, kinds: tuple[str, str], original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (found := _rows_in(args, kwargs)) is not None:
-            self._seen(found[0], *(tensor[0].transpose(0, 1) for tensor in found[1:]))
+            self._seen(found[0], {kind: rows[0].transpose(0, 1) for kind, rows in zip(kinds, found[1:], strict=True)})
         return original(*args, **kwargs)
 
 
@@ -53,8 +61,8 @@ class RowChange(RowWatch):
         """Cache `change(layer, keys, values)` on each update. All four tensors are [batch, heads, tokens, width]."""
         self._change = change
 
-    def _update(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (found := _rows_in(args, kwargs)) is None:
+    def _update(self, kinds: tuple[str, str], original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kinds == CROSS_KINDS or (found := _rows_in(args, kwargs)) is None:
             return original(*args, **kwargs)
         changed = dict(zip(map(id, found[1:]), self._change(*found), strict=True))
         return original(*(changed.get(id(v), v) for v in args), **{k: changed.get(id(v), v) for k, v in kwargs.items()})
@@ -76,6 +84,8 @@ def decode_inputs(model: Any, output: Mapping[str, Any], token: int, position: i
     """Return the model's keyword arguments for the decode step after the step that returned `output`."""
     inputs = {"input_ids": torch.tensor([[token]], device=model.device), "use_cache": True}
     inputs[next((name for name in _NAMES if accepts(model, name)), _NAMES[1])] = cache_of(output)
+    if (encoded := output.get("encoder_last_hidden_state")) is not None:
+        inputs |= {"decoder_input_ids": inputs.pop("input_ids"), "encoder_outputs": (encoded,)}
     if accepts(model, "cache_position"):
         inputs["cache_position"] = torch.tensor([position], device=model.device)
     return inputs

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from difftest.engines.base import messages_with
-from difftest.engines.hf import media
+from difftest.engines.hf import audio, media
 from difftest.engines.hf.loading import Frontend
 from difftest.errors import BadUsage
 from difftest.trace.media import KINDS
@@ -95,6 +95,10 @@ def with_media(planned: PlannedInput, frontend: Frontend) -> dict[str, Any]:
     processor = frontend.processor
     loaded = media.load(planned, processor)
     options = {name: value for kind in loaded.values() for name, value in kind.options.items()}
+    if frontend.transcribes:
+        prompt = frontend.tokenizer(planned.prompt, add_special_tokens=False, return_tensors="pt")["input_ids"]
+        features = audio.extractor_of(processor)(loaded["audio"].items, **options, return_tensors="pt")
+        return {**features, "input_ids": prompt}
     if not planned.messages:
         items = {KINDS[name].key: kind.items for name, kind in loaded.items()}
         return dict(processor(text=planned.prompt, **items, **options, return_tensors="pt"))
@@ -119,7 +123,19 @@ def model_inputs(ids: list[int], encoded: dict[str, Any], model: Any) -> dict[st
             dtype = model.dtype if value.is_floating_point() else value.dtype
             value = value.to(model.device, dtype, copy=True)  # a replay overwrites its inputs
         inputs[name] = value
-    return inputs | {"input_ids": torch.tensor([ids], device=model.device), "use_cache": True}
+    inputs |= {"input_ids": torch.tensor([ids], device=model.device), "use_cache": True}
+    if getattr(model.config, "is_encoder_decoder", False):
+        inputs["decoder_input_ids"] = inputs.pop("input_ids")
+        inputs |= {} if encoded else {"encoder_outputs": _stand_in_for_encoder(model)}
+    return inputs
+
+
+def _stand_in_for_encoder(model: Any) -> Any:
+    """Return an encoder's output, so that a decoder can be probed with tokens alone."""
+    from transformers.modeling_outputs import BaseModelOutput
+
+    values = torch.randn(1, 3, model.get_encoder().config.hidden_size, generator=torch.Generator().manual_seed(0))
+    return BaseModelOutput(last_hidden_state=values.to(model.device, model.dtype))
 
 
 def _apply_template(renderer: Any, planned: PlannedInput, messages: list[dict[str, Any]], **options: Any) -> Any:

@@ -15,6 +15,7 @@ from difftest.checkpoint import kernels
 from difftest.checkpoint.architecture import model_class
 from difftest.checkpoint.files import read_config
 from difftest.checkpoint.keys import leaves
+from difftest.checkpoint.task import task_in
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json", "*.tiktoken")
 
@@ -57,6 +58,10 @@ class Frontend:
     def __init__(self, folder: str, trust_remote_code: bool) -> None:
         self.folder, self._trust = Path(folder), trust_remote_code
         self.has_tokenizer = any(next(self.folder.glob(pattern), None) for pattern in _TOKENIZER_FILES)
+
+    @cached_property
+    def transcribes(self) -> bool:
+        return task_in(read_config(self.folder)) == "transcribe"
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from difftest.engines.hf import audio
 from difftest.errors import BadUsage, stop_if_exhausted
 from difftest.trace.media import KINDS
 from difftest.trace.plan import PlannedInput
@@ -39,4 +40,9 @@ def _images(planned: PlannedInput, processor: Any) -> Loaded:
     return Loaded([*map(load_image, planned.images)])
 
 
-_LOADERS: dict[str, Callable[[PlannedInput, Any], Loaded]] = {"image": _images}
+def _audio(planned: PlannedInput, processor: Any) -> Loaded:
+    rate = audio.extractor_of(processor).sampling_rate
+    return Loaded([audio.read(path, rate) for path in planned.audio], {"sampling_rate": rate})
+
+
+_LOADERS: dict[str, Callable[[PlannedInput, Any], Loaded]] = {"image": _images, "audio": _audio}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import importlib
 import inspect
 import os
+import re
 import tempfile
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from difftest.cpu import on_cpu_route
@@ -33,6 +36,7 @@ from difftest.registry import SERVER_VARIABLE, WATCH_VARIABLE
 from difftest.trace.capture import Launch
 from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
 
+_LANGUAGE = re.compile(r"<\|startoftranscript\|><\|([a-z]{2,3})\|>")
 _FEATURES = {"AUDIO": "input_features", "VIDEO": "pixel_values_videos"}
 
 
@@ -119,7 +123,7 @@ class SglangAdapter(SupportsServed):
 
     def generate(self, requests: Sequence[Request]) -> None:
         if requests[0].input.media:
-            self._generate_with_media(*requests)
+            self._engine.loop.run_until_complete(self._generate_with_media(requests))
             return
         if self._parallel.data == 1:
             self._engine.generate(**self._batch(requests))
@@ -142,19 +146,41 @@ class SglangAdapter(SupportsServed):
             "lora_path": adapters if any(adapters := [request.input.adapter for request in requests]) else None,
         }
 
-    def _generate_with_media(self, request: Request) -> None:
+    async def _generate_with_media(self, requests: Sequence[Request]) -> None:
+        """Send each request once the one before has left the processor, and wait for all of them."""
+        processed, running = asyncio.Event(), []
+        by_id = {request.id: request for request in requests}
+
         async def spy(original: Any, tokenized: Any) -> Any:
             with private_api("the processor's tensors", "sglang"):
                 items = tokenized.mm_inputs.mm_items if tokenized.mm_inputs else []
-                request.keep_media([*map(_tensors_of, items)])
+                by_id[tokenized.rid].keep_media([*map(_tensors_of, items)])
+            processed.set()
             return await original(tokenized)
 
+        with self._intercepted(spy):
+            for request in requests:
+                processed.clear()
+                sent = self._manager.generate_request(self._with_media(request, requests), None)
+                running.append(task := asyncio.ensure_future(anext(sent)))
+                task.add_done_callback(lambda _: processed.set())
+                await processed.wait()
+                if task.done():
+                    task.result()  # the scheduler would wait for a request that was refused
+            await asyncio.gather(*running)
+
+    def _with_media(self, request: Request, requests: Sequence[Request]) -> Any:
         generation = self._request(request.input)
         generation.rid, generation.cache_salt = request.id, request.cache_salt
         generation.custom_logit_processor, generation.lora_path = _forcing(self._speculates), request.input.adapter
         for name, replica in parallel.routing(self._parallel, request.input.replica).items():
             setattr(generation, name, replica)
-        self._send(generation, spy, **_sampling(request.input))
+        generation.sampling_params = _sampling(request.input)
+        generation.sampling_params["custom_params"] |= arrival.mark(request, requests) if len(requests) > 1 else {}
+        # SGLang writes Whisper's decoder prompt itself, and takes only its language from the request.
+        if self._manager.model_config.is_encoder_decoder and (language := _LANGUAGE.search(request.input.prompt or "")):
+            generation.sampling_params["language"] = language[1]
+        return generation
 
     def serve(self, ids: list[int], steps: int, adapter: str | None = None) -> tuple[list[int], list[float | None]]:
         sampling = {"temperature": 0, "max_new_tokens": steps, "ignore_eos": True}
@@ -191,10 +217,13 @@ class SglangAdapter(SupportsServed):
     def _send(self, generation: Any, intercept: Any, **sampling: Any) -> None:
         """Send a request as `Engine.generate` does, with `intercept` wrapped around its handover to the scheduler."""
         generation.sampling_params = sampling
+        with self._intercepted(intercept):
+            self._engine.loop.run_until_complete(anext(self._manager.generate_request(generation, None)))
+
+    def _intercepted(self, intercept: Any) -> AbstractContextManager[None]:
         with private_api("the tokenized request", "sglang"):
             _ = self._manager._send_one_request
-        with wrapped(self._manager, "_send_one_request", intercept):
-            self._engine.loop.run_until_complete(anext(self._manager.generate_request(generation, None)))
+        return wrapped(self._manager, "_send_one_request", intercept)
 
 
 def _tensors_of(item: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         "skip_tokenizer_init": not launch.has_tokenizer,
         "log_level": "info",
         # Without these, the pools take all free memory.
-        "max_total_tokens": launch.pool_tokens or max(2048, 4 * launch.max_length),
+        "max_total_tokens": launch.pool_tokens or max(2048, 4 * (launch.max_length + launch.encoder_frames)),
         "max_mamba_cache_size": 6 * max(8, launch.max_batch),
         "max_running_requests": launch.max_batch,
     }

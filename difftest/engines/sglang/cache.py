@@ -13,7 +13,7 @@ from difftest.engines.sglang.quantised import cache_scale
 from difftest.findings import Gap, Stage
 from difftest.observe.caches import CacheLayout, CacheRead
 from difftest.observe.wrapping import private_api
-from difftest.trace.capture import CacheShape, Span
+from difftest.trace.capture import CROSS_KINDS, CacheShape, Span
 from difftest.trace.rounding import QuantisedCache, Rounding
 
 
@@ -23,6 +23,9 @@ class Caches(CacheLayout):
         self._runner = runner
         self._windows: dict[int, int] = {}
         """Attention layer -> how many earlier rows it can still read. A negative number means all of them."""
+        self._numbers: dict[int, int] = {}
+        """Attention layer -> its block's number. With an encoder, the pool numbers every attention module in turn."""
+        self._cross: set[int] = set()
         self._scaled: dict[int, Any] = {}
         """Layer with an FP8 cache -> the module that has its scales."""
         with private_api("the cache", "sglang"):
@@ -33,16 +36,26 @@ class Caches(CacheLayout):
             self._add_attention_layers()
             self._add_state_layers()
 
-    def read(self, slot: torch.Tensor, span: Span, wanted: Callable[[Span, int], bool]) -> Iterator[CacheRead]:
-        """Yield the rows and states of the request in `slot`, for each wanted layer."""
+    def read(
+        self, slot: torch.Tensor, span: Span, wanted: Callable[[Span, int], bool], frames: int
+    ) -> Iterator[CacheRead]:
+        """Yield the rows and states of the request in `slot`, for each wanted layer.
+
+        The request's first `frames` slots hold its encoder's output, and its tokens follow.
+        """
         with private_api("the cache", "sglang"):
-            for layer, window in (item for item in self._windows.items() if wanted(span, item[0])):
+            for layer, window in (item for item in self._windows.items() if wanted(span, self._numbers[item[0]])):
                 first = max(0, span.start - window) if window >= 0 else 0
-                rows = self._requests.req_to_token[slot, first : span.start + len(span.ids)].long()
+                own = (
+                    slice(frames)
+                    if layer in self._cross
+                    else slice(frames + first, frames + span.start + len(span.ids))
+                )
+                rows = self._requests.req_to_token[slot, own].long()
                 if self._in_window_pool(layer):
                     rows = self._window_rows(rows)
                 for kind, held in self._row_pools(layer).items():
-                    yield CacheRead(layer, kind, self._decoded(layer, kind, held[rows]))
+                    yield CacheRead(self._numbers[layer], kind, self._decoded(layer, kind, held[rows]))
             if span.parents is None:
                 yield from self._states(slot, [layer for layer in self._state_layers if wanted(span, layer)])
 
@@ -68,9 +81,12 @@ class Caches(CacheLayout):
             # An MLA layer has two RadixAttention modules, and the one with a single K/V head reads the cache.
             if not isinstance(module, RadixAttention) or (self._runner.use_mla_backend and module.tp_k_head_num != 1):
                 continue
-            layer, pools = module.layer_id, self._row_pools(module.layer_id)
+            layer = module.layer_id
+            if not self._number(name, module):
+                continue
+            pools = self._row_pools(layer)
             quantised = any(held.itemsize == 1 for held in pools.values())
-            if quantised and not self._is_plain_fp8(module, pools):
+            if quantised and (layer in self._cross or not self._is_plain_fp8(module, pools)):
                 self.leave_out_quantised(name)
             elif any(held.ndim != 3 for held in pools.values()):
                 self.gaps.append(Gap(stage=Stage.CACHE, reason="difftest does not know this K/V pool's layout."))
@@ -82,8 +98,20 @@ class Caches(CacheLayout):
                 for kind, held in pools.items():
                     expected = [module.tp_k_head_num, module.v_head_dim if kind == "value" else module.qk_head_dim]
                     self.shapes.append(
-                        CacheShape(layer=layer, kind=kind, allocated=[*held.shape[1:]], expected=expected)
+                        CacheShape(
+                            layer=self._numbers[layer], kind=kind, allocated=[*held.shape[1:]], expected=expected
+                        )
                     )
+
+    def _number(self, name: str, module: Any) -> bool:
+        """Note the block and the kind of an attention module. Return False for an encoder's, which keeps no cache."""
+        self._numbers[module.layer_id] = module.layer_id
+        if not self._runner.model_config.is_encoder_decoder:
+            return True
+        if number := re.search(r"\.(\d+)\.", f".{name}."):
+            self._numbers[module.layer_id] = int(number[1])
+        self._cross |= {module.layer_id} if module.is_cross_attention else set()
+        return bool(module.attn_type.name != "ENCODER_ONLY")
 
     def _is_plain_fp8(self, module: Any, pools: dict[str, torch.Tensor]) -> bool:
         """Return whether the pools hold one FP8 number for each value, with no scales among them or beside them."""
@@ -95,7 +123,7 @@ class Caches(CacheLayout):
     def _add_fp8(self, module: Any, pools: dict[str, torch.Tensor]) -> None:
         rounding = Rounding(FORMATS[next(iter(pools.values())).dtype], static=True)
         scales = {kind: [cache_scale(module, kind)] for kind in pools}
-        self.quantised.append(QuantisedCache(layer=module.layer_id, rounding=rounding, scales=scales))
+        self.quantised.append(QuantisedCache(layer=self._numbers[module.layer_id], rounding=rounding, scales=scales))
         self._scaled[module.layer_id] = module
 
     def _decoded(self, layer: int, kind: str, rows: torch.Tensor) -> torch.Tensor:
@@ -127,12 +155,15 @@ class Caches(CacheLayout):
 
     def _row_pools(self, layer: int) -> dict[str, torch.Tensor]:
         """Return the layer's pools by kind, each [slots, heads, width]."""
+        kinds = CROSS_KINDS if layer in self._cross else ("key", "value")
         if not hasattr(self._pool, "layer_router"):  # before 1.0
             keys = self._pool.get_key_buffer(layer)
             latent = self._runner.use_mla_backend
-            return {"latent": keys} if latent else {"key": keys, "value": self._pool.get_value_buffer(layer)}
+            return {"latent": keys} if latent else {kinds[0]: keys, kinds[1]: self._pool.get_value_buffer(layer)}
         view = self._pool.layer_router.read(layer)
-        return {"latent": view.key()} if self._runner.use_mla_backend else {"key": view.key(), "value": view.value()}
+        return (
+            {"latent": view.key()} if self._runner.use_mla_backend else {kinds[0]: view.key(), kinds[1]: view.value()}
+        )
 
     def _state_pools(self, layer: int) -> dict[str, torch.Tensor]:
         held = self._requests.mamba_pool.mamba2_layer_cache(self._requests.mamba_map[layer])

@@ -178,8 +178,8 @@ class _Steps:
             if getattr(result, "can_run_graph", False):
                 raise CouldNotTest("Hooks do not run in CUDA graphs. Remove their settings from args and use --served.")
             if (caches := self._caches) is not None:
-                slots = batch.req_pool_indices
-                probe.record_caches(lambda index: caches.read(slots[index], step.spans[index], probe.wants_layer))
+                slots, frames = batch.req_pool_indices, batch.encoder_lens_cpu or [0] * len(step.spans)
+                probe.record_caches(lambda n: caches.read(slots[n], step.spans[n], probe.wants_layer, frames[n]))
             if self._samples:
                 probe.record_sampled(result.logits_output.next_token_logits)
             return result

@@ -26,7 +26,7 @@ from difftest.engines.vllm import cpu, lora, parallel, plugin, pressure, server
 from difftest.engines.vllm.arguments import VISION_CHUNK, engine_arguments
 from difftest.engines.vllm.reload import VllmUpdater
 from difftest.engines.vllm.sampling import VllmSampling
-from difftest.errors import CouldNotTest
+from difftest.errors import CouldNotTest, MissingExtra
 from difftest.observe.wrapping import private_api
 from difftest.registry import SERVER_VARIABLE
 from difftest.trace.capture import Launch
@@ -139,12 +139,15 @@ class VllmAdapter(SupportsServed):
             salt = {"cache_salt": request.cache_salt} if request.cache_salt else {}
             return self._render_text({"prompt_token_ids": request.input.ids, **salt})
         self._has_run_media = True
-        prompt = self._render(request.input)
+        if request.input.audio:
+            _require_audio_decoder(data_urls(request.input)["audio"][0])
+        rendered = self._render(request.input)
         with private_api("the processor's tensors", "vllm"):  # no public call returns them
+            prompt = rendered.get("decoder_prompt", rendered)
             items = [item.get_data() for items in prompt["mm_kwargs"].values() for item in items if item is not None]
         request.keep_media(items)
         prompt["cache_salt"] = request.cache_salt
-        return prompt
+        return rendered
 
     def serve(self, ids: list[int], steps: int, adapter: str | None = None) -> tuple[list[int], list[float | None]]:
         from vllm import SamplingParams
@@ -178,6 +181,9 @@ class VllmAdapter(SupportsServed):
             with private_api("the chat rendering", "vllm"):  # `LLM.chat` gives the ids only after generating
                 render = self._llm._preprocess_chat
             return render([chat.pop("messages")], **chat)[0]
+        if planned.audio and self._llm.llm_engine.model_config.is_encoder_decoder:
+            encoder = {"prompt": "", **self._media(planned)}
+            return self._render_text({"encoder_prompt": encoder, "decoder_prompt": planned.prompt})
         return self._render_text({"prompt": planned.prompt, **self._media(planned)})
 
     def _media(self, planned: PlannedInput) -> dict[str, Any]:
@@ -200,6 +206,16 @@ class VllmAdapter(SupportsServed):
         with private_api("the prompt rendering", "vllm"):  # `LLM.generate` gives the ids only after generating
             render = self._llm._preprocess_cmpl
         return render([prompt])[0]
+
+
+def _require_audio_decoder(url: str) -> None:
+    """Raise `MissingExtra` if vLLM has no decoder for this file. A chat would report that as a bad request."""
+    from vllm.multimodal.utils import fetch_audio
+
+    try:
+        fetch_audio(url)
+    except ImportError as error:
+        raise MissingExtra.of(f"vLLM's environment has no audio decoder ({error}).", "soundfile>=0.13") from error
 
 
 def _inspect_models_in_process() -> None:

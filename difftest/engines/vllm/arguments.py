@@ -51,6 +51,9 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         cap = "long_prefill_token_threshold" if launch.media else "max_num_batched_tokens"
         most = launch.max_length * (1 if launch.media else arguments["max_num_seqs"])
         arguments[cap] = max(min(launch.chunk, most), launch.args.get("max_num_seqs") or 0)
+    if launch.encoder_frames and not launch.served:
+        # This is also the budget of the encoder, which would otherwise take a batch's clips one at a time.
+        arguments["max_num_batched_tokens"] = launch.max_batch * max(launch.encoder_frames, launch.max_length)
     if "gpu_memory_utilization" not in launch.args:
         # Given a size in bytes, vLLM uses this fraction only to check at startup that enough GPU memory is free.
         arguments |= {"kv_cache_memory_bytes": launch.cache_bytes, "gpu_memory_utilization": 0.1}

@@ -13,7 +13,7 @@ from difftest.engines.vllm.quantised import CacheCoding
 from difftest.findings import Gap, Stage
 from difftest.observe.caches import CacheLayout, CacheRead
 from difftest.observe.wrapping import private_api
-from difftest.trace.capture import CacheShape, Span
+from difftest.trace.capture import CROSS_KINDS, CacheShape, Span
 
 _NULL_BLOCK = 0
 
@@ -53,8 +53,11 @@ class Caches(CacheLayout):
         with private_api("the cache", "vllm"):
             for layer in (layer for layer in self._layers if wanted(span, layer.number)):
                 table = tables[layer.table][index : index + 1]
-                if layer.widths:
-                    yield from _rows(layer, table, span)
+                if CROSS_KINDS[0] in layer.widths:
+                    frames = int(self._runner.model_state.encoder_seq_lens_gpu[index])
+                    yield from _rows(layer, table, 0, frames)
+                elif layer.widths:
+                    yield from _rows(layer, table, span.start, span.start + len(span.ids))
                 elif span.parents is None:
                     yield from _states(layer, table[0], span, self._drafts)
 
@@ -71,7 +74,7 @@ class Caches(CacheLayout):
     def _add(self, path: str, module: Any, table: int, group: Any) -> None:
         number = re.search(r"\.(\d+)\.", f".{path}.")  # the number in a cache's name may exceed the last layer's
         held, widths = module.kv_cache, _widths(module)
-        coding = CacheCoding.of(module, widths, self._dtype)
+        coding = None if CROSS_KINDS[0] in widths else CacheCoding.of(module, widths, self._dtype)
         if number and hasattr(module, "get_state_shape"):
             for kind, state, shape in zip(_state_kinds(held), held, module.get_state_shape(), strict=False):
                 self.shapes.append(
@@ -99,6 +102,8 @@ def _widths(module: Any) -> dict[str, int]:
         return {}
     if hasattr(module, "kv_lora_rank"):
         return {"latent": module.head_size}
+    if getattr(module, "attn_type", None) == "encoder_decoder":
+        return dict.fromkeys(CROSS_KINDS, module.head_size)
     return {"key": module.head_size, "value": getattr(module, "head_size_v", None) or module.head_size}
 
 
@@ -106,11 +111,11 @@ def _state_kinds(states: tuple[torch.Tensor, ...]) -> list[str]:
     return ["state"] if len(states) == 1 and states[0].ndim > 3 else ["conv", "state"]
 
 
-def _rows(layer: _Layer, table: torch.Tensor, span: Span) -> Iterator[CacheRead]:
+def _rows(layer: _Layer, table: torch.Tensor, start: int, end: int) -> Iterator[CacheRead]:
     held = layer.module.kv_cache  # [blocks, heads, tokens, K|V], with any strides; MLA has no head axis
     held = held[:, None] if held.ndim == 3 else held
-    end, window = span.start + len(span.ids), getattr(layer.module, "sliding_window", None)
-    positions = torch.arange(max(0, span.start - window + 1) if window else 0, end, device=table.device)
+    window = getattr(layer.module, "sliding_window", None)
+    positions = torch.arange(max(0, start - window + 1) if window else 0, end, device=table.device)
     # Blocks that have left the sliding window are freed, and replaced by the null block in the table.
     live = table[0, positions // layer.group.kv_cache_spec.block_size] != _NULL_BLOCK
     positions = positions[len(live) - int(live.flip(0).cumprod(0).sum()) :]

@@ -110,9 +110,10 @@ def _caches(model: Any, plan: Plan) -> dict[tuple[int, str], torch.Tensor]:
     """Run a few tokens, and return every cache by its layer and kind."""
     found: dict[tuple[int, str], torch.Tensor] = {}
 
-    def seen(layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        found[layer, "key"], found[layer, "value"] = keys.clone(), values.clone()
-        found[layer, "latent"] = torch.cat([keys.flatten(), values.flatten()])
+    def seen(layer: int, rows: dict[str, torch.Tensor]) -> None:
+        found.update({(layer, kind): values.clone() for kind, values in rows.items()})
+        if "key" in rows:
+            found[layer, "latent"] = torch.cat([values.flatten() for values in rows.values()])
 
     with torch.no_grad(), cache.RowWatch(seen).over(model):
         output = model(**encoding.model_inputs(_TOKENS, {}, model))

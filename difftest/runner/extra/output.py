@@ -29,6 +29,11 @@ class OutputRun(ExtraRun):
     def before(self, launch: Launch) -> Launch:
         reference, given = self.reference, self._given()
         self._outputs = Outputs(untested=[request.name for request in given])
+        if reference.plan.task == "transcribe":
+            self._gap(
+                "Sampling, stopping and text are checked on requests of text alone, which this model does not take."
+            )
+            return launch
         if reference.plan.effort == "quick":
             self._gap(_QUICK)
             if not given and launch.speculation is None:

@@ -32,7 +32,8 @@ def read(model: Any, modules: dict[str, str], plan: Plan) -> dict[str, Any]:
                     reader(settings, point, module)
         towers = {point.name for point in plan.points if point.tower}
         if towers:
-            settings.unread[""] = ["Of the vision tower, only the epsilons and activations are read."]
+            which = "the vision tower" if "audio" not in plan.modalities else "an audio encoder or another tower"
+            settings.unread[""] = [f"Of {which}, only the epsilons and activations are read."]
         if text := {point: module for point, module in found.items() if point not in towers}:
             _trace_forward_pass(settings, model, text, plan)
     return dataclasses.asdict(settings)
@@ -59,7 +60,7 @@ def _trace_forward_pass(settings: Settings, model: Any, text: dict[str, Any], pl
         for watch in (attention, rotary, routers):
             with reading(settings, point, watch.subject):
                 watch.report(settings, point)
-        if point in writers and not settings.has(point, Setting.SCALE):
+        if point in writers and not settings.has(point, Setting.HEADS):
             reason = "transformers computes this attention in model-specific code, so its window and scale are unknown."
             settings.unread.setdefault(point, []).append(reason)
 

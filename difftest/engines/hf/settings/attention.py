@@ -53,7 +53,9 @@ class AttentionWatch:
             caps = "sdpa" not in getattr(attend, "__name__", "")
             self._seen.put(point, Setting.HEADS, [query.shape[1], key.shape[1]])
             self._seen.put(point, Setting.HEAD_SIZE, query.shape[-1])
-            self._seen.put(point, Setting.SCALE, scale)
+            # If transformers has scaled the queries already, an engine may pass its kernel either number.
+            if scale != 1 or getattr(module, "scaling", 1) == 1:
+                self._seen.put(point, Setting.SCALE, scale)
             self._seen.put(point, Setting.SOFT_CAP, (caps and given.get("softcap")) or None)
             scores = query[:, 0].float() @ key[:, 0].float().mT * scale
             self._seen.magnitudes[point] = dict.fromkeys(

@@ -42,7 +42,7 @@ class PagedAttention(TritonAttentionImpl):
 
     def _has_plain_cache(self) -> bool:
         plain = self._fp8 is not None or self.kv_cache_dtype in ("auto", "float16", "bfloat16")
-        return self.attn_type == AttentionType.DECODER and plain
+        return self.attn_type in (AttentionType.DECODER, AttentionType.ENCODER_DECODER) and plain
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
@@ -67,10 +67,11 @@ class PagedAttention(TritonAttentionImpl):
         kv_cache: torch.Tensor,
         attn_metadata: Any,
         output: torch.Tensor,
+        *scales: Any,
         **fused: Any,
     ) -> torch.Tensor:
-        if not self._covers(attn_metadata) or any(option is not None for option in fused.values()):
-            return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, **fused)
+        if not self._covers(attn_metadata) or any(option is not None for option in (*scales, *fused.values())):
+            return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, *scales, **fused)
         scoring = Scoring(self.scale, self.logits_soft_cap, self.sinks, self.alibi_slopes, self.use_alibi_sqrt)
         starts = attn_metadata.query_start_loc.tolist()
         if query.itemsize == 1:
@@ -89,7 +90,7 @@ class PagedAttention(TritonAttentionImpl):
         return (
             metadata is not None
             and self._has_plain_cache()
-            and metadata.causal is True
+            and (metadata.causal is True or self.attn_type == AttentionType.ENCODER_DECODER)
             and metadata.rswa_window is None
             and self.chunk_lookback < 0
         )
@@ -97,6 +98,7 @@ class PagedAttention(TritonAttentionImpl):
     def _mask(self, layer: Any, metadata: Any, request: int) -> Mask:
         reach, spans = self.sliding_window[0], metadata.mm_prefix_range_tensor
         return Mask(
+            causal=metadata.causal,
             reach=reach if reach >= 0 else None,
             spans=[] if spans is None else [(first, last) for first, last in spans[request].tolist() if first < last],
             spans_keep_reach=getattr(layer, "mm_prefix_clamp_sliding_window", False),

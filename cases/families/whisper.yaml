@@ -1,0 +1,3 @@
+# An encoder and a decoder with cross-attention.
+model: {tiny: whisper}
+dtype: bfloat16
