@@ -108,6 +108,7 @@ class Code(StrEnum):
     CHAT_IDS = "chat-ids"
     PLACEHOLDERS = "placeholders"
     PIXELS = "pixels"
+    TRUNCATION = "truncation"
     WAVEFORM = "waveform"
     AUDIO_FEATURES = "audio-features"
 
@@ -157,6 +158,7 @@ class Code(StrEnum):
     CACHE_SHAPE = "cache-shape"
     CACHE_SCALE = "cache-scale"
     WRONG_PREFIX_HIT = "wrong-prefix-hit"
+    SPLIT_PROMPT = "split-prompt"
     CACHE_KEY = "cache-key"
     CACHE_VALUE = "cache-value"
     CACHE_CROSS_KEY = "cache-cross-key"
@@ -168,6 +170,7 @@ class Code(StrEnum):
     # Logits
     LOGITS = "logits"
     VOCABULARY = "vocabulary"
+    POOLED_OUTPUT = "pooled-output"
     TOLERANCE = "tolerance"
     SERVED = "served"
 

@@ -88,11 +88,12 @@ def _path_of(url: str) -> Path:
 
 
 class Input(WithFiles):
-    """One input: a prompt, a chat or token ids, with optional media."""
+    """One input: a prompt, a chat, token ids or a pair of texts, with optional media."""
 
     name: Text
     prompt: Text | None = None
     messages: chat.Messages | None = None
+    pair: tuple[Text, Text] | None = None
     tools: chat.Tools = ()
     chat_template_kwargs: chat.TemplateVariables = Field(default_factory=dict)
     token_ids: values.TokenIds | None = None
@@ -109,9 +110,9 @@ class Input(WithFiles):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        sources = 3 - [self.prompt, self.messages, self.token_ids].count(None)
+        sources = 4 - [self.prompt, self.messages, self.token_ids, self.pair].count(None)
         if sources > 1 or not (sources or self.audio):  # a clip needs no text beside it
-            raise ValueError('an input needs exactly one of "prompt", "messages" and "token_ids".')
+            raise ValueError('an input needs exactly one of "prompt", "messages" and "token_ids", or a "pair".')
         if self.messages is None and (self.tools or self.chat_template_kwargs):
             raise ValueError('"tools" and "chat_template_kwargs" go to the chat template, so they need "messages".')
         if self.sampling is not None and any(self.media.values()):

@@ -15,7 +15,9 @@ from transformers.models.auto import modeling_auto
 
 from difftest.checkpoint import kernels
 from difftest.checkpoint.schemes import weight_of
+from difftest.checkpoint.task import architecture, task_in
 from difftest.errors import CouldNotTest, stop_if_exhausted
+from difftest.trace.task import POOLING, Task
 
 _AUTO_CLASSES = {
     "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
@@ -25,10 +27,16 @@ _AUTO_CLASSES = {
 }
 
 
-def model_class(config: Any, trust_remote_code: bool = False) -> Any:
-    """Return the Auto class for ``config``, which is a transformers config or the content of config.json."""
+def model_class(config: Any, trust_remote_code: bool = False, task: Task | None = None) -> Any:
+    """Return the Auto class for ``config``, which is a transformers config or the content of config.json.
+
+    The task defaults to that of the class which the config names.
+    """
     read = config.get if isinstance(config, dict) else lambda key: getattr(config, key, None)
     model_type, remote = read("model_type"), read("auto_map") or {}
+    named_class = {"architectures": read("architectures"), "auto_map": remote}
+    if (task := task or task_in(named_class)) in POOLING:
+        return _pooling_class(architecture(named_class), task, remote if trust_remote_code else {})
     offered = [auto for auto in (*_AUTO_CLASSES, "AutoModel") if auto in remote and hasattr(transformers, auto)]
     if offered and trust_remote_code:
         kernels.reveal()  # the checkpoint's own code may have no other implementation
@@ -40,6 +48,14 @@ def model_class(config: Any, trust_remote_code: bool = False) -> Any:
     if offered:
         raise CouldNotTest(f'Model type "{model_type}" needs the checkpoint\'s own code. Set trust_remote_code.')
     raise CouldNotTest(f'transformers {transformers.__version__} has no text generation class for "{model_type}".')
+
+
+def _pooling_class(name: str, task: Task, remote: dict[str, Any]) -> Any:
+    head = "Token" if name.endswith("TokenClassification") else "Sequence"
+    auto = "AutoModel" if task == "embed" else f"AutoModelFor{head}Classification"
+    if remote:
+        kernels.reveal()
+    return getattr(transformers, "AutoModel" if auto not in remote and "AutoModel" in remote else auto)
 
 
 def builtin_classes(model_type: Any) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,6 +16,8 @@ SINGLE = "model.safetensors"
 PICKLE = "pytorch_model.bin"
 PICKLE_INDEX = "pytorch_model.bin.index.json"
 _SMALL = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".vocab", ".bpe", ".spm", ".codes")
+_OF_A_MODULE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
+"""The files of sentence-transformers' pooling and dense layers."""
 
 
 class LfsPointer(ValueError):
@@ -89,7 +92,8 @@ def side_files(names: Collection[str]) -> list[str]:
     return [
         name
         for name in names
-        if name.endswith((".py", ".jinja") if "/" in name else _SMALL) and not name.endswith(".index.json")
+        if (name.endswith((".py", ".jinja") if "/" in name else _SMALL) and not name.endswith(".index.json"))
+        or _OF_A_MODULE.fullmatch(name)
     ]
 
 

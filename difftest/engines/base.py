@@ -20,6 +20,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from difftest.cpu import on_cpu_route
+from difftest.engines.pooling import Pooler
 from difftest.engines.reload import Updater
 from difftest.engines.sampling import SamplingClient
 from difftest.errors import CouldNotTest, Unreadable
@@ -69,6 +70,11 @@ class Adapter(ABC):
     def version(cls) -> str:
         return importlib.metadata.version(cls.distribution)
 
+    @classmethod
+    def implements(cls, architecture: str) -> bool:
+        """Return whether the engine has code of its own for this class of model."""
+        return True
+
     @abstractmethod
     def __init__(self, launch: Launch) -> None: ...
 
@@ -93,6 +99,10 @@ class Adapter(ABC):
         A text input is sent as its `ids`. An input with media goes through the engine's processor. It comes alone,
         unless `limits` says that the engine does not chunk a lone request, or the task is `transcribe`.
         """
+
+    def pooler(self, launch: Launch) -> Pooler:
+        """Return the engine's API for a model that embeds, classifies or scores."""
+        raise CouldNotTest(f'difftest cannot test the task "{launch.task}" on {self.distribution}.')
 
     def updater(self, launch: Launch) -> Updater:
         """Return the engine's live-update API, for a case with `reload`."""

@@ -122,6 +122,7 @@ def _describe(evidence: Evidence, series: Series, before: Series | None, extent:
         kinds = " and ".join(f"the {kind}'s" for kind in evidence.input(series.input).media_by_kind)
         merged = f", with {kinds} features merged in," if kinds else ""
         message = f"The embeddings that enter the first layer{merged} differ.\n{extent}"
+        message += _token_types(evidence, series)
         return {"code": Code.EMBEDDINGS, "location": evidence.plan.embedding, "layer": None, "message": message}
     holder = evidence.plan.point_of((earlier and earlier.block) or point.block or point.name)
     assert holder is not None
@@ -129,6 +130,15 @@ def _describe(evidence: Evidence, series: Series, before: Series | None, extent:
     since += parallel.handover(evidence, earlier.name, point.name) if earlier else ""
     message = f"The value that reaches {point.name} differs.{since}\n{extent}"
     return {"code": Code.BETWEEN_MODULES, "location": holder.name, "layer": holder.layer, "message": message}
+
+
+def _token_types(evidence: Evidence, series: Series) -> str:
+    """Return a line for the message if just the tokens of a pair's second text differ."""
+    types = evidence.input(series.input).token_types
+    wrong = {series.positions[row] for row in rule.score(series, evidence.plan.dtype).wrong}
+    if not types or wrong != {position for position, kind in enumerate(types) if kind}:
+        return ""
+    return "\nThose are just the tokens of the pair's second text, so the engine drops or changes the token types."
 
 
 def _gaps(evidence: Evidence) -> Iterator[Gap]:

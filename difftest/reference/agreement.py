@@ -72,7 +72,7 @@ def run_alone(
         if quantised:
             hooks.enter_context(quantised.over(model))
         hooks.enter_context(reference.adapter(planned.adapter))
-        logits = model(**encoding.model_inputs(ids, encoded, model))["logits"][0]
+        logits = encoding.logits(model, ids, encoded)[0]
     experts = {name: spill.keep(c.chosen) for name, router in routers.items() if (c := router.choice(None))}
     size = spill.size + logits.nbytes
     room = pass_cache_limit(reference.request.disk_budget) - sum(kept.size for kept in reference.passes.values())

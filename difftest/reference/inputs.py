@@ -37,7 +37,7 @@ _LENGTH_KEYS = (
     "max_sequence_length",
     "max_target_positions",
 )
-_AWKWARD = "In 2031,  4096 crates cost $17.25\n\n\t- naïve café, 東京, Привет 🙂  "
+AWKWARD = "In 2031,  4096 crates cost $17.25\n\n\t- naïve café, 東京, Привет 🙂  "
 _CALL = {"id": "call12345", "type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
 _CONVERSATION: tuple[tuple[str, list[dict[str, Any]]], ...] = (
     ("system", [{"role": "system", "content": "Be brief."}]),
@@ -120,7 +120,7 @@ class InputPlanner:
             if encoding.chat_renderer(self._frontend, self._multimodal) is not None:
                 inputs += [PlannedInput(name="chat", messages=[{"role": "user", "content": "Name a fruit."}])]
                 inputs += self._conversation() if self._request.effort != "quick" else []
-            awkward = _AWKWARD + (self._frontend.tokenizer.eos_token or "") + " end"
+            awkward = AWKWARD + (self._frontend.tokenizer.eos_token or "") + " end"
             inputs += [PlannedInput(name="awkward", prompt=awkward, decode_ids=[])]
         room = min(TOKEN_BUDGET, self._limits.positions or TOKEN_BUDGET) - self._request.decode_steps - _RESERVED
         crossable = sorted({limit for limit in self._limits.windows.values() if limit < room})

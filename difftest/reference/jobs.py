@@ -15,12 +15,13 @@ from difftest.reference.model import ReferenceModel
 from difftest.trace import records
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput, PlanRequest
+from difftest.trace.task import Task
 
 
-def build_tiny(model_type: str, config: dict[str, Any], out: str) -> None:
+def build_tiny(model_type: str, config: dict[str, Any], out: str, task: Task | None = None) -> None:
     from difftest.checkpoint.tiny import build
 
-    build(model_type, config, Path(out))
+    build(model_type, config, Path(out), task or "generate")
 
 
 def check(model: str, **options: Any) -> dict[str, Any]:

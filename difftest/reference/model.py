@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from difftest.reference.offload.linear import linear
 from difftest.reference.offload.loader import reading
 from difftest.reference.offload.placement import Placement
 from difftest.reference.offload.store import WeightStore
+from difftest.reference.pooling.recipe import Recipe
 from difftest.trace.plan import PlannedInput, PlanRequest
 
 _ARGS_THAT_PREVENT_OFFLOAD = {"device_map", "quantization_config", "gguf_file"}
@@ -55,8 +57,14 @@ class ReferenceModel:
             self.store = WeightStore(scratch, WeightCache(shelves, self.placement.layer, self._resident_limit))
         self._models: dict[str, Any] = {}
 
+    @cached_property
+    def recipe(self) -> Recipe:
+        return Recipe(Path(self.request.reference), self.request.trust_remote_code)
+
     def encode_images(self, planned: PlannedInput) -> dict[str, Any]:
-        """Return the processor's outputs for an input with media, or an empty dict for a text input."""
+        """Return the processor's outputs for an input with media or token types, or else an empty dict."""
+        if planned.token_types:
+            return {"input_ids": torch.tensor([planned.ids]), "token_type_ids": torch.tensor([planned.token_types])}
         return encoding.with_media(planned, self.frontend) if planned.media else {}
 
     def adapter(self, name: str | None) -> AbstractContextManager[None]:
@@ -73,7 +81,9 @@ class ReferenceModel:
         if dtype not in self._models:
             request, small = self.request, int(self._resident_limit * _SMALL_PARAMETER)
             with reading(Path(request.reference), self.store, small):
-                model, self.missing = load_model(request.reference, dtype, request.trust_remote_code, request.args)
+                model, self.missing = load_model(
+                    request.reference, dtype, request.trust_remote_code, request.args, request.task
+                )
             apply_patch(request.patch, model)
             self._models[dtype] = model
         self.adapters.attach(self._models[dtype])

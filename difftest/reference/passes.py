@@ -86,7 +86,7 @@ class PassRunner:
             watch_routers(model, self.plan.points, len(self.ids)) as routers,
             around(model),
         ):
-            logits = model(**encoding.model_inputs(self.ids, self.encoded, model))["logits"]
+            logits = encoding.logits(model, self.ids, self.encoded)
         result = Pass(self.spill.keep_only(logits[0], self.logit_rows), self.injection.leftovers(), rows)
         del logits
         for point, router in routers.items():

@@ -30,12 +30,14 @@ from difftest.reference.inputs import InputPlanner, Limits
 from difftest.reference.media import MODALITIES
 from difftest.reference.media.audio import unheard
 from difftest.reference.model import ReferenceModel
+from difftest.reference.pooling import planning as pooling
 from difftest.reference.rollouts.planning import set_aside
 from difftest.reference.sizing import sizes_of
 from difftest.reference.stress_planning import add_stress, with_usual_stress
 from difftest.trace import budget
 from difftest.trace.capture import ROW_KINDS
 from difftest.trace.plan import Plan, PlannedInput, PlanRequest, Point, within
+from difftest.trace.task import POOLING
 
 
 class NoReference(Exception):
@@ -50,6 +52,9 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
     taken = [name for name, modality in MODALITIES.items() if modality.in_config(config)]
     plan.layers, plan.multimodal = layer_count(config), bool(taken)
     plan.modalities = [name for name in taken if request.modalities is None or name in request.modalities]
+    if plan.task in POOLING and plan.modalities:
+        plan.gaps.append(Gap(stage=Stage.ACTIVATIONS, reason=f'The task "{plan.task}" is tested on text alone.'))
+        plan.modalities = []
     try:
         if request.unsound or request.peer:
             raise NoReference(request.unsound or "Another engine is the reference.")
@@ -74,6 +79,9 @@ def make_plan(reference: ReferenceModel, folder: Path) -> Plan:
     limits = Limits.of(config)
     plan.max_positions = min(filter(None, (limits.positions, request.max_positions)), default=None)
     limits = replace(limits, positions=plan.max_positions)
+    if plan.task in POOLING:
+        plan.pooling = pooling.describe(reference, plan, limits)
+        plan.max_positions = plan.pooling.limit
     planner = _plan_inputs(plan, reference, limits, folder)
     if not any(planned.media for planned in plan.inputs):
         plan.points = [point for point in plan.points if not point.tower]
@@ -104,6 +112,9 @@ def _with_serving_paths(full: Plan, request: PlanRequest, planner: InputPlanner,
     plan = replace(full, inputs=full.inputs[:count], gaps=[*full.gaps])
     if plan.task == "transcribe":
         transcription.arrange(plan, request.paths, planner.spare_clips)
+        return plan
+    if plan.pooling is not None:
+        pooling.arrange(plan, request.paths, planner.filler)
         return plan
     workload.add_speculated(plan, request.draft_tokens, planner.filler)
     if plan.reference is not None:
@@ -139,7 +150,7 @@ def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: 
     planner = InputPlanner(request, frontend, limits, processed, folder)
     if request.rollouts:
         request.inputs = set_aside(reference, plan, planner.finalise, folder)
-    plan.inputs = planner.inputs()
+    plan.inputs = (pooling.PoolingInputs(reference, plan, planner, limits) if plan.pooling else planner).inputs()
     plan.gaps += [*planner.gaps, *unheard(plan.inputs, reference)]
     plan.processor = describe_processor(frontend.tokenizer, frontend.processor if processed else None)
     plan.tokens = len(frontend.tokenizer) if frontend.tokenizer is not None else None
@@ -170,6 +181,11 @@ def _inspect_model(model: Any, plan: Plan, reference: ReferenceModel) -> None:
         # An engine looks up the encoder's positions once for a whole batch, so they too are judged as layer 0's input.
         embeddings |= {p.name for p in points if isinstance(model.get_submodule(p.name), torch.nn.Embedding)}
         plan.encoder_frames = getattr(model.config, "max_source_positions", 0)
+    if plan.task in POOLING:
+        plan.head, in_head = pooling.head_of(model, points)
+        # BERT adds positions and token types to its embeddings in the module that holds them.
+        plan.embedding = next((name for name in embeddings if within(plan.embedding or "", name)), plan.embedding)
+        embeddings |= in_head
     plan.points = [replace(p, tower=(p.block or p.name) not in called) for p in points if p.name not in embeddings]
     plan.layers = sum(point.kind == "block" and not point.tower for point in plan.points) or plan.layers
 

@@ -39,6 +39,7 @@ from difftest.reference.disk import Spill
 from difftest.reference.injection import Injection, Visit
 from difftest.reference.model import ReferenceModel
 from difftest.reference.passes import Pass, PassRunner
+from difftest.reference.pooling.outputs import Compared, Outputs
 from difftest.reference.quantised import QuantisedKernels, unchanged
 from difftest.reference.routing import as_mask, compare_choices, logit_noise
 from difftest.reference.step_files import CapturedSteps
@@ -47,6 +48,7 @@ from difftest.reference.ties import TiedTokens
 from difftest.trace import keys
 from difftest.trace.capture import Capture
 from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.pooling import OUTPUT
 from difftest.trace.replay import Agreement, Mismatch, Replay, Series, Side, recomputed_from
 
 _LAST = 1 << 30
@@ -81,12 +83,16 @@ def measure(
     indices = {planned.name: index for index, planned in enumerate(plan.inputs)}
     replay.screened = [p.name for p in plan.inputs if lengths[p.name] and p.group and p.name not in selected]
 
+    outputs = Outputs(reference, plan) if plan.pooling else None
+
     def measured(planned: PlannedInput) -> Replay:
         part = Replay(incomplete={name: why for name, why in replay.incomplete.items() if name == planned.name})
         measurement = _Measurement(reference, plan, planned, captures[planned.name], part)
         measurement.observer, measurement.quantised = observer, quantised or None
         if (media := capture.media_file(indices[planned.name])).exists() and planned.name in replay.fed:
             measurement.media(load_file(media))
+        if outputs and (pooled := capture.pooled_file(indices[planned.name])).exists():
+            measurement.pooled = partial(outputs.compare, planned, load_file(pooled)[OUTPUT])
         if (length := lengths[planned.name]) and planned.name not in replay.screened:
             with reference.adapter(planned.adapter):
                 measurement.model(length, set(released), capture.folder)
@@ -188,6 +194,8 @@ class _Measurement:
         self._replay = replay
         self.observer: Observer | None = None
         self.quantised: QuantisedKernels | None = None
+        self.pooled: Callable[..., Compared] | None = None
+        """`Outputs.compare`, given the input and the engine's output."""
         self._ties = TiedTokens(plan, captured)
         self._encoded = reference.encode_images(planned)
 
@@ -228,6 +236,7 @@ class _Measurement:
         injection = Injection(plan.points, self._captured, released)
         spill, logits = Spill(folder), self._engine_logits(length)
         wanted = torch.cat([torch.arange(0), *(rows.positions for _, rows in logits)]).unique()
+        wanted = torch.arange(length) if plan.pooling else wanted
         ids, prompt = planned.all_ids[:length], len(planned.ids)
         passes = PassRunner(plan, ids, prompt, self._encoded, self._captured, injection, spill, wanted)
         quantised, run_alone = self.quantised, partial(agreement.run_alone, self._reference, plan, planned, length)
@@ -272,6 +281,8 @@ class _Measurement:
             self._mismatch(point, side, None, *shapes)
         replay.silent |= injection.silent
         self._caches(exact, noise_pass, injection.order)
+        if self.pooled is not None and length == prompt:
+            self._pooled(self.pooled(exact.logits[:], noise_pass and noise_pass.logits[:], alone[0].logits[:]))
         compared = self._logits(logits, exact, noise_pass)
         # Screening selects the worst inputs, which would skew the end-to-end figures.
         compared = compared if planned.effort == "quick" else None
@@ -308,6 +319,16 @@ class _Measurement:
                 values = tables.replaced(compared.values, sampled, rows.values)
                 compared = Rows(values, compared.positions, compared.steps)
         return compared
+
+    def _pooled(self, compared: Compared) -> None:
+        engine, reference, length = compared.engine, compared.reference, len(self._planned.ids)
+        self._replay.pooled.append(compared.record)
+        if engine.shape != reference.shape:
+            self._mismatch(self._plan.head, "pooled", None, str([*engine.shape]), str([*reference.shape]))
+            return
+        steps = torch.full((len(engine),), len(self._captured.steps) - 1)
+        rows = Rows(engine, torch.arange(length - len(engine), length), steps)
+        self._add(self._plan.head, "pooled", _LAST, None, rows, reference, compared.rounded)
 
     def _caches(self, exact: Pass, noise_pass: Pass | None, order: dict[str, int]) -> None:
         """Compare each rank's cache with the reference's, converted to that rank's layout."""

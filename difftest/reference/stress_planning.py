@@ -29,7 +29,7 @@ def add_stress(
     plan: Plan, request: PlanRequest, planner: InputPlanner, limits: Limits, sizes: budget.Sizes, parameters: int
 ) -> None:
     """Set `plan.stress`, within what the case's inputs leave of the disk budget, or add a gap."""
-    if request.effort == "quick" or not request.paths:
+    if request.effort == "quick" or not request.paths or plan.pooling:  # the workload's requests all decode
         return
     if plan.task == "transcribe":
         reason = "The stress workload did not run: it needs requests of text alone."

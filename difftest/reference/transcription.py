@@ -29,9 +29,6 @@ def require_usable(request: PlanRequest, processed: list[str]) -> None:
         raise BadUsage('This model transcribes audio, and takes no text alone. Add audio to "modalities".')
     if "audio" not in processed:
         raise CouldNotTest("This model transcribes audio, and transformers cannot load its feature extractor.")
-    for key, given in (("lora", request.adapters), ("speculative", request.draft_tokens)):
-        if given:
-            raise CouldNotTest(f'difftest cannot test "{key}" on a model with an encoder and a decoder. Remove it.')
 
 
 def defaults(folder: Path, frontend: Frontend, decode_ids: list[int]) -> list[PlannedInput]:

@@ -46,6 +46,8 @@ class EngineRun:
     def run(self, options: RunOptions) -> Evidence:
         """Do the main run and any extra runs, and return the evidence for the judge."""
         case, setup = self._reference.case, self._setup
+        if options.served and (task := self._reference.plan.task) != "generate":
+            raise CouldNotTest(f'--served compares the log-probabilities of text, and the task is "{task}". Remove it.')
         second_checkpoint.refuse_setup(case, setup, options)
         evidence = self._run(kinds := extra.needed(case, setup, options), options)
         if evidence.reload is not None and reload.needs_cold_run(evidence, self._errors(evidence)):

@@ -24,7 +24,7 @@ from difftest.errors import CouldNotTest
 from difftest.findings import Finding, Gap
 from difftest.observe import reads
 from difftest.registry import REFERENCE_JOBS
-from difftest.runner import second_checkpoint
+from difftest.runner import second_checkpoint, unsupported
 from difftest.runner.adapters import CaseAdapters
 from difftest.runner.model_arguments import ModelArguments
 from difftest.runner.process.session import JobFailed, Session
@@ -127,7 +127,8 @@ class ReferenceClient:
         original = original and overlay.write(original, self.scratch / "original-as-configured")
         self._check(original or None)
         self.config = read_config(self.as_configured)
-        self.dtype = self.dtype or self._default_dtype()
+        self.dtype, task = self.dtype or self._default_dtype(), case.task or task_of(self.as_configured)
+        unsupported.refuse_with_task(case, task)
 
         self._resources.progress(f"{self.id}: reference pass")
         folder = original or self.as_configured
@@ -136,7 +137,7 @@ class ReferenceClient:
             checkpoint=str(self.checkpoint),
             reference=str(folder),
             dtype=self.dtype,
-            task=case.task or task_of(self.as_configured),
+            task=task,
             args=setup.args,
             patch=setup.patch,
             trust_remote_code=case.trust_remote_code,
@@ -213,7 +214,7 @@ class ReferenceClient:
         if isinstance(model, Tiny):
             self._resources.progress(f"{self.id}: building a tiny {model.tiny}")
             folder = self.scratch / f"tiny-{name}"
-            self.call("build_tiny", model_type=model.tiny, config=model.config, out=folder)
+            self.call("build_tiny", model_type=model.tiny, config=model.config, out=folder, task=self.case.task)
         else:
             folder = self.folders[name]
         return folder if layers is None else first_layers(folder, layers, self.scratch / name)
@@ -286,6 +287,7 @@ def _planned(given: Input, stem: Path) -> PlannedInput:
         name=given.name,
         prompt=given.prompt,
         messages=None if given.messages is None else [dict(message) for message in given.messages],
+        pair=list(given.pair or ()),
         tools=list(given.tools),
         chat_template_kwargs=dict(given.chat_template_kwargs),
         images=files["images"],

@@ -73,7 +73,11 @@ def start(
         engine = StartedEngine(session, root, reference.case.timeout)
         engine.version = engine.call("version")
         engine.renew_timeout()
+        unknown = engine.call("unknown_architecture", model=launch.model) if launch.task != "generate" else None
         engine.call("start", root=root, scratch=scratch)
+        if unknown and (crash := engine.crash) and crash.kind != "could-not-test" and not Capture(root).ready():
+            reason = f'{setup.engine} does not serve {unknown} for the task "{launch.task}". {crash.exception}'
+            engine.crash = replace(crash, kind="could-not-test", exception=reason)
         yield engine
 
 
@@ -98,6 +102,8 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         dtype=plan.dtype,
         args=engine_args(setup),
         patch=setup.patch,
+        task=plan.task,
+        pooling=plan.pooling,
         parallel=parallel,
         adapters=plan.adapters,
         trust_remote_code=case.trust_remote_code,

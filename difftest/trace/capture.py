@@ -13,6 +13,7 @@ job.json                 the requests of the current job; a started engine takes
 JOB/plan.json            the plan with the stress workload, if there is one
 JOB/processed.json       its tokenizer's ids for each input
 JOB/media-N.safetensors  its processor's tensors for input N
+JOB/pooled-N.safetensors its output for input N, if the model pools
 JOB/aligned-RANK.json    its module for each point
 JOB/steps/RANK-STEP-PART.safetensors
 """
@@ -28,8 +29,10 @@ from difftest.trace import records
 from difftest.trace.lora import LoadedAdapters, LoraAdapter
 from difftest.trace.parallel import Parallel
 from difftest.trace.plan import ProcessorSetup
+from difftest.trace.pooling import Pooling
 from difftest.trace.rounding import Kernel, QuantisedCache
 from difftest.trace.speculation import Speculation
+from difftest.trace.task import Task
 
 T = TypeVar("T")
 
@@ -47,6 +50,8 @@ class Launch:
     dtype: str
     args: dict[str, Any] = field(default_factory=dict)
     patch: str | None = None
+    task: Task = "generate"
+    pooling: Pooling | None = None
     parallel: Parallel = field(default_factory=Parallel)
     adapters: list[LoraAdapter] = field(default_factory=list)
     speculation: Speculation | None = None
@@ -215,6 +220,8 @@ class Processed:
 
     setup: ProcessorSetup = field(default_factory=ProcessorSetup)
     ids: dict[str, list[int]] = field(default_factory=dict)
+    refused: list[str] = field(default_factory=list)
+    """The inputs of `Plan.too_long` that it rejected."""
     gaps: list[Gap] = field(default_factory=list)
 
 
@@ -339,6 +346,9 @@ class Capture:
 
     def media_file(self, index: int) -> Path:
         return self.folder / f"media-{index}.safetensors"
+
+    def pooled_file(self, index: int) -> Path:
+        return self.folder / f"pooled-{index}.safetensors"
 
     def step_files(self) -> list[Path]:
         return sorted((self.folder / "steps").glob("[0-9]*.safetensors"))

@@ -9,6 +9,7 @@ from difftest.findings import Gap
 from difftest.trace.effort import Effort
 from difftest.trace.lora import LoraAdapter
 from difftest.trace.media import KINDS
+from difftest.trace.pooling import Pooling
 from difftest.trace.rollouts import Rollout
 from difftest.trace.task import Task
 
@@ -26,6 +27,10 @@ class PlannedInput:
 
     They are in transformers' form: the arguments of a tool call are a dict, and `content` is never None.
     """
+    pair: list[str] = field(default_factory=list)
+    """A query and a passage, for a model that scores them together."""
+    token_types: list[int] = field(default_factory=list)
+    """The token type of each of `ids`, unless all are 0."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     images: list[str] = field(default_factory=list)
@@ -199,6 +204,9 @@ class Plan:
     dtype: str
     inputs: list[PlannedInput]
     task: Task = "generate"
+    pooling: Pooling | None = None
+    too_long: list[PlannedInput] = field(default_factory=list)
+    """A pooling model's inputs that reach its length limit. They are only tokenised, and `inputs` has their starts."""
     effort: Effort = "quick"
     reference: str | None = None
     """The reference, such as ``transformers 5.25.1``. None if there is none, and `no_reference` then says why."""

@@ -9,10 +9,23 @@ from typing import Literal
 from difftest.findings import Gap
 from difftest.trace import keys
 from difftest.trace.capture import Crash
+from difftest.trace.pooling import Pooled
 from difftest.trace.rounding import WrongScale
 
 Side = Literal[
-    "in", "out", "logits", "sampled", "key", "value", "latent", "conv", "state", "cross-key", "cross-value", "media"
+    "in",
+    "out",
+    "logits",
+    "sampled",
+    "key",
+    "value",
+    "latent",
+    "conv",
+    "state",
+    "cross-key",
+    "cross-value",
+    "media",
+    "pooled",
 ]
 
 
@@ -218,6 +231,7 @@ class Replay:
     """The inputs that were compared only end to end, since screening found nothing unusual in them."""
     silent: dict[str, str] = field(default_factory=dict)
     """Point -> what the capture lacks for it: its input, its output or some steps."""
+    pooled: list[Pooled] = field(default_factory=list)
     waveforms: list[Waveform] = field(default_factory=list)
     other_filter: list[str] = field(default_factory=list)
     """The inputs whose images the engine resized with a bicubic filter, where the reference uses Lanczos."""

@@ -18,8 +18,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from difftest.checkpoint.files import read_config
+from difftest.checkpoint.task import architecture
 from difftest.cpu import on_cpu_route, sleep
 from difftest.engines.base import Adapter, Request, SupportsServed
+from difftest.engines.pooling import Pooler
 from difftest.engines.workarounds import take_reported
 from difftest.errors import BadUsage, CouldNotTest, Unreadable
 from difftest.findings import Gap, Stage
@@ -30,7 +33,7 @@ from difftest.trace.capture import Capture, Job, Launch, Processed
 from difftest.trace.plan import NO_SALT, Plan, PlannedInput
 from difftest.trace.reload import KEPT_SALT
 from difftest.trace.sampling import FOLDER, OutputPlan
-from difftest.worker import patches, sampling
+from difftest.worker import patches, pooling, sampling
 from difftest.worker.server import Server
 
 
@@ -59,11 +62,17 @@ class Session:
     def __init__(self, adapter: type[Adapter]) -> None:
         self._adapter = adapter
         self._jobs = 0
+        self._pooler: Pooler | None = None
         self._unsalted_job: int | None = None
         """The only job whose requests may go without a cache salt."""
 
     def version(self) -> str:
         return self._adapter.version()
+
+    def unknown_architecture(self, model: str) -> str | None:
+        """Return the checkpoint's class, if the engine has no code of its own for it."""
+        name = architecture(read_config(Path(model)))
+        return None if self._adapter.implements(name) else name
 
     def start(self, root: str, scratch: str) -> None:
         self._root = Path(root)
@@ -76,6 +85,7 @@ class Session:
         patches.before_start(launch.patch)
         if launch.server is None:
             self._engine = self._adapter(launch)
+            self._pooler = self._engine.pooler(launch) if launch.pooling else None
             if launch.reload is not None:
                 self._updater, self._second = self._engine.updater(launch), launch.reload
         else:
@@ -103,7 +113,7 @@ class Session:
         )
 
         crash.crash_context.during = "processor"
-        records.write(capture.folder / "processed.json", self._process(inputs))
+        records.write(capture.folder / "processed.json", self._process(inputs, read.too_long))
 
         crash.crash_context.during = "run"
         self._engine.start_job()
@@ -112,12 +122,14 @@ class Session:
             Request(ids[p.name], p, self._salt(p, ids), partial(_keep_media, capture.media_file(n), clips))
             for n, p in enumerate(inputs)
         ]
+        pooled = {request.id: capture.pooled_file(index) for index, request in enumerate(requests)}
+        run = self._engine.generate if self._pooler is None else partial(pooling.run, self._pooler, files=pooled)
         with _listening(clips) if any(planned.audio for planned in inputs) else nullcontext():
             for batch in _batches(requests, media_in_rounds=task == "transcribe"):
                 if batch[0].input.media:
                     crash.crash_context.during, crash.crash_context.input = "processor", batch[0].input.name
                     crash.crash_context.phase = crash.crash_context.position = None
-                self._engine.generate(batch)
+                run(batch)
 
     def update(self, asleep: bool) -> None:
         """Update the engine's weights to `Launch.reload`, with or without a sleep around that."""
@@ -152,7 +164,7 @@ class Session:
             return None
         return KEPT_SALT if planned.tenant == KEPT_SALT else f"{self._jobs}-{planned.tenant}"
 
-    def _process(self, inputs: list[PlannedInput]) -> Processed:
+    def _process(self, inputs: list[PlannedInput], too_long: list[PlannedInput]) -> Processed:
         processed = Processed()
 
         def attempt(read: Callable[[], None]) -> None:
@@ -163,12 +175,17 @@ class Session:
 
         def read_ids(planned: PlannedInput) -> None:
             crash.crash_context.input = planned.name
-            processed.ids[planned.name] = [int(token) for token in self._engine.token_ids(planned)]
+            processed.ids[planned.name] = [int(token) for token in (self._pooler or self._engine).token_ids(planned)]
 
         attempt(lambda: setattr(processed, "setup", self._engine.processor_setup()))
         for planned in inputs:
-            if not planned.media and (planned.prompt is not None or planned.messages):
+            if not planned.media and (planned.prompt is not None or planned.messages or planned.pair):
                 attempt(partial(read_ids, planned))
+        for planned in too_long:
+            try:
+                attempt(partial(read_ids, planned))
+            except ValueError:
+                processed.refused.append(planned.name)
         crash.crash_context.input = None
         return processed
 

@@ -16,7 +16,7 @@ from difftest.trace.media import KINDS, MediaKind
 _CHATS = ("messages", "conversations", "conversation")
 _IDS = ("token_ids", "prompt_token_ids", "input_ids")
 _RANKS = (
-    ("prompt", "messages", "token_ids"),
+    ("prompt", "messages", "token_ids", "pair"),
     ("conversations", "conversation"),
     ("instruction",),  # Alpaca, which also has "input", and often a "text" that contains the answer
     ("question", "query", "problem", "input", "text", "prompts", "turns", "prompt_token_ids", "input_ids"),

@@ -19,8 +19,10 @@ from difftest.checkpoint.matching.renames import Rename, find_renames
 from difftest.checkpoint.matching.stored import Weight, stored_weights
 from difftest.checkpoint.patterns import in_order, pattern
 from difftest.checkpoint.schemes import has_unchecked_layout, weight_of
+from difftest.checkpoint.task import MODULES, task_in
 from difftest.findings import Code
 
+_HEADS = ("pooler.", "lm_head.")
 _AT_RANDOM = "transformers initialises a missing parameter randomly and continues; an engine may leave it unwritten."
 
 
@@ -158,6 +160,9 @@ class _Report:
     def missing(self) -> None:
         if any(not tensors for tensors in self.context.contents.shards.values()) and not self.context.contents.index:
             return  # the missing tensors may be in the unreadable shard
+        contents = self.context.contents
+        if MODULES in contents.files or task_in(contents.config) == "embed":  # an embedding uses no head
+            self.diff.missing = {k: v for k, v in self.diff.missing.items() if not k.startswith(_HEADS)}
         tower = [name for name, place in self.diff.missing.items() if self.meta.in_tower(place.parameter)]
         if text := in_order(self.diff.missing.keys() - set(tower)):
             lacks = f"The checkpoint lacks {wording.count(len(text), 'tensor')}: {wording.tensors(text)}."

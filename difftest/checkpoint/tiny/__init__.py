@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from difftest.errors import BadUsage
+from difftest.trace.task import Task
 
 
-def build(model_type: str, config: dict[str, Any], out: Path) -> None:
+def build(model_type: str, config: dict[str, Any], out: Path, task: Task = "generate") -> None:
     """Write a small checkpoint of a transformers architecture, offline. ``config`` overrides every default."""
     from difftest.checkpoint.tiny.from_model_type import write
 
-    write(model_type, config, out)
+    write(model_type, config, out, task)
 
 
 def shrink(model: str, out: Path) -> list[str]:

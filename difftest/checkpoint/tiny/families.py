@@ -70,6 +70,7 @@ def _kimi_linear(config: dict[str, Any]) -> dict[str, Any]:
 
 
 ENGINE_ONLY_KEYS: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), lambda config: {"position_embedding_type": "absolute"}),
     "gemma2": lambda config: {"hidden_act": config["hidden_activation"]},
     "kimi_linear": _kimi_linear,
     "lfm2": _lfm2,

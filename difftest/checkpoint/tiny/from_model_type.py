@@ -19,28 +19,32 @@ from difftest.checkpoint.folder import CONFIG, SINGLE, read_json, write_json
 from difftest.checkpoint.keys import Config, merged, with_value
 from difftest.checkpoint.layers import LAYER_COUNTS, keep_layers, layer_count, text_path, text_section
 from difftest.checkpoint.task import task_in
-from difftest.checkpoint.tiny import audio, families
+from difftest.checkpoint.tiny import audio, families, pooling
 from difftest.checkpoint.tiny.defaults import VOCABULARY, as_arguments, is_derived, small_settings
 from difftest.checkpoint.tiny.depth import kinds, one_of_each
 from difftest.checkpoint.tiny.processor import image_tokens, vision_processor
 from difftest.checkpoint.tiny.rotary import fitted_rotary
-from difftest.checkpoint.tiny.tokenizer import byte_tokenizer
+from difftest.checkpoint.tiny.tokenizer import byte_tokenizer, encoder_tokenizer
 from difftest.checkpoint.tiny.weights import reseed
 from difftest.errors import BadUsage, CouldNotTest, DifftestError, stop_if_exhausted
+from difftest.trace.task import POOLING, Task
 
 _MAX_PARAMETERS = 500_000_000
 _LONGEST_PREFIX = 6
 
 
-def write(model_type: str, given: Config, out: Path) -> None:
+def write(model_type: str, given: Config, out: Path, task: Task) -> None:
     model_type, implied = families.ALIASES.get(model_type, (model_type, {}))
-    if not builtin_classes(model_type):
+    implied = implied | pooling.implied_by(task, model_type)
+    if not builtin_classes(model_type) and "architectures" not in implied:
         raise BadUsage(_unknown_type(model_type))
     config_class = transformers.CONFIG_MAPPING[model_type]
     try:
         with silenced(), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             _write(config_class, as_arguments(config_class, merged(implied, given)), out)
+        if task == "embed":
+            pooling.write_modules(out, read_json(out / CONFIG))
     except DifftestError:
         raise
     except (OSError, SafetensorError) as error:
@@ -79,7 +83,8 @@ def _write(config_class: Any, given: Config, out: Path) -> None:
         processor, token_ids = vision_processor(described, vocabulary, class_token)
         settings = merged(settings, token_ids)
     else:
-        processor = byte_tokenizer(vocabulary)
+        encodes = task_in(saved) in POOLING and pooling.is_encoder(config_class.model_type)
+        processor = encoder_tokenizer(vocabulary, saved) if encodes else byte_tokenizer(vocabulary)
     config = _configured(config_class, settings, given)
     model = model_class(config).from_config(config, dtype=torch.float32)
     reseed(model)

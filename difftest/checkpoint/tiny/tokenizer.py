@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from difftest.errors import BadUsage
 
 _PAD, _BOS, _EOS, _ROLE = "<|pad|>", "<|begin|>", "<|end|>", "<|role|>"
+_ENCODER_LENGTH = 128
 _LETTERS = "etaoinshrdlcumwf"
 _SPACE = "\u0120"  # a space, in the byte-level alphabet
 
@@ -57,3 +58,22 @@ def byte_tokenizer(size: int, special: Iterable[str] = (), named: dict[str, str]
     roles = {"pad_token": _PAD, "unk_token": _PAD, "bos_token": _BOS, "eos_token": _EOS}
     extra = {"extra_special_tokens": named} if named else {}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat_template(), **roles, **extra)
+
+
+def encoder_tokenizer(size: int, config: dict[str, Any]) -> Any:
+    """Build a tokenizer like BERT's, which ends each text with a separator and gives a pair's second text type 1."""
+    tokenizer, typed = (
+        byte_tokenizer(size),
+        config.get("type_vocab_size", 0) > 1 and "roberta" not in config["model_type"],
+    )
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{_BOS} $A {_EOS}",
+        pair=f"{_BOS} $A {_EOS} $B:{typed:d} {_EOS}:{typed:d}",
+        special_tokens=[(_BOS, 1), (_EOS, 2)],
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.backend_tokenizer,
+        model_input_names=["input_ids", *["token_type_ids"] * typed, "attention_mask"],
+        model_max_length=_ENCODER_LENGTH,
+        **{"pad_token": _PAD, "unk_token": _PAD, "cls_token": _BOS, "sep_token": _EOS},
+    )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from difftest.checkpoint.task import task_in
 from difftest.engines.base import messages_with
 from difftest.engines.hf import audio, media
 from difftest.engines.hf.loading import Frontend
@@ -128,6 +129,27 @@ def model_inputs(ids: list[int], encoded: dict[str, Any], model: Any) -> dict[st
         inputs["decoder_input_ids"] = inputs.pop("input_ids")
         inputs |= {} if encoded else {"encoder_outputs": _stand_in_for_encoder(model)}
     return inputs
+
+
+def logits(model: Any, ids: list[int], encoded: dict[str, Any]) -> torch.Tensor:
+    """Run one prefill of `ids`, and return a row for each token, [1, tokens, width].
+
+    A model without a head gives its last hidden states. A classifier gives its logits, followed by the size of the
+    terms that its last layer sums. If it classifies the whole input, every row is the same.
+    """
+    inputs, sizes = model_inputs(ids, encoded, model), []
+    if task_in({"architectures": [type(model).__name__]}) not in ("classify", "score"):
+        output = model(**inputs)
+        return output["logits"] if "logits" in output else output["last_hidden_state"]
+
+    def measure(layer: torch.nn.Linear, args: Any) -> None:
+        sizes.append((args[0].float().square() @ layer.weight.float().square().mean(0)).sqrt())
+
+    last = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]
+    with last.register_forward_pre_hook(measure):
+        found = model(**inputs)["logits"].float()
+    size = sizes[-1].reshape(-1, 1) if found.ndim == 3 else sizes[-1].reshape(-1, 1)[-1:]
+    return torch.cat([found.reshape(len(size), -1), size], 1).expand(1, len(ids), -1).contiguous()
 
 
 def _stand_in_for_encoder(model: Any) -> Any:

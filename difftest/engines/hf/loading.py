@@ -16,6 +16,7 @@ from difftest.checkpoint.architecture import model_class
 from difftest.checkpoint.files import read_config
 from difftest.checkpoint.keys import leaves
 from difftest.checkpoint.task import task_in
+from difftest.trace.task import Task
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json", "*.tiktoken")
 
@@ -26,7 +27,9 @@ def device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def load_model(folder: str, dtype: str, trust_remote_code: bool, args: Mapping[str, Any]) -> tuple[Any, list[str]]:
+def load_model(
+    folder: str, dtype: str, trust_remote_code: bool, args: Mapping[str, Any], task: Task | None = None
+) -> tuple[Any, list[str]]:
     """Return the model, and the parameters initialised at random because their tensor is missing or misshapen."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     # cuBLAS may otherwise sum in 16 bits, which would make rounding look larger than it is.
@@ -40,8 +43,11 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool, args: Mapping[s
         settings["attn_implementation"] = "eager"  # sdpa silently ignores the soft cap
     if major >= 5:
         settings["experts_implementation"] = "eager"  # the grouped kernel takes only some dtypes and sizes
-    model, info = model_class(config, trust_remote_code).from_pretrained(folder, **(settings | dict(args)))
+    model, info = model_class(config, trust_remote_code, task).from_pretrained(folder, **(settings | dict(args)))
     missing = [*info["missing_keys"], *(key if isinstance(key, str) else key[0] for key in info["mismatched_keys"])]
+    if task == "embed" and getattr(model, "pooler", None) is not None:
+        # BERT's own pooler serves its classifiers. An embedding is pooled from the last hidden states.
+        model.pooler, missing = None, [name for name in missing if not name.startswith("pooler.")]
     for module in model.modules():
         if type(module).__name__ == "Conv1D":  # in the stored layout, 16-bit matmuls are far slower on a CPU
             module.weight.data = module.weight.data.t().contiguous().t()

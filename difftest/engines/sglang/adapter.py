@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
+import importlib.metadata
 import inspect
 import os
 import re
 import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from difftest.cpu import on_cpu_route
@@ -26,8 +27,10 @@ from difftest.engines.base import (
     preload_dependencies,
     preload_modules,
 )
+from difftest.engines.pooling import Tokenized
 from difftest.engines.sglang import cpu, forking, parallel, plugin, pressure, server
 from difftest.engines.sglang.arguments import engine_arguments
+from difftest.engines.sglang.pooling import SglangPooler
 from difftest.engines.sglang.reload import SglangUpdater
 from difftest.engines.sglang.sampling import SglangSampling
 from difftest.engines.sglang.workarounds import decode_jpeg_on_cpu
@@ -38,10 +41,6 @@ from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
 
 _LANGUAGE = re.compile(r"<\|startoftranscript\|><\|([a-z]{2,3})\|>")
 _FEATURES = {"AUDIO": "input_features", "VIDEO": "pixel_values_videos"}
-
-
-class _Tokenized(BaseException):
-    """Aborts a request once it is tokenised. Not an `Exception`, so that SGLang's handlers do not catch it."""
 
 
 class SglangAdapter(SupportsServed):
@@ -73,6 +72,13 @@ class SglangAdapter(SupportsServed):
             server.preload()
         forking.install()
 
+    @classmethod
+    def implements(cls, architecture: str) -> bool:
+        # Importing the registry imports every model file, which must not happen before the scheduler is forked.
+        files = Path(str(importlib.metadata.distribution("sglang").locate_file("sglang/srt/models"))).rglob("*.py")
+        sources = [file.read_text(encoding="utf-8") for file in files]
+        return not sources or any(re.search(rf"^class {re.escape(architecture)}\b", text, re.M) for text in sources)
+
     def __init__(self, launch: Launch) -> None:
         if (unreadable := plugin.register()) and (launch.patch or not launch.served):
             raise unreadable
@@ -92,7 +98,11 @@ class SglangAdapter(SupportsServed):
             server.run(launch, engine_arguments(launch))
         self._engine = Engine(**engine_arguments(launch))
         self._manager, self._parallel = self._engine.tokenizer_manager, launch.parallel
-        self._speculates = launch.speculation is not None
+        self._speculates, self._pools = launch.speculation is not None, launch.pooling is not None
+
+    def start_job(self) -> None:
+        if self._pools:  # a pooling request takes no cache salt
+            self._engine.flush_cache()
 
     def limits(self) -> EngineLimits:
         settings = self._engine.get_server_info()
@@ -113,11 +123,11 @@ class SglangAdapter(SupportsServed):
 
     def token_ids(self, planned: PlannedInput) -> list[int]:
         async def stop(original: Any, tokenized: Any) -> None:
-            raise _Tokenized(list(tokenized.input_ids))
+            raise Tokenized(list(tokenized.input_ids))
 
         try:
             self._send(self._request(planned), stop, max_new_tokens=1)
-        except _Tokenized as tokenized:
+        except Tokenized as tokenized:
             return list(tokenized.args[0])
         raise AssertionError("the tokenizer manager did not call _send_one_request")
 
@@ -189,6 +199,9 @@ class SglangAdapter(SupportsServed):
         )
         prompt, output = (result["meta_info"][f"{part}_token_logprobs"] for part in ("input", "output"))
         return [row[1] for row in output], [row[0] for row in (*prompt[1:], *output)]
+
+    def pooler(self, launch: Launch) -> SglangPooler:
+        return SglangPooler(self._engine)
 
     def updater(self, launch: Launch) -> SglangUpdater:
         return SglangUpdater(self._engine, launch)

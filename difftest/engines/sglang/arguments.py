@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from difftest.cpu import on_cpu_route
-from difftest.engines.sglang import cpu, lora, parallel, reload, workarounds
+from difftest.engines.sglang import cpu, lora, parallel, pooling, reload, workarounds
 from difftest.engines.sglang.speculation import with_speculation
 from difftest.engines.workarounds import apply, model_folder
 from difftest.trace.capture import Launch
@@ -13,7 +13,8 @@ from difftest.trace.capture import Launch
 
 def engine_arguments(launch: Launch) -> dict[str, Any]:
     """Return difftest's own arguments, overridden by the case's."""
-    arguments = _defaults(launch) | lora.arguments(launch) | apply(workarounds.needed(launch), launch) | launch.args
+    arguments = pooling.fitted(_defaults(launch), launch) | lora.arguments(launch)
+    arguments |= apply(workarounds.needed(launch), launch) | launch.args
     return workarounds.fitted(with_speculation(arguments, launch), launch)
 
 

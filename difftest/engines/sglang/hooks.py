@@ -135,7 +135,7 @@ class _Steps:
         probe.activations = quantised.activations
         self._caches: Caches | None = None
         sizes = probe.launch.parallel
-        self._samples = sizes.place(probe.rank).stage == sizes.pipeline - 1
+        self._samples = sizes.place(probe.rank).stage == sizes.pipeline - 1 and probe.launch.pooling is None
         self._shares_steps = parallel.attention_replicas(probe.launch) > 1
         self._sampler = SamplerTap(probe.root, probe.rank, sizes.sampling_rank)
         self._head_alone: Any = None

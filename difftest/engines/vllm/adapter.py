@@ -6,6 +6,7 @@ import dataclasses
 import importlib.metadata
 import inspect
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from difftest.engines.base import (
 )
 from difftest.engines.vllm import cpu, lora, parallel, plugin, pressure, server
 from difftest.engines.vllm.arguments import VISION_CHUNK, engine_arguments
+from difftest.engines.vllm.pooling import VllmPooler
 from difftest.engines.vllm.reload import VllmUpdater
 from difftest.engines.vllm.sampling import VllmSampling
 from difftest.errors import CouldNotTest, MissingExtra
@@ -61,6 +63,15 @@ class VllmAdapter(SupportsServed):
         if SERVER_VARIABLE in os.environ:
             server.preload()
         _inspect_models_in_process()
+
+    @classmethod
+    def implements(cls, architecture: str) -> bool:
+        plugin.register()
+        from vllm import ModelRegistry
+
+        # vLLM puts a pooler on any model that it has for generation.
+        known = ModelRegistry.get_supported_archs()
+        return architecture in known or re.sub(r"(For\w+|Model)$", "ForCausalLM", architecture) in known
 
     def __init__(self, launch: Launch) -> None:
         if (unreadable := plugin.register()) and (launch.patch or not launch.served):
@@ -161,6 +172,9 @@ class VllmAdapter(SupportsServed):
         tokens = list(result.outputs[0].token_ids)
         rows = zip([*ids, *tokens], [*result.prompt_logprobs, *result.outputs[0].logprobs], strict=True)
         return tokens, [row[token].logprob if row else None for token, row in rows][1:]
+
+    def pooler(self, launch: Launch) -> VllmPooler:
+        return VllmPooler(self._llm, launch)
 
     def updater(self, launch: Launch) -> VllmUpdater:
         def forget_media() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from difftest.cpu import on_cpu_route
-from difftest.engines.vllm import lora, parallel, reload, workarounds
+from difftest.engines.vllm import lora, parallel, pooling, reload, workarounds
 from difftest.engines.vllm.speculation import with_speculation
 from difftest.engines.workarounds import apply, model_folder
 from difftest.trace.capture import Launch
@@ -17,7 +17,7 @@ VISION_CHUNK = "vision_chunk"
 
 def engine_arguments(launch: Launch) -> dict[str, Any]:
     """Return difftest's own arguments, overridden by the case's."""
-    own = _defaults(launch) | lora.arguments(launch) | apply(workarounds.needed(launch), launch)
+    own = pooling.fitted(_defaults(launch), launch) | lora.arguments(launch) | apply(workarounds.needed(launch), launch)
     return with_speculation(own | launch.args, launch)
 
 

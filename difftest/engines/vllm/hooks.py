@@ -77,7 +77,8 @@ def _load_model(worker: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not probe.launch.served:
             with private_api("the model runner", "vllm"):
                 _Steps(probe, worker)
-                SamplerHooks(probe, worker.model_runner)
+                if probe.launch.pooling is None:
+                    SamplerHooks(probe, worker.model_runner)
                 lora.install(probe, worker.model_runner)
             reload.install(probe, worker)
         return result
@@ -106,6 +107,8 @@ class _Steps:
         wrap(self._runner, "prepare_attn", self._prepare_attn)
         wrap(self._runner, "execute_model", self._execute_model)
         wrap(self._runner, "sample", self._sample)
+        if probe.launch.pooling is not None:
+            wrap(self._runner, "pool", self._pool)
         if getattr(self._runner, "speculative_config", None) is not None:
             wrap(self._runner.model_state, "preprocess_state", self._preprocess_state)
         for name, module in probe.model.named_modules():
@@ -154,6 +157,12 @@ class _Steps:
                 wanted = self._probe.wants_layer
                 self._probe.record_caches(lambda index: caches.read(self._tables, index, step.spans[index], wanted))
             return result
+
+    def _pool(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._probe.end()
 
     def _sample(self, original: Any, hidden: Any, *args: Any, **kwargs: Any) -> Any:
         probe = self._probe

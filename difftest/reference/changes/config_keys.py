@@ -98,7 +98,7 @@ class KeyEffects:
         parts, outputs = [*map(model.get_submodule, amplify.text_parts(self._plan))], []
         for amplified in (False, True):
             with torch.no_grad(), amplify.amplified(parts) if amplified else nullcontext():
-                outputs.append(model(**encoding.model_inputs([*TRIAL_IDS], {}, model))["logits"])
+                outputs.append(encoding.logits(model, [*TRIAL_IDS], {}))
         return outputs
 
     def _changes_a_setting(self, other: Any) -> bool:

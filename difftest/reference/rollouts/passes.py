@@ -68,5 +68,5 @@ class RolloutPass:
             watch_routers(model, plan.points, len(ids)) as routers,
             reference.adapter(adapter),
         ):
-            logits = model(**encoding.model_inputs(ids, {}, model))["logits"][0, self._first :].cpu()
+            logits = encoding.logits(model, ids, {})[0, self._first :].cpu()
         return logits, {name: choice for name, router in routers.items() if (choice := router.choice(None))}

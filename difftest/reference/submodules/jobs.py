@@ -114,4 +114,4 @@ def _logits(reference: ReferenceModel, dtype: str, planned: PlannedInput) -> tor
     model = reference.model(dtype)
     encoded = reference.encode_images(planned)
     with torch.no_grad(), reference.adapter(planned.adapter):
-        return model(**encoding.model_inputs(planned.all_ids, encoded, model))["logits"][0].cpu()
+        return encoding.logits(model, planned.all_ids, encoded)[0].cpu()

@@ -34,6 +34,8 @@ class OutputRun(ExtraRun):
                 "Sampling, stopping and text are checked on requests of text alone, which this model does not take."
             )
             return launch
+        if reference.plan.pooling is not None:
+            return launch
         if reference.plan.effort == "quick":
             self._gap(_QUICK)
             if not given and launch.speculation is None:

@@ -37,6 +37,10 @@ class ServerRun(ExtraRun):
     def after(self, evidence: Evidence, capture: Capture) -> None:
         if evidence.capture_crashed:
             return
+        if evidence.plan.task != "generate":
+            reason = f'The server was not started: its endpoints for the task "{evidence.plan.task}" are not checked.'
+            evidence.replay.gaps.append(Gap(stage=Stage.OUTPUT, reason=reason))
+            return
         file = self.folder / "server.json"
         try:
             evidence.server = planned(self.reference, _options(self.setup, self.reference), file)

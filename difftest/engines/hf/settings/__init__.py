@@ -51,7 +51,7 @@ def _trace_forward_pass(settings: Settings, model: Any, text: dict[str, Any], pl
                 stack.enter_context(norm.register_forward_pre_hook(partial(_note_norm_input, settings, point)))
         if (head := model.get_output_embeddings()) is not None:
             stack.enter_context(head.register_forward_hook(partial(_saturate, settings, plan.head)))
-        logits = model(**encoding.model_inputs(_TOKENS, {}, model))["logits"]
+        logits = encoding.logits(model, _TOKENS, {})
     if plan.head in settings.magnitudes:
         once, twice = logits[0, :2, 0].tolist()
         settings.put(plan.head, Setting.FINAL_SOFT_CAP, once if once == twice else None)

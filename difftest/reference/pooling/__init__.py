@@ -1,0 +1,1 @@
+"""The reference for embedding, classification, reward and scoring models. docs/pooling.md explains the rules."""
