@@ -109,6 +109,9 @@ class Code(StrEnum):
     PLACEHOLDERS = "placeholders"
     PIXELS = "pixels"
     TRUNCATION = "truncation"
+    FRAME_RATE = "frame-rate"
+    FRAMES = "frames"
+    POSITIONS = "positions"
     WAVEFORM = "waveform"
     AUDIO_FEATURES = "audio-features"
 

@@ -47,7 +47,7 @@ PARALLEL = {
 
 SPECULATIVE = {
     "ngram": ("qwen3", "llama", "mixtral", "gemma2", "deepseek_v3"),
-    "draft": ("llama", "qwen3", "qwen2", "qwen2_moe", "phi3"),
+    "draft": ("llama", "qwen3", "qwen2", "granite", "phi3"),
     "eagle": ("qwen3", "llama", "qwen2", "qwen3_moe", "qwen3"),
     "eagle3": ("llama", "qwen3", "qwen2", "qwen3", "qwen3_moe"),
     "mtp": ("deepseek_v3", "glm4_moe", "deepseek_v3", "glm4_moe", "deepseek_v3"),

@@ -23,8 +23,11 @@ MODELS: dict[str, dict[str, Any]] = {
     "qwen3_next": {},
     "llava": {},
     "whisper": {},
+    "qwen2_5_vl": {},
+    "bert:embed": {},
+    "bert:score": {},
 }
-"""Model type -> the config of its tiny checkpoint."""
+"""Model type, with any task after a colon -> the config of its tiny checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,8 @@ class Fault:
     """The entry of `LORA_KEYS` that it needs. Its function is then in `planted.lora`."""
     speculative: str | None = None
     """The entry of `SPECULATIVE_ARGS` that it needs. Its function is then in `planted.speculation`."""
-    reload: bool = False
-    """Whether it needs a live update. Its function is then in `planted.reload`."""
+    source: str | None = None
+    """The module of `planted` that has its function, if nothing above tells. "reload" needs a live update."""
     code: str | None = None
     """The code that the first divergence must have."""
 
@@ -70,7 +73,11 @@ _FIRST_MLP, _CONV = "model.layers.0.mlp", "model.layers.0.conv"
 _TOO_WIDE, _TIED = _misread(intermediate_size=4096), _misread(tie_word_embeddings=True)
 _GATED_DELTA, _O = "model.layers.0.linear_attn", Stage.OUTPUT
 _CROSS, _ENCODER = "model.decoder.layers.1.encoder_attn", "model.encoder.layers.1.self_attn"
-_AUDIO = partial(Fault, model="whisper")
+_AUDIO = partial(Fault, model="whisper", source="audio")
+# SGLang has both of these faults with nothing planted.
+_VIDEO = partial(Fault, model="qwen2_5_vl", source="video", code="frame-rate", engines=("vllm",))
+_EMBEDS = partial(Fault, model="bert:embed", source="pooling", engines=("vllm",))
+_SCORES, _BERT = partial(Fault, model="bert:score", source="pooling"), "bert.encoder.layer.1.attention"
 _FLOAT32 = ("float32",)
 _OTHER_MEAN = {"vllm": {"mm_processor_kwargs": {"image_mean": [0.4, 0.4, 0.4]}}}
 
@@ -105,12 +112,12 @@ LORA = [{"tiny": {}}, {"tiny": {"r": 4, "lora_alpha": 12}}]
 LORA_KEYS: dict[str, dict[str, Any]] = {
     "two": {"lora": LORA},
     "ranks": {"lora": LORA, "tensor_parallel": 2},
-    "head": {"lora": [{"tiny": {"target_modules": ["q_proj", "lm_head"]}}]},
+    "head": {"lora": [{"tiny": {"target_modules": ["q_proj", "v_proj", "lm_head"]}}]},
     "three": {"lora": [*LORA, {"tiny": {"r": 16}}]},
 }
 """The case's keys for each set of adapters."""
 _LORA, _LORA_RANKS, _LORA_HEAD, _LORA_THREE = (partial(Fault, lora=name) for name in LORA_KEYS)
-_UPDATE, _SKIPPED, _STALE_CACHE = partial(Fault, reload=True), "skipped-update", "stale-prefix-cache"
+_UPDATE, _SKIPPED, _STALE_CACHE = partial(Fault, source="reload"), "skipped-update", "stale-prefix-cache"
 
 _P, _L, _S, _W = Stage.PROCESSOR, Stage.LOAD, Stage.SETTINGS, Stage.WEIGHTS
 _A, _C, _G = Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS
@@ -197,6 +204,12 @@ FAULTS = (
         "frames_of_neighbour", _C, _CROSS, "Audio: a request gets the next one's encoder output", code="cache-cross-key"
     ),
     _AUDIO("encoder_attention_halved", _A, _ENCODER, "Audio: the encoder attends within each half of its window"),
+    _VIDEO("frame_rate_doubled", _P, None, "Video: the decoder reports twice the frame rate"),
+    _VIDEO("frame_interval_assumed", _P, None, "Video: the processor assumes 24 frames a second"),
+    _EMBEDS("cls_for_mean", _G, "pooler", "Pooling: the CLS vector for the mean", code="pooled-output"),
+    _SCORES("encoder_is_causal", _A, _BERT, "Pooling: a causal mask in one layer of an encoder"),
+    _SCORES("token_types_dropped", _A, "bert.embeddings", "Pooling: a pair's token types are dropped"),
+    _SCORES("pooler_without_tanh", _G, "classifier", "Pooling: the head leaves out its tanh", code="pooled-output"),
     _LORA("adapter_of_neighbour", _A, "model.layers.0.self_attn", "LoRA: a request gets the next one's adapter"),
     _LORA("adapter_lost_in_decode", _A, _MLP, "LoRA: in decode, down_proj runs without its adapter"),
     _LORA("adapters_share_cache", _C, None, "LoRA: the prefix cache ignores the adapter", code="wrong-prefix-hit"),

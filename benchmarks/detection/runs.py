@@ -26,7 +26,9 @@ def clean_id(run: Clean, engine: str) -> str:
 def planted(runner: Runner, workspace: Workspace, faults: Sequence[Fault], wanted: Wanted) -> Iterator[Result]:
     for dtype, *needs in product(reversed(DTYPES), MODELS, (None, *LORA_KEYS), (False, True)):
         chosen = [
-            fault for fault in faults if [fault.model, fault.lora, fault.reload] == needs and dtype in fault.dtypes
+            fault
+            for fault in faults
+            if [fault.model, fault.lora, fault.source == "reload"] == needs and dtype in fault.dtypes
         ]
         todo = [(fault, name) for fault in chosen for name in fault.engines if wanted(fault_id(fault, dtype, name))]
         if not todo:

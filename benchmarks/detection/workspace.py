@@ -7,7 +7,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import yaml
@@ -19,6 +19,7 @@ from benchmarks.detection.faults import ENGINES, LORA_KEYS, MODELS, PARALLEL_ARG
 from difftest.case import Case, load_case
 from difftest.checkpoint import tiny
 from difftest.findings import Stage
+from difftest.trace.task import Task
 
 _ROOT = Path(__file__).parents[2]
 
@@ -39,8 +40,12 @@ class Workspace:
             for engine in fault.engines
         }
         name, keys = (f"{model}-lora-{lora}", LORA_KEYS[lora]) if (lora := faults[0].lora) else (model, {})
-        name, keys = (f"{name}-reload", keys | {"reload": {"seed": 1}}) if faults[0].reload else (name, keys)
-        return self._case(f"planted-{name}-{dtype}", model=str(checkpoint), dtype=dtype, engines=setups, **keys)
+        name, keys = (
+            (f"{name}-reload", keys | {"reload": {"seed": 1}}) if faults[0].source == "reload" else (name, keys)
+        )
+        return self._case(
+            f"planted-{name.replace(':', '-')}-{dtype}", model=str(checkpoint), dtype=dtype, engines=setups, **keys
+        )
 
     def clean(self, run: Clean) -> Case:
         model = TRAINED.get(run.family) or str(self._reseeded(self._tiny(run.family, run.config), run.seed))
@@ -52,12 +57,10 @@ class Workspace:
             patch = self._patch(fault.name, f"from {__package__}.planted.lora import {fault.name} as apply")
             head = (fault.lora, engine) == ("head", "vllm")
             return patch | ({"args": {"enable_lora_embedding_modules": True}} if head else {})
-        if fault.reload:
-            return self._patch(fault.name, f"from {__package__}.planted.reload import {fault.name} as apply")
-        if fault.model == "whisper" and fault.stage is Stage.PROCESSOR:
-            return self._before_start(fault.name, "audio", f"{fault.name}()")
-        if fault.model == "whisper":
-            return self._patch(fault.name, f"from {__package__}.planted.audio import {fault.name} as apply")
+        if fault.source and fault.stage is Stage.PROCESSOR:
+            return self._before_start(fault.name, fault.source, f"{fault.name}()")
+        if fault.source:
+            return self._patch(fault.name, f"from {__package__}.planted.{fault.source} import {fault.name} as apply")
         if fault.parallel:
             patch = self._patch(fault.name, f"from {__package__}.planted.parallel import {fault.name} as apply")
             return {**patch, "args": PARALLEL_ARGS[fault.parallel][engine]}
@@ -93,10 +96,11 @@ class Workspace:
 
     def _tiny(self, family: str, config: dict[str, Any]) -> Path:
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:8]
-        folder = self._path("checkpoints", f"{family}-{digest}")
+        family, _, task = family.partition(":")
+        folder = self._path("checkpoints", f"{family}-{task}{digest}")
         if not folder.exists():
             unfinished = folder.with_suffix(".partial")
-            tiny.build(family, config, unfinished)
+            tiny.build(family, config, unfinished, cast(Task, task or "generate"))
             unfinished.rename(folder)
         return folder
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from difftest.case import Setup
 from difftest.environments import devices
 from difftest.judge import Evidence
-from difftest.runner import unsupported
+from difftest.runner import unsupported, videos
 from difftest.runner.engine_run import EngineRun
 from difftest.runner.extra import default_loader
 from difftest.runner.live_update import LiveUpdate, on_first_checkpoint
@@ -95,6 +95,7 @@ class Engine:
             self._started = self._start(launch := on_first_checkpoint(launch, self._reference))
             if launch.reload is not None:
                 LiveUpdate(self._started, self._reference.plan, launch).run_and_update()
+            videos.adopt_frames(self._reference, self._setup, self._started)
             self.version = self._started.version or self.version
         return self._started
 

@@ -27,6 +27,7 @@ from difftest.errors import CouldNotTest, Unreadable
 from difftest.trace.capture import Launch
 from difftest.trace.media import KINDS
 from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup, within
+from difftest.trace.video import Frames
 
 MediaSink = Callable[[list[Mapping[str, Any]]], None]
 """A callback that receives the processor's outputs by name, one mapping per file."""
@@ -99,6 +100,10 @@ class Adapter(ABC):
         A text input is sent as its `ids`. An input with media goes through the engine's processor. It comes alone,
         unless `limits` says that the engine does not chunk a lone request, or the task is `transcribe`.
         """
+
+    def video_frames(self, planned: PlannedInput) -> list[Frames]:
+        """Return the frames that the engine takes from each video of an input, or nothing if it decodes none."""
+        return []
 
     def pooler(self, launch: Launch) -> Pooler:
         """Return the engine's API for a model that embeds, classifies or scores."""

@@ -13,7 +13,8 @@ NEEDS_PRERELEASES = ("sglang",)
 """The engines whose makers install them with pre-releases allowed, for the sake of their GPU kernels."""
 ADD_ONS = {
     "vllm": ("soundfile==0.13.1",),
-    "hf": ("soundfile==0.13.1", "cffi==2.1.1", "pycparser==3.12", "soxr==1.2.0"),
+    "sglang": ("decord2==3.0.0",),  # its other video decoder, torchcodec, needs the system's FFmpeg
+    "hf": ("av==18.1.1", "soundfile==0.13.1", "cffi==2.1.1", "pycparser==3.12", "soxr==1.2.0"),
 }
 """The media decoders that an engine leaves optional, with any dependency that its environment may lack."""
 

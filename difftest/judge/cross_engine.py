@@ -46,7 +46,7 @@ def _note_agreement(engines: list[EngineResult]) -> None:
 
 
 def _note_source_of_dump(engines: list[EngineResult]) -> None:
-    """Withdraw the blame for a dump that a diverging engine reproduces: that engine's fault made it, not old weights."""
+    """Withdraw the blame for a dump that a diverging engine reproduces, since that engine's fault made it."""
 
     def causes(engine: EngineResult) -> dict[str, int] | None:
         return engine.measures.get(Stage.OUTPUT, {}).get("rollouts", {}).get("causes", {}).get(SAMPLER)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from difftest.findings import Code, Finding, Gap, Severity, Stage
@@ -15,7 +16,9 @@ from difftest.trace.pooling import Pooled
 
 def judge_output(evidence: Evidence) -> Outcome:
     records = {record.input: record for record in evidence.replay.pooled}
-    scored = [Scored(s, rule.score(s, evidence.plan.dtype)) for s in evidence.replay.series if s.side == "pooled"]
+    whole = records.keys() - _split(evidence).keys()
+    pooled = (series for series in evidence.replay.series if series.side == "pooled" and series.input in whole)
+    scored = [Scored(series, rule.score(series, evidence.plan.dtype)) for series in pooled]
 
     def describe(item: Scored, extent: str) -> dict[str, Any]:
         name = item.series.input
@@ -57,17 +60,22 @@ def required(evidence: Evidence, compared: int) -> str | None:
 
 def judge_whole_prompts(evidence: Evidence) -> Outcome:
     """Find a prompt that an encoder ran in parts. The replay takes the earlier part as it is, and so may agree."""
-    outcome, pooling = Outcome(), evidence.plan.pooling
-    for name, steps in evidence.replay.steps.items() if pooling and not pooling.causal else ():
-        if (start := max((step.start for step in steps), default=0)) and not outcome.findings:
-            how = "took from its prefix cache" if steps[0].start else "ran in an earlier chunk"
-            message = (
-                f'Every token of this model attends to all others, and the engine {how} the first {start} tokens of "{name}".'
-                "\nTurn off its prefix cache and chunked prefill for this model."
-            )
-            finding = Finding(code=Code.SPLIT_PROMPT, at_fault="engine", stage=Stage.CACHE, input=name, message=message)
-            outcome.findings.append(finding)
-    return outcome
+    for name, start in _split(evidence).items():
+        how = "took from its prefix cache" if evidence.replay.steps[name][0].start else "ran in an earlier chunk"
+        lines = [
+            f'The engine {how} {start} of the tokens of input "{name}".',
+            "In this model every token attends to all others. Turn off the prefix cache and chunked prefill for it.",
+        ]
+        finding = Finding(code=Code.SPLIT_PROMPT, at_fault="engine", stage=Stage.CACHE, message="\n".join(lines))
+        return Outcome(findings=[replace(finding, input=name, quotes_input=True)])
+    return Outcome()
+
+
+def _split(evidence: Evidence) -> dict[str, int]:
+    """Return each input that an encoder ran in parts, with the position at which its last part starts."""
+    pooling, steps = evidence.plan.pooling, evidence.replay.steps
+    starts = {name: taken[-1].start for name, taken in steps.items() if taken and taken[-1].start}
+    return starts if pooling and not pooling.causal else {}
 
 
 def judge_truncation(evidence: Evidence) -> Outcome:
@@ -77,7 +85,7 @@ def judge_truncation(evidence: Evidence) -> Outcome:
             outcome.compared += 1
             outcome.findings += [_truncation(planned, ids)] if ids != planned.ids and not outcome.findings else []
         elif planned.name in processed.refused and not outcome.gaps:
-            reason = f'The engine refuses "{planned.name}" as too long, where the reference cuts it to {len(planned.ids)} tokens.'
+            reason = f'The engine refuses "{planned.name}" as too long. The reference takes {len(planned.ids)} tokens.'
             outcome.gaps.append(Gap(stage=Stage.PROCESSOR, reason=reason))
     return outcome
 
@@ -89,7 +97,7 @@ def _truncation(planned: PlannedInput, ids: list[int]) -> Finding:
     message = f'The checkpoint cuts input "{planned.name}" to {limit} tokens, and the engine ' + (
         f"runs {len(ids)}. Such a text gets another output than from the checkpoint's own library."
         if uncut
-        else f"to {len(ids)}.\nFrom position {at} it has {ids[at : at + 6]}, and the reference {planned.ids[at : at + 6]}."
+        else f"to {len(ids)}.\nFrom position {at} it has {ids[at:][:6]}, and the reference {planned.ids[at:][:6]}."
     )
     severity: Severity = "warning" if uncut else "error"
     return Finding(code=Code.TRUNCATION, severity=severity, at_fault="engine", stage=Stage.PROCESSOR, message=message)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from difftest.findings import Code, Finding, Stage
-from difftest.judge import activations, rule, sizes, text_diff, waveforms
+from difftest.judge import activations, rule, sizes, text_diff, video, waveforms
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.trace.plan import PlannedInput
 from difftest.trace.replay import Series
@@ -19,6 +19,7 @@ _finding = partial(Finding, at_fault="engine", stage=Stage.PROCESSOR, quotes_inp
 
 def judge(evidence: Evidence) -> Outcome:
     outcome = Outcome(gaps=list(evidence.processed.gaps))
+    video.judge(evidence, outcome)
     for planned in evidence.plan.inputs:
         ids = prompt_as_fed(evidence, planned) if planned.media else evidence.processed.ids.get(planned.name)
         if ids is not None:
@@ -122,10 +123,8 @@ def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
         problem = f"The engine's {mismatch.point} has {mismatch.engine}, and the reference's {mismatch.reference}."
         problems.setdefault(mismatch.input, []).append(problem)
     in_tower = [series for series in activations.pixel_inputs(evidence) if series.key not in evidence.misaligned]
-    measured, unjudged = (
-        [series for series in evidence.replay.series if series.side == "media"],
-        waveforms.unjudged(evidence),
-    )
+    measured = [series for series in evidence.replay.series if series.side == "media" and not video.is_interval(series)]
+    unjudged = waveforms.unjudged(evidence)
     for series in (series for series in (*measured, *in_tower) if series.input not in unjudged):
         outcome.compared += 1
         if problem := _media_problem(series, evidence.plan.dtype):
@@ -139,9 +138,8 @@ def _judge_media(evidence: Evidence, outcome: Outcome) -> None:
         # An engine may patchify, reorder or normalise pixels elsewhere, so the vision tower's values decide.
         entry = next((i for i in tower if i.series.input == name and i.series.key not in evidence.misaligned), None)
         if entry is not None and entry.score.first is None and name not in evidence.replay.other_filter:
-            outcome.notes.append(
-                f"The engine lays its {'audio features' if is_audio else 'images'} out in its own way. They agree at {entry.series.point}."
-            )
+            what = "audio features" if is_audio else "images"
+            outcome.notes.append(f"The engine lays its {what} out in its own way. They agree at {entry.series.point}.")
             continue
         message = "\n".join(
             [f'The engine\'s processor gives a different result for input "{name}".', *lines, *_differences(evidence)]

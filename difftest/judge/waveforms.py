@@ -7,7 +7,7 @@ from difftest.judge.evidence import Evidence, Outcome
 from difftest.trace.replay import Waveform
 
 DECODED, RESAMPLED = 1e-3, 2e-2
-"""The largest relative error of a lossless file at the model's rate, and of any other. docs/audio.md has the margins."""
+"""The largest relative error of a lossless file at the model's rate, and of any other."""
 
 
 def judge(evidence: Evidence) -> Outcome:

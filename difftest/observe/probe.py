@@ -244,6 +244,17 @@ class Probe:
             self.step.add(keys.rows(keys.SAMPLED_LOGITS), torch.tensor(rows))
             self.step.flush()
 
+    def record_positions(self, positions: torch.Tensor | None) -> None:
+        """Record a step's M-RoPE positions, [3, tokens], if one of its requests has a video."""
+        step = self.step
+        if (
+            step
+            and positions is not None
+            and positions.ndim == 2
+            and any(self._inputs[s.input].videos for s in step.spans)
+        ):
+            step.add(keys.POSITIONS, snapshot(step.own_rows(positions.T)))
+
     def record_caches(self, read: Callable[[int], Iterable[CacheRead]]) -> None:
         """Record the caches. `read(i)` yields what they hold for the step's request `i`."""
         assert self.step is not None

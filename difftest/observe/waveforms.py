@@ -1,4 +1,4 @@
-"""Record or replace the samples that transformers' audio feature extractors are given, in an engine or the reference."""
+"""Record or replace the samples that transformers' audio feature extractors are given."""
 
 from __future__ import annotations
 

@@ -57,7 +57,14 @@ def run_alone(
     of the logits can be read. A pass that rounds as an engine's `quantised` kernels do is not cached.
     """
     ids = planned.all_ids[:length]
-    key = (dtype, tuple(ids), tuple(planned.media), len(plan.points), planned.adapter)
+    key = (
+        dtype,
+        tuple(ids),
+        tuple(planned.media),
+        repr([v.used for v in planned.frames]),
+        len(plan.points),
+        planned.adapter,
+    )
     if key in reference.passes and not quantised:
         return reference.passes[key]
     model, blocks, spill = reference.model(dtype), {}, Spill(folder)

@@ -13,9 +13,9 @@ from typing import Any
 
 from difftest.checkpoint.keys import leaves
 from difftest.checkpoint.layers import text_section
-from difftest.engines.hf import encoding
+from difftest.engines.hf import encoding, media
 from difftest.engines.hf.loading import Frontend
-from difftest.errors import BadUsage
+from difftest.errors import BadUsage, MissingExtra
 from difftest.findings import Gap, Stage
 from difftest.reference import transcription
 from difftest.reference.media import MODALITIES
@@ -131,8 +131,22 @@ class InputPlanner:
             before = max(1, limit - self._request.decode_steps // 2)
             inputs += [PlannedInput(name=f"decode-across-{limit}", ids=self.filler(before, skip=5))]
         for name in self._modalities:
-            inputs += MODALITIES[name].defaults(self.folder, self._frontend.processor)
+            inputs += self._with_media(name)
         return inputs
+
+    def _with_media(self, name: str) -> list[PlannedInput]:
+        """Return a kind's default inputs. An optional kind is left out at quick effort, unless the case names it."""
+        modality, quick = MODALITIES[name], self._request.effort == "quick"
+        needed = not modality.optional or self._request.modalities is not None
+        try:
+            inputs = modality.defaults(self.folder, self._frontend.processor) if needed or not quick else []
+        except MissingExtra as error:
+            if needed:
+                raise
+            self.gaps.append(Gap(stage=Stage.PROCESSOR, reason=str(error)))
+            return []
+        inputs[:1] = [replace(first, effort="quick") if needed else first for first in inputs[:1]]
+        return [planned for planned in inputs if planned.effort == "quick" or not quick]
 
     def spare_clips(self) -> list[PlannedInput]:
         """Return a speech recogniser's default inputs, to fill a batch with."""
@@ -155,7 +169,7 @@ class InputPlanner:
         if self._request.task == "transcribe":
             item = transcription.with_decoder_prompt(item, self._frontend)
         elif item.media:
-            item = self._place_media(item)
+            item = media.with_frames(self._place_media(item), self._frontend.processor)
         elif encoding.chat_renderer(self._frontend, self._multimodal) is self._frontend.tokenizer:
             item = encoding.with_text_joined(item, self._frontend)
         if not item.ids:

@@ -145,6 +145,8 @@ def _plan_inputs(plan: Plan, reference: ReferenceModel, limits: Limits, folder: 
     usable("tokenizer")
     tested = plan.modalities if plan.modalities and usable("processor") else []
     processed = [name for name in tested if MODALITIES[name].in_processor(frontend.processor)]
+    asked_for = {*processed, *(request.modalities or ())}
+    plan.modalities = [name for name in plan.modalities if name in asked_for or not MODALITIES[name].optional]
     if plan.task == "transcribe":
         transcription.require_usable(request, processed)
     planner = InputPlanner(request, frontend, limits, processed, folder)

@@ -26,6 +26,7 @@ from difftest.reference import (
     cache_layouts,
     draft_paths,
     gains,
+    positions,
     resizing,
     screening,
     tables,
@@ -215,6 +216,8 @@ class _Measurement:
         if "pixel_values" in self._encoded and not any(name.startswith("pixel_values") for name in tensors):
             reason = "The engine's pixel_values could not be read. Only the input of its vision tower was compared."
             self._replay.gaps.append(Gap(stage=Stage.PROCESSOR, reason=reason))
+        if self._planned.videos:
+            self._follow_positions(tensors)
         for name, engine in tensors.items():
             ours = self._encoded.get(name)
             if not torch.is_tensor(ours) or ours.shape == self._encoded["input_ids"].shape:
@@ -226,6 +229,14 @@ class _Measurement:
             else:
                 zero = torch.zeros(1, dtype=torch.long)
                 self._add(name, "media", -1, None, Rows(engine[None], zero, zero), ours.reshape(1, -1), None)
+
+    def _follow_positions(self, tensors: dict[str, torch.Tensor]) -> None:
+        planned, model = self._planned, self._reference.model("float32")
+        if planned.name in self._replay.incomplete:
+            return
+        if found := positions.compare(model, planned.all_ids, self._encoded, self._captured, tensors):
+            self._replay.positions[planned.name] = found[0]
+            self._encoded = self._encoded | {"position_ids": found[1]}
 
     def model(self, length: int, released: set[str], folder: Path) -> None:
         """Replay the first `length` positions, and compare the activations, caches, logits and routing.
@@ -241,8 +252,8 @@ class _Measurement:
         passes = PassRunner(plan, ids, prompt, self._encoded, self._captured, injection, spill, wanted)
         quantised, run_alone = self.quantised, partial(agreement.run_alone, self._reference, plan, planned, length)
         has_noise = plan.dtype != "float32" or quantised is not None
-        # The engines of a case share these passes, so they start from the reference's own samples.
-        own = self._reference.encode_images(planned) if planned.audio else self._encoded
+        # The engines of a case share these passes, so they start from the reference's own samples and positions.
+        own = self._reference.encode_images(planned) if planned.audio or planned.videos else self._encoded
         alone = [run_alone("float32", own, wanted, folder)]
         if has_noise and planned.effort == "quick":
             alone.append(run_alone(plan.dtype, own, wanted, folder, quantised))

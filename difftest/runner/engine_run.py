@@ -18,7 +18,7 @@ from difftest.judge.rule import EPSILON
 from difftest.observe import reads
 from difftest.reference.replicas import with_replicas
 from difftest.reference.stress import with_stress
-from difftest.runner import controls, extra, second_checkpoint, unsupported
+from difftest.runner import controls, extra, second_checkpoint, unsupported, videos
 from difftest.runner.extra.base import ExtraRun
 from difftest.runner.extra.reload import ReloadRun
 from difftest.runner.options import RunOptions
@@ -103,7 +103,9 @@ class EngineRun:
         unsupported.refuse(self._setup, reference.plan, reference.case.parallel_of(self._setup))
         self._require_disk_space(captures=2)
         launch = replace(launch_for(reference, self._setup), model=str(reference.as_configured))
-        capture, crash = self._capture(launch, "peer")
+        with self._start(launch, "peer") as started:
+            videos.adopt_frames(reference, self._setup, started)
+            capture, crash = started.capture(reference.plan_file), started.crash
         if crash is not None:
             raise CouldNotTest(f"The reference, {engine}, failed: {crash.exception} See {self._resources.logs}")
         reference.plan.peer, reference.peer_ids = f"{engine} {self._version}", capture.processed().ids
@@ -111,9 +113,10 @@ class EngineRun:
         records.write(reference.plan_file, reference.plan)
 
     def _plan_for(self, engine: StartedEngine) -> Path | None:
-        """Write the plan with the stress workload and the replicas' inputs. Return None if it has neither."""
+        """Write the plan with the engine's frames, the stress workload and the replicas' inputs, if it has any."""
         plan, replicas = self._reference.plan, self._reference.case.parallel_of(self._setup).data
-        if plan.stress is None and replicas == 1:
+        plan = videos.with_engine_frames(self._reference, self._setup, engine, plan)
+        if plan is self._reference.plan and plan.stress is None and replicas == 1:
             return None
         plan = plan if plan.stress is None else with_stress(plan, engine.limits())
         records.write(plan_file := Capture(engine.root).plan_file, with_replicas(plan, replicas))

@@ -20,9 +20,11 @@ from difftest.runner.resources import FREE_SPACE_HINT, Resources, threads
 from difftest.trace import records
 from difftest.trace.capture import CROSS_KINDS, ROW_KINDS, Capture, Crash, Launch, Workarounds
 from difftest.trace.paths import ServingPath
-from difftest.trace.plan import EngineLimits
+from difftest.trace.plan import EngineLimits, PlannedInput
 
 _MEBIBYTE = 1 << 20
+_MOST_FRAMES = 32
+"""The frames that vLLM takes from a video by default."""
 
 
 class StartedEngine:
@@ -85,10 +87,9 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
     """Return the launch settings, with the context length, batch size and KV cache sized for the plan's inputs."""
     case, plan = reference.case, reference.plan
     parallel = case.parallel_of(setup)
-    # Doubled, because an engine's processor may expand an image into more tokens than the reference's.
     stress = plan.stress
     inputs = [*plan.inputs, *(stress.images if stress else ())]
-    longest = max(stress.longest if stress else 0, *(len(p.all_ids) * (2 if p.media else 1) for p in inputs))
+    longest = max(stress.longest if stress else 0, *map(_most_tokens, inputs))
     length = int(min(64 * math.ceil((longest + 16) / 64), plan.max_positions or math.inf))
     elements = [(kind, math.prod(shape)) for kinds in plan.cache_shapes.values() for kind, shape in kinds.items()]
     cross = plan.encoder_frames * sum(size for kind, size in elements if kind in CROSS_KINDS)
@@ -97,6 +98,7 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
     # An engine refuses to start unless its KV cache holds one request of the configured context length.
     per_token = sum(size for kind, size in elements if kind in ROW_KINDS)
     cache_bytes = max(32 * request, 6 * per_token * (setup.argument("context_length") or 0)) + 16 * cross
+    is_causal = plan.pooling is None or plan.pooling.causal
     launch = Launch(
         model=str(reference.checkpoint),
         dtype=plan.dtype,
@@ -115,7 +117,8 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         # Fewer slots than requests, so that the last requests reuse a slot.
         max_batch=max(2, min(16, sum(not (p.media or p.repeats) for p in plan.inputs) - 1)),
         chunk=plan.chunk,
-        prefix_cache=any(planned.repeats for planned in plan.inputs),
+        # A pasted line keeps the engine's own choice for an encoder, which must not use a prefix cache.
+        prefix_cache=any(planned.repeats for planned in plan.inputs) and (is_causal or setup.command is not None),
         cache_bytes=max(64 * _MEBIBYTE, cache_bytes) if elements else 1024 * _MEBIBYTE,
         threads=threads(setup, parallel.ranks),
     )
@@ -134,6 +137,12 @@ def launch_for(reference: ReferenceClient, setup: Setup) -> Launch:
         cache_bytes=launch.cache_bytes + 12 * stress.batch * states,
         pool_tokens=64 * math.ceil(pool / 64),
     )
+
+
+def _most_tokens(planned: PlannedInput) -> int:
+    """An engine's processor may expand an image into more tokens than the reference's, and take more frames."""
+    frames = (min(video.reference.total, _MOST_FRAMES) / len(video.used) for video in planned.frames)
+    return math.ceil(len(planned.all_ids) * max([2 if planned.media else 1, *frames]))
 
 
 def with_context(launch: Launch, tokens: int) -> Launch:

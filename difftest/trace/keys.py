@@ -7,12 +7,14 @@ A key is a list of parts joined with "|". Saved captures hold keys, so their spe
     MODULE|inner.SIDE           a tensor inside a module, for bisect
     cache|REQUEST|LAYER|KIND    what a cache holds for one request of the step
     logits|all, logits|sampled  [rows, vocabulary]
+    mrope                       the M-RoPE positions of a step with a video, [tokens, 3]
     KEY|rows, KEY|positions     the step's row or the position that each row of KEY belongs to
     POINT|SIDE                  a series
 """
 
 CACHE, EXPERTS, INNER = "cache", "experts", "inner."
 ALL_LOGITS, SAMPLED_LOGITS = "logits|all", "logits|sampled"
+POSITIONS = "mrope"
 
 
 def join(*parts: object) -> str:

@@ -12,6 +12,7 @@ from difftest.trace.media import KINDS
 from difftest.trace.pooling import Pooling
 from difftest.trace.rollouts import Rollout
 from difftest.trace.task import Task
+from difftest.trace.video import Sampled
 
 LEFT_OUT = "left out, to keep the capture within the case's disk_budget"
 NO_SALT = "default"
@@ -36,6 +37,8 @@ class PlannedInput:
     images: list[str] = field(default_factory=list)
     audio: list[str] = field(default_factory=list)
     videos: list[str] = field(default_factory=list)
+    frames: list[Sampled] = field(default_factory=list)
+    """The frames of each of `videos`."""
     ids: list[int] = field(default_factory=list)
     """The reference's ids for the prompt. Every engine is fed these, whatever its own tokenizer gives."""
     decode_ids: list[int] | None = None

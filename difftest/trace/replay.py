@@ -11,6 +11,7 @@ from difftest.trace import keys
 from difftest.trace.capture import Crash
 from difftest.trace.pooling import Pooled
 from difftest.trace.rounding import WrongScale
+from difftest.trace.video import Positions
 
 Side = Literal[
     "in",
@@ -232,6 +233,8 @@ class Replay:
     silent: dict[str, str] = field(default_factory=dict)
     """Point -> what the capture lacks for it: its input, its output or some steps."""
     pooled: list[Pooled] = field(default_factory=list)
+    positions: dict[str, Positions] = field(default_factory=dict)
+    """Input with a video -> how its M-RoPE positions compare."""
     waveforms: list[Waveform] = field(default_factory=list)
     other_filter: list[str] = field(default_factory=list)
     """The inputs whose images the engine resized with a bicubic filter, where the reference uses Lanczos."""

@@ -24,7 +24,7 @@ from difftest.cpu import on_cpu_route, sleep
 from difftest.engines.base import Adapter, Request, SupportsServed
 from difftest.engines.pooling import Pooler
 from difftest.engines.workarounds import take_reported
-from difftest.errors import BadUsage, CouldNotTest, Unreadable
+from difftest.errors import BadUsage, CouldNotTest, Unreadable, stop_if_exhausted
 from difftest.findings import Gap, Stage
 from difftest.observe import crash, progress
 from difftest.registry import TRACE_VARIABLE
@@ -33,6 +33,7 @@ from difftest.trace.capture import Capture, Job, Launch, Processed
 from difftest.trace.plan import NO_SALT, Plan, PlannedInput
 from difftest.trace.reload import KEPT_SALT
 from difftest.trace.sampling import FOLDER, OutputPlan
+from difftest.trace.video import EngineFrames
 from difftest.worker import patches, pooling, sampling
 from difftest.worker.server import Server
 
@@ -130,6 +131,19 @@ class Session:
                     crash.crash_context.during, crash.crash_context.input = "processor", batch[0].input.name
                     crash.crash_context.phase = crash.crash_context.position = None
                 run(batch)
+
+    def video_frames(self, plan: str) -> dict[str, Any]:
+        """Return an `EngineFrames` for each input with a video."""
+        answers = {}
+        for planned in (planned for planned in records.read(Path(plan), Plan).inputs if planned.videos):
+            try:
+                answer = EngineFrames(frames=self._engine.video_frames(planned))
+            except Exception as error:  # a decoder that is missing or that fails raises anything
+                stop_if_exhausted(error)
+                traceback.print_exc()
+                answer = EngineFrames(failure=crash.describe(error).exception)
+            answers[planned.name] = dataclasses.asdict(answer)
+        return answers
 
     def update(self, asleep: bool) -> None:
         """Update the engine's weights to `Launch.reload`, with or without a sleep around that."""

@@ -17,7 +17,7 @@ def _sample():
     """Pick one fault per stage. All use one model and bfloat16, the harder dtype, so they share a reference."""
     chance = random.Random(0)
     eligible = [f for f in FAULTS if f.model == "qwen3" and "bfloat16" in f.dtypes and f.engines == ENGINES]
-    eligible = [fault for fault in eligible if not fault.speculative and not fault.lora]
+    eligible = [fault for fault in eligible if not (fault.speculative or fault.lora or fault.source)]
     stages = [stage for stage in Stage if any(fault.stage is stage for fault in eligible)]
     return {
         runs.fault_id(fault, "bfloat16", ENGINES[index % 2]): fault

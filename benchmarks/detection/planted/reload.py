@@ -33,7 +33,14 @@ def absorbed_matrices_stale(model: Any) -> None:
     attention = block(model).self_attn
     if is_vllm(model):
         layer = next(module for module in attention.modules() if type(module).__name__ == "MLAAttention")
-        around(layer, "process_weights_after_loading", lambda original, *args: _absorbed(layer) or original(*args))
+        derived: dict[str, torch.Tensor] = {}
+
+        def process(original: Any, *args: Any) -> None:
+            original(*args)
+            for name in ("W_UK_T", "W_UV"):  # copied, since they are otherwise views that follow the weight
+                getattr(layer, name).data = derived.setdefault(name, getattr(layer, name).data.clone())
+
+        around(layer, "process_weights_after_loading", process)
         return
 
     def load(original: Any, weights: Any) -> None:
@@ -74,7 +81,3 @@ def rotary_table_lost_in_sleep(model: Any) -> None:
 def _without(model: Any, part: str) -> None:
     skipped = f"layers.{LAYER}.{part}"
     around(model, "load_weights", lambda load, weights: load(item for item in weights if not item[0].endswith(skipped)))
-
-
-def _absorbed(layer: Any) -> bool:
-    return getattr(layer, "W_UK_T", None) is not None

@@ -14,7 +14,7 @@ _WRAPPERS = ("samples", "rollout_data", "tensordict", "batch", "gen_batch")
 """The keys under which slime and verl keep the rollouts."""
 _SPLIT = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "completion_logprobs", "temperatures")
 _FLAT = ("token_ids", "mask", "logprobs", "temperatures")
-"""The first fields of prime-rl's samples, which it writes without their names. Earlier releases split off the prompt."""
+"""The first fields of prime-rl's samples, which it writes without names. Earlier releases split off the prompt."""
 
 Reader = Callable[[IO[bytes]], Iterator[dict[str, Any]]]
 

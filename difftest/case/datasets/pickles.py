@@ -1,7 +1,7 @@
 """Read the data in a pickle, or in a file of `torch.save`, without importing or calling anything that it names.
 
 The unpickler gives every name a stand-in that only records its arguments. `plain` then turns the stand-ins for tensors,
-arrays and TensorDicts into NumPy arrays and dicts. `torch.load(weights_only=True)` refuses verl's files, and imports torch.
+arrays and TensorDicts into NumPy arrays and dicts. `torch.load(weights_only=True)` refuses verl's files.
 """
 
 from __future__ import annotations

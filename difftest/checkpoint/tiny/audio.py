@@ -1,4 +1,4 @@
-"""Build an audio model's processor, and shorten the window of its encoder."""
+"""Build an audio model's processor."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from difftest.checkpoint.tiny.tokenizer import byte_tokenizer
 
 _FRAMES_PER_SECOND = 50
 """In Whisper's encoder, which most audio towers copy."""
-FRAMES = 2 * _FRAMES_PER_SECOND
 
 _START, _PREVIOUS, _NO_TIMESTAMPS = "<|startoftranscript|>", "<|startofprev|>", "<|notimestamps|>"
 _LANGUAGES, _TASKS = ("<|en|>", "<|de|>"), ("translate", "transcribe")

@@ -11,7 +11,7 @@ import transformers
 from difftest.checkpoint.architecture import suppress_errors
 from difftest.checkpoint.keys import merged
 from difftest.checkpoint.layers import DRAFT_COUNT, TOWER
-from difftest.checkpoint.tiny import audio, families
+from difftest.checkpoint.tiny import families
 from difftest.checkpoint.tiny.depth import depth_key, feature_layers, shallow_tower
 from difftest.checkpoint.tiny.widths import Section, heads_key, hidden_key, narrowed, width
 
@@ -29,7 +29,6 @@ _CEILINGS = (
     (r"^(time_step|mamba_dt)_rank$", 16),
     (r"vocab|^codebook_size$", VOCABULARY),
     (r"^num_position_embeddings$", PATCHES_PER_SIDE**2),
-    (r"^max_source_positions$", audio.FRAMES),
 )
 _TEXT_TOKENS = {"pad": 0, "bos": 1, "eos": 2}
 TOKEN_KEY = re.compile(r"(.+)_token_(id|index)$")

@@ -40,7 +40,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", FULL, "conv"], "num_hidden_layers": 3, "num_dense_layers": 1},
     "mistral3": {"vision_config": {"hidden_act": "silu"}},
     "gemma3": {"vision_config": {"vision_use_head": False}},
-    "whisper": {"encoder_layers": 2},
+    "whisper": {"encoder_layers": 2, "max_source_positions": 100},
     "siglip_vision_model": {"vision_use_head": False},
 }
 """Overrides for class defaults that omit a kind of layer, do not build, or differ from every published model."""

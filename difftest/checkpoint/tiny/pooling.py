@@ -27,7 +27,8 @@ def implied_by(task: Task, model_type: str) -> Config:
     classes = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     if not (name := (modeling_auto.MODEL_MAPPING_NAMES if task == "embed" else classes).get(model_type)):
         raise BadUsage(f'transformers has no class of the type "{model_type}" for the task "{task}".')
-    return {"architectures": [name]} | ({"num_labels": _LABELS[task]} if task in _LABELS else {})
+    keys: Config = {"architectures": [name]} | ({"num_labels": _LABELS[task]} if task in _LABELS else {})
+    return keys | ({"is_decoder": False} if is_encoder(model_type) else {})
 
 
 def write_modules(out: Path, config: Config) -> None:

@@ -47,10 +47,10 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
         )
     processor = processor_class(**arguments)
     tokens = {role: _token(processor, role) for role in roles.values()}
-    image = str(getattr(processor, "image_token", "") or "")
+    image, video = (str(getattr(processor, f"{kind}_token", "") or "") for kind in ("image", "video"))
     if "vision_start" in tokens:
-        image = tokens["vision_start"] + image + tokens.get("vision_end", "")
-    processor.chat_template = tokenizer.chat_template = chat_template(image, audio.placeholder(processor))
+        image, video = (tokens["vision_start"] + token + tokens.get("vision_end", "") for token in (image, video))
+    processor.chat_template = tokenizer.chat_template = chat_template(image, audio.placeholder(processor), video)
     return processor, {key: tokenizer.convert_tokens_to_ids(tokens[role]) for key, role in roles.items()}
 
 

@@ -23,7 +23,8 @@ _TEMPLATE = """\
     {{- message.content -}}
   {%- else -%}
     {%- for item in message.content -%}
-      {{- item.text if item.type == 'text' else 'AUDIO' if 'audio' in item.type else 'PLACEHOLDER' -}}
+      {{- item.text if item.type == 'text' else 'AUDIO' if 'audio' in item.type else
+          'VIDEO' if 'video' in item.type else 'PLACEHOLDER' -}}
     {%- endfor -%}
   {%- endif -%}
   {{- eos_token -}}
@@ -34,8 +35,8 @@ _TEMPLATE = """\
 """
 
 
-def chat_template(image: str = "", audio: str = "") -> str:
-    return _TEMPLATE.replace("AUDIO", audio).replace("PLACEHOLDER", image)
+def chat_template(image: str = "", audio: str = "", video: str = "") -> str:
+    return _TEMPLATE.replace("AUDIO", audio).replace("VIDEO", video).replace("PLACEHOLDER", image)
 
 
 def byte_tokenizer(size: int, special: Iterable[str] = (), named: dict[str, str] | None = None) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from difftest.engines.base import Adapter, Request, describe_processor, preload_
 from difftest.registry import ENGINES
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput, ProcessorSetup
+from difftest.trace.video import Frames
 
 
 class TransformersAdapter(Adapter):
@@ -50,6 +52,9 @@ class TransformersAdapter(Adapter):
         from difftest.engines.hf import encoding
 
         return encoding.token_ids(planned, self._frontend, self._multimodal)
+
+    def video_frames(self, planned: PlannedInput) -> list[Frames]:
+        return [replace(video.reference, indices=video.used) for video in planned.frames]
 
     def generate(self, requests: Sequence[Request]) -> None:
         from difftest.engines.hf import encoding

@@ -121,6 +121,7 @@ def model_inputs(ids: list[int], encoded: dict[str, Any], model: Any) -> dict[st
             if value.shape == per_token:
                 filler = 1 if name == "attention_mask" else 0
                 value = torch.nn.functional.pad(value, (0, len(ids) - value.shape[1]), value=filler)
+            value = value[..., : len(ids)] if name == "position_ids" else value
             dtype = model.dtype if value.is_floating_point() else value.dtype
             value = value.to(model.device, dtype, copy=True)  # a replay overwrites its inputs
         inputs[name] = value

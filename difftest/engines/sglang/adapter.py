@@ -27,8 +27,9 @@ from difftest.engines.base import (
     preload_dependencies,
     preload_modules,
 )
+from difftest.engines.frames import FrameWatch
 from difftest.engines.pooling import Tokenized
-from difftest.engines.sglang import cpu, forking, parallel, plugin, pressure, server
+from difftest.engines.sglang import cpu, forking, parallel, plugin, pressure, server, video
 from difftest.engines.sglang.arguments import engine_arguments
 from difftest.engines.sglang.pooling import SglangPooler
 from difftest.engines.sglang.reload import SglangUpdater
@@ -38,6 +39,7 @@ from difftest.observe.wrapping import private_api, wrapped
 from difftest.registry import SERVER_VARIABLE, WATCH_VARIABLE
 from difftest.trace.capture import Launch
 from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
+from difftest.trace.video import Frames
 
 _LANGUAGE = re.compile(r"<\|startoftranscript\|><\|([a-z]{2,3})\|>")
 _FEATURES = {"AUDIO": "input_features", "VIDEO": "pixel_values_videos"}
@@ -94,6 +96,8 @@ class SglangAdapter(SupportsServed):
         # A file store, so that torch.distributed listens on no port.
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/store"
         decode_jpeg_on_cpu(launch)
+        if "video" in launch.media:
+            video.choose_decoder()
         if launch.server is not None:
             server.run(launch, engine_arguments(launch))
         self._engine = Engine(**engine_arguments(launch))
@@ -130,6 +134,11 @@ class SglangAdapter(SupportsServed):
         except Tokenized as tokenized:
             return list(tokenized.args[0])
         raise AssertionError("the tokenizer manager did not call _send_one_request")
+
+    def video_frames(self, planned: PlannedInput) -> list[Frames]:
+        with video.watching(watch := FrameWatch()), watch.over_processor():
+            self.token_ids(planned)
+        return watch.frames(planned.videos)
 
     def generate(self, requests: Sequence[Request]) -> None:
         if requests[0].input.media:

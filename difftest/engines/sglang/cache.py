@@ -106,11 +106,10 @@ class Caches(CacheLayout):
     def _number(self, name: str, module: Any) -> bool:
         """Note the block and the kind of an attention module. Return False for an encoder's, which keeps no cache."""
         self._numbers[module.layer_id] = module.layer_id
-        if not self._runner.model_config.is_encoder_decoder:
-            return True
-        if number := re.search(r"\.(\d+)\.", f".{name}."):
-            self._numbers[module.layer_id] = int(number[1])
-        self._cross |= {module.layer_id} if module.is_cross_attention else set()
+        if self._runner.model_config.is_encoder_decoder:
+            if number := re.search(r"\.(\d+)\.", f".{name}."):
+                self._numbers[module.layer_id] = int(number[1])
+            self._cross |= {module.layer_id} if module.is_cross_attention else set()
         return bool(module.attn_type.name != "ENCODER_ONLY")
 
     def _is_plain_fp8(self, module: Any, pools: dict[str, torch.Tensor]) -> bool:

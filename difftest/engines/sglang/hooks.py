@@ -172,6 +172,7 @@ class _Steps:
         try:
             if self._shares_steps:
                 dp_attention.begin(probe, batch)
+            probe.record_positions(getattr(batch, "mrope_positions", None))
             if (before := self._caches) is not None:
                 probe.record_committed_states(lambda index: before.committed(batch.req_pool_indices[index]))
             result = original(batch, *args, **kwargs)

@@ -27,6 +27,9 @@ _USUAL_WINDOW_SHARE = 0.8
 def needed(launch: Launch) -> Iterator[Workaround]:
     if not launch.served and importlib.metadata.version("sglang").startswith("0."):
         yield Workaround("This release does not wait for a forced token.", {"disable_overlap_schedule": True})
+    if launch.pooling and not launch.pooling.causal and not launch.prefix_cache:
+        reason = "SGLang may leave that cache on for an encoder, whose output a hit makes wrong. Serve it the same way."
+        yield Workaround(reason, {"disable_radix_cache": True}, untested=Stage.CACHE)
     if on_cpu_route():
         return
     reason = "Kernels compile as the steps need them, and only the case's timeout ends a slow step."

@@ -23,7 +23,8 @@ from difftest.engines.base import (
     has_vendor_platform,
     preload_modules,
 )
-from difftest.engines.vllm import cpu, lora, parallel, plugin, pressure, server
+from difftest.engines.frames import FrameWatch
+from difftest.engines.vllm import cpu, lora, parallel, plugin, pressure, server, video
 from difftest.engines.vllm.arguments import VISION_CHUNK, engine_arguments
 from difftest.engines.vllm.pooling import VllmPooler
 from difftest.engines.vllm.reload import VllmUpdater
@@ -33,6 +34,7 @@ from difftest.observe.wrapping import private_api
 from difftest.registry import SERVER_VARIABLE
 from difftest.trace.capture import Launch
 from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
+from difftest.trace.video import Frames
 
 
 class VllmAdapter(SupportsServed):
@@ -120,6 +122,13 @@ class VllmAdapter(SupportsServed):
 
     def token_ids(self, planned: PlannedInput) -> list[int]:
         return list(self._render(planned)["prompt_token_ids"])
+
+    def video_frames(self, planned: PlannedInput) -> list[Frames]:
+        self._has_run_media = True
+        self.start_job()
+        with video.watching(watch := FrameWatch()), watch.over_processor():
+            self._render(planned)
+        return watch.frames(planned.videos)
 
     def generate(self, requests: Sequence[Request]) -> None:
         from vllm import SamplingParams

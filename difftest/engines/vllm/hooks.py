@@ -107,6 +107,8 @@ class _Steps:
         wrap(self._runner, "prepare_attn", self._prepare_attn)
         wrap(self._runner, "execute_model", self._execute_model)
         wrap(self._runner, "sample", self._sample)
+        if "video" in probe.launch.media:
+            wrap(probe.model, "forward", self._forward)
         if probe.launch.pooling is not None:
             wrap(self._runner, "pool", self._pool)
         if getattr(self._runner, "speculative_config", None) is not None:
@@ -157,6 +159,10 @@ class _Steps:
                 wanted = self._probe.wants_layer
                 self._probe.record_caches(lambda index: caches.read(self._tables, index, step.spans[index], wanted))
             return result
+
+    def _forward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._probe.record_positions(kwargs.get("positions"))
+        return original(*args, **kwargs)
 
     def _pool(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         try:

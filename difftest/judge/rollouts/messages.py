@@ -101,7 +101,7 @@ class _Writer:
         return [
             f"{self._whose} have a temperature of {found:g} applied {self._where}, and {other}.",
             self._gain(),
-            f"Both sides must divide the logits by the same one. If they do, say so: sampling: {{temperature: {found:g}}}",
+            f"Both sides must divide the logits by it. If they do, say so: sampling: {{temperature: {found:g}}}",
         ]
 
     def _truncated(self) -> list[str]:
@@ -135,7 +135,7 @@ class _Writer:
         return [
             f"{self._whose} differ from a fresh engine's on {count:,} tokens, {self._where}. The other tokens agree.",
             self._worst(),
-            "Look for tokens that were replaced after sampling, or whose logits a penalty, a bias or a grammar changed.",
+            "Look for tokens that were replaced after sampling, and for a penalty, a bias or a grammar.",
         ]
 
     def _weights(self) -> list[str]:

@@ -3,11 +3,6 @@
 from difftest.reference.media.audio import Audio
 from difftest.reference.media.base import Modality
 from difftest.reference.media.image import Images
+from difftest.reference.media.video import Videos
 
-MODALITIES: dict[str, Modality] = {
-    modality.kind.name: modality
-    for modality in (
-        Images(),
-        Audio(),
-    )
-}
+MODALITIES: dict[str, Modality] = {modality.kind.name: modality for modality in (Images(), Audio(), Videos())}

@@ -14,6 +14,8 @@ class Modality(ABC):
     kind: ClassVar[MediaKind]
     unsent: ClassVar[str]
     """The gap to list if the model takes this kind and no input has it."""
+    optional: ClassVar[bool] = False
+    """Whether only the processor tells that a model takes this kind. Its default inputs may then be left out."""
 
     @abstractmethod
     def in_config(self, config: dict[str, Any]) -> bool:

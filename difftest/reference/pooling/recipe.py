@@ -53,7 +53,7 @@ class Recipe:
 
     @cached_property
     def modules(self) -> list[torch.nn.Module]:
-        """The modules of modules.json after the transformer, in float32. The first one pools. Empty without that file."""
+        """The modules of modules.json after the transformer, in float32. The first one pools."""
         if not (file := self._folder / MODULES).is_file():
             return []
         try:

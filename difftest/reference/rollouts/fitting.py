@@ -25,7 +25,7 @@ _UNCERTAIN = -0.05
 _LEAST_TOKENS = {"shift": 3, "temperature": 6, "truncation": 12}
 _LEAST_FOR_A_PART = 16
 _GAIN = 2.5
-"""The factor by which a formula must narrow the gaps, if it does not close them. Other weights fit a little by chance."""
+"""The factor by which a formula must narrow the gaps, if it does not close them. Some formulas fit by chance."""
 _WORTH_A_SEARCH = 0.6
 """The share of the limit from which to search. Many rollouts together are held to a tighter limit than each alone."""
 

@@ -112,10 +112,10 @@ class _Scorer:
         """Fit each rollout alone. Then try the formula that most of them share on those that are too short or noisy."""
         items = self._rollouts.items
         self._each(items, self._score, self._plan.dtype)
-        hints = {}
+        hints: dict[str, Formula] = {}
         for key in {key for rollout in items for key in rollout.logged}:
             fits = Counter(r.scores[r.logged[key].fit].formula for r in items if key in r.logged and r.logged[key].fit)
-            hints |= {key: formula for formula, count in fits.most_common(1) if count > 1}
+            hints.update((key, formula) for formula, count in fits.most_common(1) if count > 1)
 
         def lacks_hint(rollout: Rollout) -> bool:
             fits = ((key, rollout.scores[one.fit].formula) for key, one in rollout.logged.items())

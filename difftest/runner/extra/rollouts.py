@@ -68,7 +68,7 @@ def _as_input(rollout: Rollout, rollouts: Rollouts) -> PlannedInput:
 
 
 def _read(folder: Path) -> dict[tuple[str, int], dict[int, float]]:
-    """Return (rollout, index of its `Scores`) -> token -> the engine's value. A preempted request's first one counts."""
+    """Return (rollout, index of its `Scores`) -> token -> the engine's value. After preemption, the first counts."""
     found: dict[tuple[str, int], dict[int, float]] = {}
     for path in sorted(folder.glob("scores-*.jsonl")):
         for line in path.read_text().split("\n")[:-1]:  # a crash may have cut the last line

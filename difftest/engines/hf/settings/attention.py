@@ -40,7 +40,7 @@ class AttentionWatch:
 
     def _build_mask(self, build: Any, *args: Any, **kwargs: Any) -> Any:
         # Such a short pass would otherwise get None for every mask, and the layers' masks could not be told apart.
-        mask = build(*args, **kwargs | {"allow_is_causal_skip": False})
+        mask = build(*args, **kwargs | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
         if mask is not None and "mask_function" in kwargs:
             self._rules.append((mask, kwargs["mask_function"]))
         return mask
@@ -71,7 +71,7 @@ class AttentionWatch:
         settings.magnitudes.setdefault(point, {}).update(self._seen.magnitudes[point])
         found = next(((mask, rule) for mask, rule in self._rules if mask is self._masks[point]), None)
         before, last, length = self._visible(found[1], found[0].device) if found else (0, 0, 0)
-        if found and (before, last) == (length - 1, length):
+        if found and last == length and before in (length - 1, length):
             settings.put(point, Setting.WINDOW, None)
         elif found and before == last < length:
             settings.put(point, Setting.WINDOW, last)
@@ -82,5 +82,5 @@ class AttentionWatch:
 def _visible(length: int, rule: Callable[..., torch.Tensor], device: torch.device) -> tuple[int, int, int]:
     """Return how many keys each of the last two tokens attends to in a sequence of `length`, and that length."""
     keys = torch.arange(length, device=device)
-    before, last = (int(rule(keys[0], keys[0], query, keys).sum()) for query in keys[-2:])
+    before, last = (int(rule(keys[0], keys[0], query, keys).expand(length).sum()) for query in keys[-2:])
     return before, last, length
