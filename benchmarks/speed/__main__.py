@@ -22,6 +22,8 @@ _PARTS = (
     "lora",
     "parallel",
     "deployment",
+    "speculation",
+    "rollouts",
 )
 
 

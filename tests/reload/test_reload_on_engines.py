@@ -1,27 +1,14 @@
 """Live updates of the real engines. benchmarks/detection has more models and faults."""
 
-import textwrap
-from pathlib import Path
-
 import pytest
 
 from difftest.cpu import sleep
 from difftest.findings import Stage, Verdict
+from tests.support.planting import planting
 
 pytestmark = pytest.mark.xdist_group("reload")
 
 SEEDED = {"reload": {"seed": 1}, "paths": ["prefix"], "inputs": [{"prompt": "The tide"}], "decode_steps": 2}
-
-
-def planting(*faults):
-    calls = "".join(f"    planted.{fault}(model)\n" for fault in faults)
-    return textwrap.dedent(f"""
-        import sys
-        sys.path.append({str(Path(__file__).parents[2])!r})
-        import benchmarks.detection.planted.activations, benchmarks.detection.planted.reload
-        from benchmarks.detection import planted
-        def apply(model):
-    """) + calls  # fmt: skip
 
 
 def causes(result):
