@@ -70,6 +70,8 @@ def offer(
     _check(case, finding, folder)
     try:
         reference = runner.reference(case, dtype)
+        if reference.plan.task != "generate":
+            raise NoScript(f'it compares generated text, and the task is "{reference.plan.task}".')
         planned = _input(reference, finding)
         written = script.write(folder, reference, setup, planned, cpu_route=cpu_route, redact=redact)
         reference.release_gpu()
