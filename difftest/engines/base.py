@@ -12,8 +12,7 @@ import mimetypes
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,27 +21,13 @@ from typing import Any, ClassVar
 from difftest.cpu import on_cpu_route
 from difftest.engines.pooling import Pooler
 from difftest.engines.reload import Updater
+from difftest.engines.request import Request
 from difftest.engines.sampling import SamplingClient
 from difftest.errors import CouldNotTest, Unreadable
 from difftest.trace.capture import Launch
 from difftest.trace.media import KINDS
 from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup, within
 from difftest.trace.video import Frames
-
-MediaSink = Callable[[list[Mapping[str, Any]]], None]
-"""A callback that receives the processor's outputs by name, one mapping per file."""
-
-
-@dataclass(frozen=True)
-class Request:
-    """One input, as it is sent to the engine."""
-
-    id: str
-    input: PlannedInput
-    cache_salt: str | None
-    """Only requests with the same salt may share a prefix cache."""
-    keep_media: MediaSink
-    """The callback to give the processor's tensors to before the model runs, if the input has media."""
 
 
 class Adapter(ABC):

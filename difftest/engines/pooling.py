@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from difftest.engines.request import Request
 from difftest.trace.plan import PlannedInput
-
-if TYPE_CHECKING:
-    from difftest.engines.base import Request
 
 
 class Tokenized(BaseException):

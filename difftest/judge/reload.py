@@ -42,8 +42,8 @@ def _of_weight(evidence: Evidence, reload: Reload, difference: Difference) -> It
     # Where the values did not change at all, the equal tensors of a fused weight are not to blame.
     skipped = [tensor for tensor in difference.skipped if tensor not in reload.equal] or difference.skipped
     for tensor in skipped:
-        where = next(iter(evidence.plan.parameters.get(tensor, ())), tensor)
-        yield Fault(Code.SKIPPED_UPDATE, where, tensor, f"The update did not load {{it}}, and {held} {state}.", True)
+        name = next(iter(evidence.plan.parameters.get(tensor, ())), tensor)
+        yield Fault(Code.SKIPPED_UPDATE, name, tensor, f"The update did not load {{it}}, and {held} {state}.", True)
     where = reference_name(evidence, difference.name)
     if not skipped and (difference.stale or not _wrong_when_cold(evidence, where)):
         code = Code.SKIPPED_UPDATE if difference.stale else Code.WRONG_UPDATE

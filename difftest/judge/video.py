@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
-from difftest.findings import Code, Finding, Stage
+from difftest.findings import Code, Finding, Severity, Stage
 from difftest.judge import rule
 from difftest.judge.evidence import Evidence, Outcome
 from difftest.trace.plan import PlannedInput
@@ -67,7 +67,7 @@ def of_sampling(video: Sampled) -> Iterator[Finding]:
     else:
         wrong, why = False, "The rate is the checkpoint's, and the two round differently."
     lines += [why, "Everything else was compared on the engine's frames."]
-    severity = "error" if wrong else "warning"
+    severity: Severity = "error" if wrong else "warning"
     finding = _finding(code=Code.FRAMES, severity=severity, message="\n".join(lines), consequence=wrong and misread)
     yield finding if wrong else replace(finding, at_fault="unknown")
 

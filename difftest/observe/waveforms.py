@@ -60,5 +60,5 @@ def _like(given: Any, values: np.ndarray) -> Any:
     return given.new_tensor(values) if hasattr(given, "new_tensor") else values
 
 
-def _subclasses(parent: type) -> set[type]:
+def _subclasses(parent: Any) -> set[type]:
     return {kind for child in parent.__subclasses__() for kind in (child, *_subclasses(child))}

@@ -14,6 +14,7 @@ from difftest.cpu.kernels import upcast
 from difftest.engines.hf import encoding
 from difftest.engines.hf.loading import Frontend, load_model
 from difftest.engines.hf.lora import PeftAdapters
+from difftest.engines.hf.recipe import Recipe
 from difftest.observe.probe import apply_patch
 from difftest.observe.wrapping import wrapped
 from difftest.reference.offload import limit
@@ -22,7 +23,6 @@ from difftest.reference.offload.linear import linear
 from difftest.reference.offload.loader import reading
 from difftest.reference.offload.placement import Placement
 from difftest.reference.offload.store import WeightStore
-from difftest.reference.pooling.recipe import Recipe
 from difftest.trace.plan import PlannedInput, PlanRequest
 
 _ARGS_THAT_PREVENT_OFFLOAD = {"device_map", "quantization_config", "gguf_file"}

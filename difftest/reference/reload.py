@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from difftest.checkpoint import second as checkpoints
+from difftest.reference import second_checkpoint as checkpoints
 from difftest.reference.captured import CapturedInput
 from difftest.reference.step_files import CapturedSteps
 from difftest.trace import keys, records

@@ -276,7 +276,9 @@ def _rollout(given: Input) -> Rollout:
         name=given.name,
         mask=list(given.loss_mask or [1] * len(logged[SAMPLER])),
         logged={key: Logged(values=[math.nan if v is None else v for v in values]) for key, values in logged.items()},
-        sampling=given.sampling and Formula(**given.sampling.model_dump(include={"temperature", "top_p", "top_k"})),
+        sampling=Formula(**given.sampling.model_dump(include={"temperature", "top_p", "top_k"}))
+        if given.sampling
+        else None,
     )
 
 

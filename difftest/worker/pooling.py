@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from difftest.engines.base import Request
 from difftest.engines.pooling import Pooler
+from difftest.engines.request import Request
 from difftest.trace import records
 from difftest.trace.pooling import OUTPUT
 

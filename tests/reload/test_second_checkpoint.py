@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 from difftest.bisect import repro
 from difftest.case import Overrides, load_case
 from difftest.case.model import Seeded
-from difftest.checkpoint import second, tiny
+from difftest.checkpoint import tiny
 from difftest.errors import BadUsage, CouldNotTest
+from difftest.reference import second_checkpoint as second
 from difftest.runner import RunOptions, second_checkpoint
 from difftest.trace.plan import Plan
 

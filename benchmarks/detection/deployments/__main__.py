@@ -26,7 +26,7 @@ def main() -> None:
     results, cases = Results(options.out / "results.jsonl"), Deployments(options.out, options.effort)
     subjects = {f"seed{seed}": (partial(cases.seeded, seed), "None", "match") for seed in SEEDS}
     subjects |= {fault.name: (partial(cases.faulty, fault), fault.what, fault.code) for fault in FAULTS}
-    subjects["combined"] = (cases.combined, "None", "match, or an error that names what the engine refuses")
+    subjects["combined"] = (partial(cases.combined), "None", "match, or an error that names what the engine refuses")
     with Runner(options.out) as runner:
         for run in (f"{name}/{engine}" for name in subjects for engine in ENGINES):
             if (options.again or run not in results.by_id) and any(fnmatchcase(run, glob) for glob in options.runs):

@@ -24,8 +24,8 @@ def encoder_is_causal(model: Any) -> None:
         ) -> Any:
             output, starts = more["output"], metadata.query_start_loc.tolist()
             for rows in map(slice, starts, starts[1:]):
-                heads = (tensor[rows].transpose(0, 1) for tensor in (query, key, value))
-                output[rows] = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True).transpose(0, 1)
+                q, k, v = (tensor[rows].transpose(0, 1) for tensor in (query, key, value))
+                output[rows] = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(0, 1)
             return output
 
         around(attention.self.attn.impl, "forward", forward)

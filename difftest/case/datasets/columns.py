@@ -84,6 +84,7 @@ class Columns:
             self._unusable[str(reason)] += 1
             return None
         self._rollouts += 1
+        given: dict[str, Any] | None
         if "token_ids" in keys:
             given = {"name": str(name)} if (name := self._take(row, "name")) is not None else {}
         elif (given := self._plain(row, place, whole=True)) is None:

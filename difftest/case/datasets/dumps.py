@@ -48,7 +48,7 @@ def _unpickled(file: IO[bytes]) -> Iterator[dict[str, Any]]:
     def known(columns: dict[str, Any]) -> dict[str, Any]:
         return {name: plain(value) for name, value in columns.items() if name in rollouts.COLUMNS}
 
-    found, shared = plain(load(file)), {}
+    found, shared = plain(load(file)), dict[str, Any]()
     while isinstance(found, dict) and (key := next((key for key in _WRAPPERS if key in found), None)):
         shared |= {
             name: value for name, value in known(found.get("meta_info") or {}).items() if name in rollouts.SAMPLING

@@ -18,8 +18,15 @@ _COMPLETION = (
     "response_token_ids",
     "output_ids",
 )
-_SAMPLER = ("logprobs", "rollout_log_probs", "generation_logprobs", "inference_logprobs", "completion_logprobs")
-_SAMPLER += ("response_logprobs", "rollout_logprobs")
+_SAMPLER = (
+    "logprobs",
+    "rollout_log_probs",
+    "generation_logprobs",
+    "inference_logprobs",
+    "completion_logprobs",
+    "response_logprobs",
+    "rollout_logprobs",
+)
 _TRAINER = ("trainer_logprobs", "old_log_probs", "prev_logprobs", "log_probs")
 _MASK = ("loss_mask", "loss_masks", "response_mask", "token_loss_mask", "token_mask", "completion_mask", "mask")
 _RESPONSE_LENGTH = ("response_length", "response_lengths")
@@ -101,7 +108,7 @@ class Rollout:
         }
         self._require(columns, len(completion))
         columns["completion_ids"] = completion
-        if prompt and (real := self._list(["attention_mask"])) and len(real) == whole:
+        if prompt and len(real := self._list(["attention_mask"]) or []) == whole:
             columns = {name: _kept(values, real[len(prompt) :]) for name, values in columns.items()}
             prompt = _kept(prompt, real[: len(prompt)])
         return prompt, columns

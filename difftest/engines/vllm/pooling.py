@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from difftest.engines.base import Request
 from difftest.engines.pooling import Pooler, Tokenized
+from difftest.engines.request import Request
 from difftest.observe.wrapping import private_api, wrapped
 from difftest.trace.capture import Launch
 from difftest.trace.plan import PlannedInput

@@ -68,9 +68,8 @@ class Recipe:
                 f"A checkpoint with {MODULES} needs its library.", "sentence-transformers>=5"
             ) from error
         where = {"local_files_only": True, "trust_remote_code": self._trust}
-        loaded = (
-            import_from_string(kind).load(str(self._folder), subfolder=path, **where) for kind, path in listed[1:]
-        )
+        classes: list[tuple[Any, str]] = [(import_from_string(kind), path) for kind, path in listed[1:]]
+        loaded = (kind.load(str(self._folder), subfolder=path, **where) for kind, path in classes)
         return [module.float().eval() for module in loaded]
 
     @torch.no_grad()
