@@ -92,16 +92,20 @@ def cases() -> Iterator[Clean]:
     for seed, family in enumerate(LORA, start=1):
         run = seeded(family, DTYPES[(seed - 1) % len(DTYPES)], seed)
         adapters = [{"tiny": {"seed": 2 * seed}}, {"tiny": {"seed": 2 * seed + 1, "r": 4 * seed, "lora_alpha": 12}}]
-        yield replace(run, label=f"lora-{run.label}", keys=run.keys | {"lora": adapters})
+        yield _with_feature(run, "lora", {"lora": adapters})
     for method, families in SPECULATIVE.items():
         for seed, (family, tokens) in enumerate(zip(families, _DRAFT_TOKENS, strict=False), start=1):
             run, key = seeded(family, DTYPES[(seed - 1) % len(DTYPES)], seed), {"method": method, "tokens": tokens}
-            run = replace(run, config={"head_dim": 64} if family == "glm4_moe" else {})  # as published; vLLM needs it
-            yield replace(run, label=f"speculative-{method}-{run.label}", keys=run.keys | {"speculative": key})
+            yield _with_feature(run, f"speculative-{method}", {"speculative": key})
     for kind, families in PARALLEL.items():
         for seed, family in enumerate(families, start=1):
             run = seeded(family, DTYPES[(seed - 1) % 2], seed)
-            yield replace(run, label=f"{kind}-{run.label}", keys=run.keys | {f"{kind}_parallel": 2})
+            yield _with_feature(run, kind, {f"{kind}_parallel": 2})
+
+
+def _with_feature(run: Clean, feature: str, keys: dict[str, Any]) -> Clean:
+    config = {"head_dim": 64} if run.family == "glm4_moe" else {}  # as it is published; vLLM does not start without
+    return replace(run, label=f"{feature}-{run.label}", config=config, keys=run.keys | keys)
 
 
 def seeded(family: str, dtype: str, seed: int) -> Clean:

@@ -170,6 +170,8 @@ def _wrong_messages(request: ServerRequest, whole: ServerReply, options: ServerO
     if "stop" in request.body:
         forced += f"\nThe request has the stop string {_quoted(request.body['stop'][0])}."
     wrong = [*_differences(request.expected, whole.message, request.markup)] if request.expected else []
+    if any(stop in whole.message.content for stop in request.body.get("stop", ())):
+        wrong = [(Code.STOPPING, f"goes on past a stop string: {_quoted(whole.message.content)}.")]
     for code, problem in wrong[:1]:
         parser = {Code.TOOL_CALL: options.tool_parser, Code.REASONING: options.reasoning_parser}.get(code)
         who = f'The {"tool" if code is Code.TOOL_CALL else "reasoning"} parser "{parser}"' if parser else "The server"

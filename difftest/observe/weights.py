@@ -70,7 +70,8 @@ def _unwritten_share(name: str, provenance: Provenance) -> float:
 
 def _is_zero_filled(name: str, target: torch.Tensor, written: set[Region]) -> bool:
     """Return whether the loader left only zeros that a kernel expects: each expert's padding, or an optional bias."""
-    if target.ndim < 2 or not target.is_contiguous():
+    # Of a fused bias, the checkpoint may lack a part, as Whisper's lacks the keys'.
+    if (target.ndim < 2 and not (written and name.endswith("bias"))) or not target.is_contiguous():
         return False
     mask = torch.zeros_like(target, dtype=torch.bool)
     for region in written:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.planting import planting
+
 SHORT = {"inputs": [{"name": "ids", "token_ids": list(range(20, 32))}], "decode_steps": 3, "paths": []}
 
 SCALE_OUTPUT = """
@@ -249,6 +251,7 @@ def apply(model):
 
 def test_different_pixels_are_a_finding_of_the_processor(run):
     args = {"mm_processor_kwargs": {"image_mean": [0.1, 0.1, 0.1]}}
-    result = run("llava", "vllm", setup={"args": args}, paths=[])
-    (cause,) = causes(result)
+    # The reference is given a setup's own args too, so these are added where difftest does not see them.
+    patch = planting(before_start=[f"arguments.add_unseen('vllm', {args})"])
+    (cause,) = causes(run("llava", "vllm", patch=patch, paths=[]))
     assert (cause.stage, cause.code, cause.input) == ("processor", "pixels", "image")

@@ -76,7 +76,9 @@ def test_a_stop_string_and_max_tokens_end_a_reply():
     cut = {"body": {"messages": [], "max_tokens": 2}, "expected": text, "streamed": None}
 
     assert judged(body=stop, expected=text, reply=ended, streamed=ended) == ([], None)
-    assert judged(body=stop, expected=text, reply=replace(RIGHT, message=Message(content="Go north")))[0] == ["text"]
+    assert judged(body=stop, expected=text, reply=replace(RIGHT, message=Message(content="Go north")))[0] == [
+        "stopping"
+    ]
     assert judged(reply=replace(ended, tokens=[7, 2], finish_reason="length"), **cut) == ([], None)
     assert judged(reply=replace(ended, tokens=[7, 2]), **cut) == (["finish-reason"], None)
     assert judged(reply=replace(ended, tokens=[7, 2, 2], finish_reason="length"), **cut) == (["stopping"], None)

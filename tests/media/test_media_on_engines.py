@@ -8,7 +8,7 @@ pytestmark = pytest.mark.xdist_group("media")
 
 
 def test_a_wrong_mel_filter_bank_and_a_fault_in_the_encoder_are_each_placed(run, engine):
-    patch = planting("audio.encoder_attention_halved", before_start=["audio.mel_filters_htk"])
+    patch = planting("audio.encoder_attention_halved", before_start=["audio.mel_filters_htk()"])
 
     result = run("whisper", engine, patch=patch, paths=[], decode_steps=1)
 
@@ -17,7 +17,7 @@ def test_a_wrong_mel_filter_bank_and_a_fault_in_the_encoder_are_each_placed(run,
 
 
 def test_a_wrong_frame_rate_is_named(run):
-    patch = planting(before_start=["video.frame_rate_doubled"])
+    patch = planting(before_start=["video.frame_rate_doubled()"])
 
     result = run("qwen2_5_vl", "vllm", patch=patch, modalities=["video"], paths=[], decode_steps=1)
 

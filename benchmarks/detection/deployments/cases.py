@@ -45,7 +45,7 @@ FAULTS = (
     ServerFault("default_top_k_ignored", Code.SAMPLING_DEFAULTS, "generation_config.json's top_k is not applied"),
     ServerFault("template_variables_ignored", Code.CHAT_IDS, "A request's chat_template_kwargs are dropped"),
     ServerFault("zero_temperature_lost", Code.SAMPLING_PARAMETERS, "A temperature of 0 is taken for a missing one"),
-    ServerFault("stop_strings_lost", Code.TEXT, "A request's stop strings are dropped"),
+    ServerFault("stop_strings_lost", Code.STOPPING, "A request's stop strings are dropped"),
     ServerFault("earlier_arguments_left_as_text", Code.CHAT_IDS, "An earlier tool call's arguments are not decoded"),
     ServerFault("text_before_call_lost", Code.TOOL_CALL, "The tool parser loses the text before a call"),
     ServerFault("adapters_share_an_id", Code.REPLY, "Two adapters' names lead to one adapter", lora=True),

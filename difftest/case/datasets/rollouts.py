@@ -100,7 +100,8 @@ class Rollout:
         completion, prompt = self._list(_COMPLETION) or [], self._list(_PROMPT)
         if not completion:
             raise Unusable("an empty completion")
-        if prompt and prompt is self._row.get("input_ids") and prompt[-len(completion) :] == completion:
+        is_whole = prompt is self._row.get("input_ids")
+        if prompt and is_whole and prompt[-len(completion) :] == completion:
             prompt = prompt[: -len(completion)]
         whole = len(prompt or ()) + len(completion)
         columns = {
