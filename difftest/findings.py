@@ -160,6 +160,7 @@ class Code(StrEnum):
     # Cache
     CACHE_SHAPE = "cache-shape"
     CACHE_SCALE = "cache-scale"
+    UNASKED_QUANTISATION = "unasked-quantisation"
     WRONG_PREFIX_HIT = "wrong-prefix-hit"
     SPLIT_PROMPT = "split-prompt"
     CACHE_KEY = "cache-key"

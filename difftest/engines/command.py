@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from difftest.errors import BadUsage
 from difftest.registry import TRACE_VARIABLE
 from difftest.trace import records
-from difftest.trace.server import Received
+from difftest.trace.server import SAMPLING, Received
 
 PLACEHOLDER = "the-model"
 """The model's name while a line is parsed. The driver has taken the real one out."""
@@ -50,6 +50,12 @@ def _config_option(config: dict[str, Any]) -> Iterator[list[str]]:
 
 def received_file(index: object) -> Path:
     return Path(os.environ[TRACE_VARIABLE], "received", f"{index}.json")
+
+
+def sampling_of(parameters: Any, seed: int | None) -> dict[str, float]:
+    """Return either engine's sampling parameters as numbers. Of `logit_bias`, that is the sum."""
+    others = {"seed": seed or 0, "logit_bias": sum((parameters.logit_bias or {}).values())}
+    return {name: getattr(parameters, name) for name in SAMPLING} | others
 
 
 def note_received(index: object, sampling: dict[str, float], adapter: str | None) -> None:

@@ -113,7 +113,9 @@ def _decoded(text: str) -> dict[str, Any]:
 
 def _add(reply: ServerReply, content: dict[str, Any]) -> None:
     """Add a whole reply, or one event of a stream, in the way that OpenAI's client assembles it."""
-    reply.prompt_tokens = (content.get("usage") or {}).get("prompt_tokens") or reply.prompt_tokens
+    usage = content.get("usage") or {}
+    reply.prompt_tokens = usage.get("prompt_tokens") or reply.prompt_tokens
+    reply.completion_tokens = usage.get("completion_tokens", reply.completion_tokens)
     for choice in (content.get("choices") or [])[:1]:
         reply.prompt_ids = content.get("prompt_token_ids") or choice.get("prompt_token_ids") or reply.prompt_ids
         reply.tokens = generated_ids(choice)

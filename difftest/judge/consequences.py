@@ -23,7 +23,7 @@ Timed = list[tuple[Moment, Finding]]
 
 _OF_THE_RUN = (Code.TOLERANCE, Code.VOCABULARY, Code.SERVED)
 """The codes that no difference in one module's values explains."""
-_NOT_REPLAYED = (*_OF_THE_RUN, Code.CACHE_SHAPE, Code.CACHE_SCALE)
+_NOT_REPLAYED = (*_OF_THE_RUN, Code.CACHE_SHAPE, Code.CACHE_SCALE, Code.UNASKED_QUANTISATION)
 """The codes of findings that do not come from a series, so that a second replay says nothing about them."""
 _ROW_CACHES = (Code.CACHE_KEY, Code.CACHE_VALUE, Code.CACHE_LATENT, Code.CACHE_CROSS_KEY, Code.CACHE_CROSS_VALUE)
 

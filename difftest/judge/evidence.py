@@ -29,6 +29,8 @@ class Evidence:
     plan: Plan
     version: str | None = None
     has_args: bool = False
+    options: list[str] | None = None
+    """The names of the setup's `args`, and of the engine's variables that are set."""
     parallel: Parallel = field(default_factory=Parallel)
     config: dict[str, Any] = field(default_factory=dict)
     checkpoint: list[Finding] = field(default_factory=list)

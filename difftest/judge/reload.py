@@ -73,6 +73,10 @@ def judge_weights(evidence: Evidence) -> Outcome:
         outcome.gaps.append(Gap(stage=Stage.WEIGHTS, reason=reason))
     if reload.woken:
         outcome.findings += _after_sleep(evidence, update, reload.woken)
+        wrong_before = {difference.name for difference in update.differences}
+        if not outcome.findings and (lost := sorted({d.name for d in reload.woken.differences} - wrong_before)):
+            reason = f"{len(lost)} tensors, such as {lost[0]}, changed in the sleep, and no input's logits show it."
+            outcome.gaps.append(Gap(stage=Stage.WEIGHTS, reason=reason))
     return outcome
 
 

@@ -165,7 +165,7 @@ def _taken_for_reasoning(request: ServerRequest, reply: ServerReply) -> bool:
 
 def _wrong_messages(request: ServerRequest, whole: ServerReply, options: ServerOptions) -> Iterator[Finding]:
     forced = f"The forced reply, as the chat template renders it: {_quoted(request.forced_text)}"
-    ends = request.body["max_tokens"] > len(request.forced)
+    ends = request.limit > len(request.forced)
     finish = "tool_calls" if whole.message.tool_calls else "stop" if ends else "length"
     if "stop" in request.body:
         forced += f"\nThe request has the stop string {_quoted(request.body['stop'][0])}."
@@ -190,6 +190,9 @@ def _wrong_messages(request: ServerRequest, whole: ServerReply, options: ServerO
         yield _finding(
             Code.FINISH_REASON, request, f'The server\'s finish_reason is "{whole.finish_reason}", not "{finish}".'
         )
+    elif "stop" not in request.body and whole.completion_tokens not in (None, len(request.forced)):
+        counts = f"{whole.completion_tokens} completion tokens, and there are {len(request.forced)}"
+        yield _finding(Code.REPLY, request, f"The server's usage counts {counts}.")
     if (stream := request.streamed) is None:
         return
     problems = [problem for _, problem in _differences(whole.message, stream.message, "")]

@@ -13,8 +13,8 @@ from difftest.judge.evidence import Evidence, Outcome
 from difftest.trace.replay import Series, StepTaken
 
 _OUTCOMES = {"full": "accepted all its drafts", "partial": "accepted some of its drafts", "none": "accepted no draft"}
-_ENOUGH_STEPS = 16
-"""From this many verify steps on, a trained drafter that is never right is taken to be broken."""
+_ENOUGH_STEPS, _LEAST_SHARE = 16, 0.05
+"""From this many verify steps on, a trained drafter that is right less often than this is taken to be broken."""
 
 
 def judge_steps(evidence: Evidence) -> Outcome:
@@ -60,9 +60,9 @@ def judge_output(evidence: Evidence) -> Outcome:
         f"Speculation by {wanted.method}: {rate.accepted} of {rate.drafted} drafts were accepted ({share:.0%}) in "
         f"greedy decoding, for {length:.2f} tokens a step.{built}"
     )
-    if not rate.accepted and rate.steps >= _ENOUGH_STEPS and wanted.method != "ngram" and not wanted.built:
+    if share < _LEAST_SHARE and rate.steps >= _ENOUGH_STEPS and wanted.method != "ngram" and not wanted.built:
         message = (
-            f"No draft was accepted in {rate.steps} verify steps, so speculation only slows this engine down.\n"
+            f"{rate.accepted} of {rate.drafted} drafts were accepted, so speculation only slows this engine down.\n"
             "Check that the drafter was trained for this model."
         )
         outcome.findings.append(

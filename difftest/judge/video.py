@@ -73,9 +73,12 @@ def of_sampling(video: Sampled) -> Iterator[Finding]:
 
 
 def _is_even(frames: Frames) -> bool:
-    """Return whether the frames ascend, and no stretch without one is over twice as long as in an even spread."""
+    """Return whether the frames ascend, and no stretch without one is over twice as long as their mean interval."""
+    if not (taken := sorted(set(frames.indices))):
+        return False
     steps = [later - earlier for earlier, later in pairwise([0, *frames.indices, frames.total - 1])]
-    return bool(frames.indices) and min(steps[:-1]) >= 0 and max(steps) <= 2 * frames.total / len(frames.indices) + 1
+    own = (taken[-1] - taken[0]) / (len(taken) - 1) if len(taken) > 1 else frames.total
+    return min(steps[:-1]) >= 0 and max(steps) <= 2 * min(own, frames.total / len(frames.indices)) + 1
 
 
 def _listed(frames: Frames) -> str:

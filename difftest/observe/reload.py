@@ -66,11 +66,12 @@ def list_tensors(probe: Probe, plan: Any, aligned: Any, folder: str) -> Callable
 def _state(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor | float]]:
     """Yield everything that may be derived from a weight. That includes floats, since a scale may be kept as one."""
     for prefix, module in model.named_modules():
-        values = {**vars(module), **module._parameters, **module._buffers}
+        values = {**vars(module), "_parameters": None, "_buffers": None, **module._parameters, **module._buffers}
         for helper in _HELPERS:
             values |= {f"{helper}.{key}": item for key, item in getattr(values.get(helper), "__dict__", {}).items()}
         for name, value in values.items():
-            items = {f"{name}.{n}": item for n, item in enumerate(value)} if isinstance(value, list | tuple) else {}
+            parts = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+            items = {f"{name}.{key}": item for key, item in parts.items()} if isinstance(parts, dict) else {}
             for key, item in (items or {name: value}).items():
                 if isinstance(item, torch.Tensor | float) and _CACHE not in key.split("."):
                     yield f"{prefix}.{key}".lstrip("."), item

@@ -20,6 +20,8 @@ def arrange(plan: Plan, filler: Filler) -> None:
 
     In the first, the first adapter and the base model each put a prefix in the cache. In the second, the base model and
     every adapter ask for the adapter's prefix, which only that adapter may find. It asks for the base model's too.
+
+    Last, one-token requests run alone, so that a step differs from the one before it only in its adapter.
     """
     names = [adapter.name for adapter in plan.adapters]
     for index, planned in enumerate(plan.inputs):
@@ -30,13 +32,16 @@ def arrange(plan: Plan, filler: Filler) -> None:
     one, other = filler(length, 53), filler(length, 31)
     added: list[PlannedInput] = []
 
-    def add(name: str, adapter: str | None, shared: list[int], purpose: str | None) -> PlannedInput:
+    def unique(name: str) -> str:
         while name in taken:
             name += "+"
         taken.add(name)
+        return name
+
+    def add(name: str, adapter: str | None, shared: list[int], purpose: str | None) -> PlannedInput:
         ids = shared + filler(2 + len(added) % 3, 7 * len(added))
         turn = int(purpose is not None) if ServingPath.BATCH in plan.paths else len(added)
-        planned = PlannedInput(name=name, ids=ids, decode_ids=filler(2, 29), round=turn, derived=True)
+        planned = PlannedInput(name=unique(name), ids=ids, decode_ids=filler(2, 29), round=turn, derived=True)
         added.append(replace(planned, adapter=adapter, tenant=NO_SALT, adapter_test=purpose))
         return added[-1]
 
@@ -48,6 +53,10 @@ def arrange(plan: Plan, filler: Filler) -> None:
     for adapter in [None, *names[1:]]:
         add(f"lora-{adapter}" if adapter else "base-model", adapter, one, MIXED)
     add(f"lora-{names[0]}-after-base", names[0], other, MIXED)
+    for adapter in [*names[:2], None]:
+        name, turn = unique(f"lora-{adapter}-alone" if adapter else "base-model-alone"), added[-1].round + 1
+        alone = PlannedInput(name=name, ids=filler(1, 11), decode_ids=filler(1, 17), round=turn, derived=True)
+        added.append(replace(alone, adapter=adapter))
 
     last = max(planned.round for planned in plan.inputs)
     if ServingPath.REUSE in plan.paths:  # the one-token prompt stays in the last round, after every slot was used

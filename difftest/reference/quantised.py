@@ -90,11 +90,10 @@ class QuantisedKernels:
             for kind, scales in cache.scales.items():
                 if tensor := self._stored.cache_tensor(cache.layer, kind):
                     ours = self._stored.values(tensor)
-                    for theirs in scales:
-                        if not any(math.isclose(theirs, one, rel_tol=_SCALE_TOLERANCE) for one in ours):
-                            found[cache.layer, kind] = WrongScale(
-                                layer=cache.layer, kind=kind, tensor=tensor, engine=theirs, checkpoint=max(ours)
-                            )
+                    for theirs, right in _differing(scales, ours)[:1]:
+                        found[cache.layer, kind] = WrongScale(
+                            layer=cache.layer, kind=kind, tensor=tensor, engine=theirs, checkpoint=right
+                        )
         return [*found.values()]
 
     @contextmanager
@@ -212,3 +211,13 @@ class _Queries(TorchFunctionMode):
         if attends and self.round_next is not None and args and args[0].ndim == 4:
             args, self.round_next = (self.round_next(args[0]), *args[1:]), None
         return func(*args, **(kwargs or {}))
+
+
+def _differing(scales: list[float], stored: list[float]) -> list[tuple[float, float]]:
+    """Pair a rank's scales with the run of heads that fits them best, and return the pairs that differ."""
+    if len(set(scales)) == 1 or len(scales) > len(stored):
+        runs = [[one] * len(scales) for one in sorted(stored, reverse=True)]
+    else:
+        runs = [stored[start : start + len(scales)] for start in range(len(stored) - len(scales) + 1)]
+    pairs = ([*zip(scales, run, strict=True)] for run in runs)
+    return min(([pair for pair in run if not math.isclose(*pair, rel_tol=_SCALE_TOLERANCE)] for run in pairs), key=len)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -86,7 +87,9 @@ class EngineRun:
             crash = controls.refused_input(crash, reference.case, launch)
         self._progress("replaying")
         evidence = gather(reference, capture, crash, plan_file, options.gated)
-        evidence = replace(evidence, version=self._version, has_args=bool(self._setup.args))
+        inherited = [name for name in os.environ if name.startswith(("VLLM_", "SGL"))]
+        names = sorted({*self._setup.args, *self._setup.env, *inherited})
+        evidence = replace(evidence, version=self._version, has_args=bool(self._setup.args), options=names)
         for run in extras:
             run.after(evidence, capture)
         evidence.replay.notes += reference.notes

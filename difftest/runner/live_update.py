@@ -39,12 +39,16 @@ class LiveUpdate:
         # Any ids will do, if no image is missing for them.
         text = [planned.all_ids for planned in plan.inputs if not planned.media]
         self._ids = max(text, key=len, default=[0])
+        # These read what a short prompt does not: the later rows of a rotary table, and each kind of tower.
+        own = sorted((planned for planned in plan.inputs if not planned.repeats), key=lambda planned: len(planned.ids))
+        longest = {(bool(p.images), bool(p.audio), bool(p.videos)): p for p in own if not p.group}
+        self._far = [replace(planned, decode_ids=(planned.decode_ids or [])[:1]) for planned in longest.values()]
         limits = engine.limits()
         self._room = min(launch.max_length, launch.args.get("max_model_len") or launch.max_length) - _MARGIN
         self._cached_length = 2 * max(limits.page, _LEAST_PAGE) + 8 if limits.prefix_cache else 1
 
     def logits(self, state: str) -> Capture:
-        """Return the job that ran one request alone, so that its logits depend on nothing but the engine's state."""
+        """Return the job that ran a few requests, each alone, so that their logits depend only on the engine's state."""
         return Capture(self._engine.root, f"{state}-logits")
 
     def tensors(self, state: str) -> Capture:
@@ -67,7 +71,7 @@ class LiveUpdate:
     def record(self, state: str) -> None:
         ids = self._prompt(_SHORT_PROMPT)
         alone = PlannedInput(name="alone", ids=ids, decode_ids=[*islice(cycle(ids), _DECODE_STEPS)])
-        self._run(self.logits(state), self._on_each_replica([alone]))
+        self._run(self.logits(state), self._on_each_replica([alone, *(self._far if state != BEFORE else ())]))
         # The tensors are listed after a request, since an engine may derive some in its first step.
         listing = {"function": _LIST_TENSORS, "folder": str(self.tensors(state).folder)}
         self._run(self.tensors(state), self._cached(times=2 if state == BEFORE else 1), listing)

@@ -17,6 +17,9 @@ FLOOR = {"float32": 1e-4, "float16": 5e-4, "bfloat16": 4e-3}
 _TRIMMED = 0.1
 """The share of the largest gaps that the typical gap leaves out, so that expert flips do not move it."""
 _TOKEN_OVER_TYPICAL, _TOKEN_OVER_WORST = 25.0, 4.0
+_BIAS = 0.75
+"""The limit on the median of the signed gaps, as a multiple of the typical rounding. Rounding has no direction."""
+_PARTS, _LEAST_IN_A_PART = 10, 8
 _FLIP = 4.0
 """The gap, in nats, that is excused where rounding can flip an expert."""
 
@@ -31,16 +34,21 @@ class Gaps:
     noise: np.ndarray
     """The gap that rounding alone gives."""
     near_tie: np.ndarray
+    sign: np.ndarray
+    part: np.ndarray
+    """The tenth of the completion that it is in."""
 
     @classmethod
     def of(cls, rollout: Rollout, scores: Scores, values: Sequence[float], against: Sequence[float]) -> Gaps:
         """Compare the tokens under the loss mask. Either side's missing value is an infinite gap."""
         ours, reference = np.asarray(values, float), np.asarray(scores.reference, float)
         at = np.flatnonzero(np.asarray(rollout.mask, bool) & ~np.isnan(reference))
-        gap = np.abs(ours - np.asarray(against, float)) - np.asarray(scores.slack) - _stored_precision(ours)
+        signed = ours - np.asarray(against, float)
+        gap = np.abs(signed) - np.asarray(scores.slack) - _stored_precision(ours)
         noise = np.abs(np.asarray(scores.rounded, float) - reference)
         near_tie = np.isin(at + scores.formula.row, rollout.near_ties)
-        return cls(at, np.nan_to_num(gap[at], nan=np.inf, posinf=np.inf).clip(0), np.nan_to_num(noise[at]), near_tie)
+        gap, sign = np.nan_to_num(gap[at], nan=np.inf, posinf=np.inf).clip(0), np.where(signed[at] < 0, -1, 1)
+        return cls(at, gap, np.nan_to_num(noise[at]), near_tie, sign, np.arange(len(at)) * _PARTS // max(1, len(at)))
 
     @classmethod
     def joined(cls, parts: Sequence[Gaps]) -> Gaps:
@@ -66,9 +74,19 @@ class Limits:
         )
 
     def share(self, gaps: Gaps) -> float:
-        """Return the typical gap as a share of its limit, which is wider for few tokens."""
-        room = 1 + 3 / math.sqrt(max(1, len(gaps.gap)))
-        return typical(gaps.gap) / (RATIO * room * max(self.typical, typical(gaps.noise)))
+        """Return the largest share of a limit: of the typical gap, of that in each part, and of the bias."""
+        shares, usual = [self._of_typical(gaps, 3)], gaps.where(~gaps.near_tie & ~self.outliers(gaps))
+        parts = (usual.where(usual.part == part) for part in range(_PARTS))
+        shares += [self._of_typical(part, 6) for part in parts if len(part.gap) >= _LEAST_IN_A_PART]
+        if count := len(usual.gap):
+            limit = (_BIAS + 10 / math.sqrt(count)) * max(self.typical, typical(usual.noise))
+            shares.append(abs(float(np.median(usual.sign * usual.gap))) / limit)
+        return max(shares)
+
+    def _of_typical(self, gaps: Gaps, room: float) -> float:
+        """Return the typical gap as a share of its limit, which `room` widens for few tokens."""
+        limit = RATIO * (1 + room / math.sqrt(max(1, len(gaps.gap))))
+        return typical(gaps.gap) / (limit * max(self.typical, typical(gaps.noise)))
 
     def outliers(self, gaps: Gaps) -> np.ndarray:
         """Return a mask of the tokens whose gap is too large on its own."""

@@ -55,7 +55,7 @@ class Update:
     hit: int = 0
     """The tokens of a prompt from before the update that the engine took from its prefix cache."""
     logit_error: float | None = None
-    """The relative distance of one request's logits from a cold start's, or after a sleep from those before it."""
+    """The relative distance of a few requests' logits from a cold start's, or after a sleep from those before it."""
 
 
 @dataclass(kw_only=True)

@@ -41,6 +41,7 @@ class ServerOptions:
     """The folder whose generation_config.json gives the defaults. None if the server is told to use none."""
     sampling: dict[str, Any] = field(default_factory=dict)
     """The defaults that the arguments set."""
+    speculates: bool = False
 
 
 @dataclass(kw_only=True)
@@ -59,6 +60,7 @@ class ServerReply:
     error: str | None = None
     prompt_ids: list[int] | None = None
     prompt_tokens: int | None = None
+    completion_tokens: int | None = None
     prompt_text: str | None = None
     """The decoded `prompt_ids`, if they differ from the reference's."""
     tokens: list[int] | None = None
@@ -90,6 +92,11 @@ class ServerRequest:
     adapter: str | None = None
     reply: ServerReply | None = None
     streamed: ServerReply | None = None
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that the reply may have."""
+        return int(self.body.get("max_completion_tokens") or self.body["max_tokens"])
 
 
 @dataclass(kw_only=True)

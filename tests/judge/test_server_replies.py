@@ -19,7 +19,8 @@ DEFAULTS = {"temperature": 0.6, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetit
 def judged(**fields):
     """Return the codes of the findings, and why there can be no match."""
     forced = {"forced": [7, 2], "expected": SENT, "reply": RIGHT, "streamed": RIGHT}
-    request = ServerRequest(name="r", body={"messages": [], "max_tokens": 4}, ids=[[1, 2]], **forced | fields)
+    forced["body"] = {"messages": [], "max_tokens": 4}
+    request = ServerRequest(name="r", ids=[[1, 2]], **forced | fields)
     exchange = ServerExchange(options=ServerOptions(forces=True), requests=[request])
     evidence = Evidence(plan=Plan(dtype="float32", inputs=[]), server=exchange)
     findings = server.judge_prompts(evidence).findings + server.judge_replies(evidence).findings

@@ -155,4 +155,10 @@ def test_one_round_holds_the_base_and_every_adapter_behind_the_same_prefix():
     assert (base.adapter, base.round, base.ids[0] != first.ids[0]) == (None, first.round, True)
     starts = [(p.tenant, p.ids[: workload.CHUNK]) for p in (*mixed, first, first, first, base)]
     assert starts[:4] == starts[4:]
-    assert by_name["one-token"].round > mixed[0].round
+    alone = [planned for planned in plan.inputs if planned.round > mixed[0].round]
+    assert [(p.adapter, len(p.ids), p.round - mixed[0].round) for p in alone[1:]] == [
+        ("a", 1, 1),
+        ("b", 1, 2),
+        (None, 1, 3),
+    ]
+    assert by_name["one-token"].round > alone[-1].round

@@ -17,7 +17,7 @@ def results_of(runner, folder, setups, **keys):
 @pytest.fixture(scope="module")
 def results(runner, tmp_path_factory):
     setups = {
-        "sleep": {"engine": "vllm", "args": {"enable_sleep_mode": True}},
+        "limit": {"engine": "vllm", "args": {"max_num_active_seqs": 9999}},
         "policy": {"engine": "sglang", "args": {"page_size": 48, "chunked_prefill_size": 64}},
         "ours": setup("vllm", "failures:refuse_difftests_arguments"),
         "ranks": {"engine": "sglang", "args": {"tp_size": 2}},
@@ -32,7 +32,7 @@ def results(runner, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("sleep", 'starts here without the setup\'s args ("enable_sleep_mode")'),
+        ("limit", 'starts here without the setup\'s args ("max_num_active_seqs")'),
         ("policy", "starts here without the setup's args"),
         ("ours", "not with the arguments and hooks that difftest adds. ValueError: planted limit"),
     ],

@@ -48,6 +48,9 @@ FAULTS = (
     ServerFault("stop_strings_lost", Code.STOPPING, "A request's stop strings are dropped"),
     ServerFault("earlier_arguments_left_as_text", Code.CHAT_IDS, "An earlier tool call's arguments are not decoded"),
     ServerFault("text_before_call_lost", Code.TOOL_CALL, "The tool parser loses the text before a call"),
+    ServerFault("min_p_lost", Code.SAMPLING_PARAMETERS, "A chat's min_p is dropped"),
+    ServerFault("calls_share_a_name", Code.TOOL_CALL, "The tool parser gives every call the name of the first"),
+    ServerFault("completion_cut", Code.TEXT, "The completions endpoint loses the last character"),
     ServerFault("adapters_share_an_id", Code.REPLY, "Two adapters' names lead to one adapter", lora=True),
 )
 

@@ -125,6 +125,40 @@ def adapters_share_an_id(engine: str) -> None:
         _around("sglang.srt.lora.lora_registry:LoRARegistry", "acquire", in_sglang)
 
 
+def min_p_lost(engine: str) -> None:
+    def without(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        request.min_p = None
+        return original(request, *args, **kwargs)
+
+    _around(_CHAT_REQUEST[engine], "to_sampling_params", without)
+
+
+def calls_share_a_name(engine: str) -> None:
+    def in_vllm(result: Any) -> None:
+        for call in result.tool_calls:
+            call.function.name = result.tool_calls[0].function.name
+
+    def in_sglang(result: Any) -> None:
+        for call in result.calls:
+            call.name = result.calls[0].name
+
+    _after(
+        *{"vllm": (_HERMES, "extract_tool_calls", in_vllm), "sglang": (_QWEN, "detect_and_parse", in_sglang)}[engine]
+    )
+
+
+def completion_cut(engine: str) -> None:
+    def cut(response: Any) -> None:
+        for choice in response.choices:
+            choice.text = choice.text[:-1]
+
+    where = {
+        "vllm": ("vllm.entrypoints.openai.completion.serving", "request_output_to_completion_response"),
+        "sglang": ("sglang.srt.entrypoints.openai.serving_completions", "_build_completion_response"),
+    }
+    _after(f"{where[engine][0]}:OpenAIServingCompletion", where[engine][1], cut)
+
+
 def _after(owner: str, name: str, change: Callable[[Any], Any]) -> None:
     """Pass a method's result to `change`, which edits it or returns another."""
 

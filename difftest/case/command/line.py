@@ -98,6 +98,7 @@ class _Reader:
         """Drop the end of a line that only sends its output somewhere, or runs it in the background."""
         at = next((at for at, word in enumerate(words) if word.operator), len(words))
         shape = "".join(f"{w.text} " if w.operator or w.text == "tee" else "WORD " for w in words[at:])
+        shape = shape.replace("< WORD ", "", any(word.text == os.devnull for word in words[at:]))
         if not re.fullmatch(r"(&?>>? WORD |>&\d )*(\|&? tee (WORD )*)?(& )?", shape):
             problem = f"{quote(words[at].text)} needs a shell, and difftest runs none."
             raise self._place.invalid(f"{problem} Give only the launch line, and quote any value that has it.")

@@ -16,17 +16,19 @@ from difftest.trace.media import KINDS, MediaKind
 _CHATS = ("messages", "conversations", "conversation")
 _IDS = ("token_ids", "prompt_token_ids", "input_ids")
 _RANKS = (
-    ("prompt", "messages", "token_ids", "pair"),
+    ("prompt", "messages", "token_ids"),
     ("conversations", "conversation"),
     ("instruction",),  # Alpaca, which also has "input", and often a "text" that contains the answer
     ("question", "query", "problem", "input", "text", "prompts", "turns", "prompt_token_ids", "input_ids"),
+    ("pair",),
 )
 """The columns that may hold the input. The first group that a row has decides, and two of one group are ambiguous."""
 _SOURCES = tuple(name for rank in _RANKS for name in rank)
-_OPTIONAL = tuple(name for name in Input.model_fields if name not in (*_RANKS[0], *rollout.KEYS))
+_OPTIONAL = tuple(name for name in Input.model_fields if name not in (*_RANKS[0], "pair", *rollout.KEYS))
 _MEDIA = tuple(kind.key for kind in KINDS.values())
 _AS_IN_A_CASE = {"name", "prompt", "messages", "token_ids", "completion_ids", *_MEDIA}
 """A JSON line with no other keys is an input as a case spells it, so its chat is not cut before the answer."""
+_SECOND_TEXTS = ("document", "passage", "text_pair")
 _IDENTIFIERS = ("id", "idx", "index", "uuid", "name")
 _HOW = 'Name it with "column" or --column.'
 _LISTED = 6
@@ -52,7 +54,7 @@ class Columns:
         self._seen: dict[str, str] = {}
         """Each column in lower case -> its name in the file."""
         self._used: dict[str, None] = {}
-        self._rollouts = 0
+        self._rollouts = self._trainer_only = 0
         self._unusable: Counter[str] = Counter()
         """Why rollouts were skipped -> how many."""
 
@@ -79,11 +81,12 @@ class Columns:
         if not is_rollout or (self._column and not (read.is_rollout or rollouts.has_completion(row))):
             return self._plain(row, place, whole)
         try:
-            keys = rollouts.Rollout(row, partial(self._take, row), place).keys()
+            keys = (reader := rollouts.Rollout(row, partial(self._take, row), place)).keys()
         except rollouts.Unusable as reason:
             self._unusable[str(reason)] += 1
             return None
         self._rollouts += 1
+        self._trainer_only += reader.trainer_only
         given: dict[str, Any] | None
         if "token_ids" in keys:
             given = {"name": str(name)} if (name := self._take(row, "name")) is not None else {}
@@ -113,6 +116,13 @@ class Columns:
         said = [f"{count} input{'s' * (count != 1)}" + (f", from {used}." if used else ".")]
         if ignored := self._names([name for name in self._seen if name not in self._used]):
             said.append(f"Ignored: {ignored}.")
+        if any(name in self._seen and name not in self._used for name in _SECOND_TEXTS):
+            said.append('For a reranker, give both texts as a JSON list in one column, "pair".')
+        if self._trainer_only:
+            said.append(
+                f"Rollouts with only the trainer's log-probabilities, which were judged in place of the sampler's: "
+                f"{self._trainer_only}. {rollouts.HOW_TO_LOG}"
+            )
         if self._empty:
             said.append(f"Rows skipped for an empty input: {self._empty}.")
         said += self._skipped_rollouts()
@@ -153,7 +163,8 @@ class Columns:
                 raise place.error(unknown("column", self._column, (self._seen[name] for name in row)))
             return self._column
         for rank in _RANKS:
-            present = [name for name in row if name in rank]
+            # In a translation set, "pair" names two languages.
+            present = [name for name in row if name in rank and (name != "pair" or not _is_label(row[name]))]
             filled = [name for name in present if not _is_empty(row[name])]
             if len(filled) > 1:
                 raise place.error(f"the input could be any of the columns {self._names(filled)}. {_HOW}")
@@ -181,6 +192,8 @@ class Columns:
     def _content(self, source: str, row: dict[str, Any], place: Place) -> dict[str, Any]:
         """Return the prompt, messages or token ids in the column `source`. The type of its value tells which."""
         value = row[source]
+        if source == "pair" and not _is_label(value):
+            return {"pair": turns.decoded(value, place)}
         if source in (*_CHATS, *_IDS, "turns"):
             value = turns.decoded(value, place)
         if source == "turns" and value and isinstance(value, list) and isinstance(value[0], str):
@@ -197,7 +210,7 @@ class Columns:
         self, given: dict[str, Any], source: str, row: dict[str, Any], place: Place, whole: bool
     ) -> dict[str, Any]:
         """Make a prompt a chat if the row has something that only a chat can carry, and complete a chat's turns."""
-        if "token_ids" in given:
+        if "token_ids" in given or "pair" in given:
             return given
         system = self._take(row, "system") if source != "system" else None
         earlier = turns.decoded(self._take(row, "history"), place / "history") if source == "instruction" else None
@@ -218,6 +231,10 @@ class Columns:
 
 def _is_empty(value: Any) -> bool:
     return value is None or value in ("", [], {}) or value != value  # pandas writes a missing value as NaN
+
+
+def _is_label(value: Any) -> bool:
+    return isinstance(value, str) and bool(value) and not value.lstrip().startswith("[")
 
 
 def _is_prose(name: str, value: Any) -> bool:

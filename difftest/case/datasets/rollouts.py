@@ -66,6 +66,8 @@ class Rollout:
 
     def __init__(self, row: dict[str, Any], take: Callable[[str], Any], place: Place) -> None:
         self._row, self._take, self._place = row, take, place
+        self.trainer_only = False
+        """Whether `keys` found no values of the sampler's, and took the trainer's for them."""
 
     def keys(self) -> dict[str, Any]:
         """Return the keys of an input. ``token_ids`` is left out if the row gives its prompt as text."""
@@ -73,7 +75,7 @@ class Rollout:
         if not any(logged["trainer_logprobs"] or ()):  # NeMo-RL writes zeros if it skips the trainer's pass
             logged["trainer_logprobs"] = None
         if logged["logprobs"] is None:
-            logged = {"logprobs": logged["trainer_logprobs"]}
+            logged, self.trainer_only = {"logprobs": logged["trainer_logprobs"]}, True
         if logged["logprobs"] is None:
             raise Unusable(NO_LOGPROBS)
         per_token = {name: values for name, values in logged.items() if values} | {"loss_mask": self._list(_MASK)}

@@ -38,6 +38,9 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
     ):
         if name in taken:
             arguments[name] = _media_processor(_entry(table, family, tower), facts)
+    # Published checkpoints normalise frames as they do images, though the two classes' defaults may differ.
+    for key in ("image_mean", "image_std") if {"image_processor", "video_processor"} <= arguments.keys() else ():
+        setattr(arguments["video_processor"], key, getattr(arguments["image_processor"], key, None))
     if "image_processor.image_seq_length" in inspect.getsource(processor_class.__init__):
         arguments["image_processor"].image_seq_length = facts["image_seq_length"]
     if "feature_extractor" in taken:

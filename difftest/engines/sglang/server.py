@@ -10,11 +10,11 @@ from typing import Any
 
 from difftest.cpu import on_cpu_route
 from difftest.engines.base import preload_modules
-from difftest.engines.command import PLACEHOLDER, given_options, note_received
+from difftest.engines.command import PLACEHOLDER, given_options, note_received, sampling_of
 from difftest.engines.sglang import plugin
 from difftest.observe.wrapping import private_api, wrap
 from difftest.trace.capture import Launch
-from difftest.trace.server import SAMPLING, TAG
+from difftest.trace.server import TAG
 
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 _OTHER_SERVERS = ("SGLANG_RUST_SERVER", "SGLANG_GRPC_PORT", "EXA_API_KEY")
@@ -78,7 +78,7 @@ def _create_tokenized_object(original: Any, manager: Any, *args: Any, **kwargs: 
     request = original(manager, *args, **kwargs)
     parameters = request.sampling_params
     if TAG in (custom := parameters.custom_params or {}):
-        sampling = {name: getattr(parameters, name) for name in SAMPLING}
+        sampling = sampling_of(parameters, parameters.sampling_seed)
         sampling["top_k"] %= _NO_TOP_K
         # The scheduler goes by an adapter's id, and never reads its name.
         names = {known.lora_id: name for name, known in manager.lora_ref_cache.items()} if request.lora_id else {}

@@ -58,8 +58,10 @@ class VllmPooler(Pooler):
         with private_api("a pooling request's id", "vllm"):  # `LLM.encode` takes none
             engine = self._llm.llm_engine
             _ = engine.add_request, engine.step
+        # Truncation has code of its own for token types. A batch asks for it and a lone pair does not, so both run.
+        options = {"tokenization_kwargs": dict(_TO_THE_LIMIT)} if requests[0].input.pair and len(requests) > 1 else {}
         with wrapped(engine, "add_request", add_request), wrapped(engine, "step", step):
-            return self._send([request.input.pair or _ids(request) for request in requests])
+            return self._send([request.input.pair or _ids(request) for request in requests], **options)
 
     def _send(self, prompts: list[Any], **options: Any) -> list[Any]:
         if isinstance(prompts[0], list):

@@ -44,7 +44,12 @@ class VllmUpdater(Updater):
         self._llm.wake_up(["kv_cache"])
 
     def _reload(self, folder: str) -> None:
+        config = self._llm.llm_engine.vllm_config.model_config
+        first = config.model
         self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        # The worker renames the model, and here shares its config with the frontend, whose hashes of media have that
+        # name. In a process of its own the frontend keeps the name, and so can hit a stale encoder cache.
+        config.model = first
         self._forget_media()
 
 

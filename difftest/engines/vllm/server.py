@@ -12,11 +12,11 @@ from typing import Any
 
 from difftest.cpu import on_cpu_route
 from difftest.engines.base import check_arguments, preload_modules
-from difftest.engines.command import PLACEHOLDER, given_options, note_received
+from difftest.engines.command import PLACEHOLDER, given_options, note_received, sampling_of
 from difftest.engines.vllm import parallel, plugin
 from difftest.observe.wrapping import private_api, wrap
 from difftest.trace.capture import Launch
-from difftest.trace.server import SAMPLING, TAG
+from difftest.trace.server import TAG
 
 _FORCED = "difftest_forced"
 _PARSERS = ("reasoning_parser", "reasoning_parser_plugin")
@@ -86,7 +86,7 @@ def _process_inputs(names: dict[str, str], folders: dict[int, str], original: An
         # A worker loads an adapter's folder the first time that it sees its number, and never reads its name.
         lora = request.lora_request
         adapter = lora and names.get(folder := folders.setdefault(lora.lora_int_id, lora.lora_path), folder)
-        note_received(extra[TAG], {name: getattr(parameters, name) for name in SAMPLING}, adapter)
+        note_received(extra[TAG], sampling_of(parameters, parameters.seed), adapter)
         if _FORCED in extra:
             parameters.trace_decode_token_ids = extra[_FORCED] + extra[_FORCED][-1:] * parameters.max_tokens
             del parameters.trace_decode_token_ids[parameters.max_tokens :]

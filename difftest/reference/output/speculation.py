@@ -27,6 +27,8 @@ from difftest.trace.speculation import Acceptance
 _FREE_TOKENS = {"quick": 8, "standard": 12, "deep": 64}
 _FREE_PROMPTS, _LONGEST_PROMPT = 3, 256
 _MARGIN = 8
+_FLAT_TOKENS, _FLAT_DRAWS = 400, 5
+"""A greedy verifier takes the likeliest of these tokens in each draw, which `frequencies.Tally` takes as proof."""
 
 
 def requests(plan: Plan, ordinary: Sequence[int], tokens: int, context: int, first_round: int) -> list[OutputRequest]:
@@ -66,6 +68,12 @@ def _steered(ordinary: Sequence[int], tokens: int) -> Iterator[OutputRequest]:
     sampled = {"temperature": 1.0, "max_tokens": 6}
     yield _request("unlikely draft", prompt, [_levels(words, 0.0, math.log(1e-3))], [words[1]], **sampled)
     yield _request("filtered draft", prompt, [_levels(words, 0.0, -0.1, -0.2)], [words[2]], **sampled, top_k=2)
+    best, *others = ordinary[-_FLAT_TOKENS:]
+    flat = [Level(tokens=[best], logit=0.01), Level(tokens=others, logit=0.0)]
+    # The prompt's step and the last one have no draft, so their tokens are certain.
+    sure, bonus = _levels([best], 0.0), [_levels([best], 0.0)] * tokens + [flat]
+    yield _request("sampled drafts", prompt, [sure, *[flat] * _FLAT_DRAWS, sure], [best], temperature=1.0)
+    yield _request("sampled token after drafts", prompt, [sure, *bonus * _FLAT_DRAWS, sure], [best], temperature=1.0)
 
 
 def _even_odds(ordinary: Sequence[int]) -> OutputRequest:

@@ -20,9 +20,10 @@ from difftest.trace.server import ServerExchange, ServerOptions, ServerRequest
 _MOST_INPUTS = 32
 _MARGIN = 8
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-# vLLM takes no other min_p while it speculates.
 _CHOSEN = {"temperature": 0.65, "top_k": 7, "top_p": 0.85, "min_p": 0.0, "repetition_penalty": 1.15}
-_PENALTIES = {"presence_penalty": 0.25, "frequency_penalty": 0.5}
+_FURTHER = {"presence_penalty": 0.25, "frequency_penalty": 0.5, "seed": 7}
+_UNLESS_SPECULATING = {"min_p": 0.05, "logit_bias": 1.5}
+"""vLLM refuses these while it speculates."""
 _PARTS = ("Plan a trip.", "Be brief.")
 _CALL = call_of(0, "book", {"to": "Cap é", "days": 3})
 _RESULT = [
@@ -46,12 +47,14 @@ def decode(folder: str, prompts: list[list[int]]) -> list[str]:
 class _Planner:
     def __init__(self, chats: Chats, plan: Plan, options: ServerOptions) -> None:
         self._chats, self._plan, self._options = chats, plan, options
+        folder = options.generation_config
+        self._given = (generation_config(folder) if folder else {}) | options.sampling
 
     def exchange(self) -> ServerExchange:
         chats, options = self._chats, self._options
         requests = [*self._inputs()] if chats.tokenizer is not None else []
         if chats.tokenizer is not None and options.forces:
-            requests += self._parameters()
+            requests += [*self._parameters(), Replies(chats, options).completion()]
         if chats.tokenizer is None or chats.renderer is None:
             chats.gap(Stage.OUTPUT, "The server's chats, parsers and sampling defaults need a chat template.")
         else:
@@ -93,16 +96,18 @@ class _Planner:
         """Yield, for each endpoint, requests with sampling parameters of their own and one for each adapter."""
         endpoints = [PlannedInput(name="server: completion", prompt=_PARTS[0])]
         endpoints += [self._chats.chat("chat")] if self._chats.renderer is not None else []
+        every = _CHOSEN | _FURTHER | ({} if self._options.speculates else _UNLESS_SPECULATING)
         for request in map(self._chats.request, endpoints):
             # A temperature of 0 is lost by a server that takes any false value for a missing one.
-            for name, own in (("parameters", _CHOSEN | _PENALTIES), ("temperature 0", _CHOSEN | {"temperature": 0})):
-                yield replace(request, name=f"{request.name} with {name}", body=request.body | own, parameters=own)
+            for name, own in (("parameters", every), ("temperature 0", _CHOSEN | {"temperature": 0})):
+                bias = {"logit_bias": {"0": own["logit_bias"]}} if "logit_bias" in own else {}
+                body = request.body | own | bias
+                yield replace(request, name=f"{request.name} with {name}", body=body, parameters=own)
             for adapter in (adapter.name for adapter in self._plan.adapters):
                 yield replace(request, name=f"{request.name} for adapter {adapter}", adapter=adapter)
 
     def _defaults(self) -> ServerRequest:
-        request, folder = self._chats.request(self._chats.chat("defaults")), self._options.generation_config
-        given = (generation_config(folder) if folder else {}) | self._options.sampling
+        request, given = self._chats.request(self._chats.chat("defaults")), self._given
         defaults = {name: neutral if given.get(name) is None else given[name] for name, neutral in _NEUTRAL.items()}
         return replace(request, defaults=defaults, body={"messages": ASK, "max_tokens": 1})
 
@@ -111,5 +116,9 @@ class _Planner:
         if most and length + _MARGIN > most:
             stage = Stage.OUTPUT if request.forced else Stage.PROCESSOR
             self._chats.gap(stage, f'"{request.name}" was not sent: it has {length} tokens, and the context {most}.')
+            return False
+        if isinstance(cap := self._given.get("max_new_tokens"), int) and len(request.forced) > cap:
+            reason = f"its reply has {len(request.forced)} tokens, and max_new_tokens is {cap}"
+            self._chats.gap(Stage.OUTPUT, f'"{request.name}" was not sent: {reason}.')
             return False
         return True

@@ -19,13 +19,22 @@ _SPARE_TOKENS = 2
 _CONTENT, _REASONING = "Go north, café 🙂.", "It is near."
 _STOP = "rth, ca"
 """It spans tokens, so a stream has to hold text back."""
-_ARGUMENTS: list[dict[str, Any]] = [{"to": 'Le "Cap" é', "days": 3, "solo": True, "via": ["a", "b"]}, {"days": 1}]
+_ARGUMENTS = {
+    "book": {"to": 'Le "Cap" é', "days": 3, "solo": True, "via": ["a", "b"]},
+    "stay": {"days": 1, "zip": "21"},
+}
 
 
 class Replies:
     def __init__(self, chats: Chats, options: ServerOptions) -> None:
         self._chats, self._options, self._tokenizer = chats, options, chats.tokenizer
         self._ends = [*token_ids(self._tokenizer.eos_token_id), *token_ids(chats.generation.get("eos_token_id"))]
+
+    def completion(self) -> ServerRequest:
+        request = self._forcing(PlannedInput(name="server: completion's text", prompt="Plan a trip."), _CONTENT)
+        return replace(
+            request, expected=Message(content=self._tokenizer.decode(request.forced, skip_special_tokens=True))
+        )
 
     def requests(self) -> Iterator[ServerRequest]:
         options, chat = self._options, self._chats.chat("reply")
@@ -48,12 +57,12 @@ class Replies:
         """Yield the same reply ended by a stop string, and by its length just before the end token."""
         expected = whole.expected and replace(whole.expected, content=_CONTENT.partition(_STOP)[0])
         yield replace(whole, name="server: stop string", body=whole.body | {"stop": [_STOP]}, expected=expected)
-        if self._ends:
-            body = whole.body | {"max_tokens": len(whole.forced) - 1}
-            yield replace(whole, name="server: max_tokens", body=body, forced=whole.forced[:-1])
+        for key in ("max_tokens", "max_completion_tokens") if self._ends else ():
+            body = whole.body | {key: len(whole.forced) - 1}
+            yield replace(whole, name=f"server: {key}", body=body, forced=whole.forced[:-1])
 
     def _with_tools(self, reasoning: str, markup: str) -> Iterator[ServerRequest]:
-        calls = [ToolCall(name="book", arguments=json.dumps(arguments)) for arguments in _ARGUMENTS]
+        calls = [ToolCall(name=name, arguments=json.dumps(arguments)) for name, arguments in _ARGUMENTS.items()]
         # Some templates refuse two calls in one message, or leave out the reasoning or the text before a call.
         choices = {
             "tool call": [Message(tool_calls=calls), Message(tool_calls=calls[:1])],

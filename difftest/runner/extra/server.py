@@ -43,7 +43,8 @@ class ServerRun(ExtraRun):
             return
         file = self.folder / "server.json"
         try:
-            evidence.server = planned(self.reference, _options(self.setup, self.reference), file)
+            options = replace(_options(self.setup, self.reference), speculates=evidence.speculation is not None)
+            evidence.server = planned(self.reference, options, file)
             if evidence.server.requests:
                 evidence.server = self._send(evidence.server, file)
         except CouldNotTest as error:

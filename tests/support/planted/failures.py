@@ -91,10 +91,10 @@ def mishandle_requests(model):
     else:
         owner, name = sys.modules["vllm.v1.engine.llm_engine"].LLMEngine, "add_request"
 
-        def add(engine, request, prompt, sampling):
+        def add(engine, request, prompt, sampling, **more):
             if spoil(prompt["prompt_token_ids"]):
                 sampling.max_tokens, sampling.trace_decode_token_ids = 2, sampling.trace_decode_token_ids[:2]
-            return len(prompt["prompt_token_ids"]) == 20 or original(engine, request, prompt, sampling)
+            return len(prompt["prompt_token_ids"]) == 20 or original(engine, request, prompt, sampling, **more)
 
     original = getattr(owner, name)
     setattr(owner, name, add)
