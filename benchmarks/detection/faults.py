@@ -197,6 +197,7 @@ FAULTS = (
     _NGRAMS(
         "sampled_draft_unchecked", _O, None, "Speculation: sampling accepts any possible draft", code="distribution"
     ),
+    _NGRAMS("verified_greedily", _O, None, "Speculation: the verifier ignores the temperature", engines=("vllm",)),
     _EAGLE("drafter_tensor_skipped", _W, "drafter.fc", "Speculation: the drafter's fc is not loaded"),
     _AUDIO("mel_filters_htk", Stage.PROCESSOR, None, "Audio: mel filters on the HTK scale", code="audio-features"),
     _AUDIO("resampled_without_filter", Stage.PROCESSOR, None, "Audio: resampling is linear", code="waveform"),
@@ -211,6 +212,7 @@ FAULTS = (
     _SCORES("token_types_dropped", _A, "bert.embeddings", "Pooling: a pair's token types are dropped"),
     _SCORES("pooler_without_tanh", _G, "classifier", "Pooling: the head leaves out its tanh", code="pooled-output"),
     _LORA("adapter_of_neighbour", _A, "model.layers.0.self_attn", "LoRA: a request gets the next one's adapter"),
+    _LORA("adapter_of_last_step", _A, _ROTARY, "LoRA: equal steps keep the mapping", engines=("vllm",)),
     _LORA("adapter_lost_in_decode", _A, _MLP, "LoRA: in decode, down_proj runs without its adapter"),
     _LORA("adapters_share_cache", _C, None, "LoRA: the prefix cache ignores the adapter", code="wrong-prefix-hit"),
     _LORA("adapter_scaled", _W, _MLP, "LoRA: down_proj's update x1.05", code="lora-scale"),

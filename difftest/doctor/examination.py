@@ -65,7 +65,8 @@ def _for_gpu(setup: Setup, optional: bool = False) -> list[Check]:
         found = [replace(one, status="warning") if one.engine and one.status == "failed" else one for one in found]
     if devices.gpu_count() or devices.driver_failure({}):
         return found
-    return [*found, *(Check(name, "ok", "The CPU route needs none.") for name in ("CUDA", "compiler"))]
+    compiler = Check("compiler", "ok", "The CPU route needs one only for SGLang's n-gram speculation.")
+    return [*found, Check("CUDA", "ok", "The CPU route needs none."), compiler]
 
 
 def _find(setup: Setup, install: bool, optional: bool, listener: Listener) -> Check:

@@ -84,9 +84,10 @@ def _after_sleep(evidence: Evidence, update: Update, woken: Update) -> list[Find
     """Return a finding for what was right before the sleep, and is not after it."""
     wrong_before = {(d.rank, d.name) for d in update.differences}
     loaded, derived = _split(evidence, woken)
-    # Memory that comes back undefined does no harm where nothing reads it, as in padding.
+    # Memory that comes back undefined does no harm where nothing reads it, as in padding. But both engines
+    # undertake to restore each registered buffer.
     moved = bool(woken.logit_error) and not any(fault.certain for fault in faults(evidence))
-    lost = [d for d in loaded if d.skipped or moved] or [d for d in derived if moved]
+    lost = [d for d in loaded if d.skipped or moved] or [d for d in derived if moved or d.buffer]
     finding = Finding(code=Code.LOST_IN_SLEEP, at_fault="engine", stage=Stage.WEIGHTS, message="")
     if lost := [d for d in lost if (d.rank, d.name) not in wrong_before]:
         first, parameters = lost[0], evidence.plan.parameters

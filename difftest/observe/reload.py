@@ -48,7 +48,8 @@ def updating(probe: Probe) -> Iterator[None]:
 
 def list_tensors(probe: Probe, plan: Any, aligned: Any, folder: str) -> Callable[[], None]:
     """Write a checksum of every tensor of the model. This is a `Job.extension`."""
-    held, known = Held(rank=probe.rank), dict[Any, str]()
+    held = Held(rank=probe.rank, buffers=[name for name, _ in probe.model.named_buffers(remove_duplicate=False)])
+    known: dict[Any, str] = {}
     for name, value in _state(probe.model):
         if isinstance(value, float):
             held.checksums[name] = repr(value)

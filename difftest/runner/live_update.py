@@ -48,7 +48,7 @@ class LiveUpdate:
         self._cached_length = 2 * max(limits.page, _LEAST_PAGE) + 8 if limits.prefix_cache else 1
 
     def logits(self, state: str) -> Capture:
-        """Return the job that ran a few requests, each alone, so that their logits depend only on the engine's state."""
+        """Return the job that ran a few requests alone, so that their logits depend only on the engine's state."""
         return Capture(self._engine.root, f"{state}-logits")
 
     def tensors(self, state: str) -> Capture:

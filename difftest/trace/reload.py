@@ -30,6 +30,7 @@ class Held:
     checksums: dict[str, str] = field(default_factory=dict)
     """Name -> its dtype, shape and a checksum of its bytes."""
     parameters: list[str] = field(default_factory=list)
+    buffers: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -39,6 +40,7 @@ class Difference:
     rank: int
     name: str
     parameter: bool
+    buffer: bool = False
     stale: bool
     """Whether it is still what it was on the first checkpoint."""
     skipped: list[str] = field(default_factory=list)

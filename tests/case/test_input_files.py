@@ -399,3 +399,20 @@ URL = "https://images.invalid/a.png"
 def test_a_file_that_would_be_misread_is_refused(read, name, content, error):
     with pytest.raises(BadUsage, match=re.escape(error)):
         read(name, json.dumps(content) if isinstance(content, dict) else content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "pair", "prompt"),
+    [
+        ("a.jsonl", '{"pair": ["Why?", "Because."]}', ("Why?", "Because."), None),
+        ("a.csv", 'id,pair\n1,"[""Why?"", ""Because.""]"\n', ("Why?", "Because."), None),
+        ("a.csv", "pair,prompt\nen-de,Why?\n", None, "Why?"),
+    ],
+)
+def test_a_column_of_pairs_gives_pairs_only_if_it_holds_lists(tmp_path, name, content, pair, prompt):
+    (tmp_path / name).write_text(content)
+    (tmp_path / "case.yaml").write_text(f"model: a/b\ninputs: {{file: {name}}}")
+
+    (found,) = load_case(tmp_path / "case.yaml").inputs
+
+    assert (found.pair, found.prompt) == (pair, prompt)

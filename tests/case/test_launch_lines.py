@@ -40,6 +40,7 @@ def in_file(folder, text):
         f"$ A=1 vllm serve qwen3 \\\r\n  -tp 2 \\ \r\n> --hf-overrides '{JSON}'\r\n",
         f"\ufeff```bash\nexport A=1\n# prod\nvllm serve qwen3\n -tp\u00a02 # two\n --hf-overrides '{JSON}'\n```",
         f"M=qwen3; export A=1 && nohup vllm serve $M -tp ${{TP:-2}} --hf-overrides {json.dumps(JSON)} > log 2>&1 &",
+        f"A=1 nohup vllm serve qwen3 -tp 2 --hf-overrides '{JSON}' > log 2>&1 < /dev/null &",
         f"env A=1 python3 -u -m vllm.entrypoints.openai.api_server --model=qwen3 -tp 2 --hf-overrides '{JSON}' | tee a",
         f"A=1 uv run vllm serve -tp 2 ./qwen3 --hf-overrides '{JSON}' --host 0.0.0.0 --port $UNSET --api-key $UNSET",
     ],

@@ -33,7 +33,7 @@ def test_a_right_engine_matches_after_every_outcome_of_a_verify_step(run, engine
     assert (result.verdict, result.findings) == ("match", [])
     steps, rate = result.measures["activations"]["speculation"], result.measures["output"]["acceptance"]
     assert (steps["full"], steps["partial"], steps["none"], steps["rejected_rows"]) == (1, 1, 1, 5)
-    assert result.coverage["output"] == 7
+    assert result.coverage["output"] == 9
     assert rate["drafted"] >= rate["steps"] > 0
     assert [gap for gap in result.gaps if gap.stage in ("weights", "cache") and "prefix" not in gap.reason] == []
 
@@ -42,6 +42,7 @@ def test_vllm_faults_in_a_rejected_row_the_verifier_and_the_drafter_are_each_nam
     scaled = f"lambda module, args, out: out * (1 + (args[0] == {TOKEN - 1}))[:, None]"
     faults = planting(
         "close_draft_accepted",
+        "verified_greedily",
         "drafter_tensor_skipped",
         more=f"model.model.embed_tokens.register_forward_hook({scaled})",
     )
@@ -49,7 +50,7 @@ def test_vllm_faults_in_a_rejected_row_the_verifier_and_the_drafter_are_each_nam
 
     found = causes(run("qwen3", "vllm", config=TWO_LAYERS, patch=faults, setup={"args": args}, **SMALL))
 
-    assert {*found} == {"skipped-tensor", "unwritten-parameter", "embeddings", "chosen-token"}
+    assert {*found} == {"skipped-tensor", "unwritten-parameter", "embeddings", "chosen-token", "distribution"}
     assert found["skipped-tensor"].location == "drafter.fc.weight"
     assert "for a rejected draft at position 5" in found["embeddings"].message
     assert "It shows only in rejected drafts." in found["embeddings"].message

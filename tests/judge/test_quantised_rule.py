@@ -9,7 +9,7 @@ from difftest.findings import Stage
 from difftest.judge import routing, rule
 from difftest.report.stage_table import AGREES, MOSTLY_UNJUDGED, mark
 from difftest.trace.replay import Routing, Series
-from difftest.trace.rounding import WrongScale
+from difftest.trace.rounding import Kernel, QuantisedCache, Rounding, WrongScale
 from tests.support.evidence import evidence_of, judged
 
 NOISE = 0.05
@@ -77,3 +77,28 @@ def test_a_wrong_cache_scale_is_an_error_and_an_ignored_one_a_warning(scale, ver
         verdict,
         [("cache-scale", "h.1")],
     )
+
+
+FP8 = Rounding("e4m3")
+W8A16 = {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"type": "float", "num_bits": 8}}}}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "keys"),
+    [
+        (None, ["max_model_len"], ["quantization", "kv_cache_dtype"]),
+        (None, ["quantization"], ["kv_cache_dtype"]),
+        (None, ["kv_cache_dtype"], ["quantization"]),
+        (W8A16 | {"kv_cache_scheme": {"num_bits": 8}}, [], ["quantization"]),
+        ({"quant_method": "awq"}, ["VLLM_MARLIN_INPUT_DTYPE", "kv_cache_dtype"], []),
+        ({"quant_method": "fp8", "kv_cache_scheme": None}, [], ["kv_cache_dtype"]),
+    ],
+)
+def test_quantisation_that_nothing_asks_for_is_an_error(scheme, options, keys):
+    evidence = evidence_of(options=options, config={"quantization_config": scheme})
+    evidence.aligned[0].kernels = [Kernel(parameters=["h.0.attn.weight"], activations=FP8, weights=FP8)]
+    evidence.aligned[0].quantised_caches = [QuantisedCache(layer=0, rounding=FP8)]
+
+    assert [(found.code, found.key) for found in judged(evidence).findings] == [
+        ("unasked-quantisation", k) for k in keys
+    ]

@@ -111,3 +111,8 @@ def test_the_parameters_of_a_request_must_reach_the_engine(sent, arrived, codes)
 def test_defaults_are_compared_by_their_effect(ours, theirs, codes):
     reply = replace(RIGHT, received=Received(sampling=DEFAULTS | theirs))
     assert judged(forced=[], defaults=DEFAULTS | ours, reply=reply) == (codes, None)
+
+
+@pytest.mark.parametrize(("count", "codes"), [(2, []), (0, ["reply"])])
+def test_the_usage_counts_the_forced_tokens(count, codes):
+    assert judged(reply=replace(RIGHT, completion_tokens=count)) == (codes, None)

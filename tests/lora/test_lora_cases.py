@@ -155,8 +155,8 @@ def test_one_round_holds_the_base_and_every_adapter_behind_the_same_prefix():
     assert (base.adapter, base.round, base.ids[0] != first.ids[0]) == (None, first.round, True)
     starts = [(p.tenant, p.ids[: workload.CHUNK]) for p in (*mixed, first, first, first, base)]
     assert starts[:4] == starts[4:]
-    alone = [planned for planned in plan.inputs if planned.round > mixed[0].round]
-    assert [(p.adapter, len(p.ids), p.round - mixed[0].round) for p in alone[1:]] == [
+    alone = [planned for planned in plan.inputs if planned.name.endswith("-alone")]
+    assert [(p.adapter, len(p.ids), p.round - mixed[0].round) for p in alone] == [
         ("a", 1, 1),
         ("b", 1, 2),
         (None, 1, 3),

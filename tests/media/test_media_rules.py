@@ -59,6 +59,9 @@ def test_a_videos_rate_and_frames_are_read(tmp_path):
         (4, [0, 11], True, [("frames", "error")]),
         (4, [0, 11], False, [("frames", "warning")]),
         (4, [0, 1, 2, 3], False, [("frames", "error")]),
+        (4, [0, 1], False, [("frames", "error")]),
+        (4, [0, 1, 2, 4, 5, 7], False, [("frames", "error")]),
+        (4, [0, 3, 6, 9], True, [("frames", "warning")]),
     ],
 )
 def test_other_frames_are_an_error_if_the_rate_is_prescribed_or_they_are_uneven(fps, indices, prescribed, found):

@@ -40,7 +40,7 @@ def test_a_skipped_tensor_a_stale_matrix_and_a_stale_cache_are_placed(run, engin
 def test_a_fault_of_a_cold_start_is_not_blamed_on_the_update(run):
     patch = planting("activations.down_proj_kernel_scaled", "reload.rotary_table_lost_in_sleep")
 
-    result = run("qwen3", "sglang", patch=patch, **SEEDED)
+    result = run("qwen3", "sglang", patch=patch, **SEEDED | {"inputs": [{"token_ids": [*range(5, 45)]}]})
 
     assert causes(result) == {
         ("output", "model.layers.1.mlp", False),

@@ -100,3 +100,11 @@ def test_a_wrong_row_is_named_with_its_line(read, row, problem):
 def test_a_damaged_file_is_refused(read):
     with pytest.raises(BadUsage, match="cannot be read as a dump of verl or slime"):
         read("slime.pt", FILES["slime.pt"]()[:200])
+
+
+def test_a_dump_without_the_samplers_values_says_so(tmp_path):
+    row = {"prompts": PROMPT, "responses": COMPLETION, "old_log_probs": LOGPROBS}
+    (tmp_path / "verl.jsonl").write_text(json.dumps(row))
+    (tmp_path / "case.yaml").write_text("model: a/b\ninputs: {file: verl.jsonl}")
+
+    assert "only the trainer's log-probabilities" in " ".join(load_case(tmp_path / "case.yaml").input_notes)

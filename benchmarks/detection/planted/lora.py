@@ -32,6 +32,21 @@ def adapter_of_neighbour(model: Any) -> None:
     around(LoRAManager, "prepare_lora_batch", rotated)
 
 
+def adapter_of_last_step(model: Any) -> None:
+    """The mapping from rows to adapters is made anew only when a step's size changes."""
+    from vllm.v1.worker.gpu.lora_utils import LoraState
+
+    last: list[Any] = []
+
+    def kept(original: Any, *args: Any) -> Any:
+        new = original(*args)
+        if not (last and last[2] and [*map(len, last[:2])] == [*map(len, new[:2])]):
+            last[:] = new
+        return tuple(last)
+
+    around(LoraState, "make_lora_inputs", kept)
+
+
 def adapters_share_cache(model: Any) -> None:
     if is_vllm(model):
         from vllm.v1.core import kv_cache_utils

@@ -8,6 +8,8 @@ import torch
 
 from benchmarks.detection.planted.parts import LAYER, around, block, is_vllm, through_fp8
 
+_FIRST_LOST = 32
+
 
 def update_skips_tensor(model: Any) -> None:
     _without(model, "mlp.down_proj.weight")
@@ -63,10 +65,12 @@ def prefix_cache_survives(model: Any) -> None:
 
 
 def rotary_table_lost_in_sleep(model: Any) -> None:
+    """Only the later positions are lost, which a short prompt does not read."""
+
     def woken(original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         with torch.inference_mode():
-            block(model).self_attn.rotary_emb.cos_sin_cache.zero_()
+            block(model).self_attn.rotary_emb.cos_sin_cache[_FIRST_LOST:].zero_()
 
     if is_vllm(model):
         from vllm.v1.worker.gpu_worker import Worker

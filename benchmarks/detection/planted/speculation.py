@@ -136,6 +136,18 @@ def sampled_draft_unchecked(model: Any) -> None:
         around(eagle_utils, "_verify_coins", coins)
 
 
+def verified_greedily(model: Any) -> None:
+    """A request that has drafts is verified as if its temperature were 0."""
+    from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+
+    def verify(original: Any, *args: Any, **more: Any) -> Any:
+        ends, slots, temperatures = args[3], args[5], args[8].clone()
+        temperatures[slots[ends.diff() > 1].long()] = 0
+        return original(*args[:8], temperatures, *args[9:], **more)
+
+    around(rejection_sampler, "rejection_sample", verify)
+
+
 def drafter_tensor_skipped(model: Any) -> None:
     if is_vllm(model):
         from vllm.model_executor.models.llama_eagle import EagleLlamaForCausalLM as Head

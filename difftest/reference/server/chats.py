@@ -18,22 +18,16 @@ from difftest.trace.plan import Plan, PlannedInput
 from difftest.trace.server import ServerRequest
 
 ASK = [{"role": "user", "content": "Plan a trip."}]
-_TYPES = {
-    "book": {"to": "string", "days": "integer", "solo": "boolean", "via": "array"},
-    "stay": {"days": "integer", "zip": "string"},
-}
-
-
-def _parameters(types: dict[str, str]) -> dict[str, Any]:
-    return {"type": "object", "properties": {name: {"type": kind} for name, kind in types.items()}}
-
-
-# Both engines add a null description to a tool that has none, and a template prints it.
-TOOLS = [
-    {"type": "function", "function": {"name": name, "description": "Do it.", "parameters": _parameters(types)}}
-    for name, types in _TYPES.items()
-]
 _SWITCH = re.compile(r"\b(?:(?:enable|preserve|clear|keep|use|add|include)_(?!generation_prompt)\w+|thinking)\b")
+
+
+def tool(name: str, **types: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {key: {"type": kind} for key, kind in types.items()}}
+    # Both engines add a null description to a tool that has none, and a template prints it.
+    return {"type": "function", "function": {"name": name, "description": "Do it.", "parameters": parameters}}
+
+
+TOOLS = [tool("book", to="string", days="integer", solo="boolean", via="array")]
 
 
 class Chats:

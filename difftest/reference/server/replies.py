@@ -10,7 +10,7 @@ from typing import Any
 from difftest.engines.hf.encoding import ChatRefused
 from difftest.engines.sampling import token_ids
 from difftest.findings import Stage
-from difftest.reference.server.chats import ASK, TOOLS, Chats, call_of
+from difftest.reference.server.chats import ASK, TOOLS, Chats, call_of, tool
 from difftest.trace.plan import PlannedInput
 from difftest.trace.server import Message, ServerOptions, ServerRequest, ToolCall
 
@@ -19,10 +19,8 @@ _SPARE_TOKENS = 2
 _CONTENT, _REASONING = "Go north, café 🙂.", "It is near."
 _STOP = "rth, ca"
 """It spans tokens, so a stream has to hold text back."""
-_ARGUMENTS = {
-    "book": {"to": 'Le "Cap" é', "days": 3, "solo": True, "via": ["a", "b"]},
-    "stay": {"days": 1, "zip": "21"},
-}
+_ARGUMENTS = ({"to": 'Le "Cap" é', "days": 3, "solo": True, "via": ["a", "b"]}, {"days": 1, "to": "21"})
+_TWO_TOOLS = ("stay", "go")
 
 
 class Replies:
@@ -62,15 +60,17 @@ class Replies:
             yield replace(whole, name=f"server: {key}", body=body, forced=whole.forced[:-1])
 
     def _with_tools(self, reasoning: str, markup: str) -> Iterator[ServerRequest]:
-        calls = [ToolCall(name=name, arguments=json.dumps(arguments)) for name, arguments in _ARGUMENTS.items()]
+        calls = [ToolCall(name="book", arguments=json.dumps(arguments)) for arguments in _ARGUMENTS]
+        others = [ToolCall(name=name, arguments='{"days": 1}') for name in _TWO_TOOLS]
+        tools = {"text and tool call": [tool(name, days="integer") for name in _TWO_TOOLS]}
         # Some templates refuse two calls in one message, or leave out the reasoning or the text before a call.
         choices = {
             "tool call": [Message(tool_calls=calls), Message(tool_calls=calls[:1])],
-            "text and tool call": [Message(content=_CONTENT, tool_calls=calls[1:])],
+            "text and tool call": [Message(content=_CONTENT, tool_calls=some) for some in (others, others[1:])],
             "no tool call": [Message(content=_CONTENT)],
         }
         for name, messages in choices.items():
-            chat = self._chats.chat(name, tools=TOOLS)
+            chat = self._chats.chat(name, tools=tools.get(name, TOOLS))
             tried = (self._forced(chat, replace(m, reasoning=why)) for why in (reasoning, "") for m in messages)
             if request := next(filter(None, tried), None):
                 yield replace(request, markup=request.markup or markup)

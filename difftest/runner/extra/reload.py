@@ -102,11 +102,13 @@ def _held(job: Capture) -> dict[int, Held]:
 
 
 def _differences(held: Held, before: Held, cold: Held) -> Iterator[Difference]:
-    parameters = set(cold.parameters)
+    parameters, buffers = set(cold.parameters), set(cold.buffers)
     for name, expected in cold.checksums.items():
         if (now := held.checksums.get(name, expected)) != expected:
             stale = now == before.checksums.get(name)
-            yield Difference(rank=held.rank, name=name, parameter=name in parameters, stale=stale)
+            yield Difference(
+                rank=held.rank, name=name, parameter=name in parameters, buffer=name in buffers, stale=stale
+            )
 
 
 def _with_provenance(differences: Iterator[Difference], job: Capture, cold: Loaded) -> Iterator[Difference]:

@@ -23,6 +23,7 @@ _JOBS = "difftest.reference.server.jobs"
 _CHECKED = {
     *("tool_call_parser", "tool_parser_plugin", "enable_auto_tool_choice", "reasoning_parser"),
     *("reasoning_parser_plugin", "default_chat_template_kwargs", "chat_template_content_format", "sampling_defaults"),
+    "lora_modules",
 }
 """The arguments that only the server takes, and whose effect its requests show."""
 

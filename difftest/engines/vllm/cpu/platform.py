@@ -29,7 +29,9 @@ class CpuRoutePlatform(Platform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.CpuRouteWorker"
         parallel.disable_custom_all_reduce = True
-        vllm_config.scheduler_config.async_scheduling = False
+        # Without asynchronous scheduling, vLLM's pipeline schedules drafts before the token that they follow.
+        if parallel.pipeline_parallel_size == 1 or vllm_config.speculative_config is None:
+            vllm_config.scheduler_config.async_scheduling = False
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
