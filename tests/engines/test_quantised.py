@@ -30,6 +30,10 @@ def test_each_planted_fault_is_placed_and_no_sound_module_is_blamed(runner, work
     assert {cause.code for cause in result.causes} <= {"output", "cache-scale"}
 
 
+def test_sglangs_nvfp4_experts_are_decoded_in_the_order_in_which_they_are_loaded(runner, workspace):
+    assert workspace.execute(runner, sweep.Run("clean", "nvfp4-experts", 1, "quick", "sglang")).verdict == "match"
+
+
 HIDDEN_ROUTING = """
 def apply(model):
     for layer in model.model.layers:

@@ -114,6 +114,7 @@ def install() -> None:
             classes[name].process_weights_after_loading = _keep_as_loaded
     if "CompressedTensorsW4A4Nvfp4MoE" in classes:
         classes["CompressedTensorsW4A4Nvfp4MoE"].requires_blackwell = False
+        classes["CompressedTensorsW4A4Nvfp4MoE"].load_up_proj_weight_first = False  # that order is CUTLASS's
     register_module_module_registration_hook(_refuse_other_methods)
 
 

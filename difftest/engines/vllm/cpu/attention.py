@@ -1,8 +1,9 @@
 """Paged attention in PyTorch, over TRITON_ATTN's cache layout and metadata.
 
-Unsupported features (cache scales per token, encoders, per-request masks) fall back to its interpreted kernel.
+Unsupported features (cache scales per token, per-request masks) fall back to its interpreted kernel.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -84,6 +85,17 @@ class PagedAttention(TritonAttentionImpl):
                 keys = keys.view(DTYPES[self._fp8]).float() * layer._k_scale.reshape(-1, 1)
                 values = values.view(DTYPES[self._fp8]).float() * layer._v_scale.reshape(-1, 1)
             output[rows] = attend(query[rows], keys, values, scoring, self._mask(layer, attn_metadata, request))
+        return output
+
+    def _forward_encoder_attention(
+        self, query: Any, key: Any, value: Any, output: torch.Tensor, attn_metadata: Any, layer: Any
+    ) -> torch.Tensor:
+        if self.kv_cache_dtype not in ("auto", "float16", "bfloat16"):  # vLLM refuses this
+            return super()._forward_encoder_attention(query, key, value, output, attn_metadata, layer)
+        reach = self.sliding_window[0]
+        scoring, mask = Scoring(self.scale, sinks=self.sinks), Mask(causal=False, reach=reach if reach > 0 else None)
+        for start, end in pairwise(attn_metadata.query_start_loc.tolist()):
+            output[start:end] = attend(query[start:end], key[start:end], value[start:end], scoring, mask)
         return output
 
     def _covers(self, metadata: Any) -> bool:
