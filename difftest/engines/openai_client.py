@@ -62,6 +62,7 @@ class Client:
         def send(request: ServerRequest, stream: bool) -> None:
             setattr(request, "streamed" if stream else "reply", self._reply(request.body | extra(request), stream))
 
+        requests = sorted(requests, key=lambda request: -len(request.forced))  # the short ones then run beside the long
         with ThreadPoolExecutor(at_once) as pool:
             both = [(request, stream) for request in requests for stream in (False, True)[: 1 + bool(request.forced)]]
             for sent in progress.counted("sending requests", [pool.submit(send, *pair) for pair in both], len(both)):

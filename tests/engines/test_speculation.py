@@ -73,3 +73,9 @@ def test_vllm_does_not_roll_a_conv_state_back(run):
     first = result.first_divergence
     assert (first.code, first.location, first.position) == ("cache-conv", "model.layers.0.conv", 4)
     assert "It shows only after a draft was rejected." in first.message
+
+
+def test_a_verifier_that_accepts_any_possible_draft_is_found(run):
+    result = run("qwen3", "sglang", speculative="ngram", patch=planting("sampled_draft_unchecked"), **SMALL)
+
+    assert {*causes(result)} == {"distribution"}

@@ -27,8 +27,8 @@ from difftest.trace.speculation import Acceptance
 _FREE_TOKENS = {"quick": 8, "standard": 12, "deep": 64}
 _FREE_PROMPTS, _LONGEST_PROMPT = 3, 256
 _MARGIN = 8
-_FLAT_TOKENS, _FLAT_DRAWS = 400, 5
-"""A greedy verifier takes the likeliest of these tokens in each draw, which `frequencies.Tally` takes as proof."""
+_FLAT_TOKENS, _DRAWS = 400, 4
+"""Drawing one given token out of so many, this many times, is beyond `frequencies.EVIDENCE`."""
 
 
 def requests(plan: Plan, ordinary: Sequence[int], tokens: int, context: int, first_round: int) -> list[OutputRequest]:
@@ -65,15 +65,25 @@ def _steered(ordinary: Sequence[int], tokens: int) -> Iterator[OutputRequest]:
     yield _request("wrong last draft", prompt, steps[: 2 * tokens + 3], wrong_at(tokens, 2 * tokens + 2))
     yield _request("stop token among drafts", prompt, steps[:5], script, stop_token_ids=[script[2]])
     yield _request("max_tokens among drafts", prompt, steps[:2], script)
-    sampled = {"temperature": 1.0, "max_tokens": 6}
-    yield _request("unlikely draft", prompt, [_levels(words, 0.0, math.log(1e-3))], [words[1]], **sampled)
-    yield _request("filtered draft", prompt, [_levels(words, 0.0, -0.1, -0.2)], [words[2]], **sampled, top_k=2)
-    best, *others = ordinary[-_FLAT_TOKENS:]
-    flat = [Level(tokens=[best], logit=0.01), Level(tokens=others, logit=0.0)]
-    # The prompt's step and the last one have no draft, so their tokens are certain.
-    sure, bonus = _levels([best], 0.0), [_levels([best], 0.0)] * tokens + [flat]
-    yield _request("sampled drafts", prompt, [sure, *[flat] * _FLAT_DRAWS, sure], [best], temperature=1.0)
-    yield _request("sampled token after drafts", prompt, [sure, *bonus * _FLAT_DRAWS, sure], [best], temperature=1.0)
+    sampled = {"temperature": 1.0, "max_tokens": 6, "top_k": 2}
+    yield _request("filtered draft", prompt, [_levels(words, 0.0, -0.1, -0.2)], [words[2]], **sampled)
+    yield from _sampled(prompt, ordinary, tokens)
+
+
+def _sampled(prompt: list[int], ordinary: Sequence[int], tokens: int) -> Iterator[OutputRequest]:
+    """Yield requests in which a wrong verifier keeps drawing an improbable token, which is always the draft.
+
+    A token that such a verifier would draw rightly is made certain, since a right draw counts in its favour.
+    """
+    draft, *others = ordinary[-_FLAT_TOKENS:]
+    sure, unlikely = _levels([draft], 0.0), _levels([others[0], draft], 0.0, math.log(1e-3))
+    flat = [Level(tokens=[draft], logit=0.01), Level(tokens=others, logit=0.0)]
+    for name, steps in {
+        "unlikely draft": [*[unlikely] * tokens, sure] * math.ceil(_DRAWS / tokens),
+        "sampled drafts": [flat] * _DRAWS,
+        "sampled token after drafts": [*[sure] * tokens, flat] * _DRAWS,
+    }.items():
+        yield _request(name, prompt, [sure, *steps, sure], [draft], temperature=1.0)
 
 
 def _even_odds(ordinary: Sequence[int]) -> OutputRequest:
