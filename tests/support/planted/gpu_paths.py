@@ -56,4 +56,6 @@ def hide_pixel_values(model):
     from difftest.worker import jobs
 
     keep = jobs._keep_media
-    jobs._keep_media = lambda path, items: keep(path, [{**item, "pixel_values": object()} for item in items])
+    jobs._keep_media = lambda path, clips, items: keep(
+        path, clips, [{**item, "pixel_values": object()} for item in items]
+    )
