@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from benchmarks.speed.rows import Row
 from difftest.case import load_case, load_targets
 
 _CASES = Path(__file__).parents[2] / "cases"
+_NOT_ONLY_TEXT = re.compile("-vl|whisper|-score|-embed|-classify")
 _COUNT = 20
 _STRIDE = 4
 """The baseline is timed on one case in this many, and scaled. Each case has fresh processes, and is mostly imports."""
@@ -20,11 +22,11 @@ _STRIDE = 4
 def measure(work: Path) -> Iterator[Row]:
     folder, store = work / "cases", work / "store"
     folder.mkdir()
-    # Only cases that match on both engines qualify. Vision models are left out, as the baseline sends no images.
+    # Only cases that match on both engines qualify. The baseline only generates from text.
     cases = [load_case(path) for path in sorted((_CASES / "families").glob("*.yaml"))]
-    for case in [case for case in cases if not case.expect and "-vl" not in case.name][:_COUNT]:
+    for case in [case for case in cases if not case.expect and not _NOT_ONLY_TEXT.search(case.name)][:_COUNT]:
         content = yaml.safe_load(Path(str(case.source)).read_bytes()) | {"dtype": case.dtypes[0]}
-        (folder / f"{case.name}.yaml").write_text(yaml.safe_dump(content))
+        (folder / f"{case.name}.yaml").write_text(yaml.safe_dump(content | {"effort": "standard"}))
     (folder / "difftest.yaml").write_text("engines: [vllm, sglang]\n")
 
     first = command.run(folder, work / "first", store)

@@ -3,3 +3,4 @@ model:
   tiny: glm4_moe
   config: {head_dim: 64}
 dtype: bfloat16
+effort: quick

@@ -3,3 +3,4 @@ model:
   tiny: mistral
   config: {sliding_window: null}
 dtype: bfloat16
+effort: quick

@@ -3,3 +3,4 @@ model:
   tiny: olmo
   config: {num_key_value_heads: 4}
 dtype: bfloat16
+effort: quick

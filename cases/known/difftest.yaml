@@ -1,2 +1,2 @@
-# Each of these divergences shows on the first inputs. The family cases run the full workload.
+# Each of these divergences shows on the first inputs.
 effort: quick

@@ -22,6 +22,7 @@ def finding(stored: Json) -> Json:
         "signature": None,
         "sizes": {},
         "built_by": built_by and built_by[1],
+        "after_reload": None,
         "quotes_input": f'"{stored.get("input")}"' in message,
         "effort": None,
     }

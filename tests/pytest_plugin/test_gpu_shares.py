@@ -23,7 +23,7 @@ def test_shares(gpus, needed, shares):
 
 
 def test_a_worker_stays_within_the_visible_gpus(monkeypatch):
-    monkeypatch.setattr(devices, "_nvidia_gpus", lambda: ([f"GPU-{number}" for number in range(8)], []))
+    monkeypatch.setattr(devices, "_nvidia_gpus", lambda: ([f"GPU-{number}" for number in range(8)], [], None))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7, 2,GPU-4,5")
     monkeypatch.delenv("HIP_VISIBLE_DEVICES", raising=False)
     engines = (

@@ -31,7 +31,7 @@ def planned(made):
 @pytest.mark.parametrize("printed", [ARGUMENTS, "{{ call.function.arguments }}", "{{ '' + call.function.arguments }}"])
 def test_a_forced_call_has_json_arguments_however_the_template_takes_them(planned, printed):
     requests, _ = planned(TEMPLATE.replace(ARGUMENTS, printed))
-    assert '{"name": "book", "arguments": {"days": 1}}' in requests["tool call"].forced_text
+    assert '{"name": "book", "arguments": {"days": 1, "to": "21"}}' in requests["tool call"].forced_text
 
 
 def test_text_is_forced_only_before_a_call(planned):

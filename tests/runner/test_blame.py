@@ -102,14 +102,18 @@ def refuse(**args):
     [
         ("dcp_size", 2, "context parallelism"),
         ("enable_eplb", True, "experts that move"),
-        ("runner", "pooling", "a pooling model"),
-        ("is_embedding", True, "a pooling model"),
         ("enable_trace_replay", False, "difftest needs"),
         ("max_total_tokens", 64, 'Input "long" has 100 tokens'),
     ],
 )
 def test_what_difftest_cannot_judge_is_refused_by_name(name, value, feature):
     with pytest.raises(CouldNotTest, match=f'{feature}.*"{name}"'):
+        refuse(**{name: value})
+
+
+@pytest.mark.parametrize(("name", "value"), [("runner", "pooling"), ("is_embedding", True)])
+def test_a_pooling_argument_for_a_model_that_generates_asks_for_the_task(name, value):
+    with pytest.raises(CouldNotTest, match=f'"{name}" of mine asks for a pooling model.*Add "task: embed"'):
         refuse(**{name: value})
 
 

@@ -20,7 +20,9 @@ from difftest.trace.capture import Crash, Launch
     ],
 )
 def test_only_a_raised_exception_gets_the_type_of_old_baselines(tmp_path, kind, seen, reported):
-    engine = SimpleNamespace(crash=Crash(kind=kind, exception="It stopped.", exception_type=seen), call=None)
+    engine = SimpleNamespace(
+        crash=Crash(kind=kind, exception="It stopped.", exception_type=seen), call=lambda job, **arguments: None
+    )
     plan = SimpleNamespace(reference="transformers", inputs=[])
     run = ServedRun(
         SimpleNamespace(plan=plan), SimpleNamespace(args={}), tmp_path, lambda launch, name: nullcontext(engine)
