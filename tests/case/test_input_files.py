@@ -416,3 +416,8 @@ def test_a_column_of_pairs_gives_pairs_only_if_it_holds_lists(tmp_path, name, co
     (found,) = load_case(tmp_path / "case.yaml").inputs
 
     assert (found.pair, found.prompt) == (pair, prompt)
+
+
+def test_plain_text_among_pairs_is_named_with_its_line(read):
+    with pytest.raises(BadUsage, match=r"a.jsonl:2.*pair.*list"):
+        read("a.jsonl", jsonl([{"pair": ["Why?", "Because."]}, {"pair": "Why?"}]))

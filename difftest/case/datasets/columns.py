@@ -54,6 +54,7 @@ class Columns:
         self._seen: dict[str, str] = {}
         """Each column in lower case -> its name in the file."""
         self._used: dict[str, None] = {}
+        self._has_pairs = False
         self._rollouts = self._trainer_only = 0
         self._unusable: Counter[str] = Counter()
         """Why rollouts were skipped -> how many."""
@@ -163,8 +164,7 @@ class Columns:
                 raise place.error(unknown("column", self._column, (self._seen[name] for name in row)))
             return self._column
         for rank in _RANKS:
-            # In a translation set, "pair" names two languages.
-            present = [name for name in row if name in rank and (name != "pair" or not _is_label(row[name]))]
+            present = [name for name in row if name in rank and (name != "pair" or self._is_pair(row[name]))]
             filled = [name for name in present if not _is_empty(row[name])]
             if len(filled) > 1:
                 raise place.error(f"the input could be any of the columns {self._names(filled)}. {_HOW}")
@@ -192,7 +192,8 @@ class Columns:
     def _content(self, source: str, row: dict[str, Any], place: Place) -> dict[str, Any]:
         """Return the prompt, messages or token ids in the column `source`. The type of its value tells which."""
         value = row[source]
-        if source == "pair" and not _is_label(value):
+        if source == "pair" and self._is_pair(value):
+            self._has_pairs = True
             return {"pair": turns.decoded(value, place)}
         if source in (*_CHATS, *_IDS, "turns"):
             value = turns.decoded(value, place)
@@ -205,6 +206,10 @@ class Columns:
         if source == "instruction" and isinstance(value, str) and (more := self._take(row, "input")) is not None:
             value = f"{value}\n\n{more}"
         return {"prompt": value}
+
+    def _is_pair(self, value: Any) -> bool:
+        """Return whether a cell of the column "pair" is meant as a list. In a translation set it names languages."""
+        return self._has_pairs or not isinstance(value, str) or value.lstrip()[:1] in ("", "[")
 
     def _as_chat(
         self, given: dict[str, Any], source: str, row: dict[str, Any], place: Place, whole: bool
@@ -231,10 +236,6 @@ class Columns:
 
 def _is_empty(value: Any) -> bool:
     return value is None or value in ("", [], {}) or value != value  # pandas writes a missing value as NaN
-
-
-def _is_label(value: Any) -> bool:
-    return isinstance(value, str) and bool(value) and not value.lstrip().startswith("[")
 
 
 def _is_prose(name: str, value: Any) -> bool:
