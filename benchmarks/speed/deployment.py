@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.detection.deployments.checkpoint import PARSERS, make_chat_model
-from benchmarks.speed.parallel import cpu_seconds
+from benchmarks.speed.cpu_time import cpu_seconds
 from benchmarks.speed.rows import Row
 from difftest.case import Overrides, load_targets
 from difftest.checkpoint import tiny

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.speed.parallel import cpu_seconds
+from benchmarks.speed.cpu_time import cpu_seconds, plain_case
 from benchmarks.speed.rows import Row
-from difftest.case import Case, Setup
 from difftest.case.model import Lora, Tiny
 from difftest.runner import Runner, RunOptions
 
@@ -17,8 +16,7 @@ _ADAPTERS = (Lora(name="a", tiny={}), Lora(name="b", tiny={"r": 16}))
 def measure(work: Path) -> Iterator[Row]:
     with Runner(work, RunOptions(reuse=False)) as runner:
         for engine in ("vllm", "sglang"):
-            plain = Case(name=engine, model=Tiny(tiny="qwen3"), engines=(Setup(name=engine, engine=engine),))
-            cpu_seconds(runner, plain.model_copy(update={"effort": "quick"}))
+            plain = plain_case(runner, engine, Tiny(tiny="qwen3"))
             yield Row(
                 work=f"A tiny Qwen3 in {engine} with two LoRA adapters",
                 figure=cpu_seconds(runner, plain.model_copy(update={"lora": _ADAPTERS})),

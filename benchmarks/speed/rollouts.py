@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.rollouts.scored import scored_rows
-from benchmarks.speed.parallel import cpu_seconds
+from benchmarks.speed.cpu_time import cpu_seconds, plain_case
 from benchmarks.speed.rows import Row
-from difftest.case import Case, Input, Setup
+from difftest.case import Input
 from difftest.checkpoint import tiny
 from difftest.runner import Runner, RunOptions
 
@@ -18,8 +18,7 @@ def measure(work: Path) -> Iterator[Row]:
     dump = tuple(Input(name=f"rollout-{number}", **row) for number, row in enumerate(scored_rows(model, 16, 240)))
     with Runner(work, RunOptions(reuse=False)) as runner:
         for engine in ("vllm", "sglang"):
-            plain = Case(name=engine, model=str(model), engines=(Setup(name=engine, engine=engine),))
-            cpu_seconds(runner, plain.model_copy(update={"effort": "quick"}))
+            plain = plain_case(runner, engine, str(model))
             yield Row(
                 work=f"A tiny Qwen3 in {engine} with 16 rollouts of 240 tokens",
                 figure=cpu_seconds(runner, plain.model_copy(update={"inputs": dump})),

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.speed.parallel import cpu_seconds
+from benchmarks.speed.cpu_time import cpu_seconds, plain_case
 from benchmarks.speed.rows import Row
-from difftest.case import Case, Setup
 from difftest.case.model import Speculative, Tiny
 from difftest.runner import Runner, RunOptions
 from difftest.trace.speculation import Method
@@ -19,8 +18,7 @@ def measure(work: Path) -> Iterator[Row]:
     with Runner(work, RunOptions(reuse=False)) as runner:
         for engine in ("vllm", "sglang"):
             for family, methods in _METHODS.items():
-                plain = Case(name=engine, model=Tiny(tiny=family), engines=(Setup(name=engine, engine=engine),))
-                cpu_seconds(runner, plain.model_copy(update={"effort": "quick"}))
+                plain = plain_case(runner, engine, Tiny(tiny=family))
                 baseline = cpu_seconds(runner, plain)
                 for method in methods:
                     yield Row(

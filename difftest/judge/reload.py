@@ -37,7 +37,7 @@ def faults(evidence: Evidence) -> Iterator[Fault]:
 
 
 def _of_weight(evidence: Evidence, reload: Reload, difference: Difference) -> Iterator[Fault]:
-    held = f"the engine's {difference.name}{_on_rank(evidence, difference)}"
+    held = _lower(_subject(evidence, difference))
     state = "still holds the first checkpoint's values" if difference.stale else "is not what a cold start gives"
     # Where the values did not change at all, the equal tensors of a fused weight are not to blame.
     skipped = [tensor for tensor in difference.skipped if tensor not in reload.equal] or difference.skipped
@@ -202,11 +202,8 @@ def _point(evidence: Evidence, difference: Difference) -> str | None:
 
 
 def _subject(evidence: Evidence, difference: Difference) -> str:
-    return f"The engine's {difference.name}{_on_rank(evidence, difference)}"
-
-
-def _on_rank(evidence: Evidence, difference: Difference) -> str:
-    return f" on {evidence.parallel.name_of(difference.rank)}" if evidence.parallel.ranks > 1 else ""
+    rank = f" on {evidence.parallel.name_of(difference.rank)}" if evidence.parallel.ranks > 1 else ""
+    return f"The engine's {difference.name}{rank}"
 
 
 def _lower(subject: str) -> str:

@@ -61,7 +61,7 @@ class ReferenceModel:
     def recipe(self) -> Recipe:
         return Recipe(Path(self.request.reference), self.request.trust_remote_code)
 
-    def encode_images(self, planned: PlannedInput) -> dict[str, Any]:
+    def processor_outputs(self, planned: PlannedInput) -> dict[str, Any]:
         """Return the processor's outputs for an input with media or token types, or else an empty dict."""
         if planned.token_types:
             return {"input_ids": torch.tensor([planned.ids]), "token_type_ids": torch.tensor([planned.token_types])}

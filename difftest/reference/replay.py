@@ -198,11 +198,11 @@ class _Measurement:
         self.pooled: Callable[..., Compared] | None = None
         """`Outputs.compare`, given the input and the engine's output."""
         self._ties = TiedTokens(plan, captured)
-        self._encoded = reference.encode_images(planned)
+        self._encoded = reference.processor_outputs(planned)
 
     def media(self, tensors: dict[str, torch.Tensor]) -> None:
         """Compare the tensors from the engine's processor, such as pixel values, with the reference's."""
-        encode: waveforms.Encode = partial(self._reference.encode_images, self._planned)
+        encode: waveforms.Encode = partial(self._reference.processor_outputs, self._planned)
         if self._planned.audio:
             heard, encode = waveforms.follow(self._planned, tensors, self._reference.frontend.processor, encode)
             self._replay.waveforms.append(heard)
@@ -253,7 +253,7 @@ class _Measurement:
         quantised, run_alone = self.quantised, partial(agreement.run_alone, self._reference, plan, planned, length)
         has_noise = plan.dtype != "float32" or quantised is not None
         # The engines of a case share these passes, so they start from the reference's own samples and positions.
-        own = self._reference.encode_images(planned) if planned.audio or planned.videos else self._encoded
+        own = self._reference.processor_outputs(planned) if planned.audio or planned.videos else self._encoded
         alone = [run_alone("float32", own, wanted, folder)]
         if has_noise and planned.effort == "quick":
             alone.append(run_alone(plan.dtype, own, wanted, folder, quantised))

@@ -48,7 +48,7 @@ def errors_of(
     reference: ReferenceModel, plan: Plan, planned: PlannedInput, captured: CapturedInput, length: int, folder: Path
 ) -> Errors:
     alone = agreement.run_alone(
-        reference, plan, planned, len(planned.all_ids), "float32", reference.encode_images(planned), None, folder
+        reference, plan, planned, len(planned.all_ids), "float32", reference.processor_outputs(planned), None, folder
     )
     found, positions, last = {}, {}, None
     for block, ours in [*alone.blocks.items()][-1:]:

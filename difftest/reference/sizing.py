@@ -38,10 +38,10 @@ def _in_tower(planned: PlannedInput, reference: ReferenceModel, config: dict[str
     """Estimate the number of elements in one tower activation for an input: patches or frames times width."""
     if planned.audio and len(planned.audio) == len(planned.media):
         encoder = next((value for key, value in config.items() if "audio" in key and isinstance(value, dict)), config)
-        features = [value for value in reference.encode_images(planned).values() if getattr(value, "ndim", 0) == 3]
+        features = [value for value in reference.processor_outputs(planned).values() if getattr(value, "ndim", 0) == 3]
         return max((len(value) * max(value.shape) for value in features), default=0) * _first(encoder, _WIDTHS)
     tower = next((dict(leaves(value)) for key, value in config.items() if "vis" in key and isinstance(value, dict)), {})
-    encoded = reference.encode_images(planned).values()
+    encoded = reference.processor_outputs(planned).values()
     pixels = max((value.numel() for value in encoded if torch.is_tensor(value)), default=0)
     patch = _first(tower, ("patch_size",)) or _DEFAULT_PATCH
     frames = _first(tower, ("temporal_patch_size",)) or 1

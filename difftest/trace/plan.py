@@ -15,6 +15,8 @@ from difftest.trace.task import Task
 from difftest.trace.video import Sampled
 
 LEFT_OUT = "left out, to keep the capture within the case's disk_budget"
+CONTEXT_MARGIN = 8
+"""Engines refuse a request that comes within a few tokens of the model's maximum length."""
 NO_SALT = "default"
 
 

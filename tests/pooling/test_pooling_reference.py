@@ -33,7 +33,7 @@ def planned(folder, task, *inputs):
 def compared(reference, plan, item, output):
     """Return the relative error of `output`, which may be a function of the reference's rows, and the record."""
     with torch.no_grad():
-        rows = encoding.logits(reference.model("float32"), item.ids, reference.encode_images(item))[0]
+        rows = encoding.logits(reference.model("float32"), item.ids, reference.processor_outputs(item))[0]
     found = Outputs(reference, plan).compare(item, output(rows) if callable(output) else output, rows, None, rows)
     return float(relative_error(found.engine, found.reference).max()), found.record
 

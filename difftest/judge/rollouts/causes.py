@@ -62,10 +62,10 @@ class Causes:
         """The rollouts whose formula is not the plain one, but the one that the case or the trainer has too."""
         self.differing = self._differing(self.rollouts, lambda rollout: 0)
         self.limits = self._rule.limits(self.index)
-        for rollout in self.differing:
-            if rollout.logged[key].fit and not (codes := self._of_formula(rollout)):
+        for rollout in (rollout for rollout in self.differing if rollout.logged[key].fit):
+            if not (codes := self._of_formula(rollout)):
                 self.intended.append(rollout)
-            for code in codes if rollout.logged[key].fit else ():
+            for code in codes:
                 self.found[code].append(rollout)
         self._sort_the_rest(self._differing(self.differing, self.index))
 

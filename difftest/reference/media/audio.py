@@ -55,7 +55,7 @@ def unheard(inputs: list[PlannedInput], reference: ReferenceModel) -> Iterator[G
     for planned in (planned for planned in inputs if planned.audio):
         extractor = extractor_of(reference.frontend.processor)
         window, seconds = window_of(extractor), max(header(path).seconds for path in planned.audio)
-        features = reference.encode_images(planned).get("input_features") if seconds > window else None
+        features = reference.processor_outputs(planned).get("input_features") if seconds > window else None
         frames = getattr(extractor, "nb_max_frames", None)
         if features is not None and (len(features), features.shape[-1]) == (len(planned.audio), frames):
             reason = f'Input "{planned.name}" lasts {seconds:.4g} s, and the model hears only the first {window:g} s.'

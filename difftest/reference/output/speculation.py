@@ -9,7 +9,7 @@ from itertools import cycle, islice, pairwise
 from typing import Any
 
 from difftest.findings import Code
-from difftest.trace.plan import Plan
+from difftest.trace.plan import CONTEXT_MARGIN, Plan
 from difftest.trace.sampling import (
     Completion,
     Level,
@@ -26,7 +26,6 @@ from difftest.trace.speculation import Acceptance
 
 _FREE_TOKENS = {"quick": 8, "standard": 12, "deep": 64}
 _FREE_PROMPTS, _LONGEST_PROMPT = 3, 256
-_MARGIN = 8
 _FLAT_TOKENS, _DRAWS = 400, 4
 """Drawing one given token out of so many, this many times, is beyond `frequencies.EVIDENCE`."""
 
@@ -37,7 +36,7 @@ def requests(plan: Plan, ordinary: Sequence[int], tokens: int, context: int, fir
     if plan.effort == "deep":
         rounds.append([_even_odds(ordinary)])
     found = [replace(request, round=first_round + n) for n, batch in enumerate(rounds) for request in batch]
-    return [request for request in found if len(request.ids) + request.sampling.max_tokens + _MARGIN <= context]
+    return [request for request in found if len(request.ids) + request.sampling.max_tokens + CONTEXT_MARGIN <= context]
 
 
 def _request(name: str, ids: list[int], steps: list[list[Level]], drafts: list[int], **given: Any) -> OutputRequest:
@@ -96,7 +95,7 @@ def _free(plan: Plan, context: int) -> Iterator[OutputRequest]:
     """Yield greedy requests on the case's inputs, for which the engine's own drafts are verified."""
     inputs = sorted((p for p in plan.inputs if not p.media and p.decode_ids), key=lambda planned: planned.derived)
     length = _FREE_TOKENS[plan.effort]
-    prompts = {tuple(p.ids[: max(1, min(_LONGEST_PROMPT, context - length - _MARGIN))]): p.name for p in inputs}
+    prompts = {tuple(p.ids[: max(1, min(_LONGEST_PROMPT, context - length - CONTEXT_MARGIN))]): p.name for p in inputs}
     for ids, name in [*prompts.items()][:_FREE_PROMPTS]:
         sampling = Sampling(temperature=0.0, max_tokens=length, ignore_eos=True)
         yield OutputRequest(name=f"{name} (drafted)", ids=list(ids), sampling=sampling, drafts=[], effort="quick")

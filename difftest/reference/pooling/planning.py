@@ -15,11 +15,9 @@ from difftest.reference import workload
 from difftest.reference.inputs import AWKWARD, TOKEN_BUDGET, InputPlanner, Limits
 from difftest.reference.model import ReferenceModel
 from difftest.trace.paths import ServingPath
-from difftest.trace.plan import NO_SALT, Plan, PlannedInput, Point
+from difftest.trace.plan import CONTEXT_MARGIN, NO_SALT, Plan, PlannedInput, Point
 from difftest.trace.pooling import Pooling
 
-_MARGIN = 8
-"""Engines refuse a request that comes within a few tokens of the model's maximum length."""
 _QUESTION = "What did the ferry carry?"
 _BATCH = (3, 17, 2, 31, 9, 64, 4, 33, 16, 6, 65, 12)
 """The lengths of the inputs that effort standard adds, around the sizes of the kernels' tiles."""
@@ -54,7 +52,7 @@ class PoolingInputs:
         assert plan.pooling is not None
         self._reference, self._plan, self._planner, self._pooling = reference, plan, planner, plan.pooling
         self._tokenizer, self._windows = reference.frontend.tokenizer, limits.windows
-        self._room = (plan.pooling.limit or 1 << 30) - _MARGIN
+        self._room = (plan.pooling.limit or 1 << 30) - CONTEXT_MARGIN
 
     def inputs(self) -> list[PlannedInput]:
         """Return the inputs to run. Those that are too long are cut, and their whole text goes in `Plan.too_long`."""
@@ -139,7 +137,7 @@ class PoolingInputs:
 def arrange(plan: Plan, paths: list[str], filler: workload.Filler) -> None:
     """Assign the inputs to rounds. A repeated prefix is sent to every model, since an encoder must not get a hit."""
     assert plan.pooling is not None
-    room = (plan.pooling.limit or 1 << 30) - _MARGIN
+    room = (plan.pooling.limit or 1 << 30) - CONTEXT_MARGIN
     if plan.effort != "quick" and ServingPath.BATCH in paths:
         taken = {planned.name for planned in plan.inputs}
         more = (PlannedInput(name=f"wide-{size}", ids=filler(size, size), derived=True) for size in _BATCH)

@@ -22,11 +22,9 @@ from difftest.reference.rollouts.passes import RolloutPass
 from difftest.reference.rollouts.retokenising import Retokenising
 from difftest.trace import records
 from difftest.trace.logprob_gaps import Gaps, Limits
-from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.plan import CONTEXT_MARGIN, Plan, PlannedInput
 from difftest.trace.rollouts import FILE, SAMPLER, Formula, Logged, Rollout, Rollouts, Scores
 
-_MARGIN = 8
-"""Engines refuse a request that comes within a few tokens of the model's maximum length."""
 _DECODED, _DECODED_IF_IT_DIFFERS = 16, 64
 """The tokens of a captured rollout that are forced through decode."""
 _PLACEHOLDERS = tuple(f"{kind}_token_{key}" for kind in ("image", "video", "audio") for key in ("id", "index"))
@@ -71,7 +69,7 @@ def _usable(given: list[Rollout], inputs: dict[str, PlannedInput], plan: Plan, c
     room, items, skipped, cut = plan.max_positions or 1 << 30, [], Counter[str](), 0
     for rollout in given:
         prompt, completion = inputs[rollout.name].ids, inputs[rollout.name].decode_ids or []
-        end = max(0, room - _MARGIN - len(prompt))
+        end = max(0, room - CONTEXT_MARGIN - len(prompt))
         if len(prompt) + len(completion) > room or not any(rollout.mask[:end]):
             skipped[f"being too long for the model's {room:,} positions"] += 1
         elif placeholders & {*prompt}:
@@ -85,7 +83,8 @@ def _usable(given: list[Rollout], inputs: dict[str, PlannedInput], plan: Plan, c
     if not items:
         raise BadUsage(f"No rollout can be scored: {_counts(skipped)}.")
     reasons = [f"Of {len(given):,} rollouts, {_counts(skipped)}."] if skipped else []
-    reasons += [f"{cut:,} of the rollouts were cut {_MARGIN} tokens before the end of the context."] if cut else []
+    if cut:
+        reasons.append(f"{cut:,} of the rollouts were cut {CONTEXT_MARGIN} tokens before the end of the context.")
     plan.gaps += [Gap(stage=Stage.OUTPUT, reason=reason) for reason in reasons]
     return Rollouts(items=items, skipped=dict(skipped))
 

@@ -14,11 +14,10 @@ from difftest.reference.jobs import reference_in
 from difftest.reference.server.chats import ASK, TOOLS, Chats, call_of, generation_config
 from difftest.reference.server.replies import Replies
 from difftest.trace import records
-from difftest.trace.plan import Plan, PlannedInput
+from difftest.trace.plan import CONTEXT_MARGIN, Plan, PlannedInput
 from difftest.trace.server import ServerExchange, ServerOptions, ServerRequest
 
 _MOST_INPUTS = 32
-_MARGIN = 8
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _CHOSEN = {"temperature": 0.65, "top_k": 7, "top_p": 0.85, "min_p": 0.0, "repetition_penalty": 1.15}
 _FURTHER = {"presence_penalty": 0.25, "frequency_penalty": 0.5, "seed": 7}
@@ -113,7 +112,7 @@ class _Planner:
 
     def _fits(self, request: ServerRequest) -> bool:
         length, most = len(request.ids[0]) + request.body["max_tokens"], self._plan.max_positions
-        if most and length + _MARGIN > most:
+        if most and length + CONTEXT_MARGIN > most:
             stage = Stage.OUTPUT if request.forced else Stage.PROCESSOR
             self._chats.gap(stage, f'"{request.name}" was not sent: it has {length} tokens, and the context {most}.')
             return False

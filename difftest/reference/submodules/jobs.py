@@ -112,6 +112,6 @@ def _captured(plan: Plan, capture: Capture, inputs: list[str]) -> Iterator[tuple
 def _logits(reference: ReferenceModel, dtype: str, planned: PlannedInput) -> torch.Tensor:
     """Return the reference's logits without injection, [tokens, vocabulary]."""
     model = reference.model(dtype)
-    encoded = reference.encode_images(planned)
+    encoded = reference.processor_outputs(planned)
     with torch.no_grad(), reference.adapter(planned.adapter):
         return encoding.logits(model, planned.all_ids, encoded)[0].cpu()

@@ -60,7 +60,7 @@ class PartReplay:
         self._reference, self._plan, self._point, self._planned = reference, plan, point, planned
         self._captured, self._ids = captured, planned.all_ids[:length]
         self._injection = Injection(plan.points, captured, released)
-        self._encoded = reference.encode_images(planned)
+        self._encoded = reference.processor_outputs(planned)
         self._routes: list[list[int]] = []
 
     def incomparable(self) -> set[Site]:

@@ -12,13 +12,12 @@ from difftest.runner.extra.base import ExtraRun
 from difftest.runner.started_engine import StartedEngine, with_context
 from difftest.trace import records, sampling
 from difftest.trace.capture import Capture, Launch
+from difftest.trace.plan import CONTEXT_MARGIN
 from difftest.trace.sampling import OutputPlan, OutputRequest, Outputs, Sampling
 
 _JOBS = "difftest.reference.output.jobs"
 _SMALL_BYTES = 50 << 20
 """Up to this size, a checkpoint is cheap enough to be sent long prompts at the standard effort."""
-_MARGIN = 8
-"""Engines refuse a request that comes within a few tokens of their context length."""
 _QUICK = 'Sampling, stopping and text are checked from effort "standard", or for inputs that give "sampling".'
 
 
@@ -105,9 +104,9 @@ class OutputRun(ExtraRun):
         """Lengthen the engine's context for the case's requests, and cut `max_tokens` to what the model takes."""
         limit = self.reference.plan.max_positions or math.inf
         for request in given:
-            most = max(1, int(min(request.sampling.max_tokens, limit - len(request.ids) - _MARGIN)))
+            most = max(1, int(min(request.sampling.max_tokens, limit - len(request.ids) - CONTEXT_MARGIN)))
             if most < request.sampling.max_tokens:
                 self._gap(f'Input "{request.name}" was cut to max_tokens = {most}, to fit the model\'s context.')
                 request.sampling.max_tokens, request.sampling.min_tokens = most, min(most, request.sampling.min_tokens)
-        needed = int(min(limit, max((len(r.ids) + r.sampling.max_tokens + _MARGIN for r in given), default=0)))
+        needed = int(min(limit, max((len(r.ids) + r.sampling.max_tokens + CONTEXT_MARGIN for r in given), default=0)))
         return with_context(launch, needed)

@@ -12,11 +12,10 @@ from difftest.runner.extra.base import ExtraRun
 from difftest.runner.started_engine import StartedEngine, with_context
 from difftest.trace import records
 from difftest.trace.capture import Capture, Launch
-from difftest.trace.plan import PlannedInput
+from difftest.trace.plan import CONTEXT_MARGIN, PlannedInput
 from difftest.trace.rollouts import FILE, Rollout, Rollouts
 
 _JOB = "rollouts"
-_MARGIN = 8
 
 
 class RolloutsRun(ExtraRun):
@@ -31,7 +30,7 @@ class RolloutsRun(ExtraRun):
         # One prefill gives every token's logits. Decode takes a step for each, and a verify step has drafts for rows.
         rollouts.decoded = plan.effort == "deep" and launch.speculation is None
         longest = max(len(rollout.prompt) + len(rollout.completion) for rollout in rollouts.items)
-        return with_context(launch, int(min(plan.max_positions or math.inf, longest + _MARGIN)))
+        return with_context(launch, int(min(plan.max_positions or math.inf, longest + CONTEXT_MARGIN)))
 
     def during(self, engine: StartedEngine) -> None:
         if (rollouts := self._rollouts) is None or engine.crash is not None:

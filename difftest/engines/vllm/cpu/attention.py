@@ -17,6 +17,8 @@ from difftest.cpu.kernels.attention import Mask, Scoring, attend
 from difftest.cpu.patching import Overlay
 from difftest.engines.vllm.quantised import CACHE_ROUNDINGS
 
+_UNQUANTISED = ("auto", "float16", "bfloat16")
+
 
 def install() -> None:
     """Fake a device capability for TRITON_ATTN's cache write, which uses it to size tiles and to check for FP8."""
@@ -42,7 +44,7 @@ class PagedAttention(TritonAttentionImpl):
         self.supports_quant_query_input = self._fp8 == "e4m3"  # as on CUDA, the layer then quantises the queries
 
     def _has_plain_cache(self) -> bool:
-        plain = self._fp8 is not None or self.kv_cache_dtype in ("auto", "float16", "bfloat16")
+        plain = self._fp8 is not None or self.kv_cache_dtype in _UNQUANTISED
         return self.attn_type in (AttentionType.DECODER, AttentionType.ENCODER_DECODER) and plain
 
     def do_kv_cache_update(
@@ -90,7 +92,7 @@ class PagedAttention(TritonAttentionImpl):
     def _forward_encoder_attention(
         self, query: Any, key: Any, value: Any, output: torch.Tensor, attn_metadata: Any, layer: Any
     ) -> torch.Tensor:
-        if self.kv_cache_dtype not in ("auto", "float16", "bfloat16"):  # vLLM refuses this
+        if self.kv_cache_dtype not in _UNQUANTISED:  # vLLM refuses this
             return super()._forward_encoder_attention(query, key, value, output, attn_metadata, layer)
         reach = self.sliding_window[0]
         scoring, mask = Scoring(self.scale, sinks=self.sinks), Mask(causal=False, reach=reach if reach > 0 else None)
