@@ -37,13 +37,15 @@ def logit_error(folder: str, other: str) -> float | None:
     errors = []
     for pair in zip(_inputs(folder), _inputs(other), strict=True):
         ours, theirs = (next((rows.values.double() for rows in c.rows(keys.ALL_LOGITS)), None) for c in pair)
+        if ours is None and theirs is None:  # the other inputs still tell whether the logits moved
+            continue
         if ours is None or theirs is None or ours.shape != theirs.shape:
             return None
         # A model may mask some ids with infinity, and NaN on both sides is not a difference.
         same = (ours == theirs) | (ours.isnan() & theirs.isnan())
         size = theirs.nan_to_num(0, 0, 0).norm().clamp(min=1e-30)
         errors.append(float(torch.where(same, 0, ours - theirs).norm() / size))
-    return max(math.inf if math.isnan(error) else error for error in errors)
+    return max((math.inf if math.isnan(error) else error for error in errors), default=None)
 
 
 def _inputs(folder: str) -> list[CapturedInput]:
