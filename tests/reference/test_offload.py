@@ -59,6 +59,7 @@ def logits(reference, dtype, planned=None):
 
 def assert_same(resident, offloaded, planned=None, dtypes=DTYPES):
     for dtype in dtypes:
+        torch.manual_seed(0)  # as in `logits`, since a missing tensor is drawn at random while the model loads
         # A mapped weight has its file's alignment, and on some CPUs the alignment changes the order of a sum.
         for parameter in resident.model(dtype).parameters():
             parameter.data = parameter.data.clone()
