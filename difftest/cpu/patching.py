@@ -10,7 +10,7 @@ from typing import Any
 from difftest.errors import CouldNotTest
 
 _GPU_PACKAGES = ("sgl_", "flashinfer", "flash_attn", "deep_gemm", "deep_ep", "tilelang", "cutlass")
-_NO_GPU = ("no NVIDIA driver", "No CUDA GPUs", "not compiled with CUDA", "active drivers", "arguments from the 'CPU'")
+_NO_GPU = ("no NVIDIA driver", "No CUDA GPUs", "not compiled with CUDA", "active drivers", "arguments from the 'CPU'", "requires the CUDA")
 
 
 class Overlay:
@@ -50,7 +50,7 @@ def _needs_gpu(error: Exception, frame: traceback.FrameSummary) -> bool:
     if isinstance(error, NameError):
         return error.name in _imported_names(frame.filename)  # imported but undefined: under `if is_cuda`
     if isinstance(error, ImportError):
-        return (error.name or "").startswith(_GPU_PACKAGES)
+        return (error.name or "").startswith(_GPU_PACKAGES) or any(phrase in str(error) for phrase in _NO_GPU)
     if isinstance(error, AttributeError):
         return str(error).startswith("'_OpNamespace'")  # a compiled operator that was never loaded
     if isinstance(error, AssertionError) and "is_cuda" in (frame.line or ""):

@@ -21,6 +21,7 @@ from typing import Any
 from difftest.checkpoint.files import read_config
 from difftest.checkpoint.task import architecture
 from difftest.cpu import on_cpu_route, sleep
+from difftest.cpu.patching import refusing_gpu_code
 from difftest.engines.base import Adapter, Request, SupportsServed
 from difftest.engines.pooling import Pooler
 from difftest.engines.workarounds import take_reported
@@ -85,12 +86,15 @@ class Session:
             raise CouldNotTest(f'difftest cannot give {self._adapter.distribution} a LoRA adapter. Remove "lora".')
         patches.before_start(launch.patch)
         if launch.server is None:
-            self._engine = self._adapter(launch)
+            self._engine = (refusing_gpu_code(self._start) if on_cpu_route() else self._start)(launch)
             self._pooler = self._engine.pooler(launch) if launch.pooling else None
             if launch.reload is not None:
                 self._updater, self._second = self._engine.updater(launch), launch.reload
         else:
             self._server = Server(self._adapter, launch)
+
+    def _start(self, launch: Launch) -> Adapter:
+        return self._adapter(launch)
 
     def ask_server(self, file: str) -> None:
         self._server.send(Path(file))

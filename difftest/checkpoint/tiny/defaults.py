@@ -23,8 +23,8 @@ _CEILINGS = (
         r"^(max_position_embeddings|n_positions|n_ctx|max_seq_len|model_max_length|context_length|seq_length)$",
         POSITIONS,
     ),
-    (r"^(sliding_window(_size)?|attention_(chunk|window)_size|window_size|local_attention(_window_len)?)$", WINDOW),
-    (r"^(mamba_)?chunk_size$|^(ssm_)?state_size$|^mamba_d_state$", 64),
+    (r"^(sliding_window(_size)?|attention_window_size|window_size|local_attention(_window_len)?)$", WINDOW),
+    (r"^(mamba_|attention_)?chunk_size$|^(ssm_)?state_size$|^mamba_d_state$", 64),
     (r"^(q|o)_lora_rank$", 128),
     (r"^(time_step|mamba_dt)_rank$", 16),
     (r"vocab|^codebook_size$", VOCABULARY),
@@ -41,6 +41,8 @@ def small_settings(config_class: Any, given: Section) -> Section:
     """
     known = families.SETTINGS.get(config_class.model_type, {})
     default = config_class(**_types_only(given))
+    if getattr(default, "vision_config", {}) is None:  # the class can do without a tower, but no published model does
+        default = config_class(vision_config={}, **_types_only(given))
     text = default.get_text_config()
     old = text.to_dict()
     old_hidden = old.get(hidden_key(old) or "")

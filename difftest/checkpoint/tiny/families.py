@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -22,64 +21,71 @@ TOWERS: dict[tuple[str, str], dict[str, Any]] = {
 }
 """Settings that go with a model type and its vision tower's type."""
 
-_SIGMOID_ROUTER = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
-_GROUPED = {"n_group": 1, "topk_group": 1}
+_ONE_WINDOW = {"layer_types": [SLIDING, FULL], "num_hidden_layers": 2}
+_INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ngram_vocab_size_base": 512,
+}
+_TEXT_GRID = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [12, 10, 10]}
+_MUSE_TOWER = {"pos_emb_height": 8, "pos_emb_width": 8, "layer_types": ["window_attention", FULL]}
 
 SETTINGS: dict[str, dict[str, Any]] = {
+    "aria": {"projector_patch_to_query_dict": {"196": 256}, "vision_config": {"image_size": 980, "patch_size": 70}},
     "bamba": {"attn_layer_indices": [1]},
-    "deepseek_v2": {**_GROUPED, "scoring_func": "softmax", "moe_layer_freq": 1, "first_k_dense_replace": 1},
-    "deepseek_v3": _SIGMOID_ROUTER,
-    "deepseek_v32": _SIGMOID_ROUTER,
-    "dots1": {**_SIGMOID_ROUTER, "n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 1},
+    "cohere2_vision": {"vision_config": {"image_size": 128, "patch_size": 4}},  # its processor assumes 16 by 16 tokens
+    "cohere_compass_text": {"rope_parameters": {FULL: _TEXT_GRID}},
+    "cosmos3_edge_text": {"rope_parameters": _TEXT_GRID},
+    "deepseek_v4": {"head_dim": 512, "num_key_value_heads": 1},  # the engines' kernels take no other width
+    "deepseek_v2": {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    "dory": {**_ONE_WINDOW, "layer_types": [SLIDING, FULL] * 2, "num_hidden_layers": 4}
+    | {"n_input_layers": 1, "n_output_layers": 1},
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 1},
     "dbrx": {"attn_config": {"rope_theta": 500_000.0, "kv_n_heads": 2, "clip_qkv": 8.0}},
+    "ernie4_5_vl_moe_text": {
+        "rope_parameters": _TEXT_GRID | {"mrope_section": [11, 11, 10]},
+        "moe_intermediate_size": [256, 128],
+    },
+    "glm4v_text": {"rope_parameters": _TEXT_GRID | {"partial_rotary_factor": 0.5, "mrope_section": [4, 6, 6]}},
     "gpt_bigcode": {"num_key_value_heads": 1},  # what its default, multi_query, means
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2},
-    "glm4_moe_lite": {"topk_method": "noaux_tc"},
+    "granite4_vision": {
+        "downsample_rate": "2/4",
+        "deepstack_layer_map": [[-1, 0]],
+        "spatial_target_layers": [1, 1, 1, 1],
+        "image_grid_pinpoints": [[256, 512], [512, 256]],
+    },
     "granitemoehybrid": {"layer_types": [LINEAR, FULL], "num_hidden_layers": 2},
+    "hrm_text": {"prefix_lm": False},  # without token types, which a prompt does not have, transformers is causal
+    "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": 2},
+    "hunyuan_vl_text": {"rope_parameters": _TEXT_GRID | {"mrope_section": [8, 8, 8, 8]}},
+    "laguna": _ONE_WINDOW,
     "lfm2": {"layer_types": ["conv", FULL], "num_hidden_layers": 2, "block_auto_adjust_ff_dim": False},
     "lfm2_moe": {"layer_types": ["conv", FULL, "conv"], "num_hidden_layers": 3, "num_dense_layers": 1},
+    "llama4_vision_model": {"intermediate_size": 512}
+    | dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 256),
+    "mellum": _ONE_WINDOW,
     "mistral3": {"vision_config": {"hidden_act": "silu"}},
+    "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 256, "num_global_layers": 1},
+    "molmo2": {
+        "adapter_config": {"hidden_size": 128, "text_hidden_size": 256, "vision_feature_layer": [1, 0]},
+        "vision_config": {"image_size": [378, 378]},
+    },
+    "muse_glimmer": {"out_hidden_size": 512, "vision_config": _MUSE_TOWER},
     "gemma3": {"vision_config": {"vision_use_head": False}},
+    "qwen3_vl_moe_text": {"moe_intermediate_size": 64},  # transformers tells the two layouts of experts by shape
+    "qwen4_exp_text": _INDEXER,
+    "step3p5": {"sliding_window": 16, "max_position_embeddings": 2048, **_ONE_WINDOW},
+    "step3p5_vision": {"image_size": 728},
     "whisper": {"encoder_layers": 2, "max_source_positions": 100},
     "siglip_vision_model": {"vision_use_head": False},
+    "siglip2_vision_model": {"vision_use_head": False},
+    "zamba2": {"num_key_value_heads": 4},
 }
 """Overrides for class defaults that omit a kind of layer, do not build, or differ from every published model."""
-
-
-def _interval(config: dict[str, Any]) -> dict[str, Any]:
-    kinds = config["layer_types"]
-    return {"full_attention_interval": kinds.index(FULL) + 1 if FULL in kinds else len(kinds) + 1}
-
-
-def _lfm2(config: dict[str, Any]) -> dict[str, Any]:
-    hidden = config["hidden_size"]
-    return {"conv_dim": hidden, "block_dim": hidden, "block_ff_dim": config["intermediate_size"]}
-
-
-def _kimi_linear(config: dict[str, Any]) -> dict[str, Any]:
-    numbers = list(enumerate(config["layer_types"], 1))
-    linear = {
-        "kda_layers": [number for number, kind in numbers if kind == LINEAR],
-        "full_attn_layers": [number for number, kind in numbers if kind != LINEAR],
-        "num_heads": config["linear_num_heads"],
-        "head_dim": config["linear_head_dim"],
-        "short_conv_kernel_size": config["linear_conv_kernel_dim"],
-    }
-    dense = config["mlp_layer_types"].count("dense")
-    return {"linear_attn_config": linear, "mla_use_nope": True, "first_k_dense_replace": dense}
-
-
-ENGINE_ONLY_KEYS: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), lambda config: {"position_embedding_type": "absolute"}),
-    "gemma2": lambda config: {"hidden_act": config["hidden_activation"]},
-    "kimi_linear": _kimi_linear,
-    "lfm2": _lfm2,
-    "lfm2_moe": _lfm2,
-    "qwen3_next": _interval,
-    "qwen3_5_text": _interval,
-    "qwen3_5_moe_text": _interval,
-}
-"""Keys that only the engines read, worked out from the keys that transformers saves."""
 
 
 def renames(config: dict[str, Any]) -> list[tuple[str, str]]:
@@ -87,6 +93,8 @@ def renames(config: dict[str, Any]) -> list[tuple[str, str]]:
     tower = (config.get("vision_config") or {}).get("model_type", "")
     if tower.startswith(("clip", "siglip")):
         return [(r"(^|\.)vision_tower\.(?!vision_model\.)", r"\1vision_tower.vision_model.")]
+    if config["model_type"] == "olmo_hybrid":
+        return [("attention_layer_norm", "input_layernorm"), ("feedforward_layer_norm", "post_attention_layernorm")]
     if config["model_type"] == "kimi_linear":
         return [(r"\.block_sparse_moe\.((gate|up|down)_proj\.)", r".mlp.\1")]
     if config["model_type"] == "kimi_k25":
@@ -98,23 +106,71 @@ def renames(config: dict[str, Any]) -> list[tuple[str, str]]:
     return []
 
 
-ARCHITECTURES = {"kimi_k25": "KimiK25ForConditionalGeneration"}
-"""The published class name, where transformers spells it otherwise."""
+TRANSPOSED = {"qwen3_vl_moe": r"\.experts\.(gate_up|down)_proj$"}
+"""The tensors whose last two axes are in another order in published checkpoints."""
+
+ARCHITECTURES = {
+    "exaone": "ExaoneForCausalLM",
+    "internlm3": "InternLM3ForCausalLM",
+    "iquestcoder": "IQuestCoderForCausalLM",
+    "kimi_k25": "KimiK25ForConditionalGeneration",
+    "param2moe": "Param2MoEForCausalLM",
+    "sarvam_mla": "SarvamMLAForCausalLM",
+    "sarvam_moe": "SarvamMoEForCausalLM",
+}
+"""The published class name, where transformers spells it otherwise or uses another family's class."""
+
+PROCESSOR_OF = {"glm_ocr": "glm46v"}
+"""The model type whose processor a type uses, where transformers does not list one."""
+
+IMAGE_SETTINGS: dict[str, dict[str, Any]] = {
+    "ernie4_5_vl_moe": {"draw_on_frames": False},  # it would need a font file
+    "gemma4": {"max_soft_tokens": 70},
+    "gemma4_unified": {"max_soft_tokens": 70},
+    "inkling2": {"size": {"height": 40, "width": 40}},
+    "molmo2": {"max_crops": 1},
+    "step3p7": {"patch_size": 504},  # the side of a crop
+}
+"""Settings of the image processor that do not follow from the config."""
+
+TOKEN_OF: dict[str, dict[str, str]] = {
+    "llama4": {"image_token_index": "<|patch|>", "boi_token_index": "<|image_start|>"}
+    | {"eoi_token_index": "<|image_end|>"},
+    "molmo2": {"image_patch_id": "<im_patch>", "image_start_token_id": "<im_start>", "image_end_token_id": "<im_end>"}
+    | {"low_res_image_start_token_id": "<low_res_im_start>"},
+}
+"""The token whose id a config key holds, where the processor has it under another name."""
+
+_MINICPM = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
+_MINICPM |= {"image_start_token": "<image>", "image_end_token": "</image>"}
+_MINICPM |= {"slice_start_token": "<slice>", "slice_end_token": "</slice>"}
+_MINICPM |= {"image_id_start_token": "<image_id>", "image_id_end_token": "</image_id>"}
+_GEMMA4 = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+_GEMMA4 |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+_INTERNVL = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
 
 TOKENS: dict[str, dict[str, str]] = {
+    "AriaProcessor": {"image_token": "<|img|>"},
+    "Ernie4_5_VLMoeProcessor": {"image_token": "<|IMAGE_PLACEHOLDER|>", "video_token": "<|VIDEO_PLACEHOLDER|>"}
+    | {f"{kind}_{end}_token": f"<|{kind}_{end}|>".upper() for kind in ("image", "video") for end in ("start", "end")},
     "Gemma3Processor": {
         "boi_token": "<start_of_image>",
         "eoi_token": "<end_of_image>",
         "image_token": "<image_soft_token>",
     },
-    "InternVLProcessor": {
-        "start_image_token": "<img>",
-        "end_image_token": "</img>",
-        "context_image_token": "<IMG_CONTEXT>",
-        "video_token": "<video>",
-    },
+    **dict.fromkeys(("Gemma4Processor", "Gemma4UnifiedProcessor"), _GEMMA4),
+    "HunYuanVLProcessor": {"image_start_token": "<|image_start|>", "image_end_token": "<|image_end|>"},
+    "InternVLProcessor": _INTERNVL | {"video_token": "<video>"},
+    "Lfm3VlProcessor": {"image_token": "<|image|>"},
+    **dict.fromkeys(("MiniCPMOcrProcessor", "MiniCPMV4_6Processor", "MiniCPMV4_7Processor"), _MINICPM),
+    "PaddleOCRVLProcessor": {"image_token": "<|IMAGE_PLACEHOLDER|>"}
+    | {"vision_start_token": "<|IMAGE_START|>", "vision_end_token": "<|IMAGE_END|>"},
+    "QianfanOCRProcessor": _INTERNVL,
 }
 """Tokens that a processor reads from the tokenizer and that the engines hard-code, by processor class."""
 
-UNNAMED_TOKENS = {"Gemma3Processor": ["\n" * length for length in range(1, 5)]}
+ENCLOSED = ("HunYuanVLProcessor", "Ernie4_5_VLMoeProcessor")
+"""The processors whose chat templates put an image's placeholder between its start and end tokens."""
+
+UNNAMED_TOKENS = {"Gemma3Processor": ["\n" * length for length in range(1, 5)], "PaliGemmaProcessor": ["\n"]}
 """Tokens that only the engines look up, by processor class."""

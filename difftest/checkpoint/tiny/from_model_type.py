@@ -19,7 +19,7 @@ from difftest.checkpoint.folder import CONFIG, SINGLE, read_json, write_json
 from difftest.checkpoint.keys import Config, merged, with_value
 from difftest.checkpoint.layers import LAYER_COUNTS, keep_layers, layer_count, text_path, text_section
 from difftest.checkpoint.task import task_in
-from difftest.checkpoint.tiny import audio, families, pooling
+from difftest.checkpoint.tiny import audio, families, pooling, published
 from difftest.checkpoint.tiny.defaults import VOCABULARY, as_arguments, is_derived, small_settings
 from difftest.checkpoint.tiny.depth import kinds, one_of_each
 from difftest.checkpoint.tiny.processor import image_tokens, vision_processor
@@ -31,6 +31,7 @@ from difftest.trace.task import POOLING, Task
 
 _MAX_PARAMETERS = 500_000_000
 _LONGEST_PREFIX = 6
+_TIED = "tie_word_embeddings"
 
 
 def write(model_type: str, given: Config, out: Path, task: Task) -> None:
@@ -110,6 +111,8 @@ def _configured(config_class: Any, settings: Config, given: Config) -> Any:
 
 def _with_few_layers(config_class: Any, settings: Config, given: Config) -> Config:
     """Return settings for one layer of each kind, or for as many layers as ``given`` asks for."""
+    if "layer_types" in families.SETTINGS.get(config_class.model_type, {}) and not layer_count(given):
+        return settings
     default = config_class(**copy.deepcopy(settings))
     path, count = text_path(default.to_dict()), layer_count(default.to_dict())
     if count is None:
@@ -182,10 +185,9 @@ def _as_published(out: Path, given: Config) -> None:
     """Rewrite the saved files to look like a published checkpoint, with the keys and names that engines expect."""
     config = read_json(out / CONFIG)
     text = text_section(config)
-    if restate := families.ENGINE_ONLY_KEYS.get(text.get("model_type", "")):
-        text.update({key: value for key, value in restate(text).items() if key not in text})
-    # Saving leaves out a key that only the engines read if transformers consumed it.
-    text.update({key: value for key, value in text_section(given).items() if key == "full_attention_interval"})
+    published.add_keys(config, given)
+    if text is not config and _TIED in config and _TIED not in text_section(given):
+        text[_TIED] = config[_TIED]  # transformers reads the outer one, and most engines' text models the inner
     if text is not config and (classes := builtin_classes(text.get("model_type")).get("AutoModelForCausalLM")):
         text["architectures"] = text.get("architectures") or [classes]  # SGLang picks the text model by this key
     if architectures := given.get("architectures") or families.ARCHITECTURES.get(config["model_type"]):
@@ -194,8 +196,10 @@ def _as_published(out: Path, given: Config) -> None:
     # transformers 4 knows this class only by its older name, which transformers 5 knows too.
     tokenizer = out / "tokenizer_config.json"
     write_json(tokenizer, read_json(tokenizer) | {"tokenizer_class": "PreTrainedTokenizerFast"})
-    if renames := families.renames(config):
+    renames, transposed = families.renames(config), families.TRANSPOSED.get(config["model_type"])
+    if renames or transposed:
         tensors = {name: tensor.clone() for name, tensor in load_file(out / SINGLE).items()}
+        tensors |= {name: t.mT.contiguous() for name, t in tensors.items() if transposed and re.search(transposed, name)}
         for pattern, replacement in renames:
             tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
         save_file(tensors, out / SINGLE, metadata={"format": "pt"})

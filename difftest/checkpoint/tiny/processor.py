@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 import transformers
-from transformers.models.auto import image_processing_auto, processing_auto, video_processing_auto
+from transformers.models.auto import feature_extraction_auto, image_processing_auto, processing_auto, video_processing_auto
 
 from difftest.checkpoint.keys import Config
 from difftest.checkpoint.tiny import audio, families
@@ -17,6 +17,7 @@ from difftest.checkpoint.tiny.tokenizer import byte_tokenizer, chat_template
 _LITERAL = re.compile(r"""["'](<[\w|/:\-]+>|\[[A-Z_]+\])["']""")
 _TEXT_ROLES = {"pad", "bos", "eos", "unk", "sep", "cls", "mask", "add_bos", "add_eos"}
 _TILES, _MAX_TILES = 6, 4
+_MERGE_KEYS = ("spatial_merge_size", "merge_kernel_size", "merge_size")
 
 
 def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tuple[Any, Config]:
@@ -24,7 +25,7 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
     tower = config.get("vision_config") or {}
     # A generic wrapper, such as LLaVA, uses its tower's processor if the tower has one.
     family = tower["model_type"] if (config["model_type"], tower.get("model_type")) in families.TOWERS else None
-    family = family or config["model_type"]
+    family = family or families.PROCESSOR_OF.get(config["model_type"], config["model_type"])
     processor_class = getattr(transformers, _entry(processing_auto.PROCESSOR_MAPPING_NAMES, family, tower))
     roles = {key: match[1] for key in config if (match := TOKEN_KEY.match(key)) and match[1] not in _TEXT_ROLES}
     tokenizer = _tokenizer(processor_class, vocabulary, [f"<|{role}|>" for role in roles.values()])
@@ -37,24 +38,33 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
         ("video_processor", video_processing_auto.VIDEO_PROCESSOR_MAPPING_NAMES),
     ):
         if name in taken:
-            arguments[name] = _media_processor(_entry(table, family, tower), facts)
+            arguments[name] = _media_processor(_entry(table, family, tower), facts, families.IMAGE_SETTINGS.get(family, {}))
     # Published checkpoints normalise frames as they do images, though the two classes' defaults may differ.
     for key in ("image_mean", "image_std") if {"image_processor", "video_processor"} <= arguments.keys() else ():
         setattr(arguments["video_processor"], key, getattr(arguments["image_processor"], key, None))
     if "image_processor.image_seq_length" in inspect.getsource(processor_class.__init__):
         arguments["image_processor"].image_seq_length = facts["image_seq_length"]
-    if "feature_extractor" in taken:
-        extractors = transformers.models.auto.feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES
+    extractors = feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES
+    if "feature_extractor" in taken and (config.get("audio_config") or family in extractors):
         arguments["feature_extractor"] = audio.feature_extractor(
             getattr(transformers, _entry(extractors, family, tower)), config.get("audio_config") or {}
         )
     processor = processor_class(**arguments)
     tokens = {role: _token(processor, role) for role in roles.values()}
-    image, video = (str(getattr(processor, f"{kind}_token", "") or "") for kind in ("image", "video"))
+    image, video = (_placeholder(processor, kind) for kind in ("image", "video"))
     if "vision_start" in tokens:
         image, video = (tokens["vision_start"] + token + tokens.get("vision_end", "") for token in (image, video))
+    if processor_class.__name__ in families.ENCLOSED:
+        image = processor.image_start_token + image + processor.image_end_token
     processor.chat_template = tokenizer.chat_template = chat_template(image, audio.placeholder(processor), video)
-    return processor, {key: tokenizer.convert_tokens_to_ids(tokens[role]) for key, role in roles.items()}
+    by_key = {key: tokens[role] for key, role in roles.items()} | families.TOKEN_OF.get(family, {})
+    return processor, {key: tokenizer.convert_tokens_to_ids(token) for key, token in by_key.items()}
+
+
+def _placeholder(processor: Any, kind: str) -> str:
+    """Return the token that stands for an image or a video in a prompt, before the processor expands it."""
+    names = (f"{kind}_placeholder_token", f"{kind}_token")
+    return str(next(filter(None, (getattr(processor, name, None) for name in names)), ""))
 
 
 def image_tokens(config: Config) -> Config:
@@ -87,6 +97,7 @@ def _tokenizer(processor_class: Any, vocabulary: int, fallbacks: list[str]) -> A
     named = {f"{role}_token": f"<{role}_token>" for role in sorted(asked - optional)}
     tiles = [f"<row_{row + 1}_col_{column + 1}>" for row in range(_TILES) for column in range(_TILES)]
     spelled = [*sorted(set(_LITERAL.findall(source))), *(tiles if "<row_" in source else []), *fallbacks]
+    spelled += [value for name, value in vars(processor_class).items() if name.endswith("_TOKEN")]
     spelled += families.UNNAMED_TOKENS.get(processor_class.__name__, [])
     return byte_tokenizer(vocabulary, spelled, named | families.TOKENS.get(processor_class.__name__, {}))
 
@@ -102,12 +113,12 @@ def _facts(config: Config, tower: Config, class_token: bool) -> Config:
     both = {key: value for key, value in (tower | config).items() if value is not None}
     patch = _side(both.get("patch_size", 16))
     side = _side(both.get("image_size", PATCHES_PER_SIDE * patch))
-    merge = _side(both.get("spatial_merge_size", both.get("merge_kernel_size", 1)))
+    merge = _side(next((both[key] for key in _MERGE_KEYS if key in both), 1))
     pooling = both.get("scale_factor", 1) / both.get("downsample_ratio", 1)
     tokens = int(side // patch / pooling) ** 2
     if "mm_tokens_per_image" in config:
         tokens = min(config["mm_tokens_per_image"], max(1, tokens // 4))
-    shared = ("temporal_patch_size", "vision_feature_select_strategy", "image_grid_pinpoints", "downsample_factor")
+    shared = ("temporal_patch_size", "vision_feature_select_strategy", "image_grid_pinpoints", "downsample_factor", "downsample_rate")
     copied = {key: both[key] for key in shared if key in both}
     return {"vision_feature_select_strategy": "default" if class_token else "full", **copied} | {
         "max_patches": _MAX_TILES,
@@ -122,10 +133,10 @@ def _facts(config: Config, tower: Config, class_token: bool) -> Config:
     }
 
 
-def _media_processor(names: Any, facts: Config) -> Any:
+def _media_processor(names: Any, facts: Config, fixed: Config) -> Any:
     names = list(names.values()) if isinstance(names, dict) else [names] if isinstance(names, str) else list(names)
     media_class = getattr(transformers, min(filter(None, names), key=len))  # the shortest is the default backend
-    default = media_class().to_dict()
+    default = media_class(**{key: value for key, value in fixed.items() if hasattr(media_class, key)}).to_dict()
     settings = {key: facts[key] for key in facts if default.get(key) is not None}
     if isinstance(default.get("patch_size"), dict):
         settings["patch_size"] = dict.fromkeys(default["patch_size"], facts["patch_size"])
@@ -133,7 +144,7 @@ def _media_processor(names: Any, facts: Config) -> Any:
         if isinstance(default.get(key), dict):
             tiled = key == "size" and "max_image_size" in default
             settings[key] = _fitted_size(default[key], facts["side"] * (2 if tiled else 1), facts)
-    return media_class(**settings)
+    return media_class(**settings | {key: value for key, value in fixed.items() if key in default})
 
 
 def _fitted_size(size: dict[str, int], side: int, facts: Config) -> dict[str, int]:

@@ -129,7 +129,7 @@ class PagedAttention(TorchNativeAttnBackend):
         for count, (keys, values) in zip(counts, sequences, strict=True):
             output[start : start + count] = attend(queries[start : start + count], keys, values, scoring, mask)
             start += count
-        return output.view_as(q) if layer.qk_head_dim == layer.v_head_dim else output.flatten(1)
+        return output.flatten(1)
 
     def _mask(self, layer: Any) -> Mask:
         if layer.is_cross_attention:

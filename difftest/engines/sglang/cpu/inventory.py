@@ -10,6 +10,7 @@ from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.runtime_context import attention_backends
 
 from difftest.cpu import all_modules
+from difftest.cpu.kernels import sparse
 from difftest.engines.sglang.cpu import lora
 from difftest.engines.sglang.cpu.quantised import NAMES
 from difftest.observe.quantised import method_of
@@ -25,6 +26,8 @@ def _names(module: Any, is_float32: bool) -> Iterator[str]:
         yield "paged attention"
     if isinstance(module, RadixLinearAttention) and is_float32:
         yield "float32 linear-attention prefill (16-bit on a GPU)"
+    if hasattr(module, "index_topk"):
+        yield sparse.NAME
     if lora.is_substituted(module):
         yield lora.NAME
     method = method_of(module)

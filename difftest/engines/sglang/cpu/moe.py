@@ -6,10 +6,13 @@ SGLang's PyTorch fallback drops the routed scale, and supports fewer activations
 import ast
 import inspect
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
@@ -18,11 +21,14 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from difftest.cpu.kernels import experts
 from difftest.cpu.kernels.quantised_experts import PLAIN, Format
 from difftest.errors import CouldNotTest
+from difftest.observe.wrapping import wrap
 
 
 def install() -> None:
     UnquantizedFusedMoEMethod.forward_native = _run_experts
     register_module_module_registration_hook(_mark_scaled_by_block)
+    wrap(topk, "fused_topk_torch_native", _with_flat_bias)
+    fused_moe.fused_experts = _fused_experts
     route = TopK.forward_native
 
     def route_in_float32(self: Any, hidden_states: Any, router_logits: Any, **options: Any) -> Any:
@@ -31,6 +37,24 @@ def install() -> None:
         return route(self, hidden_states, router_logits.float() if is_fused else router_logits, **options)
 
     TopK.forward_native = route_in_float32
+
+
+def _with_flat_bias(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Take a correction bias of shape [1, experts], as the GPU kernel does."""
+    bias = kwargs.get("correction_bias")
+    return original(*args, **kwargs | ({} if bias is None else {"correction_bias": bias.flatten()}))
+
+
+def _fused_experts(
+    hidden_states: Any, w1: Any, w2: Any, topk_output: Any, moe_runner_config: Any, b1: Any = None, b2: Any = None, **more: Any
+) -> torch.Tensor:
+    """Substitute for the Triton runner, for a model that holds its experts itself and calls the runner directly."""
+    if any(value is not None and value is not False for value in more.values()):
+        raise CouldNotTest("difftest has no CPU version of this model's quantised experts. Run it on a GPU.")
+    layer = SimpleNamespace(w13_weight=w1, w2_weight=w2, w13_weight_bias=b1, w2_weight_bias=b2)
+    dispatched = SimpleNamespace(hidden_states=hidden_states, topk_output=topk_output)
+    output = run_experts(layer, moe_runner_config, dispatched, PLAIN).hidden_states
+    return hidden_states.copy_(output) if moe_runner_config.inplace else output
 
 
 def _run_experts(self: Any, layer: Any, dispatch_output: Any) -> Any:

@@ -1,6 +1,6 @@
 """Apply all of the CPU route's in-memory patches to SGLang."""
 
-import importlib
+import importlib.util
 from functools import cache
 from typing import Any
 
@@ -24,6 +24,8 @@ def install() -> None:
 
     models.install()
     lora.install()
+    if importlib.util.find_spec("sglang.srt.layers.attention.dsa"):  # older releases have it under another name
+        importlib.import_module(f"{__package__}.sparse").install()
     # Some models make a side stream on any device, and use it only inside CUDA graphs.
     torch.cuda.Stream = torch.cpu.Stream  # type: ignore[assignment,misc]
     wrap(ModelRunner, "__init__", _with_model_files)

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQLinearMethod
+from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 
 from difftest.cpu import all_modules
+from difftest.cpu.kernels import sparse
 from difftest.cpu.kernels.quantised import EXPERTS_NAME, FP4_NAME, FP8_NAME, INT8_NAME, INTEGER_NAME
 from difftest.engines.vllm.cpu import lora, quantised, quantised_moe, sampler
 from difftest.engines.vllm.cpu.attention import PagedAttention
@@ -15,6 +17,7 @@ from difftest.engines.vllm.cpu.moe import ExpertMatmuls
 _NAMES = {
     PagedAttention: "paged attention",
     LatentAttention: "latent attention",
+    SparseAttnIndexer: sparse.NAME,
     ExpertMatmuls: "expert matmuls",
     lora.LoraMatmuls: lora.NAME,
     **dict.fromkeys((quantised.IntegerMatmul, AutoAWQLinearMethod), INTEGER_NAME),
@@ -32,6 +35,7 @@ def substitutes(model: Any) -> list[str]:
 
 
 def _parts(module: Any) -> Iterator[Any]:
+    yield module
     yield getattr(module, "impl", None)
     yield getattr(module, "punica_wrapper", None)
     for owner in (getattr(module, "quant_method", None), getattr(module, "scheme", None)):

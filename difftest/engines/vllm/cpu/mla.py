@@ -35,6 +35,9 @@ def _gather_context(
 
 
 class LatentAttention(CPUMLAImpl):
+    def record_logical_topk_ready(self) -> None:
+        """Do nothing: a sparse layer calls this to order CUDA streams."""
+
     def do_kv_cache_update(
         self,
         kv_c_normed: torch.Tensor,

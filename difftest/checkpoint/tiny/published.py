@@ -1,0 +1,155 @@
+"""The keys that published configs carry and transformers does not save. The engines read them.
+
+Each is worked out from the keys that transformers does save, so it states what transformers computes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from difftest.checkpoint.keys import Config
+from difftest.checkpoint.tiny.families import FULL, LINEAR, SLIDING
+
+Rule = Callable[[Config], Config]
+
+
+def _fixed(**keys: object) -> Rule:
+    return lambda config: dict(keys)
+
+
+def _copies(**sources: str) -> Rule:
+    return lambda config: {key: config[source] for key, source in sources.items()}
+
+
+def _head_dim(config: Config) -> Config:
+    return {"head_dim": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]}
+
+
+def _dense_layers(config: Config) -> Config:
+    kinds = [*config["mlp_layer_types"], "sparse"]
+    return {"first_k_dense_replace": kinds.index("sparse")}
+
+
+def _sparse_flags(key: str) -> Rule:
+    return lambda config: {key: [int(kind == "sparse") for kind in config["mlp_layer_types"]]}
+
+
+def _theta(key: str, kind: str | None = None) -> Rule:
+    """Restate the rotary base at the top level, from one kind of layer if each has its own."""
+    return lambda config: {key: (config["rope_parameters"][kind] if kind else config["rope_parameters"])["rope_theta"]}
+
+
+def _interval(config: Config) -> Config:
+    kinds = config["layer_types"]
+    return {"full_attention_interval": kinds.index(FULL) + 1 if FULL in kinds else len(kinds) + 1}
+
+
+def _window_pattern(config: Config) -> Config:
+    return {"sliding_window_pattern": "".join("L" if kind == SLIDING else "G" for kind in config["layer_types"])}
+
+
+def _rotary_dim(config: Config) -> Config:
+    return {"rotary_dim": int(config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1))}
+
+
+def _mamba_width(config: Config) -> Config:
+    return {"intermediate_size": config["expand"] * config["hidden_size"]}
+
+
+def _kimi_linear(config: Config) -> Config:
+    numbers = list(enumerate(config["layer_types"], 1))
+    linear = {
+        "kda_layers": [number for number, kind in numbers if kind == LINEAR],
+        "full_attn_layers": [number for number, kind in numbers if kind != LINEAR],
+        "num_heads": config["linear_num_heads"],
+        "head_dim": config["linear_head_dim"],
+        "short_conv_kernel_size": config["linear_conv_kernel_dim"],
+    }
+    return {"linear_attn_config": linear, "mla_use_nope": True}
+
+
+def _mimo(config: Config) -> Config:
+    return {
+        "hybrid_layer_pattern": [int(kind == SLIDING) for kind in config["layer_types"]],
+        "swa_num_key_value_heads": 2 * config["num_key_value_heads"],
+        "partial_rotary_factor": config["rope_parameters"][FULL].get("partial_rotary_factor", 1),
+        "add_swa_attention_sink_bias": True,
+    }
+
+
+def _nemotron_pattern(config: Config) -> Config:
+    letters = {LINEAR: "M", FULL: "*", "moe": "E", "mlp": "-"}
+    return {"hybrid_override_pattern": "".join(letters[kind] for kind in config["layers_block_type"])}
+
+
+def _compress_ratios(config: Config) -> Config:
+    return {"compress_ratios": [config["compress_rates"].get(kind, 0) for kind in config["layer_types"]]}
+
+
+_SIGMOID = _fixed(scoring_func="sigmoid", topk_method="noaux_tc")
+_EVERY_LAYER = _fixed(moe_layer_freq=1)
+_LFM2 = _copies(conv_dim="hidden_size", block_dim="hidden_size", block_ff_dim="intermediate_size")
+_BAILING = (_copies(num_experts="n_routed_experts", num_shared_experts="n_shared_experts"), _theta("rope_theta"))
+_SWA_AS_FULL = _copies(
+    swa_num_attention_heads="num_attention_heads", swa_head_dim="head_dim", swa_v_head_dim="v_head_dim"
+)
+
+RULES: dict[str, tuple[Rule, ...]] = {
+    "afmoe": (_fixed(score_func="sigmoid", route_norm=True, n_group=1, topk_group=1),),
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), (_fixed(position_embedding_type="absolute"),)),
+    "deepseek_v2": (_fixed(scoring_func="softmax"), _EVERY_LAYER),
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "dots1", "glm_moe_dsa"), (_SIGMOID, _EVERY_LAYER)),
+    "deepseek_v4": (_compress_ratios,),
+    "ergo": (_head_dim, _theta("rope_theta", SLIDING), _copies(local_attention_window="sliding_window")),
+    "exaone": (_copies(activation_function="hidden_act", layer_norm_epsilon="rms_norm_eps"),),
+    "exaone4": (_window_pattern,),
+    "exaone_moe": (_sparse_flags("is_moe_layer"),),
+    "gemma2": (_copies(hidden_act="hidden_activation"),),
+    **dict.fromkeys(("glm4_moe", "glm4v_moe_text"), (_head_dim,)),
+    "glm4_moe_lite": (_fixed(topk_method="noaux_tc"), _dense_layers, _EVERY_LAYER),
+    "hunyuan_v1_dense": (_fixed(use_qk_norm=True),),
+    "hunyuan_v1_moe": (_fixed(use_qk_norm=True, use_mixed_mlp_moe=True, num_shared_expert=1),),
+    "hy_v3": (_fixed(route_norm=True, qk_norm=True), _copies(expert_hidden_dim="moe_intermediate_size"), _dense_layers),
+    "kimi_linear": (_kimi_linear, _dense_layers),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), (_LFM2,)),
+    "longcat_flash": (
+        _fixed(mla_scale_q_lora=True, mla_scale_kv_lora=True, zero_expert_type="identity"),
+        _theta("rope_theta"),
+    ),
+    "mamba2": (_mamba_width, _fixed(rms_norm=True)),
+    "mellum": (_copies(num_experts="num_local_experts"),),
+    "mimo_v2_flash": (
+        *(_mimo, _SWA_AS_FULL, _SIGMOID, _sparse_flags("moe_layer_freq")),
+        *(_theta("rope_theta", FULL), _theta("swa_rope_theta", SLIDING)),
+        _copies(sliding_window_size="sliding_window", layernorm_epsilon="rms_norm_eps"),
+    ),
+    "minimax_m2": (_fixed(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True), _rotary_dim),
+    "moss_transcribe_diarize_audio": (_fixed(scale_embedding=False),),
+    "nemotron_h": (_nemotron_pattern, _copies(mamba_n_groups="n_groups")),
+    "param2moe": _BAILING,
+    "qwen2_vl_vision": (_copies(in_chans="in_channels"),),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), (_interval,)),
+    **dict.fromkeys(("qwen3_5_vision", "qwen3_5_moe_vision"), (_fixed(deepstack_visual_indexes=[]),)),
+    "qwen3_vl_moe_text": (_fixed(norm_topk_prob=True),),
+    **dict.fromkeys(("sarvam_mla", "sarvam_moe"), _BAILING),
+}
+"""The rules for a section of config.json, by that section's model type."""
+
+
+def keys_of(section: Config) -> Config:
+    """Return the published keys for one section of a config that transformers saved."""
+    return {key: value for rule in RULES.get(section.get("model_type", ""), ()) for key, value in rule(section).items()}
+
+
+def add_keys(config: Config, given: Config) -> None:
+    """Add the published keys to every section of `config`. A value in `given` wins, and None leaves the key out."""
+    for key, section in config.items():
+        if isinstance(section, dict) and "model_type" in section:
+            add_keys(section, given.get(key) or {})
+    for key, value in keys_of(config).items():
+        if key not in given:
+            config[key] = value
+        elif given[key] is None:
+            config.pop(key, None)
+        else:
+            config.setdefault(key, given[key])  # saving leaves out a key that the config class consumed

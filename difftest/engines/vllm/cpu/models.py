@@ -1,0 +1,25 @@
+"""Let vLLM's registry tell a model that needs a GPU from one that is broken, and pick the code for other devices."""
+
+from typing import Any
+
+from vllm.model_executor.models.registry import ModelRegistry
+
+from difftest.cpu.patching import refusing_gpu_code
+from difftest.observe.wrapping import wrap
+
+_WITHOUT_FUSED_KERNELS = {"KimiLinearForCausalLM": "vllm.models.kimi_k3.amd.linear"}
+"""The modules that vLLM uses on XPU, for classes whose NVIDIA version is built from CUDA kernels."""
+
+
+def install() -> None:
+    for name, module in _WITHOUT_FUSED_KERNELS.items():
+        if getattr(ModelRegistry.models.get(name), "module_name", None) == module.rsplit(".", 2)[0]:
+            ModelRegistry.models[name] = type(ModelRegistry.models[name])(module, name)
+    wrap(type(ModelRegistry), "_raise_for_unsupported", _import_again)
+
+
+def _import_again(original: Any, registry: Any, architectures: list[str]) -> Any:
+    """Raise the error of a model file that failed to import. vLLM only logs it."""
+    for name in registry.models.keys() & architectures:
+        refusing_gpu_code(registry.models[name].load_model_cls)()
+    return original(registry, architectures)
