@@ -1,6 +1,7 @@
 """Tools for patching an engine for the CPU route, and for recognising engine code that needs a GPU."""
 
 import ast
+import inspect
 import linecache
 import traceback
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 from difftest.errors import CouldNotTest
 
 _GPU_PACKAGES = ("sgl_", "flashinfer", "flash_attn", "deep_gemm", "deep_ep", "tilelang", "cutlass")
-_NO_GPU = ("no NVIDIA driver", "No CUDA GPUs", "not compiled with CUDA", "active drivers", "arguments from the 'CPU'", "requires the CUDA")
+_NO_GPU = ("no NVIDIA driver", "No CUDA GPUs", "not compiled with CUDA", "active drivers", "arguments from the 'CPU'", "requires a CUDA")
 
 
 class Overlay:
@@ -21,6 +22,13 @@ class Overlay:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
+
+
+def drop_assertions(function: Callable) -> None:
+    """Compile a module-level function again without its `assert` statements."""
+    function = inspect.unwrap(function)
+    module = compile(inspect.getsource(function), function.__code__.co_filename, "exec", optimize=1)
+    function.__code__ = next(code for code in module.co_consts if inspect.iscode(code))
 
 
 def refusing_gpu_code(function: Callable) -> Callable:
@@ -50,7 +58,8 @@ def _needs_gpu(error: Exception, frame: traceback.FrameSummary) -> bool:
     if isinstance(error, NameError):
         return error.name in _imported_names(frame.filename)  # imported but undefined: under `if is_cuda`
     if isinstance(error, ImportError):
-        return (error.name or "").startswith(_GPU_PACKAGES) or any(phrase in str(error) for phrase in _NO_GPU)
+        missing = isinstance(error, ModuleNotFoundError)
+        return (error.name or "").startswith(_GPU_PACKAGES) or (not missing and "flash_attn" in str(error))
     if isinstance(error, AttributeError):
         return str(error).startswith("'_OpNamespace'")  # a compiled operator that was never loaded
     if isinstance(error, AssertionError) and "is_cuda" in (frame.line or ""):

@@ -22,6 +22,9 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None
         return around(original, *args, **kwargs)
 
     static = inspect.isclass(owner) and isinstance(inspect.getattr_static(owner, name), staticmethod)
+    if isinstance(held := vars(owner), dict):  # an instance's own `__setattr__` may forward to another object
+        held[name] = wrapper
+        return lambda: held.__delitem__(name) if before is _ABSENT else held.__setitem__(name, before)
     setattr(owner, name, staticmethod(wrapper) if static else wrapper)
     return lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
 

@@ -96,7 +96,9 @@ def _grid(contents: Contents, file: str, config: Any, result: CheckResult) -> No
         expected = getattr(tower, _SAME_AS[name], None) if name in _SAME_AS else None
         # Some releases fold the merging of patches into the processor's patch size.
         merged = type(expected) is int and name == "patch_size" and value == expected * _merge(config)
-        if type(value) is int and type(expected) is int and value != expected and not merged:
+        # Others use the name for the side of a crop, which holds many patches.
+        is_crop = type(expected) is int and name == "patch_size" and value in range(16 * expected, 4096, expected or 1)
+        if type(value) is int and type(expected) is int and value != expected and not (merged or is_crop):
             result.error(
                 Code.PROCESSOR_MISMATCH,
                 f"`{key}` in {file} is {value}, but the vision tower is built with {_SAME_AS[name]} {expected}.",
@@ -119,7 +121,9 @@ def _placeholder(contents: Contents, result: CheckResult) -> None:
     if not ordinary or key is None or (stated := contents.config[key]) < 0:
         return
     token = contents.json(PROCESSOR).get("image_token")
-    if isinstance(token, str) and token in ids and ids[token] != stated:
+    # Llama 4's processor replaces its marker with other tokens, and config.json has the id of those.
+    is_replaced = token == contents.json(PROCESSOR).get("fake_image_token")
+    if isinstance(token, str) and token in ids and ids[token] != stated and not is_replaced:
         result.error(
             Code.IMAGE_TOKEN_MISMATCH,
             f"The processor marks an image with {wording.value(token)}, id {ids[token]}, but `{key}` is {stated}.",

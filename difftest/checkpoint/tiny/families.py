@@ -29,6 +29,7 @@ _INDEXER = {
     "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
     "ngram_vocab_size_base": 512,
+    "output_gate_type": "sigmoid",
 }
 _TEXT_GRID = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [12, 10, 10]}
 _MUSE_TOWER = {"pos_emb_height": 8, "pos_emb_width": 8, "layer_types": ["window_attention", FULL]}
@@ -36,7 +37,9 @@ _MUSE_TOWER = {"pos_emb_height": 8, "pos_emb_width": 8, "layer_types": ["window_
 SETTINGS: dict[str, dict[str, Any]] = {
     "aria": {"projector_patch_to_query_dict": {"196": 256}, "vision_config": {"image_size": 980, "patch_size": 70}},
     "bamba": {"attn_layer_indices": [1]},
-    "cohere2_vision": {"vision_config": {"image_size": 128, "patch_size": 4}},  # its processor assumes 16 by 16 tokens
+    "cohere2_vision": {"vision_config": {"image_size": 128, "patch_size": 4}}  # its processor assumes 16 by 16 tokens
+    | {"text_config": {"max_position_embeddings": 1024}},
+    "cohere_compass": {"tie_word_embeddings": True},
     "cohere_compass_text": {"rope_parameters": {FULL: _TEXT_GRID}},
     "cosmos3_edge_text": {"rope_parameters": _TEXT_GRID},
     "deepseek_v4": {"head_dim": 512, "num_key_value_heads": 1},  # the engines' kernels take no other width
@@ -50,10 +53,12 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": [256, 128],
     },
     "glm4v_text": {"rope_parameters": _TEXT_GRID | {"partial_rotary_factor": 0.5, "mrope_section": [4, 6, 6]}},
+    "glm_ocr_text": {"rope_parameters": _TEXT_GRID | {"partial_rotary_factor": 1.0, "mrope_section": [8, 12, 12]}},
     "gpt_bigcode": {"num_key_value_heads": 1},  # what its default, multi_query, means
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2},
     "granite4_vision": {
         "downsample_rate": "2/4",
+        "qformer_config": {"intermediate_size": 3072},
         "deepstack_layer_map": [[-1, 0]],
         "spatial_target_layers": [1, 1, 1, 1],
         "image_grid_pinpoints": [[256, 512], [512, 256]],
@@ -76,6 +81,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     },
     "muse_glimmer": {"out_hidden_size": 512, "vision_config": _MUSE_TOWER},
     "gemma3": {"vision_config": {"vision_use_head": False}},
+    "olmo_hybrid": dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 64),  # saving splits them evenly
+    "qwen3_vl_moe_vision": {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]},
     "qwen3_vl_moe_text": {"moe_intermediate_size": 64},  # transformers tells the two layouts of experts by shape
     "qwen4_exp_text": _INDEXER,
     "step3p5": {"sliding_window": 16, "max_position_embeddings": 2048, **_ONE_WINDOW},
@@ -93,6 +100,12 @@ def renames(config: dict[str, Any]) -> list[tuple[str, str]]:
     tower = (config.get("vision_config") or {}).get("model_type", "")
     if tower.startswith(("clip", "siglip")):
         return [(r"(^|\.)vision_tower\.(?!vision_model\.)", r"\1vision_tower.vision_model.")]
+    if config["model_type"] == "hy_v4":
+        return [
+            (r"\.hc_pre\.(hc_\w+_layer)\.", r".\1.hc_pre."),
+            (r"\.hc_pre\.hc_head\.", ".hc_head."),
+            (r"(\.mlp\..*)linear_gate\.", r"\1gate_proj."),
+        ]
     if config["model_type"] == "olmo_hybrid":
         return [("attention_layer_norm", "input_layernorm"), ("feedforward_layer_norm", "post_attention_layernorm")]
     if config["model_type"] == "kimi_linear":
@@ -120,6 +133,9 @@ ARCHITECTURES = {
 }
 """The published class name, where transformers spells it otherwise or uses another family's class."""
 
+OWN_CONFIG_CLASS = ("internlm3", "iquestcoder", "lfm3", "lfm3_vl", "param2moe", "sarvam_mla", "sarvam_moe")
+"""The types whose published checkpoints bring a config class, which an engine uses under `trust_remote_code`."""
+
 PROCESSOR_OF = {"glm_ocr": "glm46v"}
 """The model type whose processor a type uses, where transformers does not list one."""
 
@@ -137,7 +153,8 @@ TOKEN_OF: dict[str, dict[str, str]] = {
     "llama4": {"image_token_index": "<|patch|>", "boi_token_index": "<|image_start|>"}
     | {"eoi_token_index": "<|image_end|>"},
     "molmo2": {"image_patch_id": "<im_patch>", "image_start_token_id": "<im_start>", "image_end_token_id": "<im_end>"}
-    | {"low_res_image_start_token_id": "<low_res_im_start>"},
+    | {"low_res_image_start_token_id": "<low_res_im_start>", "image_col_id": "<im_col>"}
+    | {"image_low_res_id": "<im_low>"},
 }
 """The token whose id a config key holds, where the processor has it under another name."""
 

@@ -32,6 +32,7 @@ from difftest.trace.task import POOLING, Task
 _MAX_PARAMETERS = 500_000_000
 _LONGEST_PREFIX = 6
 _TIED = "tie_word_embeddings"
+_CONFIG_CLASS = "from transformers import PretrainedConfig\n\n\nclass Config(PretrainedConfig):\n    model_type = {!r}\n"
 
 
 def write(model_type: str, given: Config, out: Path, task: Task) -> None:
@@ -192,6 +193,9 @@ def _as_published(out: Path, given: Config) -> None:
         text["architectures"] = text.get("architectures") or [classes]  # SGLang picks the text model by this key
     if architectures := given.get("architectures") or families.ARCHITECTURES.get(config["model_type"]):
         config["architectures"] = [architectures] if isinstance(architectures, str) else architectures
+    if config["model_type"] in families.OWN_CONFIG_CLASS:
+        (out / "configuration.py").write_text(_CONFIG_CLASS.format(config["model_type"]), encoding="utf-8")
+        config["auto_map"] = {"AutoConfig": "configuration.Config"}
     write_json(out / CONFIG, config)
     # transformers 4 knows this class only by its older name, which transformers 5 knows too.
     tokenizer = out / "tokenizer_config.json"

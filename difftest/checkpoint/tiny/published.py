@@ -40,8 +40,8 @@ def _theta(key: str, kind: str | None = None) -> Rule:
 
 
 def _interval(config: Config) -> Config:
-    kinds = config["layer_types"]
-    return {"full_attention_interval": kinds.index(FULL) + 1 if FULL in kinds else len(kinds) + 1}
+    kinds = [*config["layer_types"], FULL]
+    return {"full_attention_interval": next(number for number, kind in enumerate(kinds, 1) if kind != LINEAR)}
 
 
 def _window_pattern(config: Config) -> Config:
@@ -82,6 +82,10 @@ def _nemotron_pattern(config: Config) -> Config:
     return {"hybrid_override_pattern": "".join(letters[kind] for kind in config["layers_block_type"])}
 
 
+def _merged_patch(config: Config) -> Config:
+    return {"model_patch_size": config["patch_size"] * config["pooling_kernel_size"]}
+
+
 def _compress_ratios(config: Config) -> Config:
     return {"compress_ratios": [config["compress_rates"].get(kind, 0) for kind in config["layer_types"]]}
 
@@ -105,10 +109,18 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "exaone4": (_window_pattern,),
     "exaone_moe": (_sparse_flags("is_moe_layer"),),
     "gemma2": (_copies(hidden_act="hidden_activation"),),
-    **dict.fromkeys(("glm4_moe", "glm4v_moe_text"), (_head_dim,)),
+    "gemma4_vision": (_fixed(default_output_length=70),),
+    "gemma4_unified_vision": (_fixed(num_soft_tokens=70), _merged_patch),
+    "glm4_moe": (_head_dim,),
+    "glm4v_text": (_fixed(attention_bias=True),),
+    "glm4v_moe_text": (_head_dim, _fixed(use_qk_norm=False)),
+    "glm5_next_text": (_fixed(index_kpool_compress=True),),
     "glm4_moe_lite": (_fixed(topk_method="noaux_tc"), _dense_layers, _EVERY_LAYER),
     "hunyuan_v1_dense": (_fixed(use_qk_norm=True),),
-    "hunyuan_v1_moe": (_fixed(use_qk_norm=True, use_mixed_mlp_moe=True, num_shared_expert=1),),
+    "hunyuan_v1_moe": (
+        _fixed(use_qk_norm=True, use_mixed_mlp_moe=True, num_shared_expert=1),
+        _copies(moe_intermediate_size="intermediate_size"),
+    ),
     "hy_v3": (_fixed(route_norm=True, qk_norm=True), _copies(expert_hidden_dim="moe_intermediate_size"), _dense_layers),
     "kimi_linear": (_kimi_linear, _dense_layers),
     **dict.fromkeys(("lfm2", "lfm2_moe"), (_LFM2,)),
@@ -120,16 +132,25 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "mellum": (_copies(num_experts="num_local_experts"),),
     "mimo_v2_flash": (
         *(_mimo, _SWA_AS_FULL, _SIGMOID, _sparse_flags("moe_layer_freq")),
-        *(_theta("rope_theta", FULL), _theta("swa_rope_theta", SLIDING)),
+        *(_theta("rope_theta", FULL), _theta("swa_rope_theta", SLIDING), _fixed(rope_parameters=None)),
         _copies(sliding_window_size="sliding_window", layernorm_epsilon="rms_norm_eps"),
     ),
     "minimax_m2": (_fixed(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True), _rotary_dim),
     "moss_transcribe_diarize_audio": (_fixed(scale_embedding=False),),
     "nemotron_h": (_nemotron_pattern, _copies(mamba_n_groups="n_groups")),
-    "param2moe": _BAILING,
+    "paddleocr_vl_vision": (_fixed(tokens_per_second=2),),
+    "param2moe": (*_BAILING, _fixed(score_function="sigmoid", moe_router_enable_expert_bias=True)),
+    "qianfan_ocr": (
+        _fixed(min_dynamic_patch=1, max_dynamic_patch=4, dynamic_image_size=True, use_thumbnail=True),
+        _fixed(ps_version="v2"),
+        lambda config: {"force_image_size": config["vision_config"]["image_size"][0]},
+        _copies(select_layer="vision_feature_layer"),
+    ),
     "qwen2_vl_vision": (_copies(in_chans="in_channels"),),
-    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), (_interval,)),
-    **dict.fromkeys(("qwen3_5_vision", "qwen3_5_moe_vision"), (_fixed(deepstack_visual_indexes=[]),)),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"), (_interval,)),
+    **dict.fromkeys(
+        ("qwen3_5_vision", "qwen3_5_moe_vision", "qwen4_exp_vision"), (_fixed(deepstack_visual_indexes=[]),)
+    ),
     "qwen3_vl_moe_text": (_fixed(norm_topk_prob=True),),
     **dict.fromkeys(("sarvam_mla", "sarvam_moe"), _BAILING),
 }
@@ -142,14 +163,14 @@ def keys_of(section: Config) -> Config:
 
 
 def add_keys(config: Config, given: Config) -> None:
-    """Add the published keys to every section of `config`. A value in `given` wins, and None leaves the key out."""
+    """Add the published keys to every section of `config`. A value in `given` wins. None leaves a key out."""
     for key, section in config.items():
         if isinstance(section, dict) and "model_type" in section:
             add_keys(section, given.get(key) or {})
     for key, value in keys_of(config).items():
-        if key not in given:
-            config[key] = value
-        elif given[key] is None:
+        if given.get(key, value) is None:
             config.pop(key, None)
+        elif key not in given:
+            config[key] = value
         else:
             config.setdefault(key, given[key])  # saving leaves out a key that the config class consumed

@@ -93,6 +93,8 @@ def own_choices(experts: Any, routed: Any) -> Any:
 
     Replicas that share their experts may gather all their tokens before they route them.
     """
+    if getattr(experts.router, "zero_expert_type", None):
+        return None  # it returns the id 0 for every expert that has no weights
     chosen = routed[1]
     if not getattr(experts, "do_naive_dispatch_combine", False):
         return None if getattr(getattr(experts, "moe_config", None), "is_sequence_parallel", False) else chosen

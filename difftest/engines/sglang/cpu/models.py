@@ -1,5 +1,6 @@
 """Undo the changes that SGLang makes to a model because of the CPU device or the attention backend's name."""
 
+import sys
 from typing import Any
 from unittest.mock import patch
 
@@ -9,7 +10,7 @@ from sglang.srt.layers.layernorm import Gemma4RMSNorm
 from sglang.srt.model_executor import model_runner
 from sglang.srt.runtime_context import attention_backends
 
-from difftest.cpu.patching import Overlay
+from difftest.cpu.patching import Overlay, drop_assertions
 from difftest.errors import CouldNotTest
 
 
@@ -21,11 +22,12 @@ def install() -> None:
 
 
 def patch_model_files() -> None:
-    try:
-        from sglang.srt.models.gemma4_mm import Gemma4ForConditionalGeneration
-    except Exception:
-        return  # SGLang too skips a model file that fails to import
-    _refuse_causal_images(Gemma4ForConditionalGeneration)
+    """Patch the model files that SGLang has imported. It skips any that fail to import."""
+    if gemma4 := sys.modules.get("sglang.srt.models.gemma4_mm"):
+        _refuse_causal_images(gemma4.Gemma4ForConditionalGeneration)
+    for name in ("rms_sumsq_serial", "rms_apply_serial"):  # they launch Triton kernels, but assert a CUDA tensor
+        if launcher := getattr(sys.modules.get("sglang.srt.models.minimax_m2"), name, None):
+            drop_assertions(launcher)
 
 
 def _always_weighted_norm(self: Any, x: Any) -> Any:

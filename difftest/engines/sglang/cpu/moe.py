@@ -27,7 +27,7 @@ from difftest.observe.wrapping import wrap
 def install() -> None:
     UnquantizedFusedMoEMethod.forward_native = _run_experts
     register_module_module_registration_hook(_mark_scaled_by_block)
-    wrap(topk, "fused_topk_torch_native", _with_flat_bias)
+    wrap(topk, "fused_topk_native", _with_flat_bias)
     fused_moe.fused_experts = _fused_experts
     route = TopK.forward_native
 

@@ -140,7 +140,7 @@ def _refuse_other_methods(parent: Any, name: str, module: Any) -> None:
     if not isinstance(module, LinearBase | FusedMoE):
         return
     method = method_of(module)
-    kind = type(method)
+    kind = next(kind for kind in type(method).__mro__ if not kind.__module__.startswith("sglang.srt.models."))
     if kind.__module__.startswith("sglang.") and kind.__module__ != unquant.__name__ and kind.__name__ not in NAMES:
         raise quantised.refusal(f"{name} ({kind.__name__})")
     if getattr(method, "use_mxfp8", False) or getattr(method, "is_fp4_expert", False):

@@ -1,5 +1,7 @@
 """Let vLLM's registry tell a model that needs a GPU from one that is broken, and pick the code for other devices."""
 
+import sys
+from types import ModuleType
 from typing import Any
 
 from vllm.model_executor.models.registry import ModelRegistry
@@ -11,10 +13,19 @@ _WITHOUT_FUSED_KERNELS = {"KimiLinearForCausalLM": "vllm.models.kimi_k3.amd.line
 """The modules that vLLM uses on XPU, for classes whose NVIDIA version is built from CUDA kernels."""
 
 
+class _NoRocm(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("on_"):
+            raise AttributeError(name)
+        return lambda: False
+
+
 def install() -> None:
     for name, module in _WITHOUT_FUSED_KERNELS.items():
         if getattr(ModelRegistry.models.get(name), "module_name", None) == module.rsplit(".", 2)[0]:
             ModelRegistry.models[name] = type(ModelRegistry.models[name])(module, name)
+    # That code asks ROCm's platform module for the GPU, and importing it needs one.
+    sys.modules.setdefault("vllm.platforms.rocm", _NoRocm("vllm.platforms.rocm"))
     wrap(type(ModelRegistry), "_raise_for_unsupported", _import_again)
 
 
