@@ -65,15 +65,29 @@ class EngineSpec:
     """The size of the engine's environment, without a GPU and with one."""
     preloads: tuple[str, ...] = ()
     """Modules that the engine's worker imports before it forks."""
+    varied_arguments: tuple[tuple[str, object], ...] = ()
+    """The arguments that `difftest hunt` tries, one at a time. Each selects other code for the same model."""
 
 
 # SmolVLM's processor imports num2words, but no engine depends on it.
 ENGINES = {
     "vllm": EngineSpec(
-        "vllm", "difftest.engines.vllm.adapter:VllmAdapter", "0.35.0", ("num2words",), _VLLM_KERNELS, (8, 11)
+        "vllm",
+        "difftest.engines.vllm.adapter:VllmAdapter",
+        "0.35.0",
+        ("num2words",),
+        _VLLM_KERNELS,
+        (8, 11),
+        varied_arguments=(("attention_backend", "TRITON_ATTN"), ("disable_hybrid_kv_cache_manager", True)),
     ),
     "sglang": EngineSpec(
-        "sglang", "difftest.engines.sglang.adapter:SglangAdapter", "1.0.1", ("num2words",), _SGLANG_KERNELS, (8, 12)
+        "sglang",
+        "difftest.engines.sglang.adapter:SglangAdapter",
+        "1.0.1",
+        ("num2words",),
+        _SGLANG_KERNELS,
+        (8, 12),
+        varied_arguments=(("attention_backend", "triton"), ("disable_hybrid_swa_memory", True), ("page_size", 16)),
     ),
     "hf": EngineSpec(
         "transformers",

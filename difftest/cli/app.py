@@ -9,6 +9,7 @@ from difftest.cli import bisect, cache, engines, gate, init, run
 from difftest.cli.checkpoint import check, tiny
 from difftest.cli.doctor import doctor
 from difftest.cli.exits import Commands
+from difftest.cli.hunt import hunt
 from difftest.cli.traces import capture, compare
 
 app = typer.Typer(
@@ -37,7 +38,7 @@ def _options(
 
 
 app.command(cls=run.RunCommand)(run.run)
-for command in (bisect.bisect, gate.gate, capture, compare, check, tiny, init.init, doctor):
+for command in (bisect.bisect, gate.gate, hunt, capture, compare, check, tiny, init.init, doctor):
     app.command()(command)
 app.add_typer(engines.app, name="engines")
 app.add_typer(cache.app, name="cache")

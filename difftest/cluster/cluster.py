@@ -15,9 +15,10 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from difftest.case import Case
-from difftest.cluster.task_options import TaskOptions
+from difftest.cluster.task_options import Job, TaskOptions
 from difftest.errors import BadUsage, CouldNotTest, DifftestError, MissingExtra
 from difftest.findings import CaseResult
 
@@ -45,6 +46,10 @@ class Cluster(contextlib.ExitStack):
 
     def run_all(self, runs: Sequence[tuple[Case, str | None]]) -> Iterator[tuple[int, CaseResult | DifftestError]]:
         """Yield each run's index and outcome, in order of completion."""
+        return self.run_jobs(runs)
+
+    def run_jobs(self, runs: Sequence[tuple[Case, Job]]) -> Iterator[tuple[int, Any]]:
+        """Like `run_all`, but a function in place of a dtype is called with the node's runner, on one CPU."""
         if not runs:
             return
         self._join()

@@ -17,9 +17,8 @@ import ray
 from difftest import environments
 from difftest.case import Case
 from difftest.cluster import local_files, transfer
-from difftest.cluster.task_options import PACKAGE, TaskOptions, code_digest
+from difftest.cluster.task_options import PACKAGE, Job, TaskOptions, code_digest
 from difftest.errors import CouldNotTest, DifftestError
-from difftest.findings import CaseResult
 from difftest.report.secrets import Secrets
 from difftest.runner import Runner
 
@@ -29,12 +28,13 @@ _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES
 
 @dataclass(frozen=True)
 class TaskResult:
-    outcome: CaseResult | DifftestError
+    outcome: object
+    """A `CaseResult`, what a function returned, or a `DifftestError`."""
     logs: dict[Path, bytes]
     """The logs' content, keyed by their destination paths on the driver's machine."""
 
 
-def run(case: Case, dtype: str | None, sent: list[transfer.Bundle], options: TaskOptions) -> TaskResult:
+def run(case: Case, job: Job, sent: list[transfer.Bundle], options: TaskOptions) -> TaskResult:
     """Unpack the case's files and run it. Redact the outcome and logs, and translate their paths for the driver."""
     short_id = ray.get_runtime_context().get_node_id()[:8]
     name = f"the Ray node {short_id} ({socket.gethostname()})"
@@ -49,13 +49,16 @@ def run(case: Case, dtype: str | None, sent: list[transfer.Bundle], options: Tas
     def for_driver(text: str) -> str:
         return local_files.replace_paths(secrets.redact(text), driver_paths)
 
-    outcome: CaseResult | DifftestError
+    outcome: object
     try:
         here = {bundle.origin: transfer.unpack(bundle, state.store, ray.get) for bundle in sent}
         driver_paths |= {place: origin for origin, place in here.items()}
-        result = state.runner(options).run(case.map_files(here.__getitem__), dtype)
-        result.notes.append(f"Ran on {name}.")
-        outcome = local_files.replace_paths(secrets.redact(result), driver_paths)
+        if callable(job):
+            outcome = job(state.runner(options))
+        else:
+            result = state.runner(options).run(case.map_files(here.__getitem__), job)
+            result.notes.append(f"Ran on {name}.")
+            outcome = local_files.replace_paths(secrets.redact(result), driver_paths)
     except DifftestError as error:
         outcome = type(error)(for_driver(f"On {name}: {error}"))
     except Exception:

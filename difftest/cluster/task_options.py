@@ -1,14 +1,18 @@
 """The options that are sent with every Ray task."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 import difftest
-from difftest.runner import RunOptions
+from difftest.runner import Runner, RunOptions
 
 PACKAGE = Path(difftest.__file__).parent
+
+Job = str | None | Callable[[Runner], object]
+"""The dtype to run a case in, or a function to call instead. The case then only names the job."""
 
 
 @cache

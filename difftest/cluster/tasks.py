@@ -14,7 +14,7 @@ import ray
 from difftest.case import Case
 from difftest.cluster import local_files, node, transfer
 from difftest.cluster.capacity import Capacity, Unmet, need_of
-from difftest.cluster.task_options import TaskOptions
+from difftest.cluster.task_options import Job, TaskOptions
 from difftest.errors import CouldNotTest, DifftestError
 from difftest.findings import CaseResult
 from difftest.report.results import untested
@@ -28,16 +28,14 @@ MAX_TRIES = 3
 class _Run:
     index: int
     case: Case
-    dtype: str | None
+    job: Job
     need: Capacity
     sent: list[transfer.Bundle] = field(default_factory=list)
     losses: list[str] = field(default_factory=list)
 
 
 class Tasks:
-    def __init__(
-        self, runs: Sequence[tuple[Case, str | None]], options: TaskOptions, send: Callable[[Any], None]
-    ) -> None:
+    def __init__(self, runs: Sequence[tuple[Case, Job]], options: TaskOptions, send: Callable[[Any], None]) -> None:
         self._options, self._send = options, send
         self._waiting: deque[_Run] = deque()
         self._started: dict[Any, _Run] = {}
@@ -46,6 +44,9 @@ class Tasks:
         # Requests are computed once, so that losing the last GPU never moves a run to a CPU or skips it.
         nodes = _nodes()
         for index, (case, dtype) in enumerate(runs):
+            if callable(dtype):
+                self._waiting.append(_Run(index, case, dtype, Capacity(1, 0)))
+                continue
             need = need_of(case, nodes, require_gpu=options.run.require_gpu)
             if isinstance(need, Unmet):
                 send((index, untested(case, dtype, need.reason, verdict=need.verdict)))
@@ -87,7 +88,7 @@ class Tasks:
             return
         # A GPU task gets a new worker: engines are not imported ahead there, and only exiting is sure to free the GPU.
         options = {"num_cpus": run.need.cpus, "num_gpus": run.need.gpus, "max_calls": 1 if run.need.gpus else 0}
-        task = ray.remote(max_retries=0, **options)(node.run).remote(case, run.dtype, run.sent, self._options)
+        task = ray.remote(max_retries=0, **options)(node.run).remote(case, run.job, run.sent, self._options)
         self._started[task] = run
 
     def _bundle(self, path: Path) -> transfer.Bundle:

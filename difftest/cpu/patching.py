@@ -11,7 +11,14 @@ from typing import Any
 from difftest.errors import CouldNotTest
 
 _GPU_PACKAGES = ("sgl_", "flashinfer", "flash_attn", "deep_gemm", "deep_ep", "tilelang", "cutlass")
-_NO_GPU = ("no NVIDIA driver", "No CUDA GPUs", "not compiled with CUDA", "active drivers", "arguments from the 'CPU'", "requires a CUDA")
+_NO_GPU = (
+    "no NVIDIA driver",
+    "No CUDA GPUs",
+    "not compiled with CUDA",
+    "active drivers",
+    "arguments from the 'CPU'",
+    "requires a CUDA",
+)
 
 
 class Overlay:

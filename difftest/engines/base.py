@@ -61,6 +61,11 @@ class Adapter(ABC):
         """Return whether the engine has code of its own for this class of model."""
         return True
 
+    @classmethod
+    def architectures(cls) -> list[str]:
+        """Return the classes of model that the engine registers, for `difftest hunt`."""
+        raise CouldNotTest(f"difftest has no list of the architectures of {cls.distribution}.")
+
     @abstractmethod
     def __init__(self, launch: Launch) -> None: ...
 
@@ -109,6 +114,10 @@ class SupportsServed(Adapter):
     @abstractmethod
     def serve(self, ids: list[int], steps: int, adapter: str | None = None) -> tuple[list[int], list[float | None]]:
         """Return `steps` greedy tokens and the log-probability of every token but the first, by the public API."""
+
+    def serve_image(self, prompt: str, image: str, steps: int) -> tuple[list[int], list[float]]:
+        """Return `steps` greedy tokens and their log-probabilities for a prompt with an image, by the public API."""
+        raise CouldNotTest(f"difftest cannot send {self.distribution} an image without hooks.")
 
     @abstractmethod
     def uses_graphs(self) -> bool:

@@ -49,6 +49,9 @@ def align(model: nn.Module, tensor_owners: TensorOwners, plan: Plan) -> Aligned:
                 else "None of its weights could be followed into the engine."
             )
     aligned.classes = {point: _describe(type(modules[name])) for point, name in aligned.modules.items()}
+    for point, name in aligned.modules.items():
+        for table in (child for child in modules[name].children() if hasattr(child, "cos_sin_cache")):
+            aligned.rotary[point] = _describe(type(table), "__init__")
     return aligned
 
 
@@ -127,7 +130,7 @@ def points_holding(module: str, aligned: Aligned) -> list[str]:
     return sorted(around, key=lambda point: len(aligned.modules[point]))[-1:]
 
 
-def _describe(kind: type) -> str:
-    code = getattr(inspect.unwrap(getattr(kind, "forward", kind)), "__code__", None)
+def _describe(kind: type, method: str = "forward") -> str:
+    code = getattr(inspect.unwrap(getattr(kind, method, kind)), "__code__", None)
     place = f", {short_path(code.co_filename)}:{code.co_firstlineno}" if code else ""
     return kind.__name__ + place

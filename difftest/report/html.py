@@ -31,18 +31,23 @@ def _rank(engine: EngineResult) -> int:
     return _WORST_FIRST.index(engine.verdict)
 
 
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
+def environment() -> jinja2.Environment:
+    """Return an environment for the templates, in which every value is shown as text."""
+    return jinja2.Environment(
         loader=jinja2.PackageLoader("difftest.report"),
         autoescape=True,
         finalize=_as_text,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"wording": wording, "figures": figures, "figures_of": _figures_of, "mark": mark}
-    environment.globals |= {"stages": list(Stage), "looks": VERDICT_LOOKS, "version": __version__}
-    return environment.get_template("report.html")
+
+
+@cache
+def _template() -> jinja2.Template:
+    templates = environment()
+    templates.globals |= {"wording": wording, "figures": figures, "figures_of": _figures_of, "mark": mark}
+    templates.globals |= {"stages": list(Stage), "looks": VERDICT_LOOKS, "version": __version__}
+    return templates.get_template("report.html")
 
 
 def _figures_of(engine: EngineResult) -> dict[str, Any]:

@@ -21,14 +21,19 @@ _COPIES = 6
 """Memory per job in multiples of a 16-bit checkpoint: the engine, the reference in two dtypes, and headroom."""
 
 
+def jobs() -> int:
+    """Return how many engines may run at once."""
+    asked = os.environ.get(JOBS_VARIABLE) or str(min(cores(), _MAX_DEFAULT_JOBS))
+    if not asked.isdecimal() or not int(asked):
+        raise BadUsage(f'{JOBS_VARIABLE} is "{asked}". Give a whole number, such as 1 for one engine at a time.')
+    return int(asked)
+
+
 class Concurrency:
     """The scheduler of case runs. All user interaction stays on the caller's thread, which receives Ctrl-C."""
 
     def __init__(self, progress: Callable[[str], None]) -> None:
-        asked = os.environ.get(JOBS_VARIABLE) or str(min(cores(), _MAX_DEFAULT_JOBS))
-        if not asked.isdecimal() or not int(asked):
-            raise BadUsage(f'{JOBS_VARIABLE} is "{asked}". Give a whole number, such as 1 for one engine at a time.')
-        self._jobs, self._progress = int(asked), progress
+        self._jobs, self._progress = jobs(), progress
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._thread = threading.local()
 

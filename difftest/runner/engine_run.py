@@ -225,5 +225,4 @@ def _may_be_dtype_refusal(crash: Crash) -> bool:
     A dtype mismatch between two tensors of one operation is a fault, not a refusal.
     """
     declines = crash.deliberate or re.search(r"support|not implemented for", crash.exception, re.I)
-    names = r"\b(dtype|b?float(16|32)?|[bf][fp]16|fp32|half)\b"
-    return bool(crash.kind == "raised" and declines and re.search(names, f"{crash.exception} {crash.source}", re.I))
+    return bool(crash.kind == "raised" and declines and crash.names_a_dtype)

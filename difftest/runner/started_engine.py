@@ -67,12 +67,22 @@ def start(
     resources: Resources, reference: ReferenceClient, setup: Setup, launch: Launch, root: Path, log: Path
 ) -> Iterator[StartedEngine]:
     """Start the engine. On a GPU, exit this context before calling the reference, which needs the same device."""
-    records.write(root / "launch.json", launch)
     reference.release_gpu()
+    label = f"{reference.id}: {setup.name}: "
+    with start_unplanned(resources, setup, launch, root, log, reference.case.timeout, label) as engine:
+        yield engine
+
+
+@contextmanager
+def start_unplanned(
+    resources: Resources, setup: Setup, launch: Launch, root: Path, log: Path, timeout: float, label: str = ""
+) -> Iterator[StartedEngine]:
+    """Start the engine without a reference. `label` begins each line of progress."""
+    records.write(root / "launch.json", launch)
     # Socket paths have a length limit, so the engine's temporary files do not go under `root`.
     with resources.scratch.folder() as scratch, resources.session(setup, log) as session:
-        session.show = lambda line: resources.progress(f"{reference.id}: {setup.name}: {line}")
-        engine = StartedEngine(session, root, reference.case.timeout)
+        session.show = lambda line: resources.progress(label + line)
+        engine = StartedEngine(session, root, timeout)
         engine.version = engine.call("version")
         engine.renew_timeout()
         unknown = engine.call("unknown_architecture", model=launch.model) if launch.task != "generate" else None

@@ -20,6 +20,7 @@ JOB/steps/RANK-STEP-PART.safetensors
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -186,6 +187,8 @@ class Aligned:
     """Point -> the engine's module."""
     classes: dict[str, str] = field(default_factory=dict)
     """Point -> that module's class, file and line."""
+    rotary: dict[str, str] = field(default_factory=dict)
+    """Point -> the class, file and line of the rotary embedding that its module holds."""
     unaligned: dict[str, str] = field(default_factory=dict)
     """Point -> why none of the engine's modules corresponds to it."""
     blind: dict[str, str] = field(default_factory=dict)
@@ -286,6 +289,11 @@ class Crash:
     def after_capture(self) -> bool:
         """Whether the engine had run all of the plan's inputs before it."""
         return self.during in ("output", "sleep")
+
+    @property
+    def names_a_dtype(self) -> bool:
+        names = r"\b(dtype|b?float(16|32)?|[bf][fp]16|fp32|half)\b"
+        return bool(re.search(names, f"{self.exception} {self.source}", re.I))
 
     @property
     def deliberate(self) -> bool:

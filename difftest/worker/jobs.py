@@ -71,6 +71,9 @@ class Session:
     def version(self) -> str:
         return self._adapter.version()
 
+    def architectures(self) -> list[str]:
+        return self._adapter.architectures()
+
     def unknown_architecture(self, model: str) -> str | None:
         """Return the checkpoint's class, if the engine has no code of its own for it."""
         name = architecture(read_config(Path(model)))
@@ -163,6 +166,10 @@ class Session:
         crash.crash_context.during = "run"
         results = [self._engine.serve(**request) for request in progress.counted("generating", requests, len(requests))]
         return {"differs": self._engine.uses_graphs(), "results": results}
+
+    def serve_image(self, prompt: str, image: str, steps: int) -> tuple[list[int], list[float]]:
+        assert isinstance(self._engine, SupportsServed)  # `serve` came first
+        return self._engine.serve_image(prompt, image, steps)
 
     def sample(self, plan: str, env: list[str]) -> str | None:
         """Run the output stage's requests. Return the reason if this engine cannot be sent them."""

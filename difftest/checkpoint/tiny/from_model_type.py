@@ -32,7 +32,9 @@ from difftest.trace.task import POOLING, Task
 _MAX_PARAMETERS = 500_000_000
 _LONGEST_PREFIX = 6
 _TIED = "tie_word_embeddings"
-_CONFIG_CLASS = "from transformers import PretrainedConfig\n\n\nclass Config(PretrainedConfig):\n    model_type = {!r}\n"
+_CONFIG_CLASS = (
+    "from transformers import PretrainedConfig\n\n\nclass Config(PretrainedConfig):\n    model_type = {!r}\n"
+)
 
 
 def write(model_type: str, given: Config, out: Path, task: Task) -> None:
@@ -203,7 +205,9 @@ def _as_published(out: Path, given: Config) -> None:
     renames, transposed = families.renames(config), families.TRANSPOSED.get(config["model_type"])
     if renames or transposed:
         tensors = {name: tensor.clone() for name, tensor in load_file(out / SINGLE).items()}
-        tensors |= {name: t.mT.contiguous() for name, t in tensors.items() if transposed and re.search(transposed, name)}
+        tensors |= {
+            name: t.mT.contiguous() for name, t in tensors.items() if transposed and re.search(transposed, name)
+        }
         for pattern, replacement in renames:
             tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
         save_file(tensors, out / SINGLE, metadata={"format": "pt"})

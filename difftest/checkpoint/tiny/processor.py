@@ -7,7 +7,12 @@ import re
 from typing import Any
 
 import transformers
-from transformers.models.auto import feature_extraction_auto, image_processing_auto, processing_auto, video_processing_auto
+from transformers.models.auto import (
+    feature_extraction_auto,
+    image_processing_auto,
+    processing_auto,
+    video_processing_auto,
+)
 
 from difftest.checkpoint.keys import Config
 from difftest.checkpoint.tiny import audio, families
@@ -38,7 +43,9 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
         ("video_processor", video_processing_auto.VIDEO_PROCESSOR_MAPPING_NAMES),
     ):
         if name in taken:
-            arguments[name] = _media_processor(_entry(table, family, tower), facts, families.IMAGE_SETTINGS.get(family, {}))
+            arguments[name] = _media_processor(
+                _entry(table, family, tower), facts, families.IMAGE_SETTINGS.get(family, {})
+            )
     # Published checkpoints normalise frames as they do images, though the two classes' defaults may differ.
     for key in ("image_mean", "image_std") if {"image_processor", "video_processor"} <= arguments.keys() else ():
         setattr(arguments["video_processor"], key, getattr(arguments["image_processor"], key, None))
@@ -118,7 +125,13 @@ def _facts(config: Config, tower: Config, class_token: bool) -> Config:
     tokens = int(side // patch / pooling) ** 2
     if "mm_tokens_per_image" in config:
         tokens = min(config["mm_tokens_per_image"], max(1, tokens // 4))
-    shared = ("temporal_patch_size", "vision_feature_select_strategy", "image_grid_pinpoints", "downsample_factor", "downsample_rate")
+    shared = (
+        "temporal_patch_size",
+        "vision_feature_select_strategy",
+        "image_grid_pinpoints",
+        "downsample_factor",
+        "downsample_rate",
+    )
     copied = {key: both[key] for key in shared if key in both}
     return {"vision_feature_select_strategy": "default" if class_token else "full", **copied} | {
         "max_patches": _MAX_TILES,

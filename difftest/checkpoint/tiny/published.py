@@ -93,7 +93,12 @@ def _compress_ratios(config: Config) -> Config:
 _SIGMOID = _fixed(scoring_func="sigmoid", topk_method="noaux_tc")
 _EVERY_LAYER = _fixed(moe_layer_freq=1)
 _LFM2 = _copies(conv_dim="hidden_size", block_dim="hidden_size", block_ff_dim="intermediate_size")
-_BAILING = (_copies(num_experts="n_routed_experts", num_shared_experts="n_shared_experts"), _theta("rope_theta"))
+_BAILING = (
+    _copies(num_experts="n_routed_experts", num_shared_experts="n_shared_experts"),
+    _fixed(score_function="sigmoid", moe_router_enable_expert_bias=True, embedding_dropout=0.0, output_dropout=0.0),
+    _fixed(use_bias=False, use_qkv_bias=False),
+    _theta("rope_theta"),
+)
 _SWA_AS_FULL = _copies(
     swa_num_attention_heads="num_attention_heads", swa_head_dim="head_dim", swa_v_head_dim="v_head_dim"
 )
@@ -109,6 +114,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "exaone4": (_window_pattern,),
     "exaone_moe": (_sparse_flags("is_moe_layer"),),
     "gemma2": (_copies(hidden_act="hidden_activation"),),
+    "gemma4_unified_text": (_fixed(hidden_size_per_layer_input=0),),
     "gemma4_vision": (_fixed(default_output_length=70),),
     "gemma4_unified_vision": (_fixed(num_soft_tokens=70), _merged_patch),
     "glm4_moe": (_head_dim,),
@@ -132,14 +138,14 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "mellum": (_copies(num_experts="num_local_experts"),),
     "mimo_v2_flash": (
         *(_mimo, _SWA_AS_FULL, _SIGMOID, _sparse_flags("moe_layer_freq")),
-        *(_theta("rope_theta", FULL), _theta("swa_rope_theta", SLIDING), _fixed(rope_parameters=None)),
+        *(_theta("rope_theta", FULL), _theta("swa_rope_theta", SLIDING)),
         _copies(sliding_window_size="sliding_window", layernorm_epsilon="rms_norm_eps"),
     ),
     "minimax_m2": (_fixed(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True), _rotary_dim),
     "moss_transcribe_diarize_audio": (_fixed(scale_embedding=False),),
     "nemotron_h": (_nemotron_pattern, _copies(mamba_n_groups="n_groups")),
     "paddleocr_vl_vision": (_fixed(tokens_per_second=2),),
-    "param2moe": (*_BAILING, _fixed(score_function="sigmoid", moe_router_enable_expert_bias=True)),
+    "param2moe": _BAILING,
     "qianfan_ocr": (
         _fixed(min_dynamic_patch=1, max_dynamic_patch=4, dynamic_image_size=True, use_thumbnail=True),
         _fixed(ps_version="v2"),

@@ -20,6 +20,7 @@ from difftest.engines.base import (
     SupportsServed,
     chat_request,
     check_arguments,
+    data_url,
     data_urls,
     describe_processor,
     forced_tokens,
@@ -75,10 +76,13 @@ class SglangAdapter(SupportsServed):
         forking.install()
 
     @classmethod
+    def architectures(cls) -> list[str]:
+        entries = (re.findall(r"^EntryClass\s*=\s*(\[[^\]]*|\w+)", text, re.M) for text in _model_sources())
+        return [name for found in entries for name in re.findall(r"\w+", " ".join(found))]
+
+    @classmethod
     def implements(cls, architecture: str) -> bool:
-        # Importing the registry imports every model file, which must not happen before the scheduler is forked.
-        files = Path(str(importlib.metadata.distribution("sglang").locate_file("sglang/srt/models"))).rglob("*.py")
-        sources = [file.read_text(encoding="utf-8") for file in files]
+        sources = _model_sources()
         return not sources or any(re.search(rf"^class {re.escape(architecture)}\b", text, re.M) for text in sources)
 
     def __init__(self, launch: Launch) -> None:
@@ -209,6 +213,12 @@ class SglangAdapter(SupportsServed):
         prompt, output = (result["meta_info"][f"{part}_token_logprobs"] for part in ("input", "output"))
         return [row[1] for row in output], [row[0] for row in (*prompt[1:], *output)]
 
+    def serve_image(self, prompt: str, image: str, steps: int) -> tuple[list[int], list[float]]:
+        sampling = {"temperature": 0, "max_new_tokens": steps, "ignore_eos": True}
+        result = self._engine.generate(prompt, sampling, image_data=data_url(image), return_logprob=True)
+        rows = result["meta_info"]["output_token_logprobs"]
+        return [row[1] for row in rows], [row[0] for row in rows]
+
     def pooler(self, launch: Launch) -> SglangPooler:
         return SglangPooler(self._engine)
 
@@ -246,6 +256,12 @@ class SglangAdapter(SupportsServed):
         with private_api("the tokenized request", "sglang"):
             _ = self._manager._send_one_request
         return wrapped(self._manager, "_send_one_request", intercept)
+
+
+def _model_sources() -> list[str]:
+    """Read the model files. The registry would import them, which must not happen before the scheduler is forked."""
+    files = Path(str(importlib.metadata.distribution("sglang").locate_file("sglang/srt/models"))).rglob("*.py")
+    return [file.read_text(encoding="utf-8") for file in files]
 
 
 def _tensors_of(item: Any) -> dict[str, Any]:

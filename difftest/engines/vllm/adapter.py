@@ -67,12 +67,16 @@ class VllmAdapter(SupportsServed):
         _inspect_models_in_process()
 
     @classmethod
-    def implements(cls, architecture: str) -> bool:
+    def architectures(cls) -> list[str]:
         plugin.register()
         from vllm import ModelRegistry
 
+        return list(ModelRegistry.get_supported_archs())
+
+    @classmethod
+    def implements(cls, architecture: str) -> bool:
         # vLLM puts a pooler on any model that it has for generation.
-        known = ModelRegistry.get_supported_archs()
+        known = cls.architectures()
         return architecture in known or re.sub(r"(For\w+|Model)$", "ForCausalLM", architecture) in known
 
     def __init__(self, launch: Launch) -> None:
@@ -181,6 +185,16 @@ class VllmAdapter(SupportsServed):
         tokens = list(result.outputs[0].token_ids)
         rows = zip([*ids, *tokens], [*result.prompt_logprobs, *result.outputs[0].logprobs], strict=True)
         return tokens, [row[token].logprob if row else None for token, row in rows][1:]
+
+    def serve_image(self, prompt: str, image: str, steps: int) -> tuple[list[int], list[float]]:
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False, logprobs=0)
+        request = {"prompt": prompt, **self._media(PlannedInput(name="image", images=[image]))}
+        (output,) = self._llm.generate(request, sampling, use_tqdm=False)[0].outputs
+        return list(output.token_ids), [
+            row[t].logprob for t, row in zip(output.token_ids, output.logprobs, strict=True)
+        ]
 
     def pooler(self, launch: Launch) -> VllmPooler:
         return VllmPooler(self._llm, launch)

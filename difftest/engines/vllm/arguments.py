@@ -21,6 +21,10 @@ def engine_arguments(launch: Launch) -> dict[str, Any]:
     return with_speculation(own | launch.args, launch)
 
 
+def _small_batch(launch: Launch) -> dict[str, Any]:
+    return {"max_num_seqs": min(launch.max_batch, launch.args.get("max_num_batched_tokens") or launch.max_batch)}
+
+
 def _defaults(launch: Launch) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "model": model_folder(launch),
@@ -37,13 +41,14 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         counts = dict.fromkeys(KINDS, 0) | launch.media
         arguments["limit_mm_per_prompt"] = counts | {VISION_CHUNK: counts["image"] + counts["video"]}
     if launch.served:
-        arguments["enforce_eager"] = on_cpu_route()
+        # On a CPU no kernel depends on the batch limit, and the default one makes a slow start.
+        arguments |= {"enforce_eager": True, **_small_batch(launch)} if on_cpu_route() else {"enforce_eager": False}
     else:
         arguments |= {
             "enforce_eager": True,
             "enable_trace_replay": True,
             "enable_prefix_caching": launch.prefix_cache,
-            "max_num_seqs": min(launch.max_batch, launch.args.get("max_num_batched_tokens") or launch.max_batch),
+            **_small_batch(launch),
         }
         arguments |= {} if launch.pool_tokens else {"mm_processor_cache_gb": 0}
     if launch.chunk and not launch.served and launch.args.get("enable_chunked_prefill", True):

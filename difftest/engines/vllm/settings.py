@@ -52,4 +52,12 @@ def _head(settings: Settings, point: str, model: Any) -> None:
 
     for processor in [module for module in model.modules() if isinstance(module, LogitsProcessor)][:1]:
         cap = processor.soft_cap  # applied before the scale
-        settings.put(point, Setting.FINAL_SOFT_CAP, cap * processor.scale if cap else None)
+        # A model may also cap the logits itself, and then no attribute of the processor tells.
+        if cap or not any("cap" in name for name in _names_used(model)):
+            settings.put(point, Setting.FINAL_SOFT_CAP, cap * processor.scale if cap else None)
+
+
+def _names_used(model: Any) -> list[str]:
+    """Return the attributes and globals that the `compute_logits` of the model and its submodules refer to."""
+    methods = (getattr(type(module), "compute_logits", None) for module in model.modules())
+    return [name for method in methods if hasattr(method, "__code__") for name in method.__code__.co_names]

@@ -46,7 +46,14 @@ def _with_flat_bias(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _fused_experts(
-    hidden_states: Any, w1: Any, w2: Any, topk_output: Any, moe_runner_config: Any, b1: Any = None, b2: Any = None, **more: Any
+    hidden_states: Any,
+    w1: Any,
+    w2: Any,
+    topk_output: Any,
+    moe_runner_config: Any,
+    b1: Any = None,
+    b2: Any = None,
+    **more: Any,
 ) -> torch.Tensor:
     """Substitute for the Triton runner, for a model that holds its experts itself and calls the runner directly."""
     if any(value is not None and value is not False for value in more.values()):

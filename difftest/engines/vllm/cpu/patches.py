@@ -22,9 +22,32 @@ def install() -> None:
     importlib.import_module("vllm.v1.worker.cpu.shm")
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.device_index = lambda index: contextlib.nullcontext()  # type: ignore[assignment,misc,return-value]
-    from difftest.engines.vllm.cpu import attention, mla, models, moe, parallel, quantised, quantised_moe, recurrent, sampler, sparse
+    from difftest.engines.vllm.cpu import (
+        attention,
+        mla,
+        models,
+        moe,
+        parallel,
+        quantised,
+        quantised_moe,
+        recurrent,
+        sampler,
+        sparse,
+    )
 
-    for part in (wide_matmul, recurrent, attention, mla, moe, parallel, quantised, quantised_moe, sampler, sparse, models):
+    for part in (
+        wide_matmul,
+        recurrent,
+        attention,
+        mla,
+        moe,
+        parallel,
+        quantised,
+        quantised_moe,
+        sampler,
+        sparse,
+        models,
+    ):
         part.install()
     wrap(torch.nn.functional, "linear", upcast.linear)
     for name in _PRELOADED:

@@ -1,0 +1,148 @@
+"""The first stage: get a verdict on a type's default config, and find the base that its variations start from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from difftest.findings import CRASH_CODES, Finding, Stage, Verdict
+from difftest.hunt import triage
+from difftest.hunt.comparison import Base, Gap
+from difftest.hunt.pair import UNCHANGED, Pair, fewest_requests, without_paths
+from difftest.hunt.trials import Judged, Reply, Requests
+from difftest.registry import spec
+from difftest.trace.capture import Crash
+from difftest.trace.hunt import Sample, Variation
+
+DTYPES = ("float32", "float16", "bfloat16")
+"""The most precise one that an engine takes is used."""
+_LONGEST_REASON = 300
+
+
+def explore(pair: Pair) -> None:
+    """Fill in the row's verdict, and report what the default config shows."""
+    row = pair.row
+    if isinstance(sample := pair.sample(UNCHANGED), str):
+        row.verdict, row.reason = Verdict.ERROR, _one_line(sample)
+        return
+    reply = _in_some_dtype(pair, sample)
+    if reply.crash is not None:
+        if (started := _repaired(pair, sample, reply)) is None:
+            row.verdict = Verdict.ERROR if triage.is_ours(reply.crash) else Verdict.CRASHED
+            row.reason = _one_line(without_paths(_described(reply.crash), sample))
+            return
+        sample, reply = started
+    judged = pair.judge(UNCHANGED, sample, Requests())
+    gap = Base(sample.answers, reply.answers, row.dtype or "").own_gap()
+    faults = triage.faults(judged)
+    row.unread, row.known = judged.unread, sorted({*map(triage.signature, faults)})
+    row.verdict, reason = _verdict(judged, faults, gap)
+    row.reason = _one_line(without_paths(reason, sample)) if reason else row.reason
+    if row.verdict == Verdict.DIVERGED and gap is not None:
+        _report(pair, sample, judged, gap)
+
+
+def _in_some_dtype(pair: Pair, sample: Sample) -> Reply:
+    for pair.row.dtype in DTYPES:
+        reply = pair.ask(UNCHANGED, sample)
+        if reply.crash is None or not reply.crash.names_a_dtype:
+            break
+    return reply
+
+
+def _repaired(pair: Pair, sample: Sample, failed: Reply) -> tuple[Sample, Reply] | None:
+    """Find arguments or a plainer config with which the engine runs, and make them the row's base."""
+    assert failed.crash is not None
+    for repair in _repairs(pair, sample, failed.crash):
+        if isinstance(other := pair.sample(repair), Sample) and (reply := pair.ask(repair, other)).crash is None:
+            if repair.undoes and not (triage.is_ours(failed.crash) or triage.is_refusal(failed.crash)):
+                _report_crash(pair, replace(repair, config=repair.undoes), sample, failed)
+            pair.row.config, pair.row.args = repair.config, repair.args
+            pair.row.reason = f"It runs only with {repair.name}."
+            return other, reply
+    return None
+
+
+def _repairs(pair: Pair, sample: Sample, crash: Crash) -> Iterator[Variation]:
+    if sample.has_own_code:  # difftest wrote that code
+        yield Variation(name="trust_remote_code", cause="", args={"trust_remote_code": True})
+    yield from suggested_arguments(pair, crash)
+    if crash.tensor is not None:
+        yield from (variation for variation in pair.trials.variations(sample) if variation.undoes)
+
+
+def arguments_of(pair: Pair) -> list[Variation]:
+    """Return the engine arguments to vary."""
+    named = ((f"{key}={value}", key, value) for key, value in spec(pair.row.engine).varied_arguments)
+    return [Variation(name=name, cause=name, args={key: value}, only_for_engines=True) for name, key, value in named]
+
+
+def suggested_arguments(pair: Pair, crash: Crash) -> list[Variation]:
+    """Return the variations of the arguments that a refusal mentions, since its reader would try them next."""
+    text = crash.exception.replace("-", "_")
+    return [variation for variation in arguments_of(pair) if all(key in text for key in variation.args)]
+
+
+def _report_crash(pair: Pair, trigger: Variation, sample: Sample, failed: Reply) -> None:
+    requests = Requests(tokens=2, image=False, decode_steps=0)
+    crashes = [found for found in pair.judge(UNCHANGED, sample, requests).result.findings if found.code in CRASH_CODES]
+    for crash in crashes[:1]:
+        pair.report(trigger, sample, requests, crash, triage.crash_source(failed, trigger.cause), None).default = True
+
+
+def _verdict(judged: Judged, faults: list[Finding], gap: Gap | None) -> tuple[str, str | None]:
+    """Return the verdict and its reason. The runs with and without hooks must agree."""
+    result, first = judged.result, judged.result.first_divergence
+    if result.verdict is Verdict.MATCH:
+        return Verdict.MATCH, None
+    if first is None:
+        return Verdict.ERROR, result.reason
+    if result.verdict is Verdict.CRASHED:
+        crash = next(found for found in result.findings if found.code in CRASH_CODES)
+        return Verdict.ERROR, f"It crashes only with difftest's hooks or arguments: {crash.message}"
+    if first.stage in (Stage.CHECKPOINT, Stage.PROCESSOR) or not faults:
+        return Verdict.ERROR, f"The model's code was not reached with the same input: {first.message}"
+    if gap is None and any(fault.stage in (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS) for fault in faults):
+        return (
+            Verdict.ERROR,
+            f"Only the hooks show a difference, at {faults[0].location}, so it may be in the alignment.",
+        )
+    unseen = "It is too small to show without hooks. " * (gap is None)
+    return Verdict.DIVERGED, f"{unseen}{faults[0].location}: {faults[0].message}"
+
+
+def _report(pair: Pair, sample: Sample, judged: Judged, gap: Gap) -> None:
+    """Report the first fault that shows in the values. If a plainer config is clean, that names its trigger."""
+    if (fault := next((fault for fault in triage.faults(judged) if fault.input), None)) is None:
+        return
+    cure = _cure(pair, sample)
+    trigger = replace(cure, config=cure.undoes or {}) if cure else Variation(name="default", cause=fault.code)
+    if isinstance(fresh := pair.sample(UNCHANGED), str):  # the files of `sample` may be gone by now
+        return
+    requests = fewest_requests(gap)
+    if triage.signature(fault) not in map(triage.signature, triage.faults(pair.judge(UNCHANGED, fresh, requests))):
+        requests = Requests()
+    bug = pair.report(trigger, fresh, requests, fault, triage.source_of(fault, judged, trigger.cause), gap)
+    bug.default = True
+    if fault.stage is Stage.WEIGHTS and cure is None:
+        bug.at_fault = "unknown"  # transformers may have saved other names than a published checkpoint has
+    if cure is not None:
+        pair.row.config = pair.config(cure)
+
+
+def _cure(pair: Pair, sample: Sample) -> Variation | None:
+    for variation in (variation for variation in pair.trials.variations(sample) if variation.undoes):
+        if isinstance(other := pair.sample(variation), Sample):
+            reply = pair.ask(variation, other)
+            if reply.crash is None and Base(other.answers, reply.answers, pair.row.dtype or "").own_gap() is None:
+                return variation
+    return None
+
+
+def _described(crash: Crash) -> str:
+    frame = crash.engine_frame or crash.frame
+    return crash.exception.partition("\n")[0][:200] + (f" ({frame})" if frame else "")
+
+
+def _one_line(text: str) -> str:
+    return text.partition("\n")[0][:_LONGEST_REASON]

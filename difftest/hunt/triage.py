@@ -1,0 +1,92 @@
+"""Decide whose a hit is, where its source lies, and which earlier hit it is the same bug as."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+
+from difftest.findings import Finding, Stage
+from difftest.hunt.trials import Judged, Reply
+from difftest.judge import Evidence
+from difftest.trace.capture import Crash
+from difftest.trace.settings import Setting
+
+_SAYS_NO = re.compile(r"(not|n't|un|only|currently) ?(\w+ )?(support|implement)|NotImplemented|Unknown|Invalid", re.I)
+_MODEL_FILE = re.compile(r"^(?!transformers/).*/models/(?!utils\.py)")
+_ROTARY = "rope scaling"
+LOCAL_PATH = re.compile(r"\s*See /\S+|(?<![\w.:/<])/(?:\S+/site-packages/|(?:[^\s/]+/)+)")
+
+
+@dataclass(frozen=True)
+class Source:
+    place: str
+    """A file of the engine, and a line if one is known."""
+    shared: bool = False
+
+
+def bug_id(engine: str, source: Source, cause: str, *, silent: bool) -> str:
+    """Return an id that is the same for every type that runs the same code. It leaves out the line, which moves."""
+    parts = (engine, "" if source.shared else source.place.partition(":")[0], cause, str(silent))
+    return f"{engine}-{hashlib.sha256('|'.join(parts).encode()).hexdigest()[:8]}"
+
+
+def is_ours(crash: Crash) -> bool:
+    """Return whether a crash comes from difftest or the machine, or could."""
+    return crash.kind in ("could-not-test", "hung") or crash.cause is not None
+
+
+def is_refusal(crash: Crash) -> bool:
+    """Return whether the engine declined the config, as opposed to failing on it."""
+    about_weights = crash.tensor is not None or "loader" in (crash.frame or "")
+    checks_config = crash.during == "load" and (crash.deliberate or crash.exception_type == "ValidationError")
+    return not about_weights and bool(checks_config or _SAYS_NO.search(crash.exception))
+
+
+def faults(judged: Judged) -> list[Finding]:
+    """Return the findings about the model's code. Those about tokens and pixels may come from the tiny processor."""
+    errors = (found for found in judged.result.findings if found.severity == "error" and not found.consequence)
+    return [found for found in errors if found.stage not in (Stage.CHECKPOINT, Stage.PROCESSOR, Stage.OUTPUT)]
+
+
+def signature(finding: Finding) -> str:
+    """Return what a finding has in common with the same one in another layer or another variation."""
+    return f"{finding.code} {role(finding.location)}"
+
+
+def role(location: str | None) -> str:
+    return re.sub(r"\.\d+\b", ".*", location or "")
+
+
+def crash_source(reply: Reply, cause: str) -> Source:
+    """Return the model's own line that failed, or else the model's file."""
+    assert reply.crash is not None
+    places = [_place(frame) for frame in (reply.crash.frame, reply.crash.engine_frame) if frame]
+    if own := next(filter(_MODEL_FILE.search, places), None):
+        return Source(own)
+    if reply.model_file and not cause.startswith(_ROTARY):
+        return Source(reply.model_file)
+    return Source(places[-1] if places else "", shared=cause.startswith(_ROTARY))
+
+
+def source_of(finding: Finding, judged: Judged, cause: str) -> Source:
+    """Return the line of the engine's class that holds the fault, or else the model's file."""
+    evidence, model_file = judged.evidence, judged.result.model_file or ""
+    assert evidence is not None
+    if finding.code == Setting.ROTARY and cause.startswith(f"{_ROTARY}/") and (scaled := _rotary(evidence, finding)):
+        return Source(_place(scaled), shared=True)  # the model passed the simplest scaling on, so it is not at fault
+    point = evidence.plan.point_of(finding.location or "")
+    classes = [
+        finding.built_by,
+        *(evidence.built_by(name) for name in ((point.name, point.block) if point else ()) if name),
+    ]
+    return Source(next(filter(_MODEL_FILE.search, map(_place, filter(None, classes))), model_file))
+
+
+def _rotary(evidence: Evidence, finding: Finding) -> str | None:
+    return next((aligned.rotary.get(finding.location or "") for aligned in evidence.aligned), None)
+
+
+def _place(described: str) -> str:
+    """Return the file and line from ``Name, file:line``."""
+    return described.rpartition(", ")[2]

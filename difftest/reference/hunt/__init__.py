@@ -1,0 +1,1 @@
+"""The reference's side of `difftest hunt`."""
