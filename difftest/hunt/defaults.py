@@ -35,7 +35,7 @@ def explore(pair: Pair) -> None:
     judged = pair.judge(UNCHANGED, sample, Requests())
     gap = Base(sample.answers, reply.answers, row.dtype or "").own_gap()
     faults = triage.faults(judged)
-    row.unread, row.known = judged.unread, sorted({*map(triage.signature, faults)})
+    row.unread, row.known = judged.unread, sorted({*row.known, *map(triage.signature, faults)})
     row.verdict, reason = _verdict(judged, faults, gap)
     row.reason = _one_line(without_paths(reason, sample)) if reason else row.reason
     if row.verdict == Verdict.DIVERGED and gap is not None:
@@ -58,6 +58,7 @@ def _repaired(pair: Pair, sample: Sample, failed: Reply) -> tuple[Sample, Reply]
             if repair.undoes and not (triage.is_ours(failed.crash) or triage.is_refusal(failed.crash)):
                 _report_crash(pair, replace(repair, config=repair.undoes), sample, failed)
             pair.row.config, pair.row.args = repair.config, repair.args
+            pair.row.known = [repair.cause] if repair.undoes else []
             pair.row.reason = f"It runs only with {repair.name}."
             return other, reply
     return None
@@ -127,7 +128,7 @@ def _report(pair: Pair, sample: Sample, judged: Judged, gap: Gap) -> None:
     if fault.stage is Stage.WEIGHTS and cure is None:
         bug.at_fault = "unknown"  # transformers may have saved other names than a published checkpoint has
     if cure is not None:
-        pair.row.config = pair.config(cure)
+        pair.row.config, pair.row.known = pair.config(cure), [cure.cause]
 
 
 def _cure(pair: Pair, sample: Sample) -> Variation | None:

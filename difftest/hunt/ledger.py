@@ -45,7 +45,7 @@ class Architecture(Record):
     args: dict[str, Any] = Field(default_factory=dict)
     """`config` and `args` hold what the pair needs to start or to match. Every variation is applied on top of them."""
     known: list[str] = Field(default_factory=list)
-    """The code and place of each finding that every variation will have too."""
+    """The faults of the default config, which no variation reports again: a cause, or else a code and a place."""
     unread: list[str] = Field(default_factory=list)
     tried: dict[Result, list[str]] = Field(default_factory=dict)
 

@@ -73,6 +73,8 @@ class Search:
             self._row.record(variation.name, self._result(variation))
 
     def _is_masked(self, variation: Variation) -> bool:
+        if variation.cause in self._row.known:
+            return True
         for other in self._variations:
             result = self._row.result_of(other.name)
             if other.cause == variation.cause and result in ("silent", "loud", "refused"):

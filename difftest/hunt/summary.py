@@ -32,10 +32,12 @@ def findings(bugs: Sequence[Bug]) -> str:
     open_bugs = [bug for bug in bugs if not bug.fixed_in]
     engines = [bug for bug in open_bugs if bug.at_fault == "engine"]
     silent = sum(bug.silent for bug in engines)
-    return (
-        f"The engines have {len(engines)} open findings: {silent} silent and {len(engines) - silent} loud. "
-        f"{len(open_bugs) - len(engines)} more are not put down to an engine, and {len(bugs) - len(open_bugs)} are fixed."
-    )
+    others = {
+        "have another or an unknown cause": len(open_bugs) - len(engines),
+        "are fixed": len(bugs) - len(open_bugs),
+    }
+    rest = "".join(f" Findings that {what}: {count}." for what, count in others.items() if count)
+    return f"Open bugs of the engines: {len(engines)} ({silent} silent, {len(engines) - silent} loud).{rest}"
 
 
 def line(bug: Bug) -> str:

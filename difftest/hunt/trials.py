@@ -33,7 +33,7 @@ TIMEOUT_SECONDS = 90
 ON_ONE_CORE = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 REFERENCE = Setup(name="reference", engine="hf", env=ON_ONE_CORE)
 _KEPT_SAMPLES = 8
-_CACHE_BYTES = 96 << 20
+_CACHE_BYTES_PER_TOKEN = 1 << 18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,7 @@ class Trials(AbstractContextManager["Trials"]):
     def sample(self, config: dict[str, Any]) -> Sample | str:
         """Return the sample for `config`, or why transformers cannot give one. The latest few stay on disk."""
         key = json.dumps(config, sort_keys=True)
-        self._samples[key] = self._samples.pop(key, None) or self._build(config)
+        self._samples[key] = self._samples.pop(key) if key in self._samples else self._build(config)
         if len(self._samples) > _KEPT_SAMPLES and isinstance(
             old := self._samples.pop(next(iter(self._samples))), Sample
         ):
@@ -125,6 +125,7 @@ class Trials(AbstractContextManager["Trials"]):
 
     def ask(self, setup: Setup, sample: Sample, dtype: str) -> Reply:
         """Start the engine with no hooks, and send the sample's requests through its public API."""
+        length = 64 * math.ceil((sample.longest + 32) / 64)
         launch = Launch(
             model=sample.folder,
             dtype=dtype,
@@ -132,24 +133,19 @@ class Trials(AbstractContextManager["Trials"]):
             served=True,
             multimodal=sample.image_prompt is not None,
             media={"image": 1} if sample.image_prompt else {},
-            max_length=64 * math.ceil((sample.longest + 32) / 64),
-            cache_bytes=_CACHE_BYTES,
+            max_length=length,
+            cache_bytes=length * _CACHE_BYTES_PER_TOKEN,
         )
         log = self._resources.log(self.model_type, f"{setup.name}=served")
         with (
             self._resources.scratch.folder() as root,
             start_unplanned(self._resources, setup, launch, root, log, TIMEOUT_SECONDS) as engine,
         ):
-            answers, split = {}, len(sample.ids) - 1
-            if served := engine.call("serve", requests=[{"ids": sample.ids, "steps": DECODE_STEPS}]):
-                tokens, values = served["results"][0]
-                values = [math.nan if value is None else value for value in values]
-                answers["text"] = Answer(tokens=tokens, prompt=values[:split], output=values[split:])
-            asked = {"prompt": sample.image_prompt, "image": self.image, "steps": DECODE_STEPS}
-            if sample.image_prompt and (served := engine.call("serve_image", **asked)):
-                answers["image"] = Answer(tokens=served[0], prompt=[], output=served[1])
+            answers = engine.call("answer", ids=sample.ids, image_prompt=sample.image_prompt, image=self.image)
             model_file = next((loaded.model_file for loaded in Capture(root).loaded()), None)
-            return Reply(answers=answers, crash=engine.crash, model_file=model_file)
+            return Reply(
+                answers=records.build(dict[str, Answer], answers or {}), crash=engine.crash, model_file=model_file
+            )
 
     def judge(self, setup: Setup, sample: Sample, dtype: str, requests: Requests) -> Judged:
         """Run the sample as `difftest run` would run its case."""

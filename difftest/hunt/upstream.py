@@ -19,8 +19,8 @@ def report(bug: Bug, case: str, rows: Sequence[tuple[int, float, float]], refere
     lines = [
         f"# [Bug] {bug.types[0]} {effect}" + ("" if bug.default and not bug.config else f": {bug.trigger}"),
         "",
-        f"{bug.engine} {bug.last_seen} against {reference}, on a small checkpoint with random weights. It ran on a CPU,",
-        "with PyTorch substitutes for the GPU kernels.",
+        f"{bug.engine} {bug.last_seen} against {reference}, on a small checkpoint with random weights.",
+        "It ran on a CPU, with PyTorch substitutes for the GPU kernels.",
         "",
         f"- Trigger: `{trigger(bug)}`",
         f"- Source: `{bug.source}`",

@@ -49,9 +49,9 @@ def align(model: nn.Module, tensor_owners: TensorOwners, plan: Plan) -> Aligned:
                 else "None of its weights could be followed into the engine."
             )
     aligned.classes = {point: _describe(type(modules[name])) for point, name in aligned.modules.items()}
-    for point, name in aligned.modules.items():
+    for place, name in aligned.modules.items():
         for table in (child for child in modules[name].children() if hasattr(child, "cos_sin_cache")):
-            aligned.rotary[point] = _describe(type(table), "__init__")
+            aligned.rotary[place] = _describe(type(table), "__init__")
     return aligned
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import faulthandler
 import json
+import math
 import os
 import pkgutil
 import signal
@@ -31,6 +32,7 @@ from difftest.observe import crash, progress
 from difftest.registry import TRACE_VARIABLE
 from difftest.trace import records
 from difftest.trace.capture import Capture, Job, Launch, Processed
+from difftest.trace.hunt import DECODE_STEPS, Answer
 from difftest.trace.plan import NO_SALT, Plan, PlannedInput
 from difftest.trace.reload import KEPT_SALT
 from difftest.trace.sampling import FOLDER, OutputPlan
@@ -167,9 +169,18 @@ class Session:
         results = [self._engine.serve(**request) for request in progress.counted("generating", requests, len(requests))]
         return {"differs": self._engine.uses_graphs(), "results": results}
 
-    def serve_image(self, prompt: str, image: str, steps: int) -> tuple[list[int], list[float]]:
-        assert isinstance(self._engine, SupportsServed)  # `serve` came first
-        return self._engine.serve_image(prompt, image, steps)
+    def answer(self, ids: list[int], image_prompt: str | None, image: str) -> dict[str, Any]:
+        """Return an `Answer` from the engine's public API for each request of a hunt's sample."""
+        if not isinstance(self._engine, SupportsServed):
+            raise CouldNotTest(f"difftest cannot run {self._adapter.distribution} without hooks.")
+        crash.crash_context.during = "run"
+        tokens, given = self._engine.serve(ids, DECODE_STEPS)
+        values, split = [math.nan if value is None else value for value in given], len(ids) - 1
+        answers = {"text": Answer(tokens=tokens, prompt=values[:split], output=values[split:])}
+        if image_prompt is not None:
+            tokens, values = self._engine.serve_image(image_prompt, image, DECODE_STEPS)
+            answers["image"] = Answer(tokens=tokens, prompt=[], output=values)
+        return {name: dataclasses.asdict(answer) for name, answer in answers.items()}
 
     def sample(self, plan: str, env: list[str]) -> str | None:
         """Run the output stage's requests. Return the reason if this engine cannot be sent them."""

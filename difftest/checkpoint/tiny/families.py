@@ -54,6 +54,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     },
     "glm4v_text": {"rope_parameters": _TEXT_GRID | {"partial_rotary_factor": 0.5, "mrope_section": [4, 6, 6]}},
     "glm_ocr_text": {"rope_parameters": _TEXT_GRID | {"partial_rotary_factor": 1.0, "mrope_section": [8, 12, 12]}},
+    "glm_ocr_vision": {"intermediate_size": 768},  # vLLM takes the merger's width from it
     "gpt_bigcode": {"num_key_value_heads": 1},  # what its default, multi_query, means
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2},
     "granite4_vision": {
@@ -133,7 +134,16 @@ ARCHITECTURES = {
 }
 """The published class name, where transformers spells it otherwise or uses another family's class."""
 
-OWN_CONFIG_CLASS = ("internlm3", "iquestcoder", "lfm3", "lfm3_vl", "param2moe", "sarvam_mla", "sarvam_moe")
+OWN_CONFIG_CLASS = (
+    "internlm3",
+    "iquestcoder",
+    "lfm3",
+    "lfm3_vl",
+    "mimo_v2_flash",
+    "param2moe",
+    "sarvam_mla",
+    "sarvam_moe",
+)
 """The types whose published checkpoints bring a config class, which an engine uses under `trust_remote_code`."""
 
 PROCESSOR_OF = {"glm_ocr": "glm46v"}

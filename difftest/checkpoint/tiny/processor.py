@@ -29,8 +29,9 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
     """Return the processor for ``config``, and the ids of its placeholder tokens by config key."""
     tower = config.get("vision_config") or {}
     # A generic wrapper, such as LLaVA, uses its tower's processor if the tower has one.
-    family = tower["model_type"] if (config["model_type"], tower.get("model_type")) in families.TOWERS else None
-    family = family or families.PROCESSOR_OF.get(config["model_type"], config["model_type"])
+    own: str = config["model_type"]
+    is_wrapper = (own, tower.get("model_type")) in families.TOWERS
+    family: str = tower["model_type"] if is_wrapper else families.PROCESSOR_OF.get(own, own)
     processor_class = getattr(transformers, _entry(processing_auto.PROCESSOR_MAPPING_NAMES, family, tower))
     roles = {key: match[1] for key in config if (match := TOKEN_KEY.match(key)) and match[1] not in _TEXT_ROLES}
     tokenizer = _tokenizer(processor_class, vocabulary, [f"<|{role}|>" for role in roles.values()])

@@ -138,7 +138,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "mellum": (_copies(num_experts="num_local_experts"),),
     "mimo_v2_flash": (
         *(_mimo, _SWA_AS_FULL, _SIGMOID, _sparse_flags("moe_layer_freq")),
-        *(_theta("rope_theta", FULL), _theta("swa_rope_theta", SLIDING)),
+        *(_theta("rope_theta", FULL), _theta("swa_rope_theta", SLIDING), _fixed(rope_parameters=None)),
         _copies(sliding_window_size="sliding_window", layernorm_epsilon="rms_norm_eps"),
     ),
     "minimax_m2": (_fixed(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True), _rotary_dim),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 import inspect
+import logging.config
 import os
 import re
 import sys
@@ -30,7 +31,7 @@ from difftest.engines.vllm.pooling import VllmPooler
 from difftest.engines.vllm.reload import VllmUpdater
 from difftest.engines.vllm.sampling import VllmSampling
 from difftest.errors import CouldNotTest, MissingExtra
-from difftest.observe.wrapping import private_api
+from difftest.observe.wrapping import private_api, wrap, wrapped
 from difftest.registry import SERVER_VARIABLE
 from difftest.trace.capture import Launch
 from difftest.trace.plan import EngineLimits, PlannedInput, ProcessorSetup
@@ -65,6 +66,7 @@ class VllmAdapter(SupportsServed):
         if SERVER_VARIABLE in os.environ:
             server.preload()
         _inspect_models_in_process()
+        _configure_logging_quickly()
 
     @classmethod
     def architectures(cls) -> list[str]:
@@ -253,6 +255,18 @@ def _require_audio_decoder(url: str) -> None:
         fetch_audio(url)
     except ImportError as error:
         raise MissingExtra.of(f"vLLM's environment has no audio decoder ({error}).", "soundfile>=0.13") from error
+
+
+def _configure_logging_quickly() -> None:
+    """Clear the loggers' caches once when vLLM configures logging. Python does it again for each of 400 loggers."""
+
+    def clearing_once(original: Any, /, *args: Any) -> None:
+        with wrapped(logging.root.manager, "_clear_cache", lambda original: None):
+            original(*args)
+        logging.root.setLevel(logging.root.level)
+
+    if hasattr(logging.config, "_handle_existing_loggers") and hasattr(logging.root.manager, "_clear_cache"):
+        wrap(logging.config, "_handle_existing_loggers", clearing_once)
 
 
 def _inspect_models_in_process() -> None:

@@ -59,5 +59,5 @@ def _head(settings: Settings, point: str, model: Any) -> None:
 
 def _names_used(model: Any) -> list[str]:
     """Return the attributes and globals that the `compute_logits` of the model and its submodules refer to."""
-    methods = (getattr(type(module), "compute_logits", None) for module in model.modules())
+    methods: list[Any] = [getattr(type(module), "compute_logits", None) for module in model.modules()]
     return [name for method in methods if hasattr(method, "__code__") for name in method.__code__.co_names]

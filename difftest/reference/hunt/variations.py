@@ -51,7 +51,9 @@ def variations_of(sections: Sequence[Section], read: Collection[str]) -> list[Va
     """Return the variations of each section. `read` holds the keys that transformers' code reads."""
     found = []
     for section in sections:
-        own = [*_windows(section), *_heads(section), *_absent(section), *rotary.variations(section.values)]
+        own = [*_windows(section), *_heads(section), *_absent(section)]
+        # Where published configs state the rotary embedding by other keys, a change to this one would contradict them.
+        own += rotary.variations(section.values) if "rope_parameters" in section.saved else []
         for key, value in section.values.items():
             # Only the outer section decides whether the head is tied.
             varied = section.name is None if key == _TIED else key in read and not _NOT_INFERENCE.search(key)

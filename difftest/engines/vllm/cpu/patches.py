@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 
 import torch
 
@@ -15,6 +16,8 @@ _PRELOADED = (
     "vllm.v1.worker.gpu.model_runner",
     "difftest.engines.vllm.cpu.worker",
 )
+_KERNELS_OF_EVERY_STEP = ("block_table", "buffer_utils", "input_batch", "sample.gumbel", "sample.logprob")
+"""The modules whose kernels Triton's interpreter would parse again in each forked engine."""
 
 
 def install() -> None:
@@ -52,3 +55,6 @@ def install() -> None:
     wrap(torch.nn.functional, "linear", upcast.linear)
     for name in _PRELOADED:
         importlib.import_module(name)
+    for module in filter(None, (sys.modules.get(f"vllm.v1.worker.gpu.{name}") for name in _KERNELS_OF_EVERY_STEP)):
+        for kernel in (value for value in vars(module).values() if type(value).__name__ == "InterpretedFunction"):
+            kernel.rewrite()
