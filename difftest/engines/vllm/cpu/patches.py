@@ -56,5 +56,5 @@ def install() -> None:
     for name in _PRELOADED:
         importlib.import_module(name)
     for module in filter(None, (sys.modules.get(f"vllm.v1.worker.gpu.{name}") for name in _KERNELS_OF_EVERY_STEP)):
-        for kernel in (value for value in vars(module).values() if type(value).__name__ == "InterpretedFunction"):
+        for kernel in [value for value in vars(module).values() if type(value).__name__ == "InterpretedFunction"]:
             kernel.rewrite()
