@@ -13,6 +13,7 @@ from difftest.hunt.trials import Judged, Reply, Requests
 from difftest.registry import spec
 from difftest.trace.capture import Crash
 from difftest.trace.hunt import Sample, Variation
+from difftest.trace.settings import Setting
 
 DTYPES = ("float32", "float16", "bfloat16")
 """The most precise one that an engine takes is used."""
@@ -43,11 +44,15 @@ def explore(pair: Pair) -> None:
 
 
 def _in_some_dtype(pair: Pair, sample: Sample) -> Reply:
-    for pair.row.dtype in DTYPES:
-        reply = pair.ask(UNCHANGED, sample)
-        if reply.crash is None or not reply.crash.names_a_dtype:
-            break
-    return reply
+    """Set the row's dtype, and return the engine's reply in it."""
+    pair.row.dtype = DTYPES[0]
+    first = pair.ask(UNCHANGED, sample)
+    for dtype in DTYPES[1:] if first.crash and first.crash.names_a_dtype else ():
+        pair.row.dtype = dtype
+        if (reply := pair.ask(UNCHANGED, sample)).crash is None:
+            return reply
+    pair.row.dtype = DTYPES[0]
+    return first
 
 
 def _repaired(pair: Pair, sample: Sample, failed: Reply) -> tuple[Sample, Reply] | None:
@@ -68,7 +73,7 @@ def _repairs(pair: Pair, sample: Sample, crash: Crash) -> Iterator[Variation]:
     if sample.has_own_code:  # difftest wrote that code
         yield Variation(name="trust_remote_code", cause="", args={"trust_remote_code": True})
     yield from suggested_arguments(pair, crash)
-    if crash.tensor is not None:
+    if triage.is_about_weights(crash):
         yield from (variation for variation in pair.trials.variations(sample) if variation.undoes)
 
 
@@ -114,21 +119,27 @@ def _verdict(judged: Judged, faults: list[Finding], gap: Gap | None) -> tuple[st
 
 def _report(pair: Pair, sample: Sample, judged: Judged, gap: Gap) -> None:
     """Report the first fault that shows in the values. If a plainer config is clean, that names its trigger."""
-    if (fault := next((fault for fault in triage.faults(judged) if fault.input), None)) is None:
+    cure, faults = _cure(pair, sample), [fault for fault in triage.faults(judged) if fault.input]
+    remaining = []
+    if cure is not None and isinstance(cured := pair.sample(cure), Sample):
+        # What the hooks still find there does not explain the gap.
+        remaining = [triage.signature(f) for f in triage.faults(pair.judge(cure, cured, Requests())) if f.input]
+        faults = [fault for fault in faults if triage.signature(fault) not in remaining]
+    if not faults or isinstance(fresh := pair.sample(UNCHANGED), str):  # the files of `sample` may be gone by now
         return
-    cure = _cure(pair, sample)
-    trigger = replace(cure, config=cure.undoes or {}) if cure else Variation(name="default", cause=fault.code)
-    if isinstance(fresh := pair.sample(UNCHANGED), str):  # the files of `sample` may be gone by now
-        return
+    fault = min(faults, key=lambda fault: fault.stage is Stage.CACHE)
+    cause = "sliding_window" if fault.code == Setting.WINDOW else fault.code
+    trigger = replace(cure, config=cure.undoes or {}) if cure else Variation(name="default", cause=cause)
     requests = fewest_requests(gap)
     if triage.signature(fault) not in map(triage.signature, triage.faults(pair.judge(UNCHANGED, fresh, requests))):
         requests = Requests()
     bug = pair.report(trigger, fresh, requests, fault, triage.source_of(fault, judged, trigger.cause), gap)
     bug.default = True
-    if fault.stage is Stage.WEIGHTS and cure is None:
-        bug.at_fault = "unknown"  # transformers may have saved other names than a published checkpoint has
     if cure is not None:
-        pair.row.config, pair.row.known = pair.config(cure), [cure.cause]
+        pair.row.config, pair.row.known = pair.config(cure), sorted({cure.cause, *remaining})
+    elif fault.stage is not Stage.SETTINGS:
+        # No config is known to work, so the tiny checkpoint may lack a key or a tensor name that published ones have.
+        bug.at_fault = "unknown"
 
 
 def _cure(pair: Pair, sample: Sample) -> Variation | None:

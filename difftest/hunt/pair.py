@@ -101,6 +101,7 @@ class Pair:
             "dtype": self.row.dtype,
             "inputs": inputs,
             "decode_steps": requests.decode_steps,
+            **({"modalities": ["text", "image"]} if sample.image_prompt else {}),
             "effort": "quick",
             "paths": [],
         }

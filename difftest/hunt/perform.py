@@ -16,7 +16,7 @@ from difftest.hunt.work import HuntStage, Outcome, Work
 from difftest.runner import Runner
 from difftest.trace.hunt import Sample
 
-_TURN_SECONDS = 150
+_TURN_SECONDS = 45
 """How long one type may go on before the others get their turn."""
 
 

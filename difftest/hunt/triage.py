@@ -36,11 +36,15 @@ def is_ours(crash: Crash) -> bool:
     return crash.kind in ("could-not-test", "hung") or crash.cause is not None
 
 
+def is_about_weights(crash: Crash) -> bool:
+    function = (crash.frame or "").partition(",")[0]
+    return crash.tensor is not None or bool(re.search(r"weight|load", function, re.I))
+
+
 def is_refusal(crash: Crash) -> bool:
     """Return whether the engine declined the config, as opposed to failing on it."""
-    about_weights = crash.tensor is not None or "loader" in (crash.frame or "")
     checks_config = crash.during == "load" and (crash.deliberate or crash.exception_type == "ValidationError")
-    return not about_weights and bool(checks_config or _SAYS_NO.search(crash.exception))
+    return not is_about_weights(crash) and bool(checks_config or _SAYS_NO.search(crash.exception))
 
 
 def faults(judged: Judged) -> list[Finding]:

@@ -156,6 +156,7 @@ class Trials(AbstractContextManager["Trials"]):
             reference=REFERENCE,
             inputs=requests.inputs(sample, self.image),
             decode_steps=requests.decode_steps,
+            modalities=("text", "image") if sample.image_prompt else None,
             effort="quick",
             paths=(),
             timeout=TIMEOUT_SECONDS,

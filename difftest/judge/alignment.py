@@ -38,8 +38,14 @@ def confirmed(evidence: Evidence, without_suspects: Replay) -> set[str]:
         again = second.get((item.series.input, item.series.key))
         return again is not None and again.score.first is None
 
+    def recovers(item: Scored) -> bool:
+        """A small fault elsewhere may remain. The second replay still reports it."""
+        again = second.get((item.series.input, item.series.key))
+        was_gross = statistics.median(item.series.error) > _GROSS
+        return agrees(item) or (again is not None and was_gross and max(again.series.error) < _GROSS / 10)
+
     chains = _chains(evidence)
-    roles = {_role(item) for chain in chains if agrees(chain[-1]) for item in chain[:-1] if not agrees(item)}
+    roles = {_role(item) for chain in chains if recovers(chain[-1]) for item in chain[:-1] if not agrees(item)}
     return {item.series.key for chain in chains for item in chain[:-1] if _role(item) in roles}
 
 

@@ -11,6 +11,11 @@ ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 """Common names of architectures that have another model type in transformers."""
 
+SUB_TYPES: dict[str, dict[str, Any]] = {
+    "granite4_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
+}
+"""The published models' sub-configs, where they are of another type than the class's default."""
+
 TOWERS: dict[tuple[str, str], dict[str, Any]] = {
     ("llava", "pixtral"): {
         "text_config": {"model_type": "mistral", "sliding_window": None},
@@ -53,12 +58,15 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": [256, 128],
     },
     "glm4v_text": {"rope_parameters": _TEXT_GRID | {"partial_rotary_factor": 0.5, "mrope_section": [4, 6, 6]}},
-    "glm_ocr_text": {"rope_parameters": _TEXT_GRID | {"partial_rotary_factor": 1.0, "mrope_section": [8, 12, 12]}},
-    "glm_ocr_vision": {"intermediate_size": 768},  # vLLM takes the merger's width from it
+    "glm_ocr_text": {
+        "rope_parameters": _TEXT_GRID | {"partial_rotary_factor": 1.0, "mrope_section": [8, 12, 12]},
+        "intermediate_size": 768,  # the engines take the merger's width from it, and transformers from the tower
+    },
     "gpt_bigcode": {"num_key_value_heads": 1},  # what its default, multi_query, means
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2},
     "granite4_vision": {
         "downsample_rate": "2/4",
+        "vision_feature_select_strategy": "full",
         "qformer_config": {"intermediate_size": 3072},
         "deepstack_layer_map": [[-1, 0]],
         "spatial_target_layers": [1, 1, 1, 1],
@@ -74,6 +82,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "llama4_vision_model": {"intermediate_size": 512}
     | dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 256),
     "mellum": _ONE_WINDOW,
+    "mimo_v2_flash": {"head_dim": 192, "v_head_dim": 128},  # a third of the head is rotated, and must be even
     "mistral3": {"vision_config": {"hidden_act": "silu"}},
     "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 256, "num_global_layers": 1},
     "molmo2": {
@@ -195,6 +204,9 @@ TOKENS: dict[str, dict[str, str]] = {
     "QianfanOCRProcessor": _INTERNVL,
 }
 """Tokens that a processor reads from the tokenizer and that the engines hard-code, by processor class."""
+
+WITHOUT_BOS = ("Gemma4Processor", "Gemma4UnifiedProcessor", "MuseGlimmerProcessor", "PaliGemmaProcessor")
+"""The processors whose published tokenizers leave the BOS token to the chat template."""
 
 ENCLOSED = ("HunYuanVLProcessor", "Ernie4_5_VLMoeProcessor")
 """The processors whose chat templates put an image's placeholder between its start and end tokens."""

@@ -39,7 +39,7 @@ _CONFIG_CLASS = (
 
 def write(model_type: str, given: Config, out: Path, task: Task) -> None:
     model_type, implied = families.ALIASES.get(model_type, (model_type, {}))
-    implied = implied | pooling.implied_by(task, model_type)
+    implied = families.SUB_TYPES.get(model_type, implied) | pooling.implied_by(task, model_type)
     if not builtin_classes(model_type) and "architectures" not in implied:
         raise BadUsage(_unknown_type(model_type))
     config_class = transformers.CONFIG_MAPPING[model_type]
@@ -189,6 +189,11 @@ def _as_published(out: Path, given: Config) -> None:
     config = read_json(out / CONFIG)
     text = text_section(config)
     published.add_keys(config, given)
+    for key, section in config.items():
+        if isinstance(section, dict) and section.get("model_type") == "":  # plain settings, as in DBRX's `ffn_config`
+            config[key] = {
+                name: section[name] for name in section if name not in transformers.PretrainedConfig().to_dict()
+            }
     if text is not config and _TIED in config and _TIED not in text_section(given):
         text[_TIED] = config[_TIED]  # transformers reads the outer one, and most engines' text models the inner
     if text is not config and (classes := builtin_classes(text.get("model_type")).get("AutoModelForCausalLM")):

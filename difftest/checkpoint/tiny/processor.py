@@ -107,7 +107,10 @@ def _tokenizer(processor_class: Any, vocabulary: int, fallbacks: list[str]) -> A
     spelled = [*sorted(set(_LITERAL.findall(source))), *(tiles if "<row_" in source else []), *fallbacks]
     spelled += [value for name, value in vars(processor_class).items() if name.endswith("_TOKEN")]
     spelled += families.UNNAMED_TOKENS.get(processor_class.__name__, [])
-    return byte_tokenizer(vocabulary, spelled, named | families.TOKENS.get(processor_class.__name__, {}))
+    tokenizer = byte_tokenizer(vocabulary, spelled, named | families.TOKENS.get(processor_class.__name__, {}))
+    if processor_class.__name__ in families.WITHOUT_BOS:
+        tokenizer.backend_tokenizer.post_processor = None
+    return tokenizer
 
 
 def _token(processor: Any, role: str) -> str:

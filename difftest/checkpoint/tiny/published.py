@@ -128,6 +128,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
         _copies(moe_intermediate_size="intermediate_size"),
     ),
     "hy_v3": (_fixed(route_norm=True, qk_norm=True), _copies(expert_hidden_dim="moe_intermediate_size"), _dense_layers),
+    "hy_v4": (_fixed(learnable_sink=True, gated_mla=True, gating_type="elementwise", enable_ihc=True),),
     "kimi_linear": (_kimi_linear, _dense_layers),
     **dict.fromkeys(("lfm2", "lfm2_moe"), (_LFM2,)),
     "longcat_flash": (

@@ -96,6 +96,8 @@ def with_media(planned: PlannedInput, frontend: Frontend) -> dict[str, Any]:
     processor = frontend.processor
     loaded = media.load(planned, processor)
     options = {name: value for kind in loaded.values() for name, value in kind.options.items()}
+    if "mm_token_type_ids" in getattr(processor, "model_input_names", ()):
+        options["return_mm_token_type_ids"] = True  # the model needs them, and some processors must be asked
     if frontend.transcribes:
         prompt = frontend.tokenizer(planned.prompt, add_special_tokens=False, return_tensors="pt")["input_ids"]
         features = audio.extractor_of(processor)(loaded["audio"].items, **options, return_tensors="pt")

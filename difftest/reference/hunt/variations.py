@@ -46,6 +46,9 @@ class Section:
     source: str
     """The source of the model's file."""
 
+    def published(self, changes: Config | None = None) -> Config:
+        return published.keys_of(self.values | self.saved | (changes or {}))
+
 
 def variations_of(sections: Sequence[Section], read: Collection[str]) -> list[Variation]:
     """Return the variations of each section. `read` holds the keys that transformers' code reads."""
@@ -124,7 +127,7 @@ def _lists(key: str, value: list[Any], section: Section) -> list[Any]:
     if not re.search(r"layer|block", key) or len(value) != section.values.get("num_hidden_layers") or moved == value:
         return []
     # A published key such as "every fourth layer" cannot state another order, and would contradict it.
-    before, after = published.keys_of(section.saved), published.keys_of(section.saved | {key: moved})
+    before, after = section.published(), section.published({key: moved})
     return [] if any(type(count) is int and after[name] != count for name, count in before.items()) else [moved]
 
 
@@ -164,7 +167,7 @@ def _heads(section: Section) -> Iterator[Variation]:
 
 def _absent(section: Section) -> Iterator[Variation]:
     """Leave out each published key, as a config that transformers wrote from scratch does."""
-    for key in sorted(published.keys_of(section.saved).keys() - section.hints.keys()):
+    for key in sorted(section.published().keys() - section.hints.keys()):
         if key in section.saved:
             name = f"no {key}"
             yield Variation(name=name, cause=name, config={key: None}, first=False, only_for_engines=True)

@@ -18,6 +18,9 @@ def platform_plugin() -> str | None:
     if not on_cpu_route():
         return None
     triton_interpreter.install()  # SGLang asks for its platform before it imports a kernel
+    from difftest.engines.sglang.cpu import operators
+
+    operators.install()
     return f"{__name__}.platform:CpuRoutePlatform"
 
 

@@ -143,7 +143,9 @@ class PagedAttention(TorchNativeAttnBackend):
 
 
 def _scoring(layer: Any, extra: dict[str, Any]) -> Scoring:
-    unknown = [name for name, value in extra.items() if name != "sinks" and value is not None and value is not False]
+    given = {name: value for name, value in extra.items() if value is not None and value is not False}
+    sinks = given.pop("sinks", given.pop("attn_sink", None))  # latent attention has its own name for them
+    unknown = list(given)
     if layer.xai_temperature_len > 0:
         unknown.append("a temperature that depends on length")
     if layer.logit_cap and layer.logit_capping_method != "tanh":
@@ -154,7 +156,7 @@ def _scoring(layer: Any, extra: dict[str, Any]) -> Scoring:
         unknown.append("an anchored window")
     if unknown:
         raise _refusal(layer, ", ".join(unknown))
-    return Scoring(layer.scaling, layer.logit_cap, extra.get("sinks"))
+    return Scoring(layer.scaling, layer.logit_cap, sinks)
 
 
 def _refusal(layer: Any, feature: str) -> CouldNotTest:

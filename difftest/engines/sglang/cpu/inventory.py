@@ -10,7 +10,7 @@ from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.runtime_context import attention_backends
 
 from difftest.cpu import all_modules
-from difftest.cpu.kernels import sparse
+from difftest.cpu.kernels import selective_scan, sparse
 from difftest.engines.sglang.cpu import lora
 from difftest.engines.sglang.cpu.quantised import NAMES
 from difftest.observe.quantised import method_of
@@ -28,6 +28,8 @@ def _names(module: Any, is_float32: bool) -> Iterator[str]:
         yield "float32 linear-attention prefill (16-bit on a GPU)"
     if hasattr(module, "index_topk"):
         yield sparse.NAME
+    if type(module).__module__.endswith(".mamba1"):
+        yield selective_scan.NAME
     if lora.is_substituted(module):
         yield lora.NAME
     method = method_of(module)

@@ -10,6 +10,7 @@ from sglang.kernels.ops.attention.fla import chunk, chunk_intra, layernorm_gated
 from sglang.kernels.ops.mamba import causal_conv1d_triton
 from sglang.srt.layers.attention.mamba import causal_conv1d, mamba
 
+from difftest.cpu.kernels import selective_scan
 from difftest.cpu.patching import Overlay
 
 
@@ -20,6 +21,10 @@ def install() -> None:
     chunk.torch = Overlay(torch, float32=None)
     _bind_convolutions()
     _keep_float32_in_kda()
+    with contextlib.suppress(ImportError):  # an older release has no Mamba of the first generation
+        from sglang.srt.layers.attention.mamba import mamba1
+
+        mamba1.selective_state_update = selective_scan.step
 
 
 def _bind_convolutions() -> None:

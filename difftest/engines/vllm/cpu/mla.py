@@ -13,6 +13,7 @@ from vllm.v1.attention.ops.merge_attn_states import _merge_attn_states_torch
 
 from difftest.cpu.kernels.attention import Mask, Scoring, attend
 from difftest.engines.vllm.cpu.attention import paged_rows
+from difftest.errors import CouldNotTest
 
 
 def install() -> None:
@@ -35,6 +36,27 @@ def _gather_context(
 
 
 class LatentAttention(CPUMLAImpl):
+    def __init__(self, *args: Any, sinks: torch.Tensor | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._scoring = Scoring(self.scale, sinks=sinks)
+
+    def forward_mha(
+        self, q: Any, kv_c_normed: Any, k_pe: Any, cache: Any, attn_metadata: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """Run vLLM's own prefill, unless the layer has sinks, which that would leave out."""
+        if self._scoring.sinks is None:
+            super().forward_mha(q, kv_c_normed, k_pe, cache, attn_metadata, *args, **kwargs)
+            return
+        if attn_metadata.prefill.chunked_context is not None:
+            raise CouldNotTest("difftest's latent attention takes sinks only in a whole prefill. Set paths to [].")
+        expanded = self.kv_b_proj(kv_c_normed)[0].view(len(q), self.num_heads, -1)
+        keys = torch.cat([expanded[..., : self.qk_nope_head_dim], k_pe.expand(-1, self.num_heads, -1)], -1)
+        values, output = expanded[..., self.qk_nope_head_dim :], kwargs["output"] if "output" in kwargs else args[1]
+        for start, end in pairwise(attn_metadata.prefill.query_start_loc.tolist()):
+            output[start:end] = attend(q[start:end], keys[start:end], values[start:end], self._scoring, Mask()).flatten(
+                1
+            )
+
     def record_logical_topk_ready(self) -> None:
         """Do nothing: a sparse layer calls this to order CUDA streams."""
 
@@ -61,7 +83,7 @@ class LatentAttention(CPUMLAImpl):
         decode, outputs = attn_metadata.decode, []
         for query, blocks, length in zip(queries, decode.block_table, decode.seq_lens.tolist(), strict=True):
             rows = paged_rows(kv_c_and_k_pe_cache[:, None], blocks, length)
-            outputs.append(attend(query[None], rows, rows[..., : self.kv_lora_rank], Scoring(self.scale), Mask()))
+            outputs.append(attend(query[None], rows, rows[..., : self.kv_lora_rank], self._scoring, Mask()))
         return torch.cat(outputs), None
 
 
@@ -84,6 +106,10 @@ class MlaBackend(CPUMLABackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
         return [MultipleOf(16)]
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
 
     @classmethod
     def supports_block_size(cls, block_size: int | None) -> bool:
