@@ -3,6 +3,7 @@
 import ast
 import inspect
 import linecache
+import re
 import traceback
 from collections.abc import Callable
 from functools import wraps
@@ -17,7 +18,6 @@ _NO_GPU = (
     "not compiled with CUDA",
     "active drivers",
     "arguments from the 'CPU'",
-    "requires a CUDA",
 )
 
 
@@ -69,6 +69,10 @@ def _needs_gpu(error: Exception, frame: traceback.FrameSummary) -> bool:
         return (error.name or "").startswith(_GPU_PACKAGES) or (not missing and "flash_attn" in str(error))
     if isinstance(error, AttributeError):
         return str(error).startswith("'_OpNamespace'")  # a compiled operator that was never loaded
+    if isinstance(error, NotImplementedError) and frame.name == "forward_native":
+        return True  # an operation that has only kernels
+    if (frame.line or "").startswith(("raise", "assert")) and re.search(r"\bCUDA\b|'fa3'", str(error)):
+        return True  # a check that asks for the device, or for an attention backend that needs it
     if isinstance(error, AssertionError) and "is_cuda" in (frame.line or ""):
         return True
     return type(error).__name__ == "InterpreterError" or any(phrase in str(error) for phrase in _NO_GPU)

@@ -76,8 +76,7 @@ def read_engine(
 
 def norms(module: nn.Module) -> Iterator[tuple[str, nn.Module, float]]:
     """Yield (name, norm, epsilon) for each norm in `module` that has an epsilon attribute."""
-    # A sparse layer's indexer has a rotary embedding and norms of its own, which are not the layer's.
-    for name, inner in ((name, inner) for name, inner in module.named_modules() if "indexer" not in name):
+    for name, inner in module.named_modules():
         if any("norm" in kind.__name__.lower() for kind in type(inner).__mro__):
             values = (getattr(inner, attribute, None) for attribute in EPSILON_ATTRIBUTES)
             epsilon = next((value for value in values if isinstance(value, float | int)), None)

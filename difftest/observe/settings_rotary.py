@@ -59,8 +59,9 @@ class EngineTables:
         self._borrowed = [(name, inner) for name, inner in model.named_modules() if type(inner).__name__ in kinds]
 
     def read(self, settings: Settings, point: str, module: nn.Module) -> None:
-        stored = [inner for inner in module.modules() if torch.is_tensor(getattr(inner, "cos_sin_cache", None))]
-        if stored:  # any after the first belong to an indexer, not to the attention itself
+        # A sparse layer's indexer has a table of its own.
+        own = (inner for name, inner in module.named_modules(remove_duplicate=False) if "indexer" not in name)
+        if stored := [inner for inner in own if torch.is_tensor(getattr(inner, "cos_sin_cache", None))]:
             self._read_stored(settings, point, stored[0])
         elif call := self._calls.get(point):
             alike = [
