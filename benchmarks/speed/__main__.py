@@ -24,6 +24,7 @@ _PARTS = (
     "deployment",
     "speculation",
     "rollouts",
+    "hunt",
 )
 
 

@@ -12,6 +12,7 @@ from difftest.case import Setup
 from difftest.errors import BadUsage, CouldNotTest
 from difftest.findings import EngineResult, Verdict
 from difftest.hunt.trials import JOBS, ON_ONE_CORE, REFERENCE
+from difftest.runner import Runner
 from difftest.runner.process.session import JobFailed
 from difftest.runner.resources import Resources
 
@@ -26,8 +27,9 @@ class Catalogue:
     """The engines that register each type's class."""
 
 
-def catalogue(resources: Resources, setups: Sequence[Setup], wanted: Sequence[str]) -> Catalogue:
+def catalogue(setups: Sequence[Setup], wanted: Sequence[str], runner: Runner) -> Catalogue:
     """Return the `wanted` types, or all that some engine registers."""
+    resources = runner.resources
     setups = [setup.model_copy(update={"env": ON_ONE_CORE}) for setup in setups]
     for setup in (REFERENCE, *setups):
         resources.warm_up(setup)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from difftest.case import Case, Setup, Tiny
 from difftest.cluster import Cluster, TaskOptions
@@ -50,13 +51,23 @@ class Hunt:
         options = self._options
         with Runner(self._out, RunOptions(install=options.install), consent=self._listener.consent) as runner:
             self._listener.progress("Listing the architectures")
-            self._catalogue = found = catalogue(runner.resources, options.setups, options.types)
+            self._catalogue = found = self._list(runner)
             self._types = list(found.engines)[options.shard[0] - 1 :: options.shard[1]]
             self.pairs = [(name, engine) for name in self._types for engine in found.engines[name]]
             self._note_unregistered(found)
             # A slow type may not finish a stage in its turn, so the stages repeat until none is left.
             while time.time() < self._deadline and any([self._run_stage(stage, runner) for stage in HuntStage]):  # noqa: C419
                 pass
+
+    def _list(self, runner: Runner) -> Catalogue:
+        """Return the catalogue of the machine that will do the work."""
+        job = partial(catalogue, self._options.setups, self._options.types)
+        if self._options.ray is None:
+            return job(runner)
+        ((_, found),) = self._ray_jobs([("catalogue", job)])
+        if isinstance(found, DifftestError):
+            raise found
+        return found
 
     @property
     def is_empty_shard(self) -> bool:
@@ -143,11 +154,11 @@ class Hunt:
                         pool.shutdown()
 
     def _on_ray(self, works: list[Work]) -> Iterator[tuple[Work, Outcome | DifftestError]]:
+        for index, outcome in self._ray_jobs([(work.model_type, partial(perform, work)) for work in works]):
+            yield works[index], outcome
+
+    def _ray_jobs(self, named: list[tuple[str, Callable[[Runner], object]]]) -> Iterator[tuple[int, Any]]:
         assert self._options.ray is not None
         options = TaskOptions(out=self._out.absolute(), run=RunOptions(install=self._options.install))
-        jobs = [
-            (Case(name=work.model_type, model=Tiny(tiny=work.model_type)), partial(perform, work)) for work in works
-        ]
         with Cluster(self._options.ray, options, progress=lambda line: None) as cluster:
-            for index, outcome in cluster.run_jobs(jobs):
-                yield works[index], outcome
+            yield from cluster.run_jobs([(Case(name=name, model=Tiny(tiny=name)), job) for name, job in named])

@@ -1,0 +1,92 @@
+"""A hunt's stages on the real engines, and the command from start to end."""
+
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+
+from difftest.case import Setup, load_case
+from difftest.hunt.book import Book
+from difftest.hunt.ledger import Architecture, Bug
+from difftest.hunt.perform import perform
+from difftest.hunt.work import HuntStage, Work
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def book(tmp_path):
+    return Book(tmp_path / "ledger.json")
+
+
+@pytest.fixture
+def hunt(runner, book):
+    """Runs the first stages of one pair, and gives its row."""
+
+    def run_stages(model_type, engine, stages):
+        book.ledger.put(Architecture(type=model_type, engine=engine, verdict="error", version="1"))
+        for stage in list(HuntStage)[:stages]:
+            while (row := book.ledger.row(model_type, engine)).stage == stage:
+                setups = {engine: Setup(name=engine, engine=engine)}
+                fixed = {"cases": {}, "seed": 0, "deadline": math.inf, "bugs": book.ledger.findings}
+                work = Work(model_type=model_type, stage=stage, rows=[row], setups=setups, **fixed)
+                book.add(perform(work, runner), {engine: "1"})
+        return book.ledger.row(model_type, engine)
+
+    return run_stages
+
+
+def test_unread_keys_are_found_and_each_case_shows_its_finding(hunt, book, runner):
+    row = hunt("cohere", "vllm", 2)
+    assert (row.verdict, row.dtype) == ("match", "float32")
+    found = {json.dumps(bug.config): bug for bug in book.ledger.findings}
+    assert sorted(found) == ['{"attention_bias": true}', '{"hidden_act": "gelu"}', '{"tie_word_embeddings": false}']
+    bug = found['{"hidden_act": "gelu"}']
+    assert (bug.silent, bug.at_fault, bug.location) == (True, "engine", "model.layers.0.mlp")
+    assert bug.source.startswith("vllm/model_executor/models/commandr.py:")
+    case = load_case(book.path.parent / bug.case)
+    assert len(case.inputs[0].token_ids) == 2
+    assert runner.run(case, "float32").engines[0].first_divergence.location == bug.location
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "silent", "base"),
+    [
+        ("mistral", {"sliding_window": 16}, True, {"sliding_window": None}),
+        ("olmo", {"num_key_value_heads": 2}, False, {"num_key_value_heads": 4}),
+    ],
+)
+def test_a_fault_of_the_default_config_gets_its_trigger_and_a_clean_base(hunt, book, model_type, config, silent, base):
+    row = hunt(model_type, "sglang", 1)
+    (bug,) = book.ledger.findings
+    assert (bug.config, bug.silent, bug.default, row.config, row.is_judged) == (config, silent, True, base, True)
+
+
+def test_a_lack_of_the_cpu_route_is_no_finding(hunt, book):
+    row = hunt("flint", "vllm", 1)
+    assert (row.verdict, book.ledger.findings) == ("error", [])
+    assert "cannot run on a CPU" in row.reason
+
+
+def test_a_new_release_says_what_is_new_and_what_is_fixed(book, tmp_path):
+    old = {"engine": "vllm", "types": ["gpt2"], "silent": True, "confirmed": True, "at_fault": "engine"}
+    old |= {"first_seen": "0.1", "last_seen": "0.1"}
+    with book.changing() as ledger:
+        ledger.findings = [
+            Bug(id="gone", config={"activation_function": "relu"}, location="transformer.h.0.mlp", **old),
+            Bug(id="stays", config={"scale_attn_weights": False}, location="transformer.h.0.attn", **old),
+        ]
+    command = [sys.executable, "-m", "difftest", "hunt", "gpt2", "--engines", "vllm", "--ledger", book.path]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 1, ran.stderr
+    assert "Fixed: gone" in ran.stdout
+    assert "The sweep is complete." in ran.stdout
+    ledger = Book(book.path).ledger
+    version = ledger.architectures[0].version
+    assert (ledger.bug("gone").fixed_in, ledger.bug("stays").fixed_in) == (version, None)
+    assert (ledger.bug("stays").first_seen, ledger.bug("stays").last_seen) == ("0.1", version)
+    (new,) = (bug for bug in ledger.findings if bug.trigger == "scale_attn_weights")
+    assert f"New: {new.id}" in ran.stdout
+    assert new.id in next(tmp_path.glob("reports/*/hunt.html")).read_text()
