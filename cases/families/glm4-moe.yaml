@@ -1,6 +1,4 @@
-# Sigmoid routing with a correction bias. vLLM needs an explicit head_dim.
-model:
-  tiny: glm4_moe
-  config: {head_dim: 64}
+# Sigmoid routing with a correction bias.
+model: {tiny: glm4_moe}
 dtype: bfloat16
 effort: quick

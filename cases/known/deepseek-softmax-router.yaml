@@ -1,5 +1,5 @@
 # vLLM falls back to softmax when a config has no scoring_func, and transformers does not save that key.
-model: {tiny: deepseek_v3, config: {scoring_func: softmax}}
+model: {tiny: deepseek_v3, config: {scoring_func: null}}
 engines: [vllm]
 paths: []
 expect:

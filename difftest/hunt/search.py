@@ -21,6 +21,7 @@ from difftest.trace.hunt import Sample, Variation
 _PAIRS = 8
 """The number of pairs of variations that are tried for each architecture."""
 _SECTIONS = ("text_config", "vision_config")
+_YARN = "rope scaling/yarn"
 _NO_PUBLISHED_KEYS = "a config without its published keys"
 
 
@@ -73,15 +74,15 @@ class Search:
             self._row.record(variation.name, self._result(variation))
 
     def _is_masked(self, variation: Variation) -> bool:
-        if variation.cause in self._row.known:
+        """Return whether its cause already had a hit, or is a special case of one that had."""
+        same = [self._row.result_of(other.name) for other in self._variations if other.cause == variation.cause]
+        if variation.cause in self._row.known or {"silent", "loud", "refused"} & set(same):
             return True
-        for other in self._variations:
-            result = self._row.result_of(other.name)
-            if other.cause == variation.cause and result in ("silent", "loud", "refused"):
-                return True
-            if variation.cause.startswith(f"{other.cause}/") and result == "silent":
-                return True
-        return False
+        # Some models get every type of rotary scaling wrong but YaRN, which their published checkpoints use.
+        return variation.cause != _YARN and self._has_general_hit(variation)
+
+    def _has_general_hit(self, variation: Variation) -> bool:
+        return self._row.result_of(variation.cause.rpartition("/")[0]) in ("silent", "loud")
 
     def _result(self, variation: Variation) -> Result:
         if (sample := self._effective(variation)) is None:
@@ -116,6 +117,8 @@ class Search:
 
     def _place(self, variation: Variation, reply: Reply, gap: Gap) -> Result:
         """Find where a silent hit arises. A hit that the hooks do not place is not reported."""
+        if self._has_general_hit(variation):
+            return "silent"
         known = (Source("", shared=True), Source(reply.model_file or ""))
         if any(self._pair.recognises(source, variation.cause, silent=True) for source in known):
             return "silent"
@@ -134,6 +137,8 @@ class Search:
         assert reply.crash is not None
         if not variation.config:
             return "refused"  # an argument that does not suit a model is no bug of that model
+        if self._has_general_hit(variation):
+            return "loud"
         if variation.only_for_engines:
             variation = replace(variation, cause=_NO_PUBLISHED_KEYS)
         source = triage.crash_source(reply, variation.cause)

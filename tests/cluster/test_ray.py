@@ -19,6 +19,7 @@ import pytest
 
 import difftest
 from difftest.checkpoint.tiny import build
+from difftest.registry import spec
 
 pytestmark = pytest.mark.slow
 
@@ -183,3 +184,17 @@ def test_an_address_that_does_not_answer(start, tmp_path):
         code, output = ending(start(dict(os.environ), address, {"q": TINY}))
     assert (code, results(tmp_path)["q"]["verdict"]) == (3, "error")
     assert f"Cannot reach Ray at {address}: Connection refused." in output
+
+
+def test_a_hunt_runs_on_nodes_and_writes_its_ledger_here(cluster, start, tmp_path):
+    """The driver has no engine. The ledger starts at its last stage, to keep the test short."""
+    version = spec("vllm").default_version
+    row = {"type": "gpt2", "engine": "vllm", "verdict": "match", "version": version, "stage": 5, "dtype": "float32"}
+    bug = {"id": "a", "engine": "vllm", "types": ["gpt2"], "silent": True, "confirmed": True, "at_fault": "engine"}
+    bug |= {"location": "lm_head", "first_seen": "0.1", "last_seen": "0.1"}
+    (tmp_path / "ledger.json").write_text(json.dumps({"format": 1, "architectures": [row], "findings": [bug]}))
+    command = ("hunt", "gpt2", "--engines", "vllm", "--ledger", "ledger.json")
+    code, output = ending(start(cluster.env, cluster.head.address, {}, command))
+    assert (code, "Fixed: a " in output, "The sweep is complete." in output) == (0, True, True), output
+    (row,) = json.loads((tmp_path / "ledger.json").read_text())["architectures"]
+    assert "attention_backend=TRITON_ATTN" in row["tried"]["match"]

@@ -18,6 +18,7 @@ from difftest.bisect.answer import Details
 from difftest.case import Case, load_case
 from difftest.case.schema import schema as case_file_schema
 from difftest.gate.baseline import _File as BaselineFile
+from difftest.hunt.ledger import Ledger
 from difftest.judge.saved import Trace
 from difftest.judge.saved import _Listed as ListedCase
 from difftest.judge.saved import load as load_capture
@@ -30,6 +31,7 @@ ROOTS = {
     "baseline": BaselineFile,
     "capture": ListedCase,
     "case": Case,
+    "ledger": Ledger,
     "report.bisect": Details,
     "report.cases": ReportedCase,
     "report.gate": GateOutcome,

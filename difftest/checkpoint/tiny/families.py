@@ -92,6 +92,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "muse_glimmer": {"out_hidden_size": 512, "vision_config": _MUSE_TOWER},
     "gemma3": {"vision_config": {"vision_use_head": False}},
     "olmo_hybrid": dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 64),  # saving splits them evenly
+    "phi": {"intermediate_size": 1024},  # four times the hidden size, as in every published model
     "qwen3_vl_moe_vision": {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]},
     "qwen3_vl_moe_text": {"moe_intermediate_size": 64},  # transformers tells the two layouts of experts by shape
     "qwen4_exp_text": _INDEXER,

@@ -189,11 +189,10 @@ def _as_published(out: Path, given: Config) -> None:
     config = read_json(out / CONFIG)
     text = text_section(config)
     published.add_keys(config, given)
+    inherited = {*transformers.PretrainedConfig().to_dict(), "hidden_size"}
     for key, section in config.items():
         if isinstance(section, dict) and section.get("model_type") == "":  # plain settings, as in DBRX's `ffn_config`
-            config[key] = {
-                name: section[name] for name in section if name not in transformers.PretrainedConfig().to_dict()
-            }
+            config[key] = {name: section[name] for name in section if name not in inherited}
     if text is not config and _TIED in config and _TIED not in text_section(given):
         text[_TIED] = config[_TIED]  # transformers reads the outer one, and most engines' text models the inner
     if text is not config and (classes := builtin_classes(text.get("model_type")).get("AutoModelForCausalLM")):

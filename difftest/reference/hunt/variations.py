@@ -18,7 +18,7 @@ _WINDOW, _WIDE_WINDOW = 8, 256
 _TIED = "tie_word_embeddings"
 _NOT_INFERENCE = re.compile(
     r"^_|^output_|^return_|use_cache|drop|jitter|noise|loss|init|^time_step_(min|max|floor)$|kernels?$|_impl|rescale_pre"
-    r"|_token_(id|index)$|is_encoder_decoder|is_decoder|is_causal|cross_attention|mtp|nextn|^index|pretraining|dtype"
+    r"|_token_(id|index)$|is_encoder_decoder|is_decoder|is_causal|bidirectional|cross_attention|mtp|nextn|^index|pretraining|dtype"
     r"|model_type|window|^rope_(parameters|theta|scaling)$|partial_rotary"
 )
 """Keys for training or for other tasks, keys of a sparse indexer, and keys that have a rule of their own."""
