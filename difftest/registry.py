@@ -67,6 +67,8 @@ class EngineSpec:
     """Modules that the engine's worker imports before it forks."""
     varied_arguments: tuple[tuple[str, object], ...] = ()
     """The arguments that `difftest hunt` tries, one at a time. Each selects other code for the same model."""
+    image_arguments: tuple[tuple[str, object], ...] = ()
+    """The arguments without which the engine ignores the images of some models."""
 
 
 # SmolVLM's processor imports num2words, but no engine depends on it.
@@ -88,6 +90,7 @@ ENGINES = {
         _SGLANG_KERNELS,
         (8, 12),
         varied_arguments=(("attention_backend", "triton"), ("disable_hybrid_swa_memory", True), ("page_size", 16)),
+        image_arguments=(("enable_multimodal", True),),
     ),
     "hf": EngineSpec(
         "transformers",

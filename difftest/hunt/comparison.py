@@ -40,7 +40,8 @@ def gaps(ours: Answers, theirs: Answers) -> list[Gap]:
         steps = [*same, False].index(False) + 1
         phases = {"prefill": (answer.prompt, other.prompt), "decode": (answer.output[:steps], other.output[:steps])}
         for phase, (left, right) in phases.items():
-            if rows := [(at, a, b) for at, (a, b) in enumerate(zip(left, right, strict=False))]:
+            if left or right:
+                rows = [(at, a, b) for at, (a, b) in enumerate(zip(left, right, strict=False))]
                 size = rule.rms([a - b for _, a, b in rows]) if len(left) == len(right) else math.inf
                 found.append(Gap(request, phase, math.inf if math.isnan(size) else size, rows))
     return found

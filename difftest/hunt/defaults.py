@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from difftest.findings import CRASH_CODES, Finding, Stage, Verdict
+from difftest.findings import CRASH_CODES, Code, Finding, Stage, Verdict
 from difftest.hunt import triage
 from difftest.hunt.comparison import Base, Gap
 from difftest.hunt.pair import UNCHANGED, Pair, fewest_requests, without_paths
@@ -34,6 +34,11 @@ def explore(pair: Pair) -> None:
             return
         sample, reply = started
     judged = pair.judge(UNCHANGED, sample, Requests())
+    for_images = dict(spec(row.engine).image_arguments)
+    if any(found.code == Code.PLACEHOLDERS for found in judged.result.findings) and for_images.keys() - row.args:
+        row.args, row.reason = row.args | for_images, f"It takes images only with {', '.join(for_images)}."
+        explore(pair)
+        return
     gap = Base(sample.answers, reply.answers, row.dtype or "").own_gap()
     faults = triage.faults(judged)
     row.unread, row.known = judged.unread, sorted({*row.known, *map(triage.signature, faults)})

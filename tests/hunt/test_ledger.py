@@ -108,7 +108,7 @@ def test_findings_are_ranked():
         bug(id="of-transformers", at_fault="reference"),
         bug(id="fixed", fixed_in="2"),
     ]
-    assert sorted(reversed(ranked), key=lambda one: one.rank) == ranked
+    assert sorted(ranked[3:] + ranked[:3][::-1], key=lambda one: one.rank) == ranked
 
 
 def test_merging_takes_each_shards_progress_and_files(path, tmp_path):

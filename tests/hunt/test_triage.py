@@ -7,8 +7,8 @@ import pytest
 from difftest.hunt import triage
 from difftest.hunt.comparison import Base, gaps
 from difftest.hunt.pair import fewest_requests
-from difftest.hunt.trials import Reply, Requests
 from difftest.hunt.triage import Source
+from difftest.hunt.trials import Reply, Requests
 from difftest.trace.capture import Crash
 from difftest.trace.hunt import Answer
 
