@@ -88,17 +88,16 @@ def hunt(
         for other in merge or ():
             book.merge(other)
         search = Hunt(book, options, folder, console)
-        if not merge:
-            search.run()
-        rows = [row for row in book.ledger.architectures if row.verdict != "skipped"] if merge else search.current_rows
-        for label, ids in (("New", book.new), ("Fixed", book.fixed)):
-            for bug in (bug for bug in book.ledger.findings if bug.id in ids):
-                console.say(f"{label}: {summary.line(bug)}")
-        for row in (row for row in book.ledger.architectures if row.type in options.types and not row.is_judged):
-            console.say(f"{row.type}: {row.engine}: {row.verdict}. {row.reason}")
-        progress = summary.progress(rows, len(rows if merge else search.pairs))
-        for line in (*summary.coverage(rows), progress, summary.findings(book.ledger.findings)):
-            console.say(line)
-        console.say(f"Page: {shown(write_text(folder / page.FILE_NAME, page.page(book.ledger)))}")
+        try:
+            if not merge:
+                search.run()
+        finally:  # after Ctrl-C too, since the next hunt will not call these findings new
+            rows = (
+                [row for row in book.ledger.architectures if row.verdict != "skipped"] if merge else search.current_rows
+            )
+            if merge or search.has_begun:
+                for line in summary.report(book, rows, len(rows if merge else search.pairs), options.types):
+                    console.say(line)
+                console.say(f"Page: {shown(write_text(folder / page.FILE_NAME, page.page(book.ledger)))}")
     tested = merge or any(row.is_judged for row in rows) or search.is_empty_shard
     raise typer.Exit(int(ExitCode.DIVERGED if book.new else ExitCode.OK if tested else ExitCode.COULD_NOT_TEST))

@@ -17,7 +17,7 @@ from difftest.case import Overrides, Tiny, load_targets
 from difftest.case.text_file import is_file, shown
 from difftest.errors import BadUsage, DifftestError
 from difftest.hunt import ledger, upstream
-from difftest.hunt.ledger import Bug, Ledger
+from difftest.hunt.ledger import Architecture, Bug, Ledger
 from difftest.hunt.pair import IMAGE_FILE
 from difftest.hunt.work import Hit, Outcome
 from difftest.reference.test_image import draw_test_image
@@ -33,9 +33,30 @@ class Book:
         if path.is_dir():
             raise BadUsage(f"--ledger: {shown(path)} is a folder. Name a file, such as {shown(path / 'ledger.json')}.")
         self.path, self.ledger = path, ledger.read(path)
-        self.new: list[str] = []
+        self._at_start = self.ledger.model_copy(deep=True)
+        self._touched: set[str] = set()
+        """The ids that this process wrote. Another hunt on the same file reports its own."""
+
+    @property
+    def new(self) -> list[str]:
         """The ids that this hunt added, or found again after a fix."""
-        self.fixed: list[str] = []
+        return [bug.id for bug in self._own() if not bug.fixed_in and not self._was_open(bug)]
+
+    @property
+    def fixed(self) -> list[str]:
+        return [bug.id for bug in self._own() if bug.fixed_in and self._was_open(bug)]
+
+    @property
+    def lost(self) -> list[Architecture]:
+        """The rows that had a verdict, and no longer have one."""
+        rows = ((row, self._at_start.row(row.type, row.engine)) for row in self.ledger.architectures)
+        return [row for row, old in rows if old and old.is_judged and not row.is_judged]
+
+    def _own(self) -> list[Bug]:
+        return [bug for bug in self.ledger.findings if bug.id in self._touched]
+
+    def _was_open(self, bug: Bug) -> bool:
+        return (old := self._at_start.bug(bug.id)) is not None and not old.fixed_in
 
     @contextmanager
     def changing(self) -> Iterator[Ledger]:
@@ -46,6 +67,7 @@ class Book:
             write_text(self.path.resolve(), self.ledger.text())
 
     def add(self, outcome: Outcome, versions: dict[str, str]) -> None:
+        self._touched |= {*outcome.rechecked, *(hit.bug.id for hit in outcome.hits)}
         with self.changing() as current:
             for row in outcome.rows:
                 current.put(row)
@@ -54,7 +76,6 @@ class Book:
                     bug.last_seen = versions[bug.engine]
                 else:
                     bug.fixed_in = versions[bug.engine]
-                    self.fixed.append(bug.id)
             for hit in outcome.hits:
                 self._add_hit(hit, versions[hit.bug.engine])
 
@@ -71,10 +92,6 @@ class Book:
         else:
             old.types, old.last_seen = _united(old.types, found.types), version
             return
-        if found.id in self.fixed:
-            self.fixed.remove(found.id)  # another type still shows it
-        elif old is None or old.fixed_in:
-            self.new.append(found.id)
         if hit.case is not None:
             self._write_files(found, hit)
 
@@ -101,33 +118,41 @@ class Book:
         return {"config": case.model.config, "args": case.candidates[0].args, "dtype": case.dtypes[0] or "float32"}
 
     def merge(self, path: Path) -> None:
-        """Take in another ledger, such as a shard's, with its cases and reports."""
-        if not is_file(path):
-            raise BadUsage(f"--merge: {shown(path)} is not a file.")
-        other = ledger.read(path)
+        """Take in what another ledger, such as a shard's, has changed, with its cases and reports."""
+        other = ledger.read(path) if is_file(path) else Ledger()
+        if not (other.architectures or other.findings):
+            raise BadUsage(f"--merge: {shown(path)} is missing or empty. Name a ledger that a hunt has written.")
         with self.changing() as current:
             current.reference = other.reference or current.reference
-            for row in other.architectures:
-                old = current.row(row.type, row.engine)
-                if old is None or row.progress > old.progress:
+            # A shard starts from a copy of this ledger, so a record that it left as it was must not undo another's.
+            for row in (row for row in other.architectures if row != self._at_start.row(row.type, row.engine)):
+                if (old := current.row(row.type, row.engine)) is None or _replaces(row, old):
                     current.put(row)
-            for bug in other.findings:
+            for bug in (bug for bug in other.findings if bug != self._at_start.bug(bug.id)):
                 self._merge_bug(bug, path.parent)
 
     def _merge_bug(self, bug: Bug, folder: Path) -> None:
+        self._touched.add(bug.id)
         if (old := self.ledger.bug(bug.id)) is not None:
-            old.types = _united(old.types, bug.types)
-            if bug.checked_on > old.checked_on:
-                self.fixed += [bug.id] * bool(bug.fixed_in and not old.fixed_in)
-                self.new += [bug.id] * bool(old.fixed_in and not bug.fixed_in)
+            old.types, start = _united(old.types, bug.types), self._at_start.bug(bug.id)
+            is_news = start is None or (bug.last_seen, bug.fixed_in) != (start.last_seen, start.fixed_in)
+            # If one shard still sees it on this release, another's fix does not count.
+            is_refuted = old.last_seen == bug.fixed_in
+            if is_news and not is_refuted and bug.checked_on >= old.checked_on:
                 old.last_seen, old.fixed_in = bug.last_seen, bug.fixed_in
             return
         self.ledger.findings.append(bug)
-        self.new.append(bug.id)
-        for name in (f"{CASES}/{Path(bug.id).name}.yaml", f"{REPORTS}/{Path(bug.id).name}.md", f"{CASES}/{IMAGE_FILE}"):
-            if is_file(folder / name) and not (copy := self.path.parent / name).exists():
+        for name in filter(None, (bug.case, bug.report, f"{CASES}/{IMAGE_FILE}")):
+            is_beside = not Path(name).is_absolute() and ".." not in Path(name).parts
+            if is_beside and is_file(folder / name) and not (copy := self.path.parent / name).exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(folder / name, copy)
+
+
+def _replaces(row: Architecture, old: Architecture) -> bool:
+    if row.version == old.version:
+        return (row.stage, row.variations) > (old.stage, old.variations)
+    return ledger.release(row.version) >= ledger.release(old.version)
 
 
 def _united(first: list[str], others: list[str]) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from difftest.findings import CRASH_CODES, Code, Finding, Stage, Verdict
 from difftest.hunt import triage
 from difftest.hunt.comparison import Base, Gap
-from difftest.hunt.pair import UNCHANGED, Pair, fewest_requests, without_paths
+from difftest.hunt.pair import UNCHANGED, UNPLACED, Pair, fewest_requests, requests_for, without_paths
 from difftest.hunt.trials import Judged, Reply, Requests
 from difftest.registry import spec
 from difftest.trace.capture import Crash
@@ -30,7 +30,9 @@ def explore(pair: Pair) -> None:
     if reply.crash is not None:
         if (started := _repaired(pair, sample, reply)) is None:
             row.verdict = Verdict.ERROR if triage.is_ours(reply.crash) else Verdict.CRASHED
-            row.reason = _one_line(without_paths(_described(reply.crash), sample))
+            row.reason = _one_line(without_paths(triage.described(reply.crash), sample))
+            if row.verdict == Verdict.CRASHED and row.engine in pair.work.ran_before:
+                _report_crash(pair, UNCHANGED, reply)  # an earlier release ran this very checkpoint
             return
         sample, reply = started
     judged = pair.judge(UNCHANGED, sample, Requests())
@@ -44,7 +46,10 @@ def explore(pair: Pair) -> None:
     row.unread, row.known = judged.unread, sorted({*row.known, *map(triage.signature, faults)})
     row.verdict, reason = _verdict(judged, faults, gap)
     row.reason = _one_line(without_paths(reason, sample)) if reason else row.reason
-    if row.verdict == Verdict.DIVERGED and gap is not None:
+    if gap is not None and judged.result.verdict is Verdict.MATCH and row.dtype == DTYPES[0]:
+        row.verdict, row.reason = Verdict.DIVERGED, UNPLACED.message.partition("\n")[0]
+        pair.report(UNCHANGED, sample, Requests(), UNPLACED, reply.model_file or "", gap).default = True
+    elif gap is not None and row.verdict == Verdict.DIVERGED:
         _report(pair, sample, judged, gap)
 
 
@@ -66,7 +71,7 @@ def _repaired(pair: Pair, sample: Sample, failed: Reply) -> tuple[Sample, Reply]
     for repair in _repairs(pair, sample, failed.crash):
         if isinstance(other := pair.sample(repair), Sample) and (reply := pair.ask(repair, other)).crash is None:
             if repair.undoes and not (triage.is_ours(failed.crash) or triage.is_refusal(failed.crash)):
-                _report_crash(pair, replace(repair, config=repair.undoes), sample, failed)
+                _report_crash(pair, replace(repair, config=repair.undoes), failed)
             pair.row.config, pair.row.args = repair.config, repair.args
             pair.row.known = [repair.cause] if repair.undoes else []
             pair.row.reason = f"It runs only with {repair.name}."
@@ -94,15 +99,18 @@ def suggested_arguments(pair: Pair, crash: Crash) -> list[Variation]:
     return [variation for variation in arguments_of(pair) if all(key in text for key in variation.args)]
 
 
-def _report_crash(pair: Pair, trigger: Variation, sample: Sample, failed: Reply) -> None:
-    requests = Requests(tokens=2, image=False, decode_steps=0)
+def _report_crash(pair: Pair, trigger: Variation, failed: Reply) -> None:
+    assert failed.crash is not None
+    if isinstance(sample := pair.sample(UNCHANGED), str):
+        return
+    requests = requests_for(failed.crash)
     crashes = [found for found in pair.judge(UNCHANGED, sample, requests).result.findings if found.code in CRASH_CODES]
     for crash in crashes[:1]:
         pair.report(trigger, sample, requests, crash, triage.crash_source(failed, trigger.cause), None).default = True
 
 
 def _verdict(judged: Judged, faults: list[Finding], gap: Gap | None) -> tuple[str, str | None]:
-    """Return the verdict and its reason. The runs with and without hooks must agree."""
+    """Return the verdict of the run with hooks and its reason, unless the run without them contradicts it."""
     result, first = judged.result, judged.result.first_divergence
     if result.verdict is Verdict.MATCH:
         return Verdict.MATCH, None
@@ -154,11 +162,6 @@ def _cure(pair: Pair, sample: Sample) -> Variation | None:
             if reply.crash is None and Base(other.answers, reply.answers, pair.row.dtype or "").own_gap() is None:
                 return variation
     return None
-
-
-def _described(crash: Crash) -> str:
-    frame = crash.engine_frame or crash.frame
-    return crash.exception.partition("\n")[0][:200] + (f" ({frame})" if frame else "")
 
 
 def _one_line(text: str) -> str:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 from typing import Any, Literal
 
+from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from difftest.case.text_file import read_text, shown
@@ -15,12 +15,16 @@ from difftest.errors import BadUsage
 FORMAT = 1
 _MAX_MIB = 64
 
-Result = Literal["match", "silent", "loud", "refused", "inert", "untested"]
-"""What came of a variation. It is ``inert`` if transformers rejects it, or if its own output stays the same."""
+Result = Literal["match", "silent", "loud", "refused", "masked", "inert", "untested"]
+"""What came of a variation. docs/hunt.md explains each."""
 
 
-def _release(version: str | None) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", (version or "").partition("+")[0])))
+def release(version: str | None) -> Version:
+    """Return a version to order by. Builds from source of one release are equal."""
+    try:
+        return Version((version or "0").partition("+")[0])
+    except InvalidVersion:
+        return Version("0")
 
 
 class Record(BaseModel):
@@ -48,15 +52,12 @@ class Architecture(Record):
     """The faults of the default config, which no variation reports again: a cause, or else a code and a place."""
     unread: list[str] = Field(default_factory=list)
     tried: dict[Result, list[str]] = Field(default_factory=dict)
+    refusals: dict[str, str] = Field(default_factory=dict)
+    """What the engine said when it first refused each cause."""
 
     @property
     def is_judged(self) -> bool:
         return self.verdict in ("match", "diverged")
-
-    @property
-    def progress(self) -> tuple[Any, ...]:
-        """What orders two rows of one pair, from the less to the more advanced."""
-        return _release(self.version), self.stage, self.variations
 
     def result_of(self, variation: str) -> Result | None:
         return next((result for result, names in self.tried.items() if variation in names), None)
@@ -87,8 +88,6 @@ class Bug(Record):
     trigger: str | None = None
     default: bool = False
     """Whether the type's default config shows it."""
-    shared: bool = False
-    """Whether it lies in code that models share."""
     gap: float | None = None
     """The difference in log-probabilities without hooks."""
     message: str = ""
@@ -96,8 +95,8 @@ class Bug(Record):
     """An explanation from reading the engine's source. A hunt keeps it, and never writes it."""
 
     @property
-    def checked_on(self) -> tuple[int, ...]:
-        return _release(self.fixed_in or self.last_seen)
+    def checked_on(self) -> Version:
+        return release(self.fixed_in or self.last_seen)
 
     @property
     def rank(self) -> tuple[Any, ...]:

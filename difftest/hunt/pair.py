@@ -8,17 +8,22 @@ from typing import Any
 
 from difftest.case import Setup
 from difftest.checkpoint.keys import merged
-from difftest.findings import Finding
+from difftest.findings import Code, Finding, Stage
 from difftest.hunt import triage
 from difftest.hunt.comparison import Gap
 from difftest.hunt.ledger import Architecture, Bug
-from difftest.hunt.triage import Source
 from difftest.hunt.trials import ON_ONE_CORE, Judged, Reply, Requests, Trials
 from difftest.hunt.work import Hit, Outcome, Work
+from difftest.trace.capture import Crash
 from difftest.trace.hunt import Sample, Variation
 
 IMAGE_FILE = "image.png"
 UNCHANGED = Variation(name="default", cause="default")
+UNPLACED = Finding(
+    code=Code.SERVED,
+    stage=Stage.LOGITS,
+    message="The log-probabilities differ without hooks, and the hooks find no fault.\nRun the case with --served.",
+)
 _SHOWN_ROWS = 4
 
 
@@ -45,9 +50,9 @@ class Pair:
     def judge(self, variation: Variation, sample: Sample, requests: Requests) -> Judged:
         return self.trials.judge(self.setup(variation), sample, self.row.dtype or "float32", requests)
 
-    def recognises(self, source: Source, cause: str, *, silent: bool) -> bool:
+    def recognises(self, source: str, variation: Variation, *, silent: bool) -> bool:
         """Add this type to the open finding that has this source and cause. Return False if there is none."""
-        wanted = triage.bug_id(self.row.engine, source, cause, silent=silent)
+        wanted = triage.bug_id(self.row.engine, source, variation, silent=silent)
         for bug in (*self.work.bugs, *(hit.bug for hit in self.outcome.hits)):
             if bug.id == wanted and not bug.fixed_in:
                 self.outcome.hits.append(Hit(bug=bug.model_copy(update={"types": [self.row.type]})))
@@ -60,13 +65,13 @@ class Pair:
         sample: Sample,
         requests: Requests,
         finding: Finding,
-        source: Source,
+        source: str,
         gap: Gap | None,
     ) -> Bug:
         """Add a confirmed hit to the outcome. It is silent if it has a `gap`."""
         version = self.row.version or ""
         bug = Bug(
-            id=triage.bug_id(self.row.engine, source, variation.cause, silent=gap is not None),
+            id=triage.bug_id(self.row.engine, source, variation, silent=gap is not None),
             engine=self.row.engine,
             types=[self.row.type],
             config=variation.config,
@@ -75,8 +80,7 @@ class Pair:
             confirmed=True,
             at_fault=finding.at_fault,
             location=finding.location,
-            source=source.place,
-            shared=source.shared,
+            source=source,
             first_seen=version,
             last_seen=version,
             trigger=variation.cause,
@@ -110,6 +114,10 @@ class Pair:
 def without_paths(text: str, sample: Sample) -> str:
     """Remove this machine's paths, so that a ledger is the same wherever it was made."""
     return triage.LOCAL_PATH.sub("", text.replace(sample.folder, "MODEL"))
+
+
+def requests_for(crash: Crash) -> Requests:
+    return Requests(tokens=2, image=False, decode_steps=0) if crash.during == "load" else Requests()
 
 
 def fewest_requests(gap: Gap) -> Requests:

@@ -6,8 +6,9 @@ import time
 from typing import Any
 
 from difftest.errors import CouldNotTest
-from difftest.findings import CRASH_CODES, Verdict
+from difftest.findings import Verdict
 from difftest.hunt import defaults, triage
+from difftest.hunt.comparison import Base
 from difftest.hunt.ledger import Bug
 from difftest.hunt.pair import UNCHANGED, Pair
 from difftest.hunt.search import Search
@@ -68,12 +69,20 @@ def _remains(bug: Bug, work: Work, trials: Trials) -> bool | None:
     if isinstance(sample := trials.sample(case["config"]), str):
         return None
     setup = work.setups[bug.engine].model_copy(update={"args": case["args"], "env": ON_ONE_CORE})
-    judged = trials.judge(setup, sample, case["dtype"], Requests())
-    if judged.result.verdict is Verdict.ERROR:
-        return None
-    crashed = judged.result.verdict is Verdict.CRASHED
-    if crashed and bug.silent:  # a clear refusal is a fix, and any other crash hides the answer
-        return False if judged.evidence and judged.evidence.crash and triage.is_refusal(judged.evidence.crash) else None
-    if not bug.silent:
-        return any(found.code in CRASH_CODES for found in judged.result.findings)
-    return any(triage.role(found.location) == triage.role(bug.location) for found in triage.faults(judged))
+    reply = trials.ask(setup, sample, case["dtype"])
+    if (crash := reply.crash) is not None:
+        if triage.is_ours(crash):
+            return None
+        # A clear refusal is a fix. Any other crash hides whether a silent bug remains.
+        return False if triage.is_refusal(crash) else None if bug.silent else True
+    if not bug.silent or Base(sample.answers, reply.answers, case["dtype"]).own_gap() is None:
+        return False
+    # It is also fixed if the gap comes from another open finding of this type, and nothing is wrong at its own place.
+    others = [other for other in work.bugs if other is not bug and other.engine == bug.engine and not other.fixed_in]
+    explained = {triage.role(other.location) for other in others if other.default and work.model_type in other.types}
+    if not (explained := explained - {triage.role(bug.location)}):
+        return True
+    wrong = {
+        triage.role(found.location) for found in triage.faults(trials.judge(setup, sample, case["dtype"], Requests()))
+    }
+    return not (wrong and wrong <= explained)

@@ -44,6 +44,8 @@ class Hunt:
         self._deadline = time.time() + options.seconds
         self._failed: set[str] = set()
         self._rechecked: set[str] = set()
+        self._catalogue = Catalogue(reference="", versions={}, kinds={}, engines={})
+        self._types: list[str] = []
         self.pairs: list[tuple[str, str]] = []
         """The model types and engines of this hunt."""
 
@@ -68,6 +70,10 @@ class Hunt:
         if isinstance(found, DifftestError):
             raise found
         return found
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._catalogue.versions)
 
     @property
     def is_empty_shard(self) -> bool:
@@ -113,6 +119,7 @@ class Hunt:
             setups={setup.engine: setup for setup in self._options.setups},
             bugs=bugs,
             cases={bug.id: self._book.case_of(bug) for bug in stale},
+            ran_before=[engine for engine in engines if (old := self._book.ledger.row(name, engine)) and old.is_judged],
             seed=self._options.seed,
             deadline=self._deadline,
         )

@@ -8,19 +8,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from difftest.checkpoint.keys import Config, merged
-from difftest.findings import CRASH_CODES
+from difftest.findings import CRASH_CODES, Verdict
 from difftest.hunt import comparison, defaults, triage
 from difftest.hunt.comparison import Base, Gap
 from difftest.hunt.ledger import Result
-from difftest.hunt.pair import UNCHANGED, Pair, fewest_requests
-from difftest.hunt.triage import Source
-from difftest.hunt.trials import Reply, Requests
+from difftest.hunt.pair import UNCHANGED, UNPLACED, Pair, fewest_requests, requests_for, without_paths
+from difftest.hunt.trials import ReferenceFailed, Reply, Requests
 from difftest.hunt.work import HuntStage
 from difftest.trace.hunt import Sample, Variation
 
 _PAIRS = 8
 """The number of pairs of variations that are tried for each architecture."""
 _SECTIONS = ("text_config", "vision_config")
+_RESTATED = "original_max_position_embeddings"
+"""A key that only repeats a rotary parameter. Without it, the config would contradict itself."""
 _YARN = "rope scaling/yarn"
 _NO_PUBLISHED_KEYS = "a config without its published keys"
 
@@ -40,7 +41,7 @@ def with_fewer_keys(config: Config) -> Iterator[Config]:
     for key, value in config.items():
         if key in _SECTIONS:
             yield from (config | {key: fewer} for fewer in with_fewer_keys(value) if fewer)
-        if len(config) > 1:
+        if len(config) > 1 and key != _RESTATED:
             yield {other: kept for other, kept in config.items() if other != key}
 
 
@@ -71,12 +72,15 @@ class Search:
     def try_out(self, variation: Variation) -> None:
         """Try a variation and record its result, unless it was tried or an earlier result makes it pointless."""
         if self._row.result_of(variation.name) is None and not self._is_masked(variation):
-            self._row.record(variation.name, self._result(variation))
+            try:
+                self._row.record(variation.name, self._result(variation))
+            except ReferenceFailed:
+                self._row.record(variation.name, "untested")
 
     def _is_masked(self, variation: Variation) -> bool:
         """Return whether its cause already had a hit, or is a special case of one that had."""
         same = [self._row.result_of(other.name) for other in self._variations if other.cause == variation.cause]
-        if variation.cause in self._row.known or {"silent", "loud", "refused"} & set(same):
+        if variation.cause in self._row.known or {"silent", "loud"} & set(same):
             return True
         # Some models get every type of rotary scaling wrong but YaRN, which their published checkpoints use.
         return variation.cause != _YARN and self._has_general_hit(variation)
@@ -95,11 +99,13 @@ class Search:
                 return self._place_crash(variation, reply)
             for suggested in () if variation.args else defaults.suggested_arguments(self._pair, crash):
                 self.try_out(replace(combined(variation, suggested), cause=variation.cause))
+            self._row.refusals.setdefault(variation.cause, without_paths(triage.described(crash), sample))
             return "refused"
         if (base := self._base_answers()) is None:
             return "untested"
-        gap = base.new_gap(reply.answers, sample.answers)
-        return "match" if gap is None else self._place(variation, reply, gap)
+        if (gap := base.new_gap(reply.answers, sample.answers)) is not None:
+            return self._place(variation, reply, gap)
+        return "masked" if Base(sample.answers, reply.answers, base.dtype).own_gap() else "match"
 
     def _effective(self, variation: Variation) -> Sample | None:
         """Return the variation's sample, unless transformers rejects it or gives the same output as without it."""
@@ -116,11 +122,10 @@ class Search:
         return self._base
 
     def _place(self, variation: Variation, reply: Reply, gap: Gap) -> Result:
-        """Find where a silent hit arises. A hit that the hooks do not place is not reported."""
+        """Find where a silent hit arises, and report it."""
         if self._has_general_hit(variation):
             return "silent"
-        known = (Source("", shared=True), Source(reply.model_file or ""))
-        if any(self._pair.recognises(source, variation.cause, silent=True) for source in known):
+        if any(self._pair.recognises(source, variation, silent=True) for source in triage.candidates(reply)):
             return "silent"
         variation, sample = self._shrunk(variation, None)
         for requests in (fewest_requests(gap), Requests()):
@@ -128,10 +133,14 @@ class Search:
             new = [fault for fault in triage.faults(judged) if triage.signature(fault) not in self._row.known]
             if fault := next((fault for fault in new if fault.input and fault.code not in CRASH_CODES), None):
                 source = triage.source_of(fault, judged, variation.cause)
-                source = source if variation.config else replace(source, shared=True)
                 self._pair.report(variation, sample, requests, fault, source, gap)
                 return "silent"
-        return "untested"
+        # In 16 bits, or beside another fault, a gap that the hooks do not explain may be rounding or that fault.
+        is_sure = self._row.dtype == "float32" and self._base is not None and self._base.own_gap() is None
+        if not is_sure or judged.result.verdict is not Verdict.MATCH:
+            return "untested"
+        self._pair.report(variation, sample, Requests(), UNPLACED, reply.model_file or "", gap)
+        return "silent"
 
     def _place_crash(self, variation: Variation, reply: Reply) -> Result:
         assert reply.crash is not None
@@ -142,10 +151,10 @@ class Search:
         if variation.only_for_engines:
             variation = replace(variation, cause=_NO_PUBLISHED_KEYS)
         source = triage.crash_source(reply, variation.cause)
-        if self._pair.recognises(source, variation.cause, silent=False):
+        if self._pair.recognises(source, variation, silent=False):
             return "loud"
         variation, sample = self._shrunk(variation, reply.crash.frame)
-        requests = Requests(tokens=2, image=False, decode_steps=0) if reply.crash.during == "load" else Requests()
+        requests = requests_for(reply.crash)
         findings = self._pair.judge(variation, sample, requests).result.findings
         if (crash := next((found for found in findings if found.code in CRASH_CODES), None)) is None:
             return "untested"

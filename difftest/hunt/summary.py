@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+from difftest.hunt import upstream
+from difftest.hunt.book import Book
 from difftest.hunt.ledger import Architecture, Bug
 from difftest.hunt.work import HuntStage
 
@@ -21,11 +23,13 @@ def coverage(rows: Sequence[Architecture]) -> list[str]:
 
 
 def progress(rows: Sequence[Architecture], pairs: int) -> str:
-    finished = sum(row.stage >= len(HuntStage) for row in rows)
-    tried = f"{sum(row.variations for row in rows):,} variations were tried."
-    return f"{tried} " + (
-        "The sweep is complete." if finished == pairs else f"{pairs - finished} pairs are not finished."
+    left = pairs - sum(row.stage >= len(HuntStage) for row in rows)
+    unsure = sum(len(row.tried.get(result, ())) for row in rows for result in ("masked", "untested"))
+    tried = (
+        f"{sum(row.variations for row in rows):,} variations were tried"
+        + f", and {unsure:,} of them gave no answer" * bool(unsure)
     )
+    return f"{tried}. " + (f"{left} pairs are not finished." if left else "The sweep is complete.")
 
 
 def findings(bugs: Sequence[Bug]) -> str:
@@ -40,7 +44,20 @@ def findings(bugs: Sequence[Bug]) -> str:
     return f"Open bugs of the engines: {len(engines)} ({silent} silent, {len(engines) - silent} loud).{rest}"
 
 
+def report(book: Book, rows: Sequence[Architecture], pairs: int, named: Collection[str]) -> Iterator[str]:
+    """Yield the lines that end a hunt. `rows` are those of its `pairs` that have begun."""
+    for label, ids in (("New", book.new), ("Fixed", book.fixed)):
+        yield from (f"{label}: {line(bug)}" for bug in book.ledger.findings if bug.id in ids)
+    lost = book.lost
+    for row in book.ledger.architectures:
+        if row in lost or (row.type in named and not row.is_judged):
+            yield f"{row.type}: {row.engine}: {'now ' * (row in lost)}{row.verdict}. {row.reason}"
+    if pairs and not rows:
+        yield "No pair was tested. Importing the engines takes about 20 s of --budget."
+    yield from (*coverage(rows), progress(rows, pairs), findings(book.ledger.findings))
+
+
 def line(bug: Bug) -> str:
     more = f" and {len(bug.types) - 1} more" * (len(bug.types) > 1)
     kind = "silent" if bug.silent else "loud"
-    return f"{bug.id}  {kind:6}  {bug.types[0]}{more}: {bug.trigger or 'default'}  ({bug.source})"
+    return f"{bug.id}  {kind:6}  {bug.types[0]}{more}: {bug.trigger or upstream.trigger(bug)}  ({bug.source})"

@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import hashlib
 import re
-from dataclasses import dataclass
 
 from difftest.findings import Finding, Stage
 from difftest.hunt.trials import Judged, Reply
 from difftest.judge import Evidence
 from difftest.trace.capture import Crash
+from difftest.trace.hunt import Variation
 from difftest.trace.settings import Setting
 
-_SAYS_NO = re.compile(r"(not|n't|un|only|currently) ?(\w+ )?(support|implement)|NotImplemented|Unknown|Invalid", re.I)
+_SAYS_NO = re.compile(r"support|implement", re.I)
 _MODEL_FILE = re.compile(r"^(?!transformers/).*/models/(?!utils\.py)")
 _ROTARY = "rope scaling"
 LOCAL_PATH = re.compile(r"\s*See /\S+|(?<![\w.:/<])/(?:\S+/site-packages/|(?:[^\s/]+/)+)")
 
 
-@dataclass(frozen=True)
-class Source:
-    place: str
-    """A file of the engine, and a line if one is known."""
-    shared: bool = False
-
-
-def bug_id(engine: str, source: Source, cause: str, *, silent: bool) -> str:
+def bug_id(engine: str, source: str, variation: Variation, *, silent: bool) -> str:
     """Return an id that is the same for every type that runs the same code. It leaves out the line, which moves."""
-    parts = (engine, "" if source.shared else source.place.partition(":")[0], cause, str(silent))
+    in_any_model = variation.args and not variation.config  # an argument selects code that all models share
+    parts = (engine, "" if in_any_model else source.partition(":")[0], variation.cause, str(silent))
     return f"{engine}-{hashlib.sha256('|'.join(parts).encode()).hexdigest()[:8]}"
+
+
+def candidates(reply: Reply) -> list[str]:
+    """Return the sources that are known without hooks. A hit needs no placing if one of them has its cause already."""
+    return [reply.model_file or "", *map(_place, reply.rotary)]
 
 
 def is_ours(crash: Crash) -> bool:
@@ -42,9 +41,17 @@ def is_about_weights(crash: Crash) -> bool:
 
 
 def is_refusal(crash: Crash) -> bool:
-    """Return whether the engine declined the config, as opposed to failing on it."""
-    checks_config = crash.during == "load" and (crash.deliberate or crash.exception_type == "ValidationError")
-    return not is_about_weights(crash) and bool(checks_config or _SAYS_NO.search(crash.exception))
+    """Return whether the engine declined the config with a check of its own, as opposed to failing on it."""
+    if is_about_weights(crash) or not (crash.deliberate or crash.exception_type == "ValidationError"):
+        return False
+    if crash.during != "load":
+        return bool(_SAYS_NO.search(crash.exception))
+    return crash.exception != "AssertionError" or "config" in (crash.source or "")
+
+
+def described(crash: Crash) -> str:
+    frame = crash.engine_frame or crash.frame
+    return crash.exception.partition("\n")[0][:200] + (f" ({frame})" if frame else "")
 
 
 def faults(judged: Judged) -> list[Finding]:
@@ -62,29 +69,29 @@ def role(location: str | None) -> str:
     return re.sub(r"\.\d+\b", ".*", location or "")
 
 
-def crash_source(reply: Reply, cause: str) -> Source:
+def crash_source(reply: Reply, cause: str) -> str:
     """Return the model's own line that failed, or else the model's file."""
     assert reply.crash is not None
     places = [_place(frame) for frame in (reply.crash.frame, reply.crash.engine_frame) if frame]
     if own := next(filter(_MODEL_FILE.search, places), None):
-        return Source(own)
+        return own
     if reply.model_file and not cause.startswith(_ROTARY):
-        return Source(reply.model_file)
-    return Source(places[-1] if places else "", shared=cause.startswith(_ROTARY))
+        return reply.model_file
+    return places[-1] if places else ""
 
 
-def source_of(finding: Finding, judged: Judged, cause: str) -> Source:
+def source_of(finding: Finding, judged: Judged, cause: str) -> str:
     """Return the line of the engine's class that holds the fault, or else the model's file."""
     evidence, model_file = judged.evidence, judged.result.model_file or ""
     assert evidence is not None
     if finding.code == Setting.ROTARY and cause.startswith(f"{_ROTARY}/") and (scaled := _rotary(evidence, finding)):
-        return Source(_place(scaled), shared=True)  # the model passed the simplest scaling on, so it is not at fault
+        return _place(scaled)  # the model passed the simplest scaling on, so it is not at fault
     point = evidence.plan.point_of(finding.location or "")
     classes = [
         finding.built_by,
         *(evidence.built_by(name) for name in ((point.name, point.block) if point else ()) if name),
     ]
-    return Source(next(filter(_MODEL_FILE.search, map(_place, filter(None, classes))), model_file))
+    return next(filter(_MODEL_FILE.search, map(_place, filter(None, classes))), model_file)
 
 
 def _rotary(evidence: Evidence, finding: Finding) -> str | None:

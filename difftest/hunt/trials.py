@@ -7,7 +7,7 @@ import math
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,10 @@ _KEPT_SAMPLES = 8
 _CACHE_BYTES_PER_TOKEN = 1 << 18
 
 
+class ReferenceFailed(CouldNotTest):
+    """The reference's process crashed or hung, which says nothing about the config."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     """What an engine did with a sample, without hooks."""
@@ -43,6 +47,7 @@ class Reply:
     answers: Answers = field(default_factory=dict)
     crash: Crash | None = None
     model_file: str | None = None
+    rotary: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,10 +105,7 @@ class Trials(AbstractContextManager["Trials"]):
     def _build(self, config: dict[str, Any]) -> Sample | str:
         self._built += 1
         out = self._folder / str(self._built)
-        try:
-            built = self._call("sample", model_type=self.model_type, config=config, out=out)
-        except CouldNotTest as error:
-            built = {"failure": str(error)}
+        built = self._call("sample", model_type=self.model_type, config=config, out=out)
         if "failure" in built:
             shutil.rmtree(out, ignore_errors=True)
         return built.get("failure") or records.build(Sample, built)
@@ -121,7 +123,7 @@ class Trials(AbstractContextManager["Trials"]):
         except JobFailed as failure:
             self._session = None
             self._reference.close()
-            raise CouldNotTest(f"The reference failed: {failure.crash.exception}") from None
+            raise ReferenceFailed(f"The reference failed: {failure.crash.exception}") from None
 
     def ask(self, setup: Setup, sample: Sample, dtype: str) -> Reply:
         """Start the engine with no hooks, and send the sample's requests through its public API."""
@@ -142,10 +144,10 @@ class Trials(AbstractContextManager["Trials"]):
             start_unplanned(self._resources, setup, launch, root, log, TIMEOUT_SECONDS) as engine,
         ):
             answers = engine.call("answer", ids=sample.ids, image_prompt=sample.image_prompt, image=self.image)
-            model_file = next((loaded.model_file for loaded in Capture(root).loaded()), None)
-            return Reply(
-                answers=records.build(dict[str, Answer], answers or {}), crash=engine.crash, model_file=model_file
-            )
+            reply = Reply(answers=records.build(dict[str, Answer], answers or {}), crash=engine.crash)
+            for loaded in Capture(root).loaded():
+                return replace(reply, model_file=loaded.model_file, rotary=loaded.rotary)
+            return reply
 
     def judge(self, setup: Setup, sample: Sample, dtype: str, requests: Requests) -> Judged:
         """Run the sample as `difftest run` would run its case."""

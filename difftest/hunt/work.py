@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -37,6 +38,8 @@ class Work:
     """The ledger's findings for these engines."""
     cases: dict[str, dict[str, Any]]
     """The cases of this type's findings that were last seen on another release, by id."""
+    ran_before: Collection[str] = ()
+    """The engines of which an earlier release got a verdict on this type."""
     seed: int
     deadline: float
     """The wall-clock time after which nothing more is begun."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import nn
 
@@ -50,9 +50,14 @@ def align(model: nn.Module, tensor_owners: TensorOwners, plan: Plan) -> Aligned:
             )
     aligned.classes = {point: _describe(type(modules[name])) for point, name in aligned.modules.items()}
     for place, name in aligned.modules.items():
-        for table in (child for child in modules[name].children() if hasattr(child, "cos_sin_cache")):
-            aligned.rotary[place] = _describe(type(table), "__init__")
+        if held := rotary_classes(modules[name].children()):
+            aligned.rotary[place] = held[0]
     return aligned
+
+
+def rotary_classes(modules: Iterable[nn.Module]) -> list[str]:
+    """Return the class, file and line of each kind of rotary embedding among `modules`."""
+    return sorted({_describe(type(module), "__init__") for module in modules if hasattr(module, "cos_sin_cache")})
 
 
 def _by_weights(

@@ -19,7 +19,7 @@ from difftest.checkpoint.files import headers
 from difftest.errors import BadUsage, Unreadable, stop_if_exhausted
 from difftest.findings import Gap, Stage
 from difftest.observe import config_reads, inventory, progress, reads
-from difftest.observe.alignment import TensorOwners, align, points_holding
+from difftest.observe.alignment import TensorOwners, align, points_holding, rotary_classes
 from difftest.observe.caches import CacheLayout, CacheRead, CacheRecorder
 from difftest.observe.calls import OtherForwards, StreamReader, Tap
 from difftest.observe.crash import crash_context, dump_when_hung, short_path
@@ -113,6 +113,7 @@ class Probe:
             model_class=type(model).__name__,
             model_file=short_path(inspect.getfile(type(model))),
             implementation=implementation,
+            rotary=rotary_classes(model.modules()) if hasattr(model, "modules") else [],
         )
         path = self.root / f"loaded-{self.rank}.json"
         records.write(path, loaded)

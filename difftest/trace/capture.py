@@ -128,6 +128,8 @@ class Loaded:
     rank: int
     model_class: str
     model_file: str | None = None
+    rotary: list[str] = field(default_factory=list)
+    """The class, file and line of each kind of rotary embedding in the model."""
     implementation: str = "native"
     arrivals: dict[str, Arrival] | None = None
     """Checkpoint tensor -> how it was loaded. None if the loader does not read tensors by their checkpoint names."""

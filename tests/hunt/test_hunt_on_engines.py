@@ -8,8 +8,10 @@ import sys
 import pytest
 
 from difftest.case import Setup, load_case
+from difftest.hunt import trials
 from difftest.hunt.book import Book
 from difftest.hunt.ledger import Architecture, Bug
+from difftest.hunt.pair import Pair
 from difftest.hunt.perform import perform
 from difftest.hunt.work import HuntStage, Work
 
@@ -25,13 +27,13 @@ def book(tmp_path):
 def hunt(runner, book):
     """Runs the first stages of one pair, and gives its row."""
 
-    def run_stages(model_type, engine, stages):
+    def run_stages(model_type, engine, stages, **more):
         book.ledger.put(Architecture(type=model_type, engine=engine, verdict="error", version="1"))
         for stage in list(HuntStage)[:stages]:
             while (row := book.ledger.row(model_type, engine)).stage == stage:
                 setups = {engine: Setup(name=engine, engine=engine)}
                 fixed = {"cases": {}, "seed": 0, "deadline": math.inf, "bugs": book.ledger.findings}
-                work = Work(model_type=model_type, stage=stage, rows=[row], setups=setups, **fixed)
+                work = Work(model_type=model_type, stage=stage, rows=[row], setups=setups, **fixed, **more)
                 book.add(perform(work, runner), {engine: "1"})
         return book.ledger.row(model_type, engine)
 
@@ -68,6 +70,40 @@ def test_a_lack_of_the_cpu_route_is_no_finding(hunt, book):
     row = hunt("flint", "vllm", 1)
     assert (row.verdict, book.ledger.findings) == ("error", [])
     assert "cannot run on a CPU" in row.reason
+
+
+@pytest.fixture
+def planted(monkeypatch):
+    """Gives every start of the engine a patch, with and without hooks."""
+
+    def plant(file, source):
+        file.write_text(source)
+        ask, judge = trials.Launch, Pair.setup
+        monkeypatch.setattr(trials, "Launch", lambda **keys: ask(**keys, patch=f"{file}:apply"))
+        monkeypatch.setattr(Pair, "setup", lambda *args: judge(*args).model_copy(update={"patch": f"{file}:apply"}))
+
+    return plant
+
+
+def test_a_fault_that_only_the_public_api_shows_is_a_finding(hunt, book, planted, tmp_path):
+    planted(
+        tmp_path / "shift.py",
+        """
+from vllm.v1.worker.gpu.sample import prompt_logprob as module
+def apply(model):
+    score = module.compute_topk_scores
+    module.compute_topk_scores = lambda logits, *args, **kwargs: score(logits.roll(1, 0), *args, **kwargs)
+""",
+    )
+    assert hunt("qwen3", "vllm", 1).verdict == "diverged"
+    assert [(bug.silent, bug.at_fault, bug.location) for bug in book.ledger.findings] == [(True, "unknown", None)]
+
+
+@pytest.mark.parametrize("ran_before", [[], ["vllm"]])
+def test_a_default_config_that_crashes_is_a_finding_only_if_it_ran_before(hunt, book, planted, tmp_path, ran_before):
+    planted(tmp_path / "crash.py", "def apply(model):\n    del model.model.layers[0].mlp.down_proj\n")
+    assert hunt("qwen3", "vllm", 1, ran_before=ran_before).verdict == "crashed"
+    assert [(bug.silent, bug.at_fault) for bug in book.ledger.findings] == [(False, "engine")] * len(ran_before)
 
 
 def test_a_new_release_says_what_is_new_and_what_is_fixed(book, tmp_path):

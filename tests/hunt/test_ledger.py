@@ -125,6 +125,21 @@ def test_merging_takes_each_shards_progress_and_files(path, tmp_path):
     assert CliRunner().invoke(app, flags).exit_code == 0
 
 
+@pytest.mark.parametrize(("fixed_in", "seen"), [("1.1", "1.1"), ("1.1rc1", "1.1"), ("1.1+aaaa", "1.1+bbbb")])
+def test_merging_reopens_a_bug_that_a_shard_saw_again(path, tmp_path, fixed_in, seen):
+    Book(path).add(Outcome(rechecked={"a": False}), {"sglang": fixed_in})
+    (shard := tmp_path / "shard.json").write_text(path.read_text())
+    Book(shard).add(outcome(bug(last_seen=seen)), {"sglang": seen})
+    (book := Book(path)).merge(shard)
+    assert (book.new, book.ledger.bug("a").last_seen) == (["a"], seen)
+
+
+def test_an_empty_file_is_not_merged(path, tmp_path):
+    (tmp_path / "empty.json").touch()
+    with pytest.raises(BadUsage, match="missing or empty"):
+        Book(path).merge(tmp_path / "empty.json")
+
+
 def test_the_page_shows_text_as_text(path):
     found = ledger.read(path)
     found.findings[0].message = found.architectures[0].reason = "<script>alert(1)</script>"

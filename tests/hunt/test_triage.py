@@ -7,10 +7,9 @@ import pytest
 from difftest.hunt import triage
 from difftest.hunt.comparison import Base, gaps
 from difftest.hunt.pair import fewest_requests
-from difftest.hunt.triage import Source
 from difftest.hunt.trials import Reply, Requests
 from difftest.trace.capture import Crash
-from difftest.trace.hunt import Answer
+from difftest.trace.hunt import Answer, Variation
 
 
 def answers(prompt=(-1.0,) * 8, output=(-2.0,) * 3, tokens=(5, 6, 7)):
@@ -55,7 +54,10 @@ def test_a_fault_of_the_base_is_no_new_hit_but_an_ignored_key_is():
     [
         (Crash(exception="ValueError: Only silu", source="raise ValueError", frame="MLP.__init__, m.py:1"), True),
         (Crash(exception="AssertionError", source="assert config.tied", frame="Model.__init__, m.py:1"), True),
-        (Crash(exception="RuntimeError: gelu is not supported", during="run", source="kernel(x)"), True),
+        (Crash(exception="RuntimeError: gelu is not supported", during="run", source="raise RuntimeError"), True),
+        (Crash(exception="RuntimeError: shape '[3]' is invalid for input", during="run", source="x.view(3)"), False),
+        (Crash(exception="TypeError: unsupported operand type(s) for *", source="x = 2 * config.window"), False),
+        (Crash(exception="AssertionError", source="assert sum(sections) == width"), False),
         (Crash(exception="ValueError: no lm_head", source="raise E", frame="Loader._load_module, u.py:1"), False),
         (Crash(exception="AttributeError: head_dim", source="x = config.head_dim"), False),
         (Crash(exception="AssertionError", during="run", source="assert a.shape == b.shape"), False),
@@ -68,13 +70,13 @@ def test_a_refusal_is_told_from_a_crash(crash, refuses):
 def test_a_crash_in_a_shared_layer_is_put_down_to_the_model_that_built_it():
     crash = Crash(exception="", frame="Linear.weight_loader, sglang/srt/layers/linear.py:9")
     reply = Reply(crash=crash, model_file="sglang/srt/models/olmo.py")
-    assert triage.crash_source(reply, "num_key_value_heads") == Source("sglang/srt/models/olmo.py")
-    assert triage.crash_source(reply, "rope scaling/yarn") == Source("sglang/srt/layers/linear.py:9", shared=True)
+    assert triage.crash_source(reply, "num_key_value_heads") == "sglang/srt/models/olmo.py"
+    assert triage.crash_source(reply, "rope scaling/yarn") == "sglang/srt/layers/linear.py:9"
 
 
 def test_an_id_is_stable_and_does_not_depend_on_the_line():
     def made(place, cause="sliding_window", silent=True):
-        return triage.bug_id("sglang", Source(f"sglang/srt/models/{place}"), cause, silent=silent)
+        return triage.bug_id("sglang", f"sglang/srt/models/{place}", Variation(name="", cause=cause), silent=silent)
 
     assert made("llama.py:272") == made("llama.py:300") == "sglang-55f58400"
     assert len({made("llama.py"), made("phi.py"), made("llama.py", "mlp_bias"), made("llama.py", silent=False)}) == 4

@@ -37,6 +37,7 @@ _INDEXER = {
     "output_gate_type": "sigmoid",
 }
 _TEXT_GRID = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [12, 10, 10]}
+_FIRST_BLOCK: dict[str, Any] = {"insert_layer_id": 0}
 _MUSE_TOWER = {"pos_emb_height": 8, "pos_emb_width": 8, "layer_types": ["window_attention", FULL]}
 
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -45,7 +46,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "cohere2_vision": {"vision_config": {"image_size": 128, "patch_size": 4}}  # its processor assumes 16 by 16 tokens
     | {"text_config": {"max_position_embeddings": 1024}},
     "cohere_compass": {"tie_word_embeddings": True},
-    "cohere_compass_text": {"rope_parameters": {FULL: _TEXT_GRID}},
+    "cohere_compass_text": {"rope_parameters": {FULL: _TEXT_GRID | {"mrope_interleaved": True}}},
     "cosmos3_edge_text": {"rope_parameters": _TEXT_GRID},
     "deepseek_v4": {"head_dim": 512, "num_key_value_heads": 1},  # the engines' kernels take no other width
     "deepseek_v2": {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
@@ -83,6 +84,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     | dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 256),
     "mellum": _ONE_WINDOW,
     "mimo_v2_flash": {"head_dim": 192, "v_head_dim": 128},  # a third of the head is rotated, and must be even
+    **{name: _FIRST_BLOCK | {"vision_config": _FIRST_BLOCK} for name in ("minicpmv4_6", "minicpmv4_7")},
     "mistral3": {"vision_config": {"hidden_act": "silu"}},
     "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 256, "num_global_layers": 1},
     "molmo2": {

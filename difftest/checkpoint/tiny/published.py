@@ -145,6 +145,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "minimax_m2": (_fixed(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True), _rotary_dim),
     "moss_transcribe_diarize_audio": (_fixed(scale_embedding=False),),
     "nemotron_h": (_nemotron_pattern, _copies(mamba_n_groups="n_groups")),
+    "paddleocr_vl": (_fixed(rope_is_neox_style=True),),
     "paddleocr_vl_vision": (_fixed(tokens_per_second=2),),
     "param2moe": _BAILING,
     "qianfan_ocr": (

@@ -57,7 +57,6 @@ def _is_own_class(name: str, architecture: str, table: dict[str, str]) -> bool:
 
 def sample(model_type: str, config: dict[str, Any], out: str, seed: int, image: str) -> dict[str, Any]:
     """Build a checkpoint in `out`, and return its `Sample`. Return ``{"failure": why}`` if transformers rejects it."""
-    torch.set_num_threads(1)
     try:
         with silenced(), torch.no_grad():
             tiny.build(model_type, config, Path(out))

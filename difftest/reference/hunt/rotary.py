@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from difftest.checkpoint.keys import Config
 from difftest.trace.hunt import Variation
 
-_KEY, _FACTOR = "rope_parameters", 4.0
+_KEY, _ORIGINAL, _FACTOR = "rope_parameters", "original_max_position_embeddings", 4.0
 _FIRST = ("rope_theta", "rope scaling", "rope scaling/yarn/attention_factor", "rope scaling/yarn")
 
 
@@ -24,11 +24,15 @@ def variations(values: Config) -> Iterator[Variation]:
     def changed(table: Config | None, cause: str) -> Config | None:
         return table and table | _changes(table, head, positions)[cause]
 
-    for cause in _changes(tables[0], head, positions):
+    for cause, changes in _changes(tables[0], head, positions).items():
         if cause == "partial_rotary_factor" and "mrope_section" in str(rope):
             continue  # the sections would no longer add up
+        if cause.endswith("truncate") and by_kind:
+            continue  # transformers looks for that key only at the top level
         new = {kind: changed(table, cause) for kind, table in rope.items()} if by_kind else changed(rope, cause)
-        yield Variation(name=cause, cause=cause, config={_KEY: new}, first=cause in _FIRST)
+        # Where the top level has the original length too, transformers prefers that one.
+        restated = {_ORIGINAL: length} if values.get(_ORIGINAL) and (length := changes.get(_ORIGINAL)) else {}
+        yield Variation(name=cause, cause=cause, config={_KEY: new, **restated}, first=cause in _FIRST)
 
 
 def _heads(values: Config) -> int:
@@ -38,7 +42,7 @@ def _heads(values: Config) -> int:
 def _changes(table: Config, head: int, positions: int) -> dict[str, Config]:
     """Return the changes to one set of rotary parameters, by cause. A special case follows its general one."""
     share = table.get("partial_rotary_factor", 1.0)
-    scaled = {"factor": _FACTOR, "original_max_position_embeddings": int(positions / _FACTOR)}
+    scaled = {"factor": _FACTOR, _ORIGINAL: int(positions / _FACTOR)}
     yarn, pairs = {"rope_type": "yarn", **scaled}, int(head * share) // 2
     factors = {name: [1 + step * pair for pair in range(pairs)] for name, step in (("short", 0.25), ("long", 0.5))}
     return {

@@ -138,7 +138,8 @@ def _windows(section: Section) -> Iterator[Variation]:
     kinds = values.get("layer_types") or []
     if values[key] and (not kinds or SLIDING in kinds):
         for off in (None, _WIDE_WINDOW):
-            yield Variation(name=f"{key}={off}", cause=key, config={key: off}, first=False, undoes={key: values[key]})
+            saved = {key: section.saved.get(key, values[key])}  # a config class may change the value as it loads it
+            yield Variation(name=f"{key}={off}", cause=key, config={key: off}, first=False, undoes=saved)
     switches = {name: on for name, on in (("use_sliding_window", True), ("max_window_layers", 0)) if name in values}
     if set(kinds) == {FULL}:
         mixed = [FULL, *[SLIDING] * (len(kinds) - 1)]

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from sglang.srt.arg_groups import model_hook
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.layernorm import Gemma4RMSNorm
@@ -25,6 +26,8 @@ def patch_model_files() -> None:
     """Patch the model files that SGLang has imported. It skips any that fail to import."""
     if gemma4 := sys.modules.get("sglang.srt.models.gemma4_mm"):
         _refuse_causal_images(gemma4.Gemma4ForConditionalGeneration)
+    if dbrx := sys.modules.get("sglang.srt.models.dbrx"):  # it allocates its experts on "cuda", whatever the device
+        vars(dbrx)["torch"] = Overlay(torch, empty=lambda *size, device=None, **more: torch.empty(*size, **more))
     for name in ("rms_sumsq_serial", "rms_apply_serial"):  # they launch Triton kernels, but assert a CUDA tensor
         if launcher := getattr(sys.modules.get("sglang.srt.models.minimax_m2"), name, None):
             drop_assertions(launcher)
