@@ -15,7 +15,7 @@ from difftest.hunt.pair import Pair
 from difftest.hunt.perform import perform
 from difftest.hunt.work import HuntStage, Work
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hunt")]  # a hunt imports the engines again, for one core
 
 
 @pytest.fixture
