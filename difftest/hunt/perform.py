@@ -49,12 +49,13 @@ def _explore(pair: Pair) -> None:
 
 def _vary(pairs: list[Pair], work: Work) -> None:
     """Try a stage's variations. The engines take each one in turn, so that its checkpoint is built once."""
-    end, queue = min(work.deadline, time.time() + _TURN_SECONDS), []
+    queue = []
     for pair in pairs:
         sample = pair.sample(UNCHANGED)
         search = Search(pair, pair.trials.variations(sample) if isinstance(sample, Sample) else [])
         queue += [(variation, search) for variation in search.due(work.stage)]
         pair.outcome.rows.append(pair.row)
+    end = min(work.deadline, time.time() + _TURN_SECONDS)
     for variation, search in sorted(queue, key=lambda item: item[0].name):
         if time.time() >= end:
             return
