@@ -55,10 +55,14 @@ def _role(item: Scored) -> str:
 
 
 def _chains(evidence: Evidence) -> list[list[Scored]]:
-    """Return runs of diverging sides that closely follow one another, where all but the last have a gross error."""
+    """Return runs of diverging sides that closely follow one another, where all but the last have a gross error.
+
+    A run includes the output that follows such an input, although it agrees: it was computed from that input.
+    """
     chains: list[list[Scored]] = []
     last = 0
-    for index, item in enumerate(activations.scored(evidence)):
+    items = activations.scored(evidence)
+    for index, item in enumerate(items):
         if item.score.first is None or not item.score.finite:
             continue
         tail = chains[-1][-1].series if chains else None
@@ -68,6 +72,8 @@ def _chains(evidence: Evidence) -> list[list[Scored]]:
             and index - last <= _REACH
             and statistics.median(tail.error) > _GROSS
         ):
+            if index > last + 1 and (items[last + 1].series.point, tail.side) == (tail.point, "in"):
+                chains[-1].append(items[last + 1])
             chains[-1].append(item)
         else:
             chains.append([item])

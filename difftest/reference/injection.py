@@ -25,6 +25,7 @@ from difftest.trace import keys
 from difftest.trace.plan import Point
 
 PointSide = Literal["in", "out"]
+_NARROWEST_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,17 @@ class Visit:
     """The dtype in which the engine held the value."""
     rank: int | None
     """The rank that is furthest off, if the ranks should agree and do not."""
+
+
+def _tower_rows(tensor: torch.Tensor) -> int:
+    """Return the number of rows of a tower's tensor. A row is its last axis, with those before it if that is short.
+
+    A convolution's output may end in axes of size 1, and the relative error of a single number has no bound.
+    """
+    axis = tensor.ndim - 1
+    while axis > 1 and math.prod(tensor.shape[axis:]) < _NARROWEST_ROW:
+        axis -= 1
+    return math.prod(tensor.shape[:axis])
 
 
 class Injection:
@@ -105,7 +117,7 @@ class Injection:
         call = self._calls[point.name, side]
         self._calls[point.name, side] += 1
         order = self.order.setdefault(keys.join(point.name, side), len(self.order))
-        count = tensor.numel() // tensor.shape[-1] if point.tower else len(self._positions)
+        count = _tower_rows(tensor) if point.tower else len(self._positions)
         if not count or tensor.numel() % count:
             return
         full = tensor.reshape(count, -1).cpu()

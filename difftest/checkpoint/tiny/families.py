@@ -12,6 +12,7 @@ ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
 """Common names of architectures that have another model type in transformers."""
 
 SUB_TYPES: dict[str, dict[str, Any]] = {
+    "cohere2_vision": {"text_config": {"model_type": "cohere2_moe"}},
     "granite4_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
 }
 """The published models' sub-configs, where they are of another type than the class's default."""
@@ -113,7 +114,9 @@ def renames(config: dict[str, Any]) -> list[tuple[str, str]]:
     tower = (config.get("vision_config") or {}).get("model_type", "")
     if tower.startswith(("clip", "siglip")):
         return [(r"(^|\.)vision_tower\.(?!vision_model\.)", r"\1vision_tower.vision_model.")]
-    if config["model_type"] == "hy_v4":
+    if config["model_type"] == "qianfan_ocr":
+        return [(r"^language_model\.model\.encoder\.", "language_model.model.")]
+    if config["model_type"] in ("hy_v4", "hy_v4_vl"):
         return [
             (r"\.hc_pre\.(hc_\w+_layer)\.", r".\1.hc_pre."),
             (r"\.hc_pre\.hc_head\.", ".hc_head."),

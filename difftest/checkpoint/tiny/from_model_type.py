@@ -193,7 +193,7 @@ def _as_published(out: Path, given: Config) -> None:
     for key, section in config.items():
         if isinstance(section, dict) and section.get("model_type") == "":  # plain settings, as in DBRX's `ffn_config`
             config[key] = {name: section[name] for name in section if name not in inherited}
-    if text is not config and _TIED in config and _TIED not in text_section(given):
+    if text is not config and _TIED in config and _TIED not in _at(given, text_path(config)):
         text[_TIED] = config[_TIED]  # transformers reads the outer one, and most engines' text models the inner
     if text is not config and (classes := builtin_classes(text.get("model_type")).get("AutoModelForCausalLM")):
         text["architectures"] = text.get("architectures") or [classes]  # SGLang picks the text model by this key
