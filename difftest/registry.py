@@ -69,6 +69,8 @@ class EngineSpec:
     """The arguments that `difftest hunt` tries, one at a time. Each selects other code for the same model."""
     image_arguments: tuple[tuple[str, object], ...] = ()
     """The arguments without which the engine ignores the images of some models."""
+    tower_arguments: tuple[tuple[str, object], ...] = ()
+    """The arguments with which the engine also builds the towers that no input needs."""
 
 
 # SmolVLM's processor imports num2words, but no engine depends on it.
@@ -81,6 +83,7 @@ ENGINES = {
         _VLLM_KERNELS,
         (8, 11),
         varied_arguments=(("attention_backend", "TRITON_ATTN"), ("disable_hybrid_kv_cache_manager", True)),
+        tower_arguments=(("limit_mm_per_prompt", {"image": 1, "audio": 1, "video": 0}),),
     ),
     "sglang": EngineSpec(
         "sglang",

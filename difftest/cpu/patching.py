@@ -38,6 +38,12 @@ def drop_assertions(function: Callable) -> None:
     function.__code__ = next(code for code in module.co_consts if inspect.iscode(code))
 
 
+def accept_cpu_tensors(function: Callable) -> None:
+    """Make a function that launches a Triton kernel ask for a CPU tensor wherever it asks for a CUDA one."""
+    code = function.__code__
+    function.__code__ = code.replace(co_names=tuple("is_cpu" if name == "is_cuda" else name for name in code.co_names))
+
+
 def refusing_gpu_code(function: Callable) -> Callable:
     """Wrap `function` so that an error caused by the missing GPU is raised as `CouldNotTest`.
 

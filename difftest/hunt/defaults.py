@@ -83,7 +83,9 @@ def _repairs(pair: Pair, sample: Sample, crash: Crash) -> Iterator[Variation]:
     if sample.has_own_code:  # difftest wrote that code
         yield Variation(name="trust_remote_code", cause="", args={"trust_remote_code": True})
     yield from suggested_arguments(pair, crash)
-    if triage.is_about_weights(crash):
+    if "meta tensor" in crash.exception and (towers := dict(spec(pair.row.engine).tower_arguments)):
+        yield Variation(name=", ".join(towers), cause="", args=towers)  # an unused tower is built on the meta device
+    if not triage.is_ours(crash):
         yield from (variation for variation in pair.trials.variations(sample) if variation.undoes)
 
 
@@ -119,7 +121,9 @@ def _verdict(judged: Judged, faults: list[Finding], gap: Gap | None) -> tuple[st
     if result.verdict is Verdict.CRASHED:
         crash = next(found for found in result.findings if found.code in CRASH_CODES)
         return Verdict.ERROR, f"It crashes only with difftest's hooks or arguments: {crash.message}"
-    if first.stage in (Stage.CHECKPOINT, Stage.PROCESSOR) or not faults:
+    if first.stage in (Stage.CHECKPOINT, Stage.PROCESSOR):  # only what the text shows is sure to be the model's
+        faults = [fault for fault in faults if fault.input == "text" and gap is not None and gap.request == "text"]
+    if not faults:
         return Verdict.ERROR, f"The model's code was not reached with the same input: {first.message}"
     if gap is None and any(fault.stage in (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS) for fault in faults):
         return (

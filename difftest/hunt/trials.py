@@ -143,8 +143,11 @@ class Trials(AbstractContextManager["Trials"]):
             self._resources.scratch.folder() as root,
             start_unplanned(self._resources, setup, launch, root, log, TIMEOUT_SECONDS) as engine,
         ):
+            has_started = engine.crash is None
             answers = engine.call("answer", ids=sample.ids, image_prompt=sample.image_prompt, image=self.image)
-            reply = Reply(answers=records.build(dict[str, Answer], answers or {}), crash=engine.crash)
+            # Without hooks, a process that the engine started does not know that loading is over.
+            crash = replace(engine.crash, during="run") if engine.crash and has_started else engine.crash
+            reply = Reply(answers=records.build(dict[str, Answer], answers or {}), crash=crash)
             for loaded in Capture(root).loaded():
                 return replace(reply, model_file=loaded.model_file, rotary=loaded.rotary)
             return reply

@@ -196,7 +196,7 @@ class InputPlanner:
         if item.prompt is None and not item.messages:  # audio needs no text beside it
             item = replace(item, prompt="")
         if item.prompt is not None:
-            tokens = {name: str(getattr(self._frontend.processor, f"{name}_token", None) or "") for name in counts}
+            tokens = {name: encoding.placeholder(self._frontend.processor, name) for name in counts}
             lacking = [name for name, token in tokens.items() if not token or token not in item.prompt]
             if len(lacking) < len(counts) or encoding.chat_renderer(self._frontend, True) is None:
                 return replace(item, prompt="".join(tokens[name] * counts[name] for name in lacking) + item.prompt)

@@ -160,7 +160,7 @@ def _image_size(old: Section, given: Section) -> Section:
 def _output_widths(old: Section, text: tuple[int | None, int], own: str | None) -> Section:
     """Return new values that keep a tower's or a projector's output as wide as the text model."""
     sizes = {key: value for key, value in old.items() if type(value) is int and key != own}
-    output = re.compile(r"^(out_hidden_size|hidden_size|text_hidden_size|mm_hidden_size)$")
+    output = re.compile(r"^(out_hidden_size|hidden_size|text_hidden_size|mm_hidden_size|output_dim)$")
     changes = {key: width(key, value, text[0], text[1]) for key, value in sizes.items() if own is None}
     return {key: value for key, value in changes.items() if value != old[key]} | {
         key: text[1] for key in sizes if output.search(key)

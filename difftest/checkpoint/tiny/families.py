@@ -39,6 +39,7 @@ _INDEXER = {
 }
 _TEXT_GRID = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [12, 10, 10]}
 _FIRST_BLOCK: dict[str, Any] = {"insert_layer_id": 0}
+_OMNI = dict.fromkeys(("vision_start_token_id", "vision_end_token_id", "audio_end_token_id"), 0)
 _MUSE_TOWER = {"pos_emb_height": 8, "pos_emb_width": 8, "layer_types": ["window_attention", FULL]}
 
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -78,6 +79,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "hrm_text": {"prefix_lm": False},  # without token types, which a prompt does not have, transformers is causal
     "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": 2},
     "hunyuan_vl_text": {"rope_parameters": _TEXT_GRID | {"mrope_section": [8, 8, 8, 8]}},
+    "hy_v4_vl": {f"{kind}_{end}_token_id": 0 for kind in ("image", "video") for end in ("start", "end")}
+    | {"image_newline_token_id": 0},
     "laguna": _ONE_WINDOW,
     "lfm2": {"layer_types": ["conv", FULL], "num_hidden_layers": 2, "block_auto_adjust_ff_dim": False},
     "lfm2_moe": {"layer_types": ["conv", FULL, "conv"], "num_hidden_layers": 3, "num_dense_layers": 1},
@@ -92,14 +95,20 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "adapter_config": {"hidden_size": 128, "text_hidden_size": 256, "vision_feature_layer": [1, 0]},
         "vision_config": {"image_size": [378, 378]},
     },
-    "muse_glimmer": {"out_hidden_size": 512, "vision_config": _MUSE_TOWER},
+    **{name: {"out_hidden_size": 512, "vision_config": _MUSE_TOWER} for name in ("muse_glimmer", "muse_spark")},
+    "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [16, 16, 32, 32], "depths": [1, 1, 1, 1]}
+    | {"out_hidden_size": 256},
+    "muse_spark_text": {"moe_hidden_size": 128},
     "gemma3": {"vision_config": {"vision_use_head": False}},
     "olmo_hybrid": dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 64),  # saving splits them evenly
     "phi": {"intermediate_size": 1024},  # four times the hidden size, as in every published model
+    **dict.fromkeys(("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"), _OMNI),
+    "qwen3_omni_moe_vision_encoder": {"image_size": 128},
     "qwen3_vl_moe_vision": {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]},
     "qwen3_vl_moe_text": {"moe_intermediate_size": 64},  # transformers tells the two layouts of experts by shape
     "qwen4_exp_text": _INDEXER,
-    "step3p5": {"sliding_window": 16, "max_position_embeddings": 2048, **_ONE_WINDOW},
+    "step3p5": {"sliding_window": 16, "max_position_embeddings": 2048, **_ONE_WINDOW}
+    | {"mlp_layer_types": ["dense", "sparse"], "share_expert_dim": 256},
     "step3p5_vision": {"image_size": 728},
     "whisper": {"encoder_layers": 2, "max_source_positions": 100},
     "siglip_vision_model": {"vision_use_head": False},
@@ -114,6 +123,14 @@ def renames(config: dict[str, Any]) -> list[tuple[str, str]]:
     tower = (config.get("vision_config") or {}).get("model_type", "")
     if tower.startswith(("clip", "siglip")):
         return [(r"(^|\.)vision_tower\.(?!vision_model\.)", r"\1vision_tower.vision_model.")]
+    if config["model_type"] == "cosmos3_edge":
+        return [
+            (r"^(model\.visual\..*\.)to_([qkv])\.", r"\1\2_proj."),
+            (r"^(model\.visual\..*\.)up_proj\.", r"\1fc1."),
+            (r"^(model\.visual\..*\.)down_proj\.", r"\1fc2."),
+        ]
+    if config["model_type"] == "qwen2_5_omni_thinker":
+        return [("^", "thinker.")]
     if config["model_type"] == "qianfan_ocr":
         return [(r"^language_model\.model\.encoder\.", "language_model.model.")]
     if config["model_type"] in ("hy_v4", "hy_v4_vl"):
@@ -138,6 +155,18 @@ def renames(config: dict[str, Any]) -> list[tuple[str, str]]:
 TRANSPOSED = {"qwen3_vl_moe": r"\.experts\.(gate_up|down)_proj$"}
 """The tensors whose last two axes are in another order in published checkpoints."""
 
+WITH_INDEX = ("llama4",)
+"""The types for which an engine looks up the vision tower's tensors in the index of the shards."""
+
+WEIGHTS_FOLDER = {"cosmos3_edge": "transformer"}
+"""The subfolder in which the engines look for the weights."""
+
+PREPROCESSOR_FILE: dict[str, dict[str, Any]] = {"minimax_m3_vl": {"size": [168, 168]}}
+"""The content of preprocessor_config.json, for an engine that reads it with a processor of its own."""
+
+ONE_POSITION_AXIS = ("minicpmv4_6",)
+"""The types that give an M-RoPE text model plain positions. Their published configs have no M-RoPE sections."""
+
 ARCHITECTURES = {
     "exaone": "ExaoneForCausalLM",
     "internlm3": "InternLM3ForCausalLM",
@@ -155,9 +184,11 @@ OWN_CONFIG_CLASS = (
     "lfm3",
     "lfm3_vl",
     "mimo_v2_flash",
+    "molmo2",
     "param2moe",
     "sarvam_mla",
     "sarvam_moe",
+    "step3p7",
 )
 """The types whose published checkpoints bring a config class, which an engine uses under `trust_remote_code`."""
 
@@ -170,6 +201,7 @@ IMAGE_SETTINGS: dict[str, dict[str, Any]] = {
     "gemma4_unified": {"max_soft_tokens": 70},
     "inkling2": {"size": {"height": 40, "width": 40}},
     "molmo2": {"max_crops": 1},
+    "qianfan_ocr": {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]},
     "step3p7": {"patch_size": 504},  # the side of a crop
 }
 """Settings of the image processor that do not follow from the config."""
@@ -189,6 +221,9 @@ _MINICPM |= {"slice_start_token": "<slice>", "slice_end_token": "</slice>"}
 _MINICPM |= {"image_id_start_token": "<image_id>", "image_id_end_token": "</image_id>"}
 _GEMMA4 = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
 _GEMMA4 |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+_MEDIA = ("image", "video", "audio")
+_OMNI_ENDS = {"vision_bos_token": "<|vision_start|>", "vision_eos_token": "<|vision_end|>"}
+_OMNI_ENDS |= {"audio_bos_token": "<|audio_start|>", "audio_eos_token": "<|audio_end|>"}
 _INTERNVL = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
 
 TOKENS: dict[str, dict[str, str]] = {
@@ -208,13 +243,18 @@ TOKENS: dict[str, dict[str, str]] = {
     "PaddleOCRVLProcessor": {"image_token": "<|IMAGE_PLACEHOLDER|>"}
     | {"vision_start_token": "<|IMAGE_START|>", "vision_end_token": "<|IMAGE_END|>"},
     "QianfanOCRProcessor": _INTERNVL,
+    "Qwen2_5OmniProcessor": _OMNI_ENDS | {f"{kind}_token": f"<|{kind.upper()}|>" for kind in _MEDIA},
+    "Qwen3OmniMoeProcessor": _OMNI_ENDS | {f"{kind}_token": f"<|{kind}_pad|>" for kind in _MEDIA},
 }
 """Tokens that a processor reads from the tokenizer and that the engines hard-code, by processor class."""
 
-WITHOUT_BOS = ("Gemma4Processor", "Gemma4UnifiedProcessor", "MuseGlimmerProcessor", "PaliGemmaProcessor")
+WITHOUT_BOS = (
+    *("Gemma4Processor", "Gemma4UnifiedProcessor", "HunYuanVLProcessor", "MiniCPMV4_6Processor"),
+    *("MiniCPMV4_7Processor", "MuseGlimmerProcessor", "PaliGemmaProcessor"),
+)
 """The processors whose published tokenizers leave the BOS token to the chat template."""
 
-ENCLOSED = ("HunYuanVLProcessor", "Ernie4_5_VLMoeProcessor")
+ENCLOSED = ("HunYuanVLProcessor", "HYV4VLProcessor", "Ernie4_5_VLMoeProcessor")
 """The processors whose chat templates put an image's placeholder between its start and end tokens."""
 
 UNNAMED_TOKENS = {"Gemma3Processor": ["\n" * length for length in range(1, 5)], "PaliGemmaProcessor": ["\n"]}

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
 from difftest.checkpoint.architecture import builtin_classes, first_line, model_class, on_meta, silenced
-from difftest.checkpoint.folder import CONFIG, SINGLE, read_json, write_json
+from difftest.checkpoint.folder import CONFIG, read_json
 from difftest.checkpoint.keys import Config, merged, with_value
 from difftest.checkpoint.layers import LAYER_COUNTS, keep_layers, layer_count, text_path, text_section
 from difftest.checkpoint.task import task_in
-from difftest.checkpoint.tiny import audio, families, pooling, published
+from difftest.checkpoint.tiny import audio, families, pooling, rewrite
 from difftest.checkpoint.tiny.defaults import VOCABULARY, as_arguments, is_derived, small_settings
 from difftest.checkpoint.tiny.depth import kinds, one_of_each
 from difftest.checkpoint.tiny.processor import image_tokens, vision_processor
@@ -31,10 +30,6 @@ from difftest.trace.task import POOLING, Task
 
 _MAX_PARAMETERS = 500_000_000
 _LONGEST_PREFIX = 6
-_TIED = "tie_word_embeddings"
-_CONFIG_CLASS = (
-    "from transformers import PretrainedConfig\n\n\nclass Config(PretrainedConfig):\n    model_type = {!r}\n"
-)
 
 
 def write(model_type: str, given: Config, out: Path, task: Task) -> None:
@@ -96,7 +91,7 @@ def _write(config_class: Any, given: Config, out: Path) -> None:
         model.generation_config.update(allow_custom_entries=True, _from_model_config=False, **generation)
     model.to(getattr(torch, given.get("dtype") or given.get("torch_dtype") or "float32")).save_pretrained(out)
     processor.save_pretrained(out)
-    _as_published(out, given)
+    rewrite.as_published(out, given)
 
 
 def _configured(config_class: Any, settings: Config, given: Config) -> Any:
@@ -182,39 +177,6 @@ def _refuse_large(model: Any) -> None:
     if sum(sizes.values()) > _MAX_PARAMETERS:
         largest = max(sizes, key=lambda name: sizes[name])
         raise ValueError(f"it would have {sum(sizes.values()):,} parameters, {sizes[largest]:,} of them in {largest}.")
-
-
-def _as_published(out: Path, given: Config) -> None:
-    """Rewrite the saved files to look like a published checkpoint, with the keys and names that engines expect."""
-    config = read_json(out / CONFIG)
-    text = text_section(config)
-    published.add_keys(config, given)
-    inherited = {*transformers.PretrainedConfig().to_dict(), "hidden_size"}
-    for key, section in config.items():
-        if isinstance(section, dict) and section.get("model_type") == "":  # plain settings, as in DBRX's `ffn_config`
-            config[key] = {name: section[name] for name in section if name not in inherited}
-    if text is not config and _TIED in config and _TIED not in _at(given, text_path(config)):
-        text[_TIED] = config[_TIED]  # transformers reads the outer one, and most engines' text models the inner
-    if text is not config and (classes := builtin_classes(text.get("model_type")).get("AutoModelForCausalLM")):
-        text["architectures"] = text.get("architectures") or [classes]  # SGLang picks the text model by this key
-    if architectures := given.get("architectures") or families.ARCHITECTURES.get(config["model_type"]):
-        config["architectures"] = [architectures] if isinstance(architectures, str) else architectures
-    if config["model_type"] in families.OWN_CONFIG_CLASS:
-        (out / "configuration.py").write_text(_CONFIG_CLASS.format(config["model_type"]), encoding="utf-8")
-        config["auto_map"] = {"AutoConfig": "configuration.Config"}
-    write_json(out / CONFIG, config)
-    # transformers 4 knows this class only by its older name, which transformers 5 knows too.
-    tokenizer = out / "tokenizer_config.json"
-    write_json(tokenizer, read_json(tokenizer) | {"tokenizer_class": "PreTrainedTokenizerFast"})
-    renames, transposed = families.renames(config), families.TRANSPOSED.get(config["model_type"])
-    if renames or transposed:
-        tensors = {name: tensor.clone() for name, tensor in load_file(out / SINGLE).items()}
-        tensors |= {
-            name: t.mT.contiguous() for name, t in tensors.items() if transposed and re.search(transposed, name)
-        }
-        for pattern, replacement in renames:
-            tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
-        save_file(tensors, out / SINGLE, metadata={"format": "pt"})
 
 
 def _unknown_type(model_type: str) -> str:

@@ -63,7 +63,7 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
     if "vision_start" in tokens:
         image, video = (tokens["vision_start"] + token + tokens.get("vision_end", "") for token in (image, video))
     if processor_class.__name__ in families.ENCLOSED:
-        image = processor.image_start_token + image + processor.image_end_token
+        image = _token(processor, "image_start") + image + _token(processor, "image_end")
     processor.chat_template = tokenizer.chat_template = chat_template(image, audio.placeholder(processor), video)
     by_key = {key: tokens[role] for key, role in roles.items()} | families.TOKEN_OF.get(family, {})
     return processor, {key: tokenizer.convert_tokens_to_ids(token) for key, token in by_key.items()}

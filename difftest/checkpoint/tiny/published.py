@@ -86,6 +86,44 @@ def _merged_patch(config: Config) -> Config:
     return {"model_patch_size": config["patch_size"] * config["pooling_kernel_size"]}
 
 
+def _minimax_indexer(config: Config) -> Config:
+    names = {"num_index_heads": "n_heads", "index_dim": "head_dim", "local_block": "local_blocks"}
+    names |= {name: name for name in ("block_size", "topk_blocks")}
+    sparse = {f"sparse_{old}": config[f"index_{new}"] for old, new in names.items()}
+    layers = [int(kind != FULL) for kind in config["layer_types"]]
+    return {"sparse_attention_config": sparse | {"sparse_attention_freq": layers, "sparse_init_block": 0}}
+
+
+def _cosmos_projector(config: Config) -> Config:
+    tower = config["vision_config"]
+    widths = {"input_hidden_size": tower["hidden_size"], "out_hidden_size": config["text_config"]["hidden_size"]}
+    sizes = {"merger_intermediate_size": config["projector_hidden_size"], "spatial_merge_size": tower["spatial_merge_size"]}
+    return {"projector_config": widths | sizes}
+
+
+def _molmo_tower(config: Config) -> Config:
+    names = {"image_default_input_size": "image_size", "image_patch_size": "patch_size"}
+    tower = config["vision_config"]
+    return {"vit_config": tower | _copies(**names, image_num_pos="num_position_embeddings")(tower)}
+
+
+def _minimax_tower(config: Config) -> Config:
+    sizes = {key: config[key] for key in ("spatial_merge_size", "temporal_patch_size")}
+    return {"img_token_compression_config": sizes, "vision_segment_max_frames": 4}
+
+
+def _step3p5(config: Config) -> Config:
+    rotary = [config["rope_parameters"][kind] for kind in config["layer_types"]]
+    sparse = (str(layer) for layer, kind in enumerate(config["mlp_layer_types"]) if kind == "sparse")
+    heads = config["num_sliding_attention_heads"], config["num_key_value_heads"]
+    return {
+        "moe_layers_enum": ",".join(sparse),
+        "rope_theta": [each["rope_theta"] for each in rotary],
+        "partial_rotary_factors": [each.get("partial_rotary_factor", 1.0) for each in rotary],
+        "attention_other_setting": {"num_attention_heads": heads[0], "num_attention_groups": heads[1]},
+    } | {key: config[key] or [0.0] * len(rotary) for key in ("swiglu_limits", "swiglu_limits_shared")}
+
+
 def _compress_ratios(config: Config) -> Config:
     return {"compress_ratios": [config["compress_rates"].get(kind, 0) for kind in config["layer_types"]]}
 
@@ -93,6 +131,7 @@ def _compress_ratios(config: Config) -> Config:
 _SIGMOID = _fixed(scoring_func="sigmoid", topk_method="noaux_tc")
 _EVERY_LAYER = _fixed(moe_layer_freq=1)
 _LFM2 = _copies(conv_dim="hidden_size", block_dim="hidden_size", block_ff_dim="intermediate_size")
+_HY_V4 = _fixed(learnable_sink=True, gated_mla=True, gating_type="elementwise", enable_ihc=True)
 _BAILING = (
     _copies(num_experts="n_routed_experts", num_shared_experts="n_shared_experts"),
     _fixed(score_function="sigmoid", moe_router_enable_expert_bias=True, embedding_dropout=0.0, output_dropout=0.0),
@@ -106,6 +145,7 @@ _SWA_AS_FULL = _copies(
 RULES: dict[str, tuple[Rule, ...]] = {
     "afmoe": (_fixed(score_func="sigmoid", route_norm=True, n_group=1, topk_group=1),),
     **dict.fromkeys(("bert", "roberta", "xlm-roberta"), (_fixed(position_embedding_type="absolute"),)),
+    "cosmos3_edge": (_cosmos_projector,),
     "deepseek_v2": (_fixed(scoring_func="softmax"), _EVERY_LAYER),
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "dots1", "glm_moe_dsa"), (_SIGMOID, _EVERY_LAYER)),
     "deepseek_v4": (_compress_ratios,),
@@ -128,9 +168,14 @@ RULES: dict[str, tuple[Rule, ...]] = {
         _copies(moe_intermediate_size="intermediate_size"),
     ),
     "hy_v3": (_fixed(route_norm=True, qk_norm=True), _copies(expert_hidden_dim="moe_intermediate_size"), _dense_layers),
-    "hy_v4": (_fixed(learnable_sink=True, gated_mla=True, gating_type="elementwise", enable_ihc=True),),
+    **dict.fromkeys(("hy_v4", "hy_v4_vl_text"), (_HY_V4,)),
+    "hy_v4_vl_vision": (_fixed(projector_type="rmsnorm_mlp_adapter"),),
     "kimi_linear": (_kimi_linear, _dense_layers),
     **dict.fromkeys(("lfm2", "lfm2_moe"), (_LFM2,)),
+    "lfm3_vl": (
+        _fixed(projector_layer_norm_eps=1e-6),
+        lambda config: {"downsample_factor": config["vision_config"]["spatial_merge_size"]},
+    ),
     "longcat_flash": (
         _fixed(mla_scale_q_lora=True, mla_scale_kv_lora=True, zero_expert_type="identity"),
         _theta("rope_theta"),
@@ -143,6 +188,18 @@ RULES: dict[str, tuple[Rule, ...]] = {
         _copies(sliding_window_size="sliding_window", layernorm_epsilon="rms_norm_eps"),
     ),
     "minimax_m2": (_fixed(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True), _rotary_dim),
+    "minimax_m3_vl_text": (
+        _fixed(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True, qk_norm_type="per_head"),
+        _fixed(use_gemma_norm=True, hidden_act="swigluoai", n_shared_experts=1),
+        *(_sparse_flags("moe_layer_freq"), _minimax_indexer),
+    ),
+    "minimax_m3_vl_vision": (_fixed(position_embedding_type="rope", rope_mode="3d"), _minimax_tower),
+    "molmo2": (_molmo_tower,),
+    "molmo2_adapter": (_copies(vit_layers="vision_feature_layer"), _fixed(pooling_attention_mask=True)),
+    "molmo2_text": (
+        _copies(qkv_bias="attention_bias", layer_norm_eps="rms_norm_eps"),
+        *(_theta("rope_theta"), _fixed(use_qk_norm=True)),
+    ),
     "moss_transcribe_diarize_audio": (_fixed(scale_embedding=False),),
     "nemotron_h": (_nemotron_pattern, _copies(mamba_n_groups="n_groups")),
     "paddleocr_vl": (_fixed(rope_is_neox_style=True),),
@@ -161,6 +218,18 @@ RULES: dict[str, tuple[Rule, ...]] = {
     ),
     "qwen3_vl_moe_text": (_fixed(norm_topk_prob=True),),
     **dict.fromkeys(("sarvam_mla", "sarvam_moe"), _BAILING),
+    "step3p5": (
+        _step3p5,
+        _copies(num_attention_groups="num_key_value_heads"),
+        _copies(moe_num_experts="n_routed_experts", moe_top_k="num_experts_per_tok"),
+        _fixed(use_head_wise_attn_gate=True, use_moe_router_bias=True, need_fp32_gate=True, norm_expert_weight=True),
+        _fixed(yarn_only_types=[], rope_parameters=None),
+    ),
+    "step3p5_vision": (
+        _copies(width="hidden_size", layers="num_hidden_layers", heads="num_attention_heads"),
+        _copies(ls_init_value="layer_scale_init_value", output_dim="hidden_size"),
+        _fixed(use_cls_token=False, use_ln_pre=True, use_ln_post=False, use_abs_posemb=True, use_rope2d=True),
+    ),
 }
 """The rules for a section of config.json, by that section's model type."""
 

@@ -91,6 +91,12 @@ def file_ids(planned: PlannedInput, frontend: Frontend, multimodal: bool) -> lis
     return list(tokenizer.encode(text_of(planned, frontend, multimodal), add_special_tokens=not planned.messages).ids)
 
 
+def placeholder(processor: Any, kind: str) -> str:
+    """Return the token that stands for an image, a clip or a video in a prompt, before the processor expands it."""
+    names = (f"{kind}_placeholder_token", f"{kind}_token")
+    return str(next(filter(None, (getattr(processor, name, None) for name in names)), ""))
+
+
 def with_media(planned: PlannedInput, frontend: Frontend) -> dict[str, Any]:
     """Return the processor's outputs for an input with media."""
     processor = frontend.processor
@@ -124,6 +130,8 @@ def model_inputs(ids: list[int], encoded: dict[str, Any], model: Any) -> dict[st
                 filler = 1 if name == "attention_mask" else 0
                 value = torch.nn.functional.pad(value, (0, len(ids) - value.shape[1]), value=filler)
             value = value[..., : len(ids)] if name == "position_ids" else value
+            if name == "cross_attention_mask":  # a later token sees the images that the prompt's last token sees
+                value = value[:, torch.arange(len(ids)).clamp(max=value.shape[1] - 1)]
             dtype = model.dtype if value.is_floating_point() else value.dtype
             value = value.to(model.device, dtype, copy=True)  # a replay overwrites its inputs
         inputs[name] = value

@@ -115,7 +115,10 @@ def _rows(layer: _Layer, table: torch.Tensor, start: int, end: int) -> Iterator[
     held = layer.module.kv_cache  # [blocks, heads, tokens, K|V], with any strides; MLA has no head axis
     held = held[:, None] if held.ndim == 3 else held
     window = getattr(layer.module, "sliding_window", None)
-    positions = torch.arange(max(0, start - window + 1) if window else 0, end, device=table.device)
+    first = max(0, start - window + 1) if window else 0
+    if chunk := getattr(layer.module, "attention_chunk_size", None):
+        first = start - start % chunk  # the blocks of earlier chunks are freed
+    positions = torch.arange(first, end, device=table.device)
     # Blocks that have left the sliding window are freed, and replaced by the null block in the table.
     live = table[0, positions // layer.group.kv_cache_spec.block_size] != _NULL_BLOCK
     positions = positions[len(live) - int(live.flip(0).cumprod(0).sum()) :]

@@ -11,12 +11,13 @@ import torch
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.radix_attention import AttentionType
-from sglang.srt.layers.rotary_embedding import factory
+from sglang.srt.layers.rotary_embedding import RotaryEmbedding, factory
 
 from difftest.checkpoint.rounding import FORMATS, nearest
 from difftest.cpu.kernels.attention import Mask, Scoring, attend
 from difftest.engines.sglang.quantised import cache_scale
 from difftest.errors import CouldNotTest
+from difftest.observe.wrapping import wrap
 
 
 def install() -> None:
@@ -24,6 +25,15 @@ def install() -> None:
     register_attention_backend("torch_native")(PagedAttention)
     # On the CPU device, MLA models would get a rotary embedding that supports only one kind of scaling.
     factory.get_rope_cpu = lambda *settings: factory.get_rope(*settings[:-1])
+    wrap(RotaryEmbedding, "forward", _rotate_in_place)
+
+
+def _rotate_in_place(original: Any, rotary: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Write the result into the query and the key, as the GPU kernel does. Llama 4 discards what is returned."""
+    rotated = original(rotary, *args, **kwargs)
+    if type(rotary).forward_cuda is not RotaryEmbedding.forward_cuda or len(args) < 3:
+        return rotated
+    return tuple(given.copy_(result) for given, result in zip(args[1:3], rotated, strict=True))
 
 
 class PagedAttention(TorchNativeAttnBackend):

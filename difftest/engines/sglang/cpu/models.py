@@ -11,6 +11,7 @@ from sglang.srt.layers.layernorm import Gemma4RMSNorm
 from sglang.srt.model_executor import model_runner
 from sglang.srt.runtime_context import attention_backends
 
+from difftest.cpu.kernels.sparse import require_all_selected
 from difftest.cpu.patching import Overlay, drop_assertions
 from difftest.errors import CouldNotTest
 
@@ -28,9 +29,15 @@ def patch_model_files() -> None:
         _refuse_causal_images(gemma4.Gemma4ForConditionalGeneration)
     if dbrx := sys.modules.get("sglang.srt.models.dbrx"):  # it allocates its experts on "cuda", whatever the device
         vars(dbrx)["torch"] = Overlay(torch, empty=lambda *size, device=None, **more: torch.empty(*size, **more))
+    if qwen := sys.modules.get("sglang.srt.models.qwen4_exp"):
+        qwen.Qwen4ExpAttentionDecoderLayer._compute_qsa_topk_indices = _select_all
     for name in ("rms_sumsq_serial", "rms_apply_serial"):  # they launch Triton kernels, but assert a CUDA tensor
         if launcher := getattr(sys.modules.get("sglang.srt.models.minimax_m2"), name, None):
             drop_assertions(launcher)
+
+
+def _select_all(layer: Any, hidden_states: Any, positions: torch.Tensor, batch: Any) -> None:
+    require_all_selected(int(batch.seq_lens.max()), layer.config.indexer_budget, "indexer_budget")
 
 
 def _always_weighted_norm(self: Any, x: Any) -> Any:
