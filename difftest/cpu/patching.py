@@ -77,7 +77,7 @@ def _needs_gpu(error: Exception, frame: traceback.FrameSummary) -> bool:
         return str(error).startswith("'_OpNamespace'")  # a compiled operator that was never loaded
     if isinstance(error, NotImplementedError) and frame.name == "forward_native":
         return True  # an operation that has only kernels
-    if (frame.line or "").startswith(("raise", "assert")) and re.search(r"\bCUDA\b|'fa3'", str(error)):
+    if (frame.line or "").startswith(("raise", "assert")) and re.search(r"\bCUDA\b|'fa3'|TRTLLM", str(error)):
         return True  # a check that asks for the device, or for an attention backend that needs it
     if isinstance(error, AssertionError) and "is_cuda" in (frame.line or ""):
         return True

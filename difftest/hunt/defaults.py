@@ -17,6 +17,7 @@ from difftest.trace.settings import Setting
 
 DTYPES = ("float32", "float16", "bfloat16")
 """The most precise one that an engine takes is used."""
+_OWN_PIXELS = "The engine's processor gives other pixels, so its model was compared on those."
 _LONGEST_REASON = 300
 
 
@@ -44,12 +45,15 @@ def explore(pair: Pair) -> None:
     gap = Base(sample.answers, reply.answers, row.dtype or "").own_gap()
     faults = triage.faults(judged)
     row.unread, row.known = judged.unread, sorted({*row.known, *map(triage.signature, faults)})
+    if (first := judged.result.first_divergence) and first.stage in (Stage.CHECKPOINT, Stage.PROCESSOR):
+        # The two sides got other images, so only what the text shows is sure to come from the model's code.
+        faults = [fault for fault in faults if fault.input == "text" and gap is not None and gap.request == "text"]
     row.verdict, reason = _verdict(judged, faults, gap)
     row.reason = _one_line(without_paths(reason, sample)) if reason else row.reason
     if gap is not None and judged.result.verdict is Verdict.MATCH and row.dtype == DTYPES[0]:
         row.verdict, row.reason = Verdict.DIVERGED, UNPLACED.message.partition("\n")[0]
         pair.report(UNCHANGED, sample, Requests(), UNPLACED, reply.model_file or "", gap).default = True
-    elif gap is not None and row.verdict == Verdict.DIVERGED:
+    elif gap is not None and faults and row.verdict == Verdict.DIVERGED:
         _report(pair, sample, judged, gap)
 
 
@@ -121,8 +125,8 @@ def _verdict(judged: Judged, faults: list[Finding], gap: Gap | None) -> tuple[st
     if result.verdict is Verdict.CRASHED:
         crash = next(found for found in result.findings if found.code in CRASH_CODES)
         return Verdict.ERROR, f"It crashes only with difftest's hooks or arguments: {crash.message}"
-    if first.stage in (Stage.CHECKPOINT, Stage.PROCESSOR):  # only what the text shows is sure to be the model's
-        faults = [fault for fault in faults if fault.input == "text" and gap is not None and gap.request == "text"]
+    if not faults and first.code == Code.PIXELS and all(found.code != Code.PLACEHOLDERS for found in result.findings):
+        return Verdict.DIVERGED, f"{_OWN_PIXELS} {first.message.splitlines()[1]}"
     if not faults:
         return Verdict.ERROR, f"The model's code was not reached with the same input: {first.message}"
     if gap is None and any(fault.stage in (Stage.ACTIVATIONS, Stage.CACHE, Stage.LOGITS) for fault in faults):

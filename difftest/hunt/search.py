@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from difftest.checkpoint.keys import Config, merged
-from difftest.findings import CRASH_CODES, Verdict
+from difftest.findings import CRASH_CODES, Code, Verdict
 from difftest.hunt import comparison, defaults, triage
 from difftest.hunt.comparison import Base, Gap
 from difftest.hunt.ledger import Result
@@ -131,6 +131,8 @@ class Search:
         for requests in (fewest_requests(gap), Requests()):
             judged = self._pair.judge(variation, sample, requests)
             new = [fault for fault in triage.faults(judged) if triage.signature(fault) not in self._row.known]
+            # Beside a large fault, harmless differences in its module are errors too. A skipped tensor is not harmless.
+            new.sort(key=lambda fault: fault.code != Code.SKIPPED_TENSOR)
             if fault := next((fault for fault in new if fault.input and fault.code not in CRASH_CODES), None):
                 source = triage.source_of(fault, judged, variation.cause)
                 self._pair.report(variation, sample, requests, fault, source, gap)

@@ -34,7 +34,7 @@ def suspects(evidence: Evidence) -> set[str]:
 
 def confirmed(evidence: Evidence, without_suspects: Replay) -> set[str]:
     """Return the suspects that the second replay showed to be misaligned, and the same suspects in other layers."""
-    second = {(i.series.input, i.series.key): i for i in activations.scored(replace(evidence, replay=without_suspects))}
+    second = {(i.series.input, i.series.key): i for i in _with_logits(replace(evidence, replay=without_suspects))}
 
     def agrees(item: Scored) -> bool:
         again = second.get((item.series.input, item.series.key))
@@ -54,6 +54,14 @@ def confirmed(evidence: Evidence, without_suspects: Replay) -> set[str]:
 def _role(item: Scored) -> str:
     """Return the series' key with ``*`` in place of the layer number."""
     return re.sub(r"\.\d+(?=[.|])", ".*", item.series.key, count=1)
+
+
+def _with_logits(evidence: Evidence) -> list[Scored]:
+    """Return each input's sides in order, and then its logits, which are all that follows the last block's output."""
+    items = activations.scored(evidence)
+    items += [Scored(s, rule.score(s, evidence.plan.dtype)) for s in evidence.replay.series if s.side == "logits"]
+    places = {name: place for place, name in enumerate(dict.fromkeys(item.series.input for item in items))}
+    return sorted(items, key=lambda item: places[item.series.input])
 
 
 def _towers(evidence: Evidence) -> Iterator[list[Scored]]:
@@ -79,7 +87,7 @@ def _chains(evidence: Evidence) -> list[list[Scored]]:
     """
     chains: list[list[Scored]] = []
     last = 0
-    items = activations.scored(evidence)
+    items = _with_logits(evidence)
     for index, item in enumerate(items):
         if item.score.first is None or not item.score.finite:
             continue

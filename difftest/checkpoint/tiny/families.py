@@ -61,6 +61,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": [256, 128],
     },
     "glm4v_text": {"rope_parameters": _TEXT_GRID | {"partial_rotary_factor": 0.5, "mrope_section": [4, 6, 6]}},
+    "glm5_next_text": {"layer_types": [LINEAR, "indexed_attention"], "num_hidden_layers": 2}
+    | {"mlp_layer_types": ["dense", "sparse"]},
     "glm_ocr_text": {
         "rope_parameters": _TEXT_GRID | {"partial_rotary_factor": 1.0, "mrope_section": [8, 12, 12]},
         "intermediate_size": 768,  # the engines take the merger's width from it, and transformers from the tower
@@ -81,6 +83,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "hunyuan_vl_text": {"rope_parameters": _TEXT_GRID | {"mrope_section": [8, 8, 8, 8]}},
     "hy_v4_vl": {f"{kind}_{end}_token_id": 0 for kind in ("image", "video") for end in ("start", "end")}
     | {"image_newline_token_id": 0},
+    "kimi_k25": {"tie_word_embeddings": False},
     "laguna": _ONE_WINDOW,
     "lfm2": {"layer_types": ["conv", FULL], "num_hidden_layers": 2, "block_auto_adjust_ff_dim": False},
     "lfm2_moe": {"layer_types": ["conv", FULL, "conv"], "num_hidden_layers": 3, "num_dense_layers": 1},
@@ -89,10 +92,14 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "mellum": _ONE_WINDOW,
     "mimo_v2_flash": {"head_dim": 192, "v_head_dim": 128},  # a third of the head is rotated, and must be even
     **{name: _FIRST_BLOCK | {"vision_config": _FIRST_BLOCK} for name in ("minicpmv4_6", "minicpmv4_7")},
+    "minimax_m3_vl_text": {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5}
+    },
     "mistral3": {"vision_config": {"hidden_act": "silu"}},
     "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 256, "num_global_layers": 1},
     "molmo2": {
-        "adapter_config": {"hidden_size": 128, "text_hidden_size": 256, "vision_feature_layer": [1, 0]},
+        "adapter_config": {"hidden_size": 128, "text_hidden_size": 256, "vision_feature_layer": [1, 0]}
+        | {"num_attention_heads": 2},
         "vision_config": {"image_size": [378, 378]},
     },
     **{name: {"out_hidden_size": 512, "vision_config": _MUSE_TOWER} for name in ("muse_glimmer", "muse_spark")},
@@ -136,7 +143,7 @@ def renames(config: dict[str, Any]) -> list[tuple[str, str]]:
     if config["model_type"] in ("hy_v4", "hy_v4_vl"):
         return [
             (r"\.hc_pre\.(hc_\w+_layer)\.", r".\1.hc_pre."),
-            (r"\.hc_pre\.hc_head\.", ".hc_head."),
+            (r"\.hc_pre\.hc_head\.|\.hc_head\.hc_pre\.", ".hc_head."),
             (r"(\.mlp\..*)linear_gate\.", r"\1gate_proj."),
         ]
     if config["model_type"] == "olmo_hybrid":
@@ -161,7 +168,7 @@ WITH_INDEX = ("llama4",)
 WEIGHTS_FOLDER = {"cosmos3_edge": "transformer"}
 """The subfolder in which the engines look for the weights."""
 
-PREPROCESSOR_FILE: dict[str, dict[str, Any]] = {"minimax_m3_vl": {"size": [168, 168]}}
+PREPROCESSOR_FILE: dict[str, dict[str, Any]] = {"minimax_m3_vl": {"size": [672, 672]}}
 """The content of preprocessor_config.json, for an engine that reads it with a processor of its own."""
 
 ONE_POSITION_AXIS = ("minicpmv4_6",)
@@ -195,11 +202,24 @@ OWN_CONFIG_CLASS = (
 PROCESSOR_OF = {"glm_ocr": "glm46v"}
 """The model type whose processor a type uses, where transformers does not list one."""
 
+_KIMI_PATCHES = 64
+_KIMI_MEDIA = {"patch_size": 14, "merge_kernel_size": 2, "temporal_merge_kernel_size": 4, "fixed_output_tokens": None}
+_KIMI_MEDIA |= {f"in_patch_limit{of}": _KIMI_PATCHES for of in ("", "_each_frame", "_video")}
+_KIMI_MEDIA |= {"patch_limit_on_one_side": 112}
+ENGINES_IMAGE_SETTINGS = {
+    "kimi_k25": {"media_proc_cfg": _KIMI_MEDIA | dict.fromkeys(("image_mean", "image_std"), [0.5] * 3)}
+}
+"""Settings of the image processor that only the engines' own processors read."""
+
 IMAGE_SETTINGS: dict[str, dict[str, Any]] = {
+    "cosmos3_edge": {"size": {"shortest_edge": 256**2, "longest_edge": 4096**2}},  # SGLang reads no other
     "ernie4_5_vl_moe": {"draw_on_frames": False},  # it would need a font file
     "gemma4": {"max_soft_tokens": 70},
     "gemma4_unified": {"max_soft_tokens": 70},
     "inkling2": {"size": {"height": 40, "width": 40}},
+    "kimi_k25": {"max_patches": _KIMI_PATCHES},
+    # SGLang enlarges an image until its short side has 112 pixels. For the default image, this area does the same.
+    "minimax_m3_vl": {"size": {"shortest_edge": 27_000, "longest_edge": 672**2}},
     "molmo2": {"max_crops": 1},
     "qianfan_ocr": {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]},
     "step3p7": {"patch_size": 504},  # the side of a crop
@@ -209,6 +229,8 @@ IMAGE_SETTINGS: dict[str, dict[str, Any]] = {
 TOKEN_OF: dict[str, dict[str, str]] = {
     "llama4": {"image_token_index": "<|patch|>", "boi_token_index": "<|image_start|>"}
     | {"eoi_token_index": "<|image_end|>"},
+    "minicpmv4_7": {f"image_{end}_id": token for end, token in (("start", "<image>"), ("end", "</image>"))}
+    | {"slice_start_id": "<slice>", "slice_end_id": "</slice>", "newline_id": "\u010a"},  # a newline, as a byte token
     "molmo2": {"image_patch_id": "<im_patch>", "image_start_token_id": "<im_start>", "image_end_token_id": "<im_end>"}
     | {"low_res_image_start_token_id": "<low_res_im_start>", "image_col_id": "<im_col>"}
     | {"image_low_res_id": "<im_low>"},
@@ -250,12 +272,16 @@ TOKENS: dict[str, dict[str, str]] = {
 
 WITHOUT_BOS = (
     *("Gemma4Processor", "Gemma4UnifiedProcessor", "HunYuanVLProcessor", "MiniCPMV4_6Processor"),
-    *("MiniCPMV4_7Processor", "MuseGlimmerProcessor", "PaliGemmaProcessor"),
+    *("MiniCPMV4_7Processor", "MuseGlimmerProcessor", "MuseSparkProcessor", "PaliGemmaProcessor"),
 )
 """The processors whose published tokenizers leave the BOS token to the chat template."""
 
 ENCLOSED = ("HunYuanVLProcessor", "HYV4VLProcessor", "Ernie4_5_VLMoeProcessor")
 """The processors whose chat templates put an image's placeholder between its start and end tokens."""
 
-UNNAMED_TOKENS = {"Gemma3Processor": ["\n" * length for length in range(1, 5)], "PaliGemmaProcessor": ["\n"]}
+UNNAMED_TOKENS = {
+    "Gemma3Processor": ["\n" * length for length in range(1, 5)],
+    "PaliGemmaProcessor": ["\n"],
+    "Step3p7Processor": ["<im_start>", "<im_end>", "<patch_start>", "<patch_end>"],
+}
 """Tokens that only the engines look up, by processor class."""

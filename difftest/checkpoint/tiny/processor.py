@@ -50,6 +50,8 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
     # Published checkpoints normalise frames as they do images, though the two classes' defaults may differ.
     for key in ("image_mean", "image_std") if {"image_processor", "video_processor"} <= arguments.keys() else ():
         setattr(arguments["video_processor"], key, getattr(arguments["image_processor"], key, None))
+    for key, value in families.ENGINES_IMAGE_SETTINGS.get(family, {}).items():
+        setattr(arguments["image_processor"], key, value)
     if "image_processor.image_seq_length" in inspect.getsource(processor_class.__init__):
         arguments["image_processor"].image_seq_length = facts["image_seq_length"]
     extractors = feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES
@@ -159,7 +161,7 @@ def _media_processor(names: Any, facts: Config, fixed: Config) -> Any:
         settings["patch_size"] = dict.fromkeys(default["patch_size"], facts["patch_size"])
     for key in ("size", "crop_size", "max_image_size"):
         if isinstance(default.get(key), dict):
-            tiled = key == "size" and "max_image_size" in default
+            tiled = key == "size" and isinstance(default.get("max_image_size"), dict)
             settings[key] = _fitted_size(default[key], facts["side"] * (2 if tiled else 1), facts)
     return media_class(**settings | {key: value for key, value in fixed.items() if key in default})
 

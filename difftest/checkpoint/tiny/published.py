@@ -52,6 +52,10 @@ def _rotary_dim(config: Config) -> Config:
     return {"rotary_dim": int(config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1))}
 
 
+def _rotary_share(config: Config) -> Config:
+    return {"partial_rotary_factor": config["rope_parameters"].get("partial_rotary_factor", 1.0)}
+
+
 def _mamba_width(config: Config) -> Config:
     return {"intermediate_size": config["expand"] * config["hidden_size"]}
 
@@ -97,7 +101,10 @@ def _minimax_indexer(config: Config) -> Config:
 def _cosmos_projector(config: Config) -> Config:
     tower = config["vision_config"]
     widths = {"input_hidden_size": tower["hidden_size"], "out_hidden_size": config["text_config"]["hidden_size"]}
-    sizes = {"merger_intermediate_size": config["projector_hidden_size"], "spatial_merge_size": tower["spatial_merge_size"]}
+    sizes = {
+        "merger_intermediate_size": config["projector_hidden_size"],
+        "spatial_merge_size": tower["spatial_merge_size"],
+    }
     return {"projector_config": widths | sizes}
 
 
@@ -160,7 +167,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "glm4_moe": (_head_dim,),
     "glm4v_text": (_fixed(attention_bias=True),),
     "glm4v_moe_text": (_head_dim, _fixed(use_qk_norm=False)),
-    "glm5_next_text": (_fixed(index_kpool_compress=True),),
+    "glm5_next_text": (_fixed(index_kpool_compress=True, mhc=True), _dense_layers),
     "glm4_moe_lite": (_fixed(topk_method="noaux_tc"), _dense_layers, _EVERY_LAYER),
     "hunyuan_v1_dense": (_fixed(use_qk_norm=True),),
     "hunyuan_v1_moe": (
@@ -187,6 +194,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
         *(_theta("rope_theta", FULL), _theta("swa_rope_theta", SLIDING), _fixed(rope_parameters=None)),
         _copies(sliding_window_size="sliding_window", layernorm_epsilon="rms_norm_eps"),
     ),
+    "minicpmv4_7": (_fixed(mrope_mode="canvas"),),
     "minimax_m2": (_fixed(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True), _rotary_dim),
     "minimax_m3_vl_text": (
         _fixed(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True, qk_norm_type="per_head"),
@@ -201,6 +209,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
         *(_theta("rope_theta"), _fixed(use_qk_norm=True)),
     ),
     "moss_transcribe_diarize_audio": (_fixed(scale_embedding=False),),
+    "muse_spark_text": (_fixed(num_shared_experts=0),),
     "nemotron_h": (_nemotron_pattern, _copies(mamba_n_groups="n_groups")),
     "paddleocr_vl": (_fixed(rope_is_neox_style=True),),
     "paddleocr_vl_vision": (_fixed(tokens_per_second=2),),
@@ -211,11 +220,13 @@ RULES: dict[str, tuple[Rule, ...]] = {
         lambda config: {"force_image_size": config["vision_config"]["image_size"][0]},
         _copies(select_layer="vision_feature_layer"),
     ),
+    "qwen4_exp_text": (_interval, _rotary_share),
     "qwen2_vl_vision": (_copies(in_chans="in_channels"),),
-    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"), (_interval,)),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), (_interval,)),
     **dict.fromkeys(
         ("qwen3_5_vision", "qwen3_5_moe_vision", "qwen4_exp_vision"), (_fixed(deepstack_visual_indexes=[]),)
     ),
+    "qwen3_omni_moe_vision_encoder": (_fixed(apply_vit_abs_pos_embed=True),),
     "qwen3_vl_moe_text": (_fixed(norm_topk_prob=True),),
     **dict.fromkeys(("sarvam_mla", "sarvam_moe"), _BAILING),
     "step3p5": (
@@ -223,7 +234,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
         _copies(num_attention_groups="num_key_value_heads"),
         _copies(moe_num_experts="n_routed_experts", moe_top_k="num_experts_per_tok"),
         _fixed(use_head_wise_attn_gate=True, use_moe_router_bias=True, need_fp32_gate=True, norm_expert_weight=True),
-        _fixed(yarn_only_types=[], rope_parameters=None),
+        _fixed(yarn_only_types=[], rope_parameters=None, architectures=["Step3p5ForCausalLM"]),
     ),
     "step3p5_vision": (
         _copies(width="hidden_size", layers="num_hidden_layers", heads="num_attention_heads"),

@@ -25,8 +25,10 @@ def _attention(settings: Settings, point: str, module: Any) -> None:
     if layers:
         # Latent attention has an absorbed layer and an expanded one, which has the shapes that transformers uses.
         expanded = max(reversed(layers.values()), key=lambda layer: layer.tp_k_head_num)
-        settings.put(point, Setting.HEADS, [expanded.tp_q_head_num, expanded.tp_k_head_num])
-        settings.put(point, Setting.HEAD_SIZE, expanded.qk_head_dim)
+        is_absorbed = len(layers) == 1 and expanded.v_head_dim == getattr(module, "kv_lora_rank", None)
+        settings.put(point, Setting.HEADS, [expanded.tp_q_head_num, None if is_absorbed else expanded.tp_k_head_num])
+        if not is_absorbed:
+            settings.put(point, Setting.HEAD_SIZE, expanded.qk_head_dim)
 
 
 def _routing(settings: Settings, point: str, module: Any) -> None:

@@ -8,11 +8,14 @@ import inspect
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from difftest.checkpoint.files import read_config
+from difftest.checkpoint.layers import text_section
 from difftest.cpu import on_cpu_route
 from difftest.engines.workarounds import NEVER_SECONDS, Workaround, apply, has_both_formats, report
-from difftest.errors import CouldNotTest, RefusedDtype
+from difftest.errors import BadUsage, CouldNotTest, RefusedDtype
 from difftest.findings import Stage
 from difftest.trace.capture import Launch
 
@@ -47,13 +50,20 @@ def needed(launch: Launch) -> Iterator[Workaround]:
 def fitted(arguments: dict[str, Any], launch: Launch) -> dict[str, Any]:
     """Return the arguments, fitted to the page size that SGLang resolves them to. Refuse what it cannot run."""
     _refuse_mistral_format(launch)
-    resolved = arguments if on_cpu_route() else _resolved(arguments)
+    resolved = arguments if on_cpu_route() and not _has_large_pages(launch) else _resolved(arguments)
     if launch.dtype == "float32" and resolved.get("device") == "cuda":
         for phase in ("prefill", "decode"):
             backend = resolved.get(f"{phase}_attention_backend") or resolved["attention_backend"]
             if backend not in _FLOAT32_BACKENDS:  # SGLang chooses it whatever the dtype, and fails in the first step
                 raise RefusedDtype.by_backend("sglang", backend)
     return arguments | apply(_sizes(resolved, arguments, launch), launch)
+
+
+def _has_large_pages(launch: Launch) -> bool:
+    """Return whether SGLang chooses large pages even on a CPU, as it does for a sparse indexer that pools its keys."""
+    with suppress(BadUsage, CouldNotTest):  # SGLang is to meet a broken config itself
+        return "index_kpool" in text_section(read_config(Path(launch.model)))
+    return False
 
 
 def decode_jpeg_on_cpu(launch: Launch) -> None:

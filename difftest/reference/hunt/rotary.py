@@ -8,6 +8,8 @@ from difftest.checkpoint.keys import Config
 from difftest.trace.hunt import Variation
 
 _KEY, _ORIGINAL, _FACTOR = "rope_parameters", "original_max_position_embeddings", 4.0
+_AXES = 3
+"""Time, height and width."""
 _FIRST = ("rope_theta", "rope scaling", "rope scaling/yarn/attention_factor", "rope scaling/yarn")
 
 
@@ -20,6 +22,12 @@ def variations(values: Config) -> Iterator[Variation]:
     if not tables or any(table.get("rope_type") == "axial" for table in tables):
         return
     head = values.get("qk_rope_head_dim") or values.get("head_dim") or values["hidden_size"] // _heads(values)
+
+    if len(axes := rope.get("mrope_section") or ()) > _AXES:
+        fewer = rope | {"mrope_section": [sum(axes[: 1 - _AXES]), *axes[1 - _AXES :]]}
+        yield Variation(
+            name="three axes", cause="mrope_section", config={_KEY: fewer}, first=False, undoes={_KEY: rope}
+        )
 
     def changed(table: Config | None, cause: str) -> Config | None:
         return table and table | _changes(table, head, positions)[cause]

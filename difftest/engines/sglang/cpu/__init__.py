@@ -10,6 +10,8 @@ ENVIRONMENT = COMMON_ENVIRONMENT | {
     "SGLANG_PLATFORM": "difftest_cpu",
     "TORCH_COMPILE_DISABLE": "1",  # some functions are compiled even in eager mode
     "SGLANG_ROPE_CACHE_FP32": "1",  # as on CUDA
+    "SGLANG_OPT_USE_TILELANG_MHC_PRE": "0",  # hyper-connections then run in PyTorch
+    "SGLANG_OPT_USE_TILELANG_MHC_POST": "0",
 }
 
 

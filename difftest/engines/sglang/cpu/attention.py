@@ -31,9 +31,10 @@ def install() -> None:
 def _rotate_in_place(original: Any, rotary: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Write the result into the query and the key, as the GPU kernel does. Llama 4 discards what is returned."""
     rotated = original(rotary, *args, **kwargs)
-    if type(rotary).forward_cuda is not RotaryEmbedding.forward_cuda or len(args) < 3:
-        return rotated
-    return tuple(given.copy_(result) for given, result in zip(args[1:3], rotated, strict=True))
+    if type(rotary).forward_cuda is RotaryEmbedding.forward_cuda:
+        for given, result in zip(args[1:3], rotated, strict=False):
+            given.copy_(result)
+    return rotated
 
 
 class PagedAttention(TorchNativeAttnBackend):

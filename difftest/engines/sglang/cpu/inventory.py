@@ -26,7 +26,7 @@ def _names(module: Any, is_float32: bool) -> Iterator[str]:
         yield "paged attention"
     if isinstance(module, RadixLinearAttention) and is_float32:
         yield "float32 linear-attention prefill (16-bit on a GPU)"
-    if hasattr(module, "index_topk"):
+    if hasattr(module, "index_topk") or getattr(module, "is_qsa", False):
         yield sparse.NAME
     if type(module).__module__.endswith(".mamba1"):
         yield selective_scan.NAME

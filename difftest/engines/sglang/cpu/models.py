@@ -1,6 +1,7 @@
 """Undo the changes that SGLang makes to a model because of the CPU device or the attention backend's name."""
 
 import sys
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -11,9 +12,12 @@ from sglang.srt.layers.layernorm import Gemma4RMSNorm
 from sglang.srt.model_executor import model_runner
 from sglang.srt.runtime_context import attention_backends
 
+from difftest.cpu.kernels.experts import swiglu_clamped_before
 from difftest.cpu.kernels.sparse import require_all_selected
 from difftest.cpu.patching import Overlay, drop_assertions
+from difftest.engines.sglang.cpu.attention import PagedAttention
 from difftest.errors import CouldNotTest
+from difftest.observe.wrapping import wrap
 
 
 def install() -> None:
@@ -31,9 +35,36 @@ def patch_model_files() -> None:
         vars(dbrx)["torch"] = Overlay(torch, empty=lambda *size, device=None, **more: torch.empty(*size, **more))
     if qwen := sys.modules.get("sglang.srt.models.qwen4_exp"):
         qwen.Qwen4ExpAttentionDecoderLayer._compute_qsa_topk_indices = _select_all
+        vars(import_module("sglang.srt.layers.attention.qwen_sparse_attn_backend"))["QwenSparseAttnBackend"] = (
+            PagedAttention
+        )
+    if "sglang.srt.models.minimax_m3" in sys.modules:
+        vars(import_module("sglang.srt.layers.attention.minimax_sparse"))["build_minimax_attn_backend"] = _if_all_dense
+        wrap(import_module("sglang.srt.mem_cache.kv_cache_configurator"), "reject_out_of_tree_path", _minimax_pool_only)
+    if deepseek := sys.modules.get("sglang.srt.models.deepseek_v2"):  # the kernel is compiled on its first use
+        vars(deepseek)["silu_and_mul_clamp"] = lambda x, out, limit: out.copy_(swiglu_clamped_before(x, limit))
+    if muse := sys.modules.get("sglang.srt.models.muse_spark"):
+        vars(muse)["bf16_gemm_dispatch"] = torch.nn.functional.linear
+    if gate := sys.modules.get("sglang.kernels.ops.layernorm.muse_spark_norm_gate"):  # its launcher asks for the GPU
+        gate.FusedRMSNormGate.forward_triton = gate.FusedRMSNormGate.forward_native
     for name in ("rms_sumsq_serial", "rms_apply_serial"):  # they launch Triton kernels, but assert a CUDA tensor
         if launcher := getattr(sys.modules.get("sglang.srt.models.minimax_m2"), name, None):
             drop_assertions(launcher)
+
+
+def _if_all_dense(runner: Any, dense: Any) -> Any:
+    if any(runner.model_config.hf_text_config.sparse_attention_config["sparse_attention_freq"]):
+        raise CouldNotTest("difftest's CPU route has no substitute for MiniMax's sparse layers. Run it on a GPU.")
+    return dense
+
+
+def _minimax_pool_only(original: Any, platform: Any, *, subsystem: str) -> None:
+    """Let SGLang build MiniMax's cache, which is plain tensors. The others that it refuses here need a GPU."""
+    if "MiniMax" not in subsystem:
+        try:
+            original(platform, subsystem=subsystem)
+        except NotImplementedError:
+            raise CouldNotTest(f"difftest's CPU route lacks {subsystem}. Run it on a GPU.") from None
 
 
 def _select_all(layer: Any, hidden_states: Any, positions: torch.Tensor, batch: Any) -> None:

@@ -1,5 +1,6 @@
 """Run sparse (DSA) layers with the dense latent attention. See `difftest.cpu.kernels.sparse`."""
 
+from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -16,6 +17,10 @@ from difftest.observe.wrapping import wrap
 
 def install() -> None:
     Indexer.forward_native = _select_all
+    with suppress(ImportError):
+        from sglang.srt.layers.attention.dsa.dsa_indexer_kpool import IndexerKPool
+
+        IndexerKPool.forward_native = _select_all
     # A sparse layer always takes the absorbed form of latent attention, as it does on SGLang's own backend for it.
     dense = AttentionBackendRegistry.get_handler("torch_native")
     AttentionBackendRegistry.register(

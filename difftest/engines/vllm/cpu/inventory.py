@@ -9,7 +9,7 @@ from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from difftest.cpu import all_modules
 from difftest.cpu.kernels import sparse
 from difftest.cpu.kernels.quantised import EXPERTS_NAME, FP4_NAME, FP8_NAME, INT8_NAME, INTEGER_NAME
-from difftest.engines.vllm.cpu import lora, quantised, quantised_moe, sampler
+from difftest.engines.vllm.cpu import lora, operators, quantised, quantised_moe, sampler
 from difftest.engines.vllm.cpu.attention import PagedAttention
 from difftest.engines.vllm.cpu.mla import LatentAttention
 from difftest.engines.vllm.cpu.moe import ExpertMatmuls
@@ -31,6 +31,7 @@ def substitutes(model: Any) -> list[str]:
     found = {type(part) for module in all_modules(model) for part in _parts(module)}
     widened = any(getattr(module, "org_vocab_size", 0) >= sampler.WIDENS_FROM for module in model.modules())
     names = _NAMES | dict.fromkeys(quantised_moe.SUBSTITUTED, EXPERTS_NAME)
+    names |= {kind: operators.BLOCK_CHOICE for kind in found if kind.__name__.endswith("QSAAttention")}
     return [*dict.fromkeys(name for kind, name in names.items() if kind in found)] + [sampler.NAME] * widened
 
 

@@ -1,13 +1,12 @@
 """Let vLLM's registry tell a model that needs a GPU from one that is broken, and pick the code for other devices."""
 
-import importlib
 import sys
 from types import ModuleType
 from typing import Any
 
 from vllm.model_executor.models.registry import ModelRegistry
 
-from difftest.cpu.patching import accept_cpu_tensors, refusing_gpu_code
+from difftest.cpu.patching import refusing_gpu_code
 from difftest.observe.wrapping import wrap
 
 _MODULES = {
@@ -15,7 +14,6 @@ _MODULES = {
     "HYV4VLForConditionalGeneration": "vllm.models.hy_v4.common.vl_model",  # used on GPUs: others get a stub
 }
 """The module to take a class from, where vLLM chooses it by the device."""
-_QSA_MODEL, _QSA = "vllm.models.qwen4_exp.nvidia.qsa", "vllm.models.qwen4_exp.nvidia.ops.qsa"
 
 
 class _NoRocm(ModuleType):
@@ -31,17 +29,7 @@ def install() -> None:
             ModelRegistry.models[name] = type(ModelRegistry.models[name])(module, name)
     # That code asks ROCm's platform module for the GPU, and importing it needs one.
     sys.modules.setdefault("vllm.platforms.rocm", _NoRocm("vllm.platforms.rocm"))
-    wrap(type(ModelRegistry), "resolve_model_cls", _with_launchers)
     wrap(type(ModelRegistry), "_raise_for_unsupported", _import_again)
-
-
-def _with_launchers(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Let the Triton kernels that came with the model's file launch."""
-    resolved = original(*args, **kwargs)
-    for name in ("qsa_store_cache_rows", "qsa_compress_groups_with_ratio"):
-        if launcher := getattr(importlib.import_module(_QSA) if _QSA_MODEL in sys.modules else None, name, None):
-            accept_cpu_tensors(launcher)
-    return resolved
 
 
 def _import_again(original: Any, registry: Any, architectures: list[str]) -> Any:

@@ -30,6 +30,7 @@ def install() -> None:
         mla,
         models,
         moe,
+        operators,
         parallel,
         quantised,
         quantised_moe,
@@ -49,6 +50,7 @@ def install() -> None:
         quantised_moe,
         sampler,
         sparse,
+        operators,
         models,
     ):
         part.install()
