@@ -18,6 +18,7 @@ from difftest.trace.settings import Setting
 DTYPES = ("float32", "float16", "bfloat16")
 """The most precise one that an engine takes is used."""
 _OWN_PIXELS = "The engine's processor gives other pixels, so its model was compared on those."
+_OWN_CODE = Variation(name="trust_remote_code", cause="", args={"trust_remote_code": True})
 _LONGEST_REASON = 300
 
 
@@ -30,8 +31,9 @@ def explore(pair: Pair) -> None:
     reply = _in_some_dtype(pair, sample)
     if reply.crash is not None:
         if (started := _repaired(pair, sample, reply)) is None:
-            row.verdict = Verdict.ERROR if triage.is_ours(reply.crash) else Verdict.CRASHED
-            row.reason = _one_line(without_paths(triage.described(reply.crash), sample))
+            crash = (sample.has_own_code and pair.ask(_OWN_CODE, sample).crash) or reply.crash
+            row.verdict = Verdict.ERROR if triage.is_ours(crash) else Verdict.CRASHED
+            row.reason = _one_line(without_paths(triage.described(crash), sample))
             if row.verdict == Verdict.CRASHED and row.engine in pair.work.ran_before:
                 _report_crash(pair, UNCHANGED, reply)  # an earlier release ran this very checkpoint
             return
@@ -85,7 +87,7 @@ def _repaired(pair: Pair, sample: Sample, failed: Reply) -> tuple[Sample, Reply]
 
 def _repairs(pair: Pair, sample: Sample, crash: Crash) -> Iterator[Variation]:
     if sample.has_own_code:  # difftest wrote that code
-        yield Variation(name="trust_remote_code", cause="", args={"trust_remote_code": True})
+        yield _OWN_CODE
     yield from suggested_arguments(pair, crash)
     if "meta tensor" in crash.exception and (towers := dict(spec(pair.row.engine).tower_arguments)):
         yield Variation(name=", ".join(towers), cause="", args=towers)  # an unused tower is built on the meta device

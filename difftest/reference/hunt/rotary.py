@@ -26,7 +26,7 @@ def variations(values: Config) -> Iterator[Variation]:
     if len(axes := rope.get("mrope_section") or ()) > _AXES:
         fewer = rope | {"mrope_section": [sum(axes[: 1 - _AXES]), *axes[1 - _AXES :]]}
         yield Variation(
-            name="three axes", cause="mrope_section", config={_KEY: fewer}, first=False, undoes={_KEY: rope}
+            name="mrope_section=3 axes", cause="mrope_section", config={_KEY: fewer}, first=False, undoes={_KEY: rope}
         )
 
     def changed(table: Config | None, cause: str) -> Config | None:
