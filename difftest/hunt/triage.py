@@ -45,7 +45,8 @@ def is_refusal(crash: Crash) -> bool:
     if is_about_weights(crash) or not (crash.deliberate or crash.exception_type == "ValidationError"):
         return False
     if crash.during != "load":
-        return bool(_SAYS_NO.search(crash.exception))
+        # An engine that has started and then fails an assertion has crashed, whatever the message says.
+        return crash.exception_type != "AssertionError" and bool(_SAYS_NO.search(crash.exception.partition(":")[2]))
     return crash.exception != "AssertionError" or "config" in (crash.source or "")
 
 

@@ -9,9 +9,7 @@ from __future__ import annotations
 
 import re
 import statistics
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
 
 from difftest.judge import activations, rule
 from difftest.judge.evidence import Evidence
@@ -29,7 +27,7 @@ _GROSS = 0.02
 
 def suspects(evidence: Evidence) -> set[str]:
     """Return each ``point|side`` to leave out of a second replay."""
-    return {item.series.key for chain in (*_chains(evidence), *_towers(evidence)) for item in chain[:-1]}
+    return {item.series.key for chain in _chains(evidence) for item in chain[:-1]}
 
 
 def confirmed(evidence: Evidence, without_suspects: Replay) -> set[str]:
@@ -46,7 +44,7 @@ def confirmed(evidence: Evidence, without_suspects: Replay) -> set[str]:
         was_gross = statistics.median(item.series.error) > _GROSS
         return agrees(item) or (again is not None and was_gross and max(again.series.error) < _GROSS / 10)
 
-    chains = [*_chains(evidence), *_towers(evidence)]
+    chains = _chains(evidence)
     roles = {_role(item) for chain in chains if recovers(chain[-1]) for item in chain[:-1] if not agrees(item)}
     return {item.series.key for chain in chains for item in chain[:-1] if _role(item) in roles}
 
@@ -62,22 +60,6 @@ def _with_logits(evidence: Evidence) -> list[Scored]:
     items += [Scored(s, rule.score(s, evidence.plan.dtype)) for s in evidence.replay.series if s.side == "logits"]
     places = {name: place for place, name in enumerate(dict.fromkeys(item.series.input for item in items))}
     return sorted(items, key=lambda item: places[item.series.input])
-
-
-def _towers(evidence: Evidence) -> Iterator[list[Scored]]:
-    """Yield all sides of a vision tower whose input differs grossly, and then the embeddings that it leads to.
-
-    An engine may hold the patches in another order throughout the tower. Its embeddings then agree with those of a
-    reference that was given none of its values.
-    """
-    items = activations.scored(evidence)
-    for pixels in activations.pixel_inputs(evidence):
-        if not (statistics.median(pixels.error) > _GROSS and max(pixels.error) > rule.GROSS_ERROR):
-            continue
-        own = [item for item in items if item.series.input == pixels.input]
-        tower = [*takewhile(lambda item: activations.in_tower(evidence, item.series), own)]
-        if len(tower) < len(own) and own[len(tower)].series.side == "in":
-            yield own[: len(tower) + 1]
 
 
 def _chains(evidence: Evidence) -> list[list[Scored]]:

@@ -105,6 +105,9 @@ class Convention:
     def as_probabilities(self) -> Convention:
         return self._mapped("softmax of", lambda rows: rows.float().softmax(1))
 
+    def reordered(self, rows: torch.Tensor) -> Convention:
+        return Convention(f"reordered {self.name}", [copy[:][rows] for copy in self.copies])
+
     def _mapped(self, prefix: str, compute: Callable[[torch.Tensor], torch.Tensor]) -> Convention:
         return Convention(f"{prefix} {self.name}", [derived(compute, copy) for copy in self.copies])
 

@@ -18,7 +18,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from difftest.observe.calls import activations_in, is_activation, returned_values
-from difftest.reference import conventions
+from difftest.reference import conventions, patch_order
 from difftest.reference.captured import CapturedInput, Rows, slot_values
 from difftest.reference.tables import Lazy, picked
 from difftest.trace import keys
@@ -68,6 +68,8 @@ class Injection:
         """(point, side) -> the engine's shape and the reference's."""
         self.order: dict[str, int] = {}
         """``point|side`` -> its `Visit.order`."""
+        self.patch_rows: torch.Tensor | None = None
+        """The engine's row for each of the reference's, if its vision tower holds the patches in another order."""
         self._points, self._captured, self._released = points, captured, released
         self._scale: float | None = None
         self._chosen: dict[tuple[str, str, int], str] = {}
@@ -93,7 +95,7 @@ class Injection:
         visited: Callable[[Visit], None] = lambda visit: None,
     ) -> Iterator[None]:
         """Install the hooks for one forward pass of `model` over `positions`. They call `visited` at each point."""
-        self._positions, self._visited = positions, visited
+        self._model, self._positions, self._visited = model, positions, visited
         self._calls: Counter[tuple[str, str]] = Counter()
         self._tower_used: Counter[tuple[str, str]] = Counter()
 
@@ -133,6 +135,8 @@ class Injection:
         reference = full if len(rows) == count else full[rows]
 
         candidates = list(conventions.candidates(values))
+        if point.tower and (patches := self._patch_rows(point, order, tensor, layout.values, reference)) is not None:
+            candidates += [candidate.reordered(patches) for candidate in candidates]
         # The embeddings are not yet scaled, and the final norm's output no longer is.
         unscaled = (point.kind, side) == ("block", "in") or (point.kind, point.block, side) == ("part", None, "out")
         if self._scale and not point.tower and not unscaled:
@@ -157,6 +161,19 @@ class Injection:
                 engine = full.index_put((rows[finite],), engine[finite].to(full.dtype))
             # The write must be in place, because a block holds the same tensor as its residual.
             tensor.copy_(engine.reshape(tensor.shape))
+
+    def _patch_rows(
+        self, point: Point, order: int, tensor: torch.Tensor, engine: torch.Tensor, reference: torch.Tensor
+    ) -> torch.Tensor | None:
+        """Return `patch_rows` if it fits this tensor. It is found at the first module's input, and then at its output.
+
+        Patches of one colour are alike until their positions are added.
+        """
+        is_first = order == 0 and patch_order.can_differ(self._model.get_submodule(point.name), tensor)
+        if is_first or (order == 1 and self.patch_rows is not None):
+            found = patch_order.matching(engine, reference)
+            self.patch_rows = self.patch_rows if found is None else found
+        return self.patch_rows if self.patch_rows is not None and len(self.patch_rows) == len(reference) else None
 
     def _text_slots(self, point: Point, side: PointSide, call: int) -> dict[str, list[Rows]]:
         slots = self._captured.slots(point.name, side, call, self._positions)

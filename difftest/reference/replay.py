@@ -26,6 +26,7 @@ from difftest.reference import (
     cache_layouts,
     draft_paths,
     gains,
+    patch_order,
     positions,
     resizing,
     screening,
@@ -291,6 +292,7 @@ class _Measurement:
         for (point, side), shapes in (injection.shape_mismatches | exact.leftovers).items():
             self._mismatch(point, side, None, *shapes)
         replay.silent |= injection.silent
+        replay.notes += [patch_order.NOTE] * (injection.patch_rows is not None)
         self._caches(exact, noise_pass, injection.order)
         if self.pooled is not None and length == prompt:
             self._pooled(self.pooled(exact.logits[:], noise_pass and noise_pass.logits[:], alone[0].logits[:]))

@@ -61,6 +61,9 @@ def test_a_fault_of_the_base_is_no_new_hit_but_an_ignored_key_is():
         (Crash(exception="ValueError: no lm_head", source="raise E", frame="Loader._load_module, u.py:1"), False),
         (Crash(exception="AttributeError: head_dim", source="x = config.head_dim"), False),
         (Crash(exception="AssertionError", during="run", source="assert a.shape == b.shape"), False),
+        (Crash(exception="NotImplementedError", during="run", source="raise NotImplementedError"), False),
+        (Crash(exception="AssertionError: only GQA is supported", during="run", source="assert grouped"), False),
+        (Crash(exception="ValueError: sinks are not supported", during="run", source="raise ValueError("), True),
     ],
 )
 def test_a_refusal_is_told_from_a_crash(crash, refuses):

@@ -7,7 +7,6 @@ from difftest.trace.plan import Plan, PlannedInput, Point
 from difftest.trace.replay import Replay, Series
 
 POINTS = [
-    Point(name="vit.patches", kind="part", tower=True),
     Point(name="vit.positions", kind="part", tower=True),
     Point(name="vit.0", kind="block", layer=0, tower=True),
     Point(name="h.0", kind="block", layer=0),
@@ -41,8 +40,6 @@ def gross(*keys):
 @pytest.mark.parametrize(
     ("first", "other_meaning", "proof"),
     [
-        # The patches are in another order throughout the tower.
-        (gross("vit.patches|in"), gross(*KEYS[:6]), "h.0|in"),
         # The engine calls the module on zeros, and adds its output itself.
         (gross("vit.positions|in", "vit.0|in"), gross("vit.positions|in", "vit.positions|out"), "vit.0|in"),
         # The last block leaves a sum to the code before the head.
@@ -52,7 +49,3 @@ def gross(*keys):
 def test_values_are_excused_only_if_what_follows_agrees_without_them(first, other_meaning, proof):
     assert excused(first, other_meaning) == other_meaning.keys()
     assert excused(first, other_meaning | {proof: 0.01}) == set()
-
-
-def test_slightly_wrong_pixels_are_never_excused():
-    assert excused({"vit.patches|in": 0.05}, {"vit.patches|in": 0.05}) == set()

@@ -15,7 +15,7 @@ from transformers.models.auto import (
 )
 
 from difftest.checkpoint.keys import Config
-from difftest.checkpoint.tiny import audio, families
+from difftest.checkpoint.tiny import audio, families, family_processors
 from difftest.checkpoint.tiny.defaults import PATCHES_PER_SIDE, TOKEN_KEY
 from difftest.checkpoint.tiny.tokenizer import byte_tokenizer, chat_template
 
@@ -31,7 +31,7 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
     # A generic wrapper, such as LLaVA, uses its tower's processor if the tower has one.
     own: str = config["model_type"]
     is_wrapper = (own, tower.get("model_type")) in families.TOWERS
-    family: str = tower["model_type"] if is_wrapper else families.PROCESSOR_OF.get(own, own)
+    family: str = tower["model_type"] if is_wrapper else family_processors.PROCESSOR_OF.get(own, own)
     processor_class = getattr(transformers, _entry(processing_auto.PROCESSOR_MAPPING_NAMES, family, tower))
     roles = {key: match[1] for key in config if (match := TOKEN_KEY.match(key)) and match[1] not in _TEXT_ROLES}
     tokenizer = _tokenizer(processor_class, vocabulary, [f"<|{role}|>" for role in roles.values()])
@@ -45,12 +45,12 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
     ):
         if name in taken:
             arguments[name] = _media_processor(
-                _entry(table, family, tower), facts, families.IMAGE_SETTINGS.get(family, {})
+                _entry(table, family, tower), facts, family_processors.IMAGE_SETTINGS.get(family, {})
             )
     # Published checkpoints normalise frames as they do images, though the two classes' defaults may differ.
     for key in ("image_mean", "image_std") if {"image_processor", "video_processor"} <= arguments.keys() else ():
         setattr(arguments["video_processor"], key, getattr(arguments["image_processor"], key, None))
-    for key, value in families.ENGINES_IMAGE_SETTINGS.get(family, {}).items():
+    for key, value in family_processors.ENGINES_IMAGE_SETTINGS.get(family, {}).items():
         setattr(arguments["image_processor"], key, value)
     if "image_processor.image_seq_length" in inspect.getsource(processor_class.__init__):
         arguments["image_processor"].image_seq_length = facts["image_seq_length"]
@@ -64,10 +64,11 @@ def vision_processor(config: Config, vocabulary: int, class_token: bool) -> tupl
     image, video = (_placeholder(processor, kind) for kind in ("image", "video"))
     if "vision_start" in tokens:
         image, video = (tokens["vision_start"] + token + tokens.get("vision_end", "") for token in (image, video))
-    if processor_class.__name__ in families.ENCLOSED:
+    if processor_class.__name__ in family_processors.ENCLOSED:
         image = _token(processor, "image_start") + image + _token(processor, "image_end")
+    video = family_processors.VIDEO_MARKS.get(processor_class.__name__, "{}").format(video)
     processor.chat_template = tokenizer.chat_template = chat_template(image, audio.placeholder(processor), video)
-    by_key = {key: tokens[role] for key, role in roles.items()} | families.TOKEN_OF.get(family, {})
+    by_key = {key: tokens[role] for key, role in roles.items()} | family_processors.TOKEN_OF.get(family, {})
     return processor, {key: tokenizer.convert_tokens_to_ids(token) for key, token in by_key.items()}
 
 
@@ -108,9 +109,9 @@ def _tokenizer(processor_class: Any, vocabulary: int, fallbacks: list[str]) -> A
     tiles = [f"<row_{row + 1}_col_{column + 1}>" for row in range(_TILES) for column in range(_TILES)]
     spelled = [*sorted(set(_LITERAL.findall(source))), *(tiles if "<row_" in source else []), *fallbacks]
     spelled += [value for name, value in vars(processor_class).items() if name.endswith("_TOKEN")]
-    spelled += families.UNNAMED_TOKENS.get(processor_class.__name__, [])
-    tokenizer = byte_tokenizer(vocabulary, spelled, named | families.TOKENS.get(processor_class.__name__, {}))
-    if processor_class.__name__ in families.WITHOUT_BOS:
+    spelled += family_processors.UNNAMED_TOKENS.get(processor_class.__name__, [])
+    tokenizer = byte_tokenizer(vocabulary, spelled, named | family_processors.TOKENS.get(processor_class.__name__, {}))
+    if processor_class.__name__ in family_processors.WITHOUT_BOS:
         tokenizer.backend_tokenizer.post_processor = None
     return tokenizer
 
