@@ -46,7 +46,8 @@ def is_refusal(crash: Crash) -> bool:
         return False
     if crash.during != "load":
         # An engine that has started and then fails an assertion has crashed, whatever the message says.
-        return crash.exception_type != "AssertionError" and bool(_SAYS_NO.search(crash.exception.partition(":")[2]))
+        kind, _, message = crash.exception.partition(":")
+        return kind != "AssertionError" and bool(_SAYS_NO.search(message))
     return crash.exception != "AssertionError" or "config" in (crash.source or "")
 
 
