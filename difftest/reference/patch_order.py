@@ -26,7 +26,8 @@ def matching(engine: torch.Tensor, reference: torch.Tensor) -> torch.Tensor | No
     if engine.shape != reference.shape or not relative_error(engine, reference).max() > _OTHER_ROW:
         return None
     engine, reference = engine.float(), reference.float()
-    if not torch.allclose(*(side.norm(dim=1).sort().values for side in (engine, reference)), rtol=_SAME_ROW):
+    ours, theirs = (side.norm(dim=1).sort().values for side in (engine, reference))
+    if not torch.allclose(ours, theirs, rtol=_SAME_ROW):
         return None  # a cheap test, since the search is quadratic
     rows = torch.cat([torch.cdist(part, engine).argmin(1) for part in reference.split(_CHUNK)])
     return rows if relative_error(engine[rows], reference).max() < _SAME_ROW else None

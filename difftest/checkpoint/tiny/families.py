@@ -67,7 +67,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "rope_parameters": _TEXT_GRID | {"partial_rotary_factor": 1.0, "mrope_section": [8, 12, 12]},
         "intermediate_size": 768,  # the engines take the merger's width from it, and transformers from the tower
     },
-    "gpt_bigcode": {"num_key_value_heads": 1},  # what its default, multi_query, means
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2},
     "granite4_vision": {
         "downsample_rate": "2/4",

@@ -169,6 +169,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "glm4v_moe_text": (_head_dim, _fixed(use_qk_norm=False)),
     "glm5_next_text": (_fixed(index_kpool_compress=True, mhc=True), _dense_layers),
     "glm4_moe_lite": (_fixed(topk_method="noaux_tc"), _dense_layers, _EVERY_LAYER),
+    "gpt_bigcode": (lambda config: {"num_key_value_heads": 1 if config["multi_query"] else config["n_head"]},),
     "hunyuan_v1_dense": (_fixed(use_qk_norm=True),),
     "hunyuan_v1_moe": (
         _fixed(use_qk_norm=True, use_mixed_mlp_moe=True, num_shared_expert=1),
