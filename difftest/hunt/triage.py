@@ -27,7 +27,8 @@ def bug_id(engine: str, source: str, variation: Variation, *, silent: bool) -> s
 
 def candidates(reply: Reply) -> list[str]:
     """Return the sources that are known without hooks. A hit needs no placing if one of them has its cause already."""
-    return [reply.model_file or "", *map(_place, reply.rotary)]
+    # Of several rotary classes, such as a text model's and a tower's, only the hooks can say which is at fault.
+    return [reply.model_file or "", *map(_place, reply.rotary if len(reply.rotary) == 1 else ())]
 
 
 def is_ours(crash: Crash) -> bool:

@@ -83,3 +83,9 @@ def test_an_id_is_stable_and_does_not_depend_on_the_line():
 
     assert made("llama.py:272") == made("llama.py:300") == "sglang-55f58400"
     assert len({made("llama.py"), made("phi.py"), made("llama.py", "mlp_bias"), made("llama.py", silent=False)}) == 4
+
+
+def test_a_rotary_class_is_a_known_source_only_if_the_model_has_no_other():
+    plain, scaled = "RotaryEmbedding, rotary/base.py:10", "YaRN, rotary/yarn.py:20"
+    assert triage.candidates(Reply(model_file="m.py", rotary=[scaled])) == ["m.py", "rotary/yarn.py:20"]
+    assert triage.candidates(Reply(model_file="m.py", rotary=[plain, scaled])) == ["m.py"]

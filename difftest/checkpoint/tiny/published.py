@@ -200,7 +200,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "minimax_m3_vl_text": (
         _fixed(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True, qk_norm_type="per_head"),
         _fixed(use_gemma_norm=True, hidden_act="swigluoai", n_shared_experts=1),
-        *(_sparse_flags("moe_layer_freq"), _minimax_indexer),
+        *(_sparse_flags("moe_layer_freq"), _minimax_indexer, _rotary_dim),
     ),
     "minimax_m3_vl_vision": (_fixed(position_embedding_type="rope", rope_mode="3d"), _minimax_tower),
     "molmo2": (_molmo_tower,),
