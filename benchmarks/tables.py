@@ -37,6 +37,13 @@ def _coverage(published: Ledger) -> Iterator[str]:
     yield from (f"- {line}" for line in (*summary.coverage(rows), summary.progress(rows, len(rows))))
 
 
+def _count(published: Ledger) -> Iterator[str]:
+    open_bugs = [bug for bug in published.findings if bug.at_fault == "engine" and not bug.fixed_in]
+    repeats = sum("same_as" in (bug.model_extra or {}) for bug in open_bugs)
+    yield summary.findings(published.findings)
+    yield f"{repeats} of the open bugs share a fix with another, so {len(open_bugs) - repeats} are distinct."
+
+
 def _models(published: Ledger) -> Iterator[str]:
     """List the types that match in one paragraph for each set of engines, and the others in a table."""
     matching, others = defaultdict(list), []
@@ -75,7 +82,7 @@ def _findings(wanted: Iterable[Bug]) -> Iterator[str]:
 _PARTS = {
     "coverage": _coverage,
     "models": _models,
-    "count": lambda published: iter([summary.findings(published.findings)]),
+    "count": _count,
     "silent": lambda p: _findings(bug for bug in p.findings if bug.at_fault == "engine" and bug.silent),
     "loud": lambda p: _findings(bug for bug in p.findings if bug.at_fault == "engine" and not bug.silent),
     "others": lambda p: _findings(bug for bug in p.findings if bug.at_fault != "engine"),

@@ -1,0 +1,13 @@
+model:
+  tiny: step3p7
+  config:
+    vision_config: {layer_norm_eps: 0.01}
+engines: [sglang]
+dtype: float32
+inputs:
+- prompt: <im_patch>Describe it.
+  images: [image.png]
+decode_steps: 3
+modalities: [text, image]
+effort: quick
+paths: []

@@ -1,0 +1,10 @@
+model:
+  tiny: olmoe
+  config: {num_key_value_heads: 4, norm_topk_prob: true}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

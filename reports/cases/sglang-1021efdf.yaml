@@ -1,0 +1,8 @@
+model: {tiny: llama4_text}
+engines: [sglang]
+dtype: bfloat16
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

@@ -1,0 +1,10 @@
+model:
+  tiny: gpt2
+  config: {activation_function: silu}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

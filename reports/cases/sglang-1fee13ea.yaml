@@ -1,0 +1,8 @@
+model: {tiny: dbrx}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419, 289, 227, 324, 283, 428, 244]
+decode_steps: 0
+effort: quick
+paths: []

@@ -1,0 +1,10 @@
+model:
+  tiny: glm4_moe_lite
+  config: {q_lora_rank: null}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419, 289, 227]
+decode_steps: 0
+effort: quick
+paths: []

@@ -1,0 +1,15 @@
+model:
+  tiny: llama4
+  config:
+    text_config:
+      moe_layers: [3, 0, 1, 2]
+engines:
+  sglang:
+    args: {enable_multimodal: true}
+dtype: bfloat16
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+modalities: [text, image]
+effort: quick
+paths: []

@@ -1,0 +1,10 @@
+model:
+  tiny: phi
+  config: {num_key_value_heads: 4}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

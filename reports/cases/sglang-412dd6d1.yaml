@@ -1,0 +1,12 @@
+model:
+  tiny: paddleocr_vl
+  config:
+    text_config: {use_bias: true}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+modalities: [text, image]
+effort: quick
+paths: []

@@ -1,0 +1,10 @@
+model:
+  tiny: deepseek_v3
+  config: {n_shared_experts: 0}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

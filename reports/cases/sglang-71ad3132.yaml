@@ -1,0 +1,10 @@
+model:
+  tiny: cohere2_moe
+  config: {sliding_window: 256, tie_word_embeddings: false}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

@@ -1,0 +1,8 @@
+model: {tiny: exaone_moe}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419, 289, 227]
+decode_steps: 0
+effort: quick
+paths: []

@@ -1,0 +1,11 @@
+model:
+  tiny: gemma2
+  config:
+    rope_parameters: {rope_theta: 10000.0, rope_type: linear, factor: 4.0}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419, 289]
+decode_steps: 0
+effort: quick
+paths: []

@@ -1,0 +1,11 @@
+model:
+  tiny: qwen3_next
+  config:
+    mlp_only_layers: [0]
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

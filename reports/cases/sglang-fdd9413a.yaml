@@ -1,0 +1,10 @@
+model:
+  tiny: mixtral
+  config: {sliding_window: 8}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419, 289, 227, 324, 283, 428, 244, 311, 352, 476]
+decode_steps: 0
+effort: quick
+paths: []

@@ -1,0 +1,13 @@
+model:
+  tiny: mistral3
+  config:
+    text_config: {rms_norm_eps: 0.01}
+engines: [vllm]
+dtype: float32
+inputs:
+- prompt: '[IMG]Describe it.'
+  images: [image.png]
+decode_steps: 3
+modalities: [text, image]
+effort: quick
+paths: []

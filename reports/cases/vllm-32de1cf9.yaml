@@ -1,0 +1,11 @@
+model:
+  tiny: lfm2_vl
+  config: {tie_word_embeddings: false}
+engines: [vllm]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+modalities: [text, image]
+effort: quick
+paths: []

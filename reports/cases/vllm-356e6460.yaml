@@ -1,0 +1,10 @@
+model:
+  tiny: gpt_oss
+  config: {swiglu_limit: 0.5}
+engines: [vllm]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

@@ -1,0 +1,8 @@
+model: {tiny: bloom}
+engines: [vllm]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

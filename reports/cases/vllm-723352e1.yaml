@@ -1,0 +1,9 @@
+model: {tiny: paligemma}
+engines: [vllm]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+modalities: [text, image]
+effort: quick
+paths: []

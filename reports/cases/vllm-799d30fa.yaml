@@ -1,0 +1,10 @@
+model:
+  tiny: ernie4_5_moe
+  config: {use_bias: true}
+engines: [vllm]
+dtype: float32
+inputs:
+- token_ids: [452, 419, 289]
+decode_steps: 0
+effort: quick
+paths: []

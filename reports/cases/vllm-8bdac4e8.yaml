@@ -1,0 +1,10 @@
+model:
+  tiny: gemma4_text
+  config: {hidden_activation: silu}
+engines: [vllm]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

@@ -1,0 +1,13 @@
+model:
+  tiny: glm_ocr
+  config:
+    vision_config: {attention_bias: false}
+engines: [vllm]
+dtype: float32
+inputs:
+- prompt: <|image|>Describe it.
+  images: [image.png]
+decode_steps: 3
+modalities: [text, image]
+effort: quick
+paths: []

@@ -1,0 +1,10 @@
+model:
+  tiny: cohere2
+  config: {sliding_window: 16}
+engines: [vllm]
+dtype: float32
+inputs:
+- token_ids: [452, 419, 289, 227, 324, 283, 428, 244, 311, 352, 476, 321, 236, 418, 365, 224, 477, 505]
+decode_steps: 0
+effort: quick
+paths: []

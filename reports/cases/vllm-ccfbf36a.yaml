@@ -1,0 +1,12 @@
+model:
+  tiny: qianfan_ocr
+  config: {projector_hidden_act: silu}
+engines: [vllm]
+dtype: float32
+inputs:
+- prompt: <image>Describe it.
+  images: [image.png]
+decode_steps: 3
+modalities: [text, image]
+effort: quick
+paths: []

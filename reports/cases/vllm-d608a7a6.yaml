@@ -1,0 +1,12 @@
+model:
+  tiny: glm4v_moe
+  config:
+    text_config: {use_qk_norm: null}
+engines: [vllm]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+modalities: [text, image]
+effort: quick
+paths: []

@@ -1,0 +1,10 @@
+model:
+  tiny: gpt2
+  config: {scale_attn_weights: false}
+engines: [vllm]
+dtype: float32
+inputs:
+- token_ids: [452, 419, 289]
+decode_steps: 0
+effort: quick
+paths: []
