@@ -41,8 +41,7 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         counts = dict.fromkeys(KINDS, 0) | launch.media
         arguments["limit_mm_per_prompt"] = counts | {VISION_CHUNK: counts["image"] + counts["video"]}
     if launch.served:
-        # On a CPU no kernel depends on the batch limit, and the default one makes a slow start.
-        arguments |= {"enforce_eager": True, **_small_batch(launch)} if on_cpu_route() else {"enforce_eager": False}
+        arguments |= {"enforce_eager": on_cpu_route(), **(_small_batch(launch) if launch.quick_start else {})}
     else:
         arguments |= {
             "enforce_eager": True,
