@@ -133,7 +133,7 @@ class Trials(AbstractContextManager["Trials"]):
             dtype=dtype,
             args=setup.args,
             served=True,
-            quick_start=True,
+            single_requests=True,
             multimodal=sample.image_prompt is not None,
             media={"image": 1} if sample.image_prompt else {},
             max_length=length,

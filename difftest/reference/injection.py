@@ -72,6 +72,7 @@ class Injection:
         """The engine's row for each of the reference's, if its vision tower holds the patches in another order."""
         self._points, self._captured, self._released = points, captured, released
         self._scale: float | None = None
+        self._order_can_differ = False
         self._chosen: dict[tuple[str, str, int], str] = {}
 
     def find_stream_scale(self, blocks: dict[str, Lazy]) -> float | None:
@@ -136,7 +137,7 @@ class Injection:
 
         candidates = list(conventions.candidates(values))
         if point.tower and (patches := self._patch_rows(point, order, tensor, layout.values, reference)) is not None:
-            candidates += [candidate.reordered(patches) for candidate in candidates]
+            candidates = [patch_order.closer(candidate, patches, reference) for candidate in candidates]
         # The embeddings are not yet scaled, and the final norm's output no longer is.
         unscaled = (point.kind, side) == ("block", "in") or (point.kind, point.block, side) == ("part", None, "out")
         if self._scale and not point.tower and not unscaled:
@@ -169,8 +170,9 @@ class Injection:
 
         Patches of one colour are alike until their positions are added.
         """
-        is_first = order == 0 and patch_order.can_differ(self._model.get_submodule(point.name), tensor)
-        if is_first or (order == 1 and self.patch_rows is not None):
+        if order == 0:
+            self._order_can_differ = patch_order.can_differ(self._model.get_submodule(point.name), tensor)
+        if order <= 1 and self._order_can_differ:
             found = patch_order.matching(engine, reference)
             self.patch_rows = self.patch_rows if found is None else found
         return self.patch_rows if self.patch_rows is not None and len(self.patch_rows) == len(reference) else None

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from difftest.reference.conventions import relative_error
+from difftest.reference.conventions import Convention, relative_error
 
 NOTE = "The engine's vision tower holds the patches in another order, in which they were compared."
-_SAME_ROW, _OTHER_ROW = 0.05, 0.5
+_SAME_ROW = 0.05
+_GAIN = 10
+"""The factor by which another order must cut the largest error."""
 _CHUNK = 1024
 
 
@@ -23,11 +25,28 @@ def can_differ(module: Any, pixels: torch.Tensor) -> bool:
 
 def matching(engine: torch.Tensor, reference: torch.Tensor) -> torch.Tensor | None:
     """Return the engine's row for each of the reference's, if it has the same rows in another order."""
-    if engine.shape != reference.shape or not relative_error(engine, reference).max() > _OTHER_ROW:
+    if engine.shape != reference.shape or not engine.is_floating_point():
         return None
+    error = float(relative_error(engine, reference).max())
+    if not error > max(1e-4, 4 * torch.finfo(engine.dtype).eps):
+        return None
+    limit = min(_SAME_ROW, error / _GAIN)
     engine, reference = engine.float(), reference.float()
     ours, theirs = (side.norm(dim=1).sort().values for side in (engine, reference))
-    if not torch.allclose(ours, theirs, rtol=_SAME_ROW):
+    if not torch.allclose(ours, theirs, rtol=limit):
         return None  # a cheap test, since the search is quadratic
-    rows = torch.cat([torch.cdist(part, engine).argmin(1) for part in reference.split(_CHUNK)])
-    return rows if relative_error(engine[rows], reference).max() < _SAME_ROW else None
+    # The distances between similar rows would be lost to rounding beside a large common part.
+    centre = reference.mean(0)
+    rows = torch.cat([torch.cdist(part, engine - centre).argmin(1) for part in (reference - centre).split(_CHUNK)])
+    return rows if relative_error(engine[rows], reference).max() < limit else None
+
+
+def closer(candidate: Convention, rows: torch.Tensor, reference: torch.Tensor) -> Convention:
+    """Return `candidate` in its own order or in that of `rows`, whichever is closer to `reference`.
+
+    The mean error decides, not the median: most patches of a page are blank, and agree in any order.
+    """
+    if any(copy.shape != reference.shape for copy in candidate.copies):
+        return candidate
+    both = candidate, candidate.reordered(rows)
+    return min(both, key=lambda each: float(relative_error(each.copies[0], reference).nanmean()))

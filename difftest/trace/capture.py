@@ -69,8 +69,8 @@ class Launch:
     max_batch: int = 2
     served: bool = False
     """Whether this is the served run: the engine's defaults, and no hook except the one that applies `patch`."""
-    quick_start: bool = False
-    """Whether a served run may use `max_batch` in place of the engine's default limit, which makes a slow start."""
+    single_requests: bool = False
+    """Whether a served run gets only unrelated requests, one at a time. It then needs no batches or prefix cache."""
     server: dict[str, Any] | None = None
     """If this starts the engine's OpenAI-compatible server: the arguments that only the server takes."""
     inventory: bool = False

@@ -204,3 +204,16 @@ class TestServed:
         unserved = run("qwen3", "vllm", patch=patch, **SHORT)
         assert unserved.verdict == "error"
         assert unserved.reason.startswith("difftest cannot read the model runner of vllm 0.35.0")
+
+
+@pytest.mark.usefixtures("as_served")
+def test_the_served_run_keeps_sglangs_prefix_cache_without_the_prefix_path(run):
+    patch = """
+        def apply(model):
+            from sglang.srt.runtime_context import get_server_args
+
+            if not get_server_args().disable_radix_cache:
+                model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output * 3)
+    """
+    result = run("llama", "sglang", patch=patch, inputs=[{"prompt": "Hello"}], paths=[], effort="quick")
+    assert (result.verdict, result.first_divergence.code) == ("diverged", "served")

@@ -1,6 +1,7 @@
 """Sound models whose tensors the engine lays out otherwise than transformers does raise no alarm."""
 
 import pytest
+from PIL import Image, ImageDraw
 
 from difftest.reference.test_image import draw_test_image
 
@@ -31,3 +32,25 @@ def test_a_small_fault_is_placed_in_a_tower_that_reorders_its_patches(run, tmp_p
     assert [found.location for found in result.findings if found.severity == "error" and not found.consequence] == [
         "model.visual.encoder.layers.1.self_attn"
     ]
+
+
+def test_patches_that_look_alike_are_matched_too(run, tmp_path):
+    white = Image.new("RGB", (224, 224), "white")
+    white.save(tmp_path / "white.png")
+    ImageDraw.Draw(white).multiline_text((10, 10), "a line of pale text\n" * 5, fill=(230, 230, 230))
+    white.save(tmp_path / "page.png")
+    inputs = [{"prompt": "Hm?", "images": [str(tmp_path / name)]} for name in ("white.png", "page.png")]
+    result = run("cosmos3_edge", "vllm", inputs=inputs, decode_steps=1, paths=[], effort="quick")
+    assert result.verdict == "match", [found.message for found in result.findings] or result.reason
+
+
+@pytest.mark.parametrize(("cap", "expected"), [(20.0, []), (None, ["final-soft-cap"]), (30.0, ["final-soft-cap"])])
+def test_a_cap_that_the_model_applies_after_its_logits_processor_is_measured(run, cap, expected):
+    patch = f"""
+        def apply(model):
+            model.final_logit_softcapping = {cap}
+    """
+    keys = {"dtype": "bfloat16", "modalities": ["text"], "inputs": [{"token_ids": [130, 131]}], "decode_steps": 0}
+    result = run("muse_glimmer", "vllm", patch=patch, paths=[], effort="quick", **keys)
+    assert result.verdict == ("diverged" if expected else "match"), result.reason
+    assert [found.code for found in result.findings if found.stage == "settings"] == expected

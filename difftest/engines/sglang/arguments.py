@@ -35,9 +35,9 @@ def _defaults(launch: Launch) -> dict[str, Any]:
     }
     if not launch.served or on_cpu_route():
         arguments["disable_cuda_graph"] = True
-    if launch.served and on_cpu_route():
+    if launch.single_requests:
         # SGLang refuses its default prefix cache for a recurrent model on a platform that it does not know.
-        arguments["disable_radix_cache"] = not launch.prefix_cache
+        arguments["disable_radix_cache"] = True
     if not launch.served:
         arguments |= {"disable_radix_cache": not launch.prefix_cache, "enable_custom_logit_processor": True}
         arguments |= {"chunked_prefill_size": launch.chunk} if launch.chunk else {}

@@ -41,7 +41,8 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         counts = dict.fromkeys(KINDS, 0) | launch.media
         arguments["limit_mm_per_prompt"] = counts | {VISION_CHUNK: counts["image"] + counts["video"]}
     if launch.served:
-        arguments |= {"enforce_eager": on_cpu_route(), **(_small_batch(launch) if launch.quick_start else {})}
+        arguments["enforce_eager"] = on_cpu_route()
+        arguments |= _small_batch(launch) if launch.single_requests else {}  # the default limit makes a slow start
     else:
         arguments |= {
             "enforce_eager": True,

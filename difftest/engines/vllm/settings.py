@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from difftest.observe.settings import put_fused_activation, read_engine
+from difftest.observe.wrapping import wrapped
 from difftest.trace.plan import Plan
 from difftest.trace.settings import Setting, Settings, groups
+
+_HUGE = 1e9
 
 
 def read(model: Any, modules: dict[str, str], plan: Plan) -> dict[str, Any]:
@@ -51,10 +56,19 @@ def _head(settings: Settings, point: str, model: Any) -> None:
     from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
     for processor in [module for module in model.modules() if isinstance(module, LogitsProcessor)][:1]:
-        cap = processor.soft_cap  # applied before the scale
-        # A model may also cap the logits itself, and then no attribute of the processor tells.
-        if cap or not any("cap" in name for name in _names_used(model)):
-            settings.put(point, Setting.FINAL_SOFT_CAP, cap * processor.scale if cap else None)
+        cap = processor.soft_cap * processor.scale if processor.soft_cap else None  # applied before the scale
+        if cap is None and any("cap" in name for name in _names_used(model)):
+            cap = _own_cap(model, processor)
+        settings.put(point, Setting.FINAL_SOFT_CAP, cap)
+
+
+def _own_cap(model: Any, processor: Any) -> float | None:
+    """Measure a cap that the model applies after its processor. Only a cap makes two different huge logits equal."""
+    weight = next(module for name, module in model.named_modules() if name.endswith("lm_head")).weight
+    huge = torch.tensor([[_HUGE], [2 * _HUGE]], device=weight.device).repeat(1, processor.vocab_size)
+    with wrapped(processor, "forward", lambda original, *args, **kwargs: huge):
+        once, twice = type(model).compute_logits(model, weight.new_zeros(2, weight.shape[1]))[:, 0].tolist()
+    return once if once == twice else None
 
 
 def _names_used(model: Any) -> list[str]:
