@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from difftest.findings import CRASH_CODES, Code, Finding, Stage, Verdict
 from difftest.hunt import triage
-from difftest.hunt.comparison import Base, Gap
+from difftest.hunt.comparison import LIMITS, Base, Gap
 from difftest.hunt.pair import UNCHANGED, UNPLACED, Pair, fewest_requests, requests_for, without_paths
 from difftest.hunt.trials import Judged, Reply, Requests
 from difftest.registry import spec
@@ -53,10 +53,23 @@ def explore(pair: Pair) -> None:
     row.verdict, reason = _verdict(judged, faults, gap)
     row.reason = _one_line(without_paths(reason, sample)) if reason else row.reason
     if gap is not None and judged.result.verdict is Verdict.MATCH and row.dtype == DTYPES[0]:
-        row.verdict, row.reason = Verdict.DIVERGED, UNPLACED.message.partition("\n")[0]
-        pair.report(UNCHANGED, sample, Requests(), UNPLACED, reply.model_file or "", gap).default = True
+        row.verdict = Verdict.DIVERGED
+        if error := _pixel_rounding(judged, gap):
+            row.reason = f"{_OWN_PIXELS} They are off by {error:.2g}, which is within float16 rounding."
+        else:
+            row.reason = UNPLACED.message.partition("\n")[0]
+            pair.report(UNCHANGED, sample, Requests(), UNPLACED, reply.model_file or "", gap).default = True
     elif gap is not None and faults and row.verdict == Verdict.DIVERGED:
         _report(pair, sample, judged, gap)
+
+
+def _pixel_rounding(judged: Judged, gap: Gap) -> float | None:
+    """Return the error of pixels that the judge accepts as rounded to float16, if that can explain the gap."""
+    assert judged.evidence is not None
+    pixels = [series for series in judged.evidence.replay.series if series.side == "media"]
+    error = max((value for series in pixels for value in series.error), default=0.0)
+    can_explain = gap.request == "image" and gap.size < LIMITS["float16"] and error > LIMITS["float32"]
+    return error if can_explain else None
 
 
 def _in_some_dtype(pair: Pair, sample: Sample) -> Reply:

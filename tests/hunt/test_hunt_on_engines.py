@@ -66,6 +66,12 @@ def test_a_fault_of_the_default_config_gets_its_trigger_and_a_clean_base(hunt, b
     assert (bug.config, bug.silent, bug.default, row.config, row.is_judged) == (config, silent, True, base, True)
 
 
+def test_pixels_that_the_engine_rounds_to_float16_are_a_reason_and_no_finding(hunt, book):
+    row = hunt("llava", "sglang", 1)
+    assert (row.verdict, book.ledger.findings) == ("diverged", [])
+    assert "within float16 rounding" in row.reason
+
+
 def test_a_lack_of_the_cpu_route_is_no_finding(hunt, book):
     row = hunt("flint", "vllm", 1)
     assert (row.verdict, book.ledger.findings) == ("error", [])
