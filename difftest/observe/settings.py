@@ -27,6 +27,7 @@ PartReader = Callable[[Settings, str, nn.Module], None]
 EPSILON_ATTRIBUTES = ("variance_epsilon", "eps", "epsilon", "norm_eps", "layer_norm_eps")
 _ACTIVATIONS = ("act", "act_fn", "activation", "activation_fn", "activation_func")
 TIME_STEP_ATTRIBUTES = ("time_step_limit", "dt_limit")
+HUGE_LOGITS = (1e9, 2e9)
 _LINEAR = 1.02 / 64
 """A norm whose outputs are in this ratio or less, as its inputs are, does not normalise, and has no epsilon."""
 _FUSED_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -46,6 +47,12 @@ def reading(settings: Settings, point: str, what: str) -> Iterator[None]:
         stop_if_exhausted(error)
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         settings.unread.setdefault(point, []).append(f"difftest could not read {what} ({cause}).")
+
+
+def soft_cap_of(results: torch.Tensor) -> float | None:
+    """Return the cap, given what a model made of `HUGE_LOGITS`. Only a soft cap makes them equal, and equal to it."""
+    first, second = results.tolist()
+    return first if first == second else None
 
 
 def parts(model: nn.Module, modules: dict[str, str], plan: Plan) -> Iterator[tuple[str, nn.Module]]:

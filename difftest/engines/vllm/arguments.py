@@ -21,10 +21,6 @@ def engine_arguments(launch: Launch) -> dict[str, Any]:
     return with_speculation(own | launch.args, launch)
 
 
-def _small_batch(launch: Launch) -> dict[str, Any]:
-    return {"max_num_seqs": min(launch.max_batch, launch.args.get("max_num_batched_tokens") or launch.max_batch)}
-
-
 def _defaults(launch: Launch) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "model": model_folder(launch),
@@ -42,13 +38,14 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         arguments["limit_mm_per_prompt"] = counts | {VISION_CHUNK: counts["image"] + counts["video"]}
     if launch.served:
         arguments["enforce_eager"] = on_cpu_route()
-        arguments |= _small_batch(launch) if launch.single_requests else {}  # the default limit makes a slow start
+        if launch.single_requests:  # the default limit makes a slow start
+            arguments |= workarounds.small_batch(launch)
     else:
         arguments |= {
             "enforce_eager": True,
             "enable_trace_replay": True,
             "enable_prefix_caching": launch.prefix_cache,
-            **_small_batch(launch),
+            **workarounds.small_batch(launch),
         }
         arguments |= {} if launch.pool_tokens else {"mm_processor_cache_gb": 0}
     if launch.chunk and not launch.served and launch.args.get("enable_chunked_prefill", True):

@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 
-from difftest.observe.settings import put_fused_activation, read_engine
+from difftest.observe.settings import HUGE_LOGITS, put_fused_activation, read_engine, soft_cap_of
 from difftest.observe.wrapping import wrapped
 from difftest.trace.plan import Plan
 from difftest.trace.settings import Setting, Settings, groups
-
-_HUGE = 1e9
 
 
 def read(model: Any, modules: dict[str, str], plan: Plan) -> dict[str, Any]:
@@ -63,12 +61,11 @@ def _head(settings: Settings, point: str, model: Any) -> None:
 
 
 def _own_cap(model: Any, processor: Any) -> float | None:
-    """Measure a cap that the model applies after its processor. Only a cap makes two different huge logits equal."""
+    """Measure a cap that the model applies after its processor."""
     weight = next(module for name, module in model.named_modules() if name.endswith("lm_head")).weight
-    huge = torch.tensor([[_HUGE], [2 * _HUGE]], device=weight.device).repeat(1, processor.vocab_size)
+    huge = torch.tensor(HUGE_LOGITS, device=weight.device)[:, None].repeat(1, processor.vocab_size)
     with wrapped(processor, "forward", lambda original, *args, **kwargs: huge):
-        once, twice = type(model).compute_logits(model, weight.new_zeros(2, weight.shape[1]))[:, 0].tolist()
-    return once if once == twice else None
+        return soft_cap_of(type(model).compute_logits(model, weight.new_zeros(2, weight.shape[1]))[:, 0])
 
 
 def _names_used(model: Any) -> list[str]:

@@ -12,13 +12,16 @@ from difftest.observe.wrapping import wrap
 from difftest.trace.capture import Launch
 
 
+def small_batch(launch: Launch) -> dict[str, int]:
+    return {"max_num_seqs": min(launch.max_batch, launch.args.get("max_num_batched_tokens") or launch.max_batch)}
+
+
 def needed(launch: Launch) -> Iterator[Workaround]:
     if on_cpu_route():
         return
     if launch.served and not launch.args.keys() & {"gpu_memory_utilization", "kv_cache_memory_bytes"}:
-        batch = min(launch.max_batch, launch.args.get("max_num_batched_tokens") or launch.max_batch)
         reason = "The cache is sized for the inputs, and CUDA graphs need a recurrent state for each sequence."
-        yield Workaround(reason, {"max_num_seqs": batch})
+        yield Workaround(reason, small_batch(launch))
     if launch.served and launch.patch:
         reason = "vLLM would take a graph that was compiled without the patch, or keep this one for later runs."
         yield Workaround(reason, variables={"VLLM_DISABLE_COMPILE_CACHE": "1"})

@@ -13,12 +13,11 @@ from difftest.engines.hf import encoding
 from difftest.engines.hf.settings.attention import AttentionWatch
 from difftest.engines.hf.settings.rotary import RotaryWatch
 from difftest.engines.hf.settings.routing import RouterSearch
-from difftest.observe.settings import COMMON_READERS, norms, parts, reading
+from difftest.observe.settings import COMMON_READERS, HUGE_LOGITS, norms, parts, reading, soft_cap_of
 from difftest.trace.plan import Plan
 from difftest.trace.settings import Setting, Settings
 
 _TOKENS = [3, 4, 5]
-_HUGE = 1e9
 
 
 def read(model: Any, modules: dict[str, str], plan: Plan) -> dict[str, Any]:
@@ -53,8 +52,7 @@ def _trace_forward_pass(settings: Settings, model: Any, text: dict[str, Any], pl
             stack.enter_context(head.register_forward_hook(partial(_saturate, settings, plan.head)))
         logits = encoding.logits(model, _TOKENS, {})
     if plan.head in settings.magnitudes:
-        once, twice = logits[0, :2, 0].tolist()
-        settings.put(plan.head, Setting.FINAL_SOFT_CAP, once if once == twice else None)
+        settings.put(plan.head, Setting.FINAL_SOFT_CAP, soft_cap_of(logits[0, :2, 0]))
     writers = {kinds.get("key") for kinds in plan.cache_points.values()}
     for point in text:
         for watch in (attention, rotary, routers):
@@ -72,10 +70,10 @@ def _note_norm_input(settings: Settings, point: str, norm: Any, args: tuple[Any,
 
 
 def _saturate(settings: Settings, point: str, head: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
-    """Replace two logits with different huge values. Only a soft cap makes them equal, and then they equal the cap."""
+    """Replace the first logit of two positions with `HUGE_LOGITS`."""
     settings.magnitudes[point] = {Setting.FINAL_SOFT_CAP: _rms(output)}
     output = output.to(torch.float32, copy=True)
-    output[..., 0, 0], output[..., 1, 0] = _HUGE, 2 * _HUGE
+    output[..., 0, 0], output[..., 1, 0] = HUGE_LOGITS
     return output
 
 
