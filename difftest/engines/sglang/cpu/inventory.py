@@ -1,5 +1,6 @@
 """List the substitutes that a built SGLang model uses."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,8 +33,16 @@ def _names(module: Any, is_float32: bool) -> Iterator[str]:
         yield selective_scan.NAME
     if lora.is_substituted(module):
         yield lora.NAME
+    if getattr(module, "swiglu_limit", None) is not None and _calls(module, "silu_and_mul_clamp"):
+        yield "clamped SwiGLU"
     method = method_of(module)
-    if isinstance(method, UnquantizedFusedMoEMethod):
+    if isinstance(method, UnquantizedFusedMoEMethod) or _calls(module, "fused_moe"):
         yield "expert matmuls"
     if name := NAMES.get(type(method).__name__):
         yield name
+
+
+def _calls(module: Any, kernel: str) -> bool:
+    """Return whether a model file's class names a kernel itself, instead of using one of SGLang's layers."""
+    methods = (inspect.unwrap(getattr(type(module), name)) for name in ("__init__", "forward"))
+    return any(inspect.isfunction(method) and kernel in method.__code__.co_names for method in methods)
