@@ -13,14 +13,18 @@ Arrange = Callable[[torch.Tensor], torch.Tensor]
 
 
 def find_layout(
-    kind: str, engine: torch.Tensor, reference: torch.Tensor, rank: int, ranks: int, rotary: int
+    kind: str, engine: torch.Tensor, reference: torch.Tensor, rank: int, ranks: int, rotary: int, value_scale: float = 1
 ) -> Arrange | None:
     """Return the conversion that best fits the engine's cache, or None if no known layout has the engine's shape.
 
     The first axis of both tensors is tokens (K/V and latent) or steps (conv and recurrent state). `rotary` is the
-    number of channels at the end of a row whose rotary pairs may be interleaved.
+    number of channels at the end of a row whose rotary pairs may be interleaved. `value_scale` is the config's factor on
+    the values. An engine may apply it after attention instead, and the attention output shows whether it did.
     """
-    candidates = _conv(engine, reference, ranks) if kind == "conv" else _by_head(kind, engine, rank, ranks, rotary)
+    candidates = [*(_conv(engine, reference, ranks) if kind == "conv" else _by_head(kind, engine, rank, ranks, rotary))]
+    if kind == "value" and value_scale != 1:
+        scaled = candidates[0]
+        candidates.append(lambda tensor: scaled(tensor) / value_scale)
     # Every layout converts each row independently, so a sample of rows is enough to choose one.
     theirs, ours = sample(engine), sample(reference)[:]
     tried = [(arrange, arrange(ours)) for arrange in candidates] if len(engine) == len(reference) else []

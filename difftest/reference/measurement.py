@@ -161,6 +161,8 @@ class Measurement:
         if exact.cannot_decode:
             reason = f"The reference cannot decode: {exact.cannot_decode}"
             self._replay.gaps.append(Gap(stage=Stage.CACHE, reason=reason))
+        config = self._reference.model("float32").config.get_text_config()
+        value_scale = getattr(config, "attention_value_scale", None) or 1
         for layer, kind in ((int(layer), kind) for layer in self._plan.cache_shapes for kind in _CACHE_KINDS):
             if not (ranks := self._captured.cache(layer, kind)):
                 continue
@@ -172,7 +174,7 @@ class Measurement:
                     continue
                 reference = exact.cached(layer, kind, rows.positions)
                 rotary = exact.rows[layer, "value"].shape[-1] if kind == "latent" else reference.shape[-1]
-                arrange = cache_layouts.find_layout(kind, rows.values, reference, rank, len(ranks), rotary)
+                arrange = cache_layouts.find_layout(kind, rows.values, reference, rank, len(ranks), rotary, value_scale)
                 if arrange is None:
                     self._recorder.mismatch(
                         point, kind, layer, str([*rows.values.shape[1:]]), str([*reference.shape[1:]])

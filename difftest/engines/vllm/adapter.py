@@ -236,7 +236,8 @@ class VllmAdapter(SupportsServed):
             for kind, urls in data_urls(planned).items()
         }
         with private_api("the model's modalities", "vllm"):  # a chat is converted for the model; a prompt is not
-            chunks = VISION_CHUNK in self._llm.renderer.mm_processor.info.supported_mm_limits
+            processor = self._llm.renderer.mm_processor  # without one, vLLM refuses the request itself
+            chunks = processor is not None and VISION_CHUNK in processor.info.supported_mm_limits
         if chunks and "image" in data:
             data[VISION_CHUNK] = [{"type": "image", "image": image} for image in data.pop("image")]
         return {"multi_modal_data": data}
