@@ -23,7 +23,6 @@ _SECTIONS = ("text_config", "vision_config")
 _RESTATED = "original_max_position_embeddings"
 """A key that only repeats a rotary parameter. Without it, the config would contradict itself."""
 _YARN = "rope scaling/yarn"
-_NO_PUBLISHED_KEYS = "a config without its published keys"
 
 
 def combined(first: Variation, second: Variation) -> Variation:
@@ -33,6 +32,7 @@ def combined(first: Variation, second: Variation) -> Variation:
         config=merged(first.config, second.config),
         args=first.args | second.args,
         only_for_engines=first.only_for_engines and second.only_for_engines,
+        crash_cause=first.crash_cause,
     )
 
 
@@ -86,7 +86,11 @@ class Search:
         return variation.cause != _YARN and self._has_general_hit(variation)
 
     def _has_general_hit(self, variation: Variation) -> bool:
-        return self._row.result_of(variation.cause.rpartition("/")[0]) in ("silent", "loud")
+        """Return whether the nearest more general variation that was tried had a hit."""
+        general, result = variation.cause, None
+        while result is None and (general := general.rpartition("/")[0]):
+            result = self._row.result_of(general)
+        return result in ("silent", "loud")
 
     def _result(self, variation: Variation) -> Result:
         if (sample := self._effective(variation)) is None:
@@ -150,8 +154,7 @@ class Search:
             return "refused"  # an argument that does not suit a model is no bug of that model
         if self._has_general_hit(variation):
             return "loud"
-        if variation.only_for_engines:
-            variation = replace(variation, cause=_NO_PUBLISHED_KEYS)
+        variation = replace(variation, cause=variation.crash_cause or variation.cause)
         source = triage.crash_source(reply, variation.cause)
         if self._pair.recognises(source, variation, silent=False):
             return "loud"

@@ -24,7 +24,9 @@ class Variation:
     undoes: dict[str, Any] | None = None
     """If it turns a feature of the default config off: the default's keys for that feature."""
     only_for_engines: bool = False
-    """Whether it cannot change the reference's output, since transformers does not read it."""
+    """Whether it is tried although the reference's output stays the same, as for a key that only engines read."""
+    crash_cause: str | None = None
+    """The cause under which its crashes are merged with those of other variations."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,10 @@ from difftest.case import Setup, load_case
 from difftest.hunt import trials
 from difftest.hunt.book import Book
 from difftest.hunt.ledger import Architecture, Bug
-from difftest.hunt.pair import Pair
+from difftest.hunt.pair import UNCHANGED, Pair
 from difftest.hunt.perform import perform
-from difftest.hunt.work import HuntStage, Work
+from difftest.hunt.search import Search
+from difftest.hunt.work import HuntStage, Outcome, Work
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hunt")]  # a hunt imports the engines again, for one core
 
@@ -64,6 +65,25 @@ def test_a_fault_of_the_default_config_gets_its_trigger_and_a_clean_base(hunt, b
     row = hunt(model_type, "sglang", 1)
     (bug,) = book.ledger.findings
     assert (bug.config, bug.silent, bug.default, row.config, row.is_judged) == (config, silent, True, base, True)
+
+
+@pytest.mark.parametrize(
+    ("tried", "name", "expected"),
+    [
+        ({}, "rope scaling/dynamic", "silent"),  # it leaves transformers' output as it is
+        ({"silent": ["rope scaling"]}, "rope scaling/longrope/factor", None),
+    ],
+)
+def test_a_type_of_scaling_is_tried_unless_all_scaling_is_wrong(runner, tried, name, expected):
+    row = Architecture(type="qwen3", engine="sglang", verdict="match", version="1", dtype="float32", tried=tried)
+    fixed = {"cases": {}, "seed": 0, "deadline": math.inf, "bugs": [], "stage": HuntStage.READ_KEYS}
+    work = Work(model_type="qwen3", rows=[row], setups={"sglang": Setup(name="sglang", engine="sglang")}, **fixed)
+    with trials.Trials(runner.resources, "qwen3", 0) as of_type:
+        pair = Pair(row, of_type, work, Outcome())
+        variations = of_type.variations(pair.sample(UNCHANGED))
+        Search(pair, variations).try_out(next(variation for variation in variations if variation.name == name))
+    assert row.result_of(name) == expected
+    assert [hit.bug.trigger for hit in pair.outcome.hits] == [name] * (expected is not None)
 
 
 def test_pixels_that_the_engine_rounds_to_float16_are_a_reason_and_no_finding(hunt, book):

@@ -1,6 +1,7 @@
 """The variations that follow from real config classes."""
 
 import pytest
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from difftest.checkpoint.files import read_config
 from difftest.checkpoint.tiny import build
@@ -50,6 +51,13 @@ def test_rotary_scaling_is_given_to_each_kind_of_layer(varied):
     assert {kind: table["rope_type"] for kind, table in tables.items()} == dict.fromkeys(
         ("full_attention", "sliding_attention"), "yarn"
     )
+
+
+def test_every_type_of_rotary_scaling_in_transformers_is_tried(varied):
+    tried = {
+        config["rope_parameters"]["rope_type"] for config in varied("llama").values() if "rope_parameters" in config
+    }
+    assert tried == {"default", *ROPE_INIT_FUNCTIONS}
 
 
 def test_layers_keep_their_order_if_a_published_key_counts_them(varied):

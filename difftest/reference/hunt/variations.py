@@ -170,5 +170,5 @@ def _absent(section: Section) -> Iterator[Variation]:
     """Leave out each published key, as a config that transformers wrote from scratch does."""
     for key in sorted(section.published().keys() - section.hints.keys()):
         if key in section.saved:
-            name = f"no {key}"
-            yield Variation(name=name, cause=name, config={key: None}, first=False, only_for_engines=True)
+            absent = Variation(name=f"no {key}", cause=f"no {key}", config={key: None}, first=False)
+            yield replace(absent, only_for_engines=True, crash_cause="a config without its published keys")
