@@ -18,8 +18,8 @@ def find_layout(
     """Return the conversion that best fits the engine's cache, or None if no known layout has the engine's shape.
 
     The first axis of both tensors is tokens (K/V and latent) or steps (conv and recurrent state). `rotary` is the
-    number of channels at the end of a row whose rotary pairs may be interleaved. `value_scale` is the config's factor on
-    the values. An engine may apply it after attention instead, and the attention output shows whether it did.
+    number of channels at the end of a row whose rotary pairs may be interleaved. `value_scale` is the config's factor
+    on the values. An engine may apply it after attention instead, and the attention output shows whether it did.
     """
     candidates = [*(_conv(engine, reference, ranks) if kind == "conv" else _by_head(kind, engine, rank, ranks, rotary))]
     if kind == "value" and value_scale != 1:

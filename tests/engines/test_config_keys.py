@@ -39,6 +39,12 @@ def test_an_ignored_limit_that_no_input_reaches_is_an_error(run, dtype):
     assert "sets clip_qkv to 8.0" in finding.message
 
 
+def test_an_ignored_time_step_limit_that_no_input_reaches_is_an_error(run):
+    inputs = {"inputs": [{"token_ids": [20, 21, 22, 23]}]}
+    (finding,) = run("mamba2", "vllm", config={"time_step_limit": [0.0, 10.0]}, **SHORT | inputs).findings
+    assert (finding.code, finding.key, finding.severity) == ("unread-key", "time_step_limit", "error")
+
+
 def test_an_ignored_key_explains_its_own_effect_and_no_more(run):
     result = run("olmoe", "sglang", config=clipping(2.0), patch=SCALED_PROJECTION, **SHORT)
     key, other = causes(result)

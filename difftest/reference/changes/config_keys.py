@@ -81,7 +81,7 @@ class KeyEffects:
             return None
         pairs = zip(self._outputs, self._run(other), strict=True)
         matters = any((theirs - ours).norm() > _ROUNDING * ours.norm() for ours, theirs in pairs)
-        if not (matters or even_if_idle) or self._changes_a_setting(other):
+        if not (matters or even_if_idle) or self._changes_a_setting(other, outputs_differ=even_if_idle):
             return None
         return UnreadKey(key=key, value=_as_text(value), default=_as_text(default), matters=matters)
 
@@ -101,10 +101,14 @@ class KeyEffects:
                 outputs.append(encoding.logits(model, [*TRIAL_IDS], {}))
         return outputs
 
-    def _changes_a_setting(self, other: Any) -> bool:
-        """Return whether `other` differs in a setting that the reference shows, and the settings stage so compares."""
+    def _changes_a_setting(self, other: Any, *, outputs_differ: bool) -> bool:
+        """Return whether `other` differs in a setting that the reference shows, and the settings stage so compares.
+
+        That stage reports a time step limit only where an input reaches it.
+        """
         theirs = self._settings_of(other)
-        return any(theirs.get(place) != value for place, value in self._settings.items())
+        changed = (place[1] for place, value in self._settings.items() if theirs.get(place) != value)
+        return any(outputs_differ or setting != Setting.TIME_STEP for setting in changed)
 
     def _settings_of(self, model: Any) -> dict[tuple[str, str], Any]:
         found = settings.read(model, {point.name: point.name for point in self._plan.points}, self._plan)
