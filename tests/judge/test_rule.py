@@ -25,6 +25,11 @@ def test_float32_has_one_limit_for_all_rows_and_one_for_each(error, first):
     assert rule.score(series(error), "float32").first == first
 
 
+def test_a_message_quotes_the_limit_that_was_passed():
+    assert rule.score(series([5e-5] * 4), "float32").size.endswith("5e-05, where float32 rounding averages below 3e-05")
+    assert rule.score(series([5e-4] * 4), "float32").size.endswith("0.0005, where float32 rounding stays below 0.0001")
+
+
 def test_float32_limits_grow_only_past_a_thousand_positions():
     assert rule.score(series([4e-5], start=999), "float32").first == 0
     assert rule.score(series([4e-5], start=2000), "float32").first is None

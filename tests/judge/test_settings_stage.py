@@ -9,6 +9,7 @@ from difftest.findings import Finding, Stage
 from difftest.judge import settings as stage
 from difftest.judge.evidence import Evidence
 from difftest.judge.settings import rotary, wording
+from difftest.judge.settings.differences import Pair
 from difftest.trace.capture import Aligned
 from difftest.trace.plan import Plan, PlannedInput, Point
 from difftest.trace.replay import Replay, Series
@@ -111,6 +112,7 @@ def test_many_layers_are_one_finding_at_the_first():
             "engine",
         ),
         (Setting.WINDOW, None, 8, {"sliding_window": 8, "layer_types": ["full", "sliding"]}, "layer_types", "engine"),
+        (Setting.WINDOW, None, 8, {"sliding_window": 8, "layer_types": ["full", "full"]}, "layer_types", "engine"),
         (
             Setting.SCALE,
             1.0,
@@ -155,6 +157,13 @@ def test_rotary_tables_are_compared_up_to_rounding(theirs, dtype, words):
     same, shown = rotary.compare(table(), theirs, dtype)
     assert same == (words is None)
     assert (words or "") in shown[1]
+
+
+@pytest.mark.parametrize("key", ["attention_factor", "mscale", "mscale_all_dim", "factor"])
+def test_a_wrong_rotary_magnitude_names_the_most_specific_key(key):
+    pair = Pair(name(0), Setting.ROTARY, "", None, None, False, ("a magnitude of 1.1", "a magnitude of 1"))
+    config = {"rope_parameters": {"factor": 4.0} | {key: 0.5}}
+    assert wording.source_of(pair, config, tower=False).key == f"rope_parameters.{key}"
 
 
 def test_layers_are_listed_as_ranges():

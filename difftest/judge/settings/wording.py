@@ -44,7 +44,10 @@ WORDS = {
     Setting.TIME_STEP: Words("time step limit", "a time step limit of {}", ("time_step_limit", "time_step_min")),
     Setting.FINAL_SOFT_CAP: Words("final soft cap", "a final soft cap of {}", ("(final_logit|logits)_soft_?cap.*",)),
 }
-_ROTARY_KEYS = {"a width": "partial_rotary_factor|rotary_(dim|pct)", "a magnitude": "attention_factor|mscale|factor"}
+_ROTARY_KEYS = {
+    "a width": ("partial_rotary_factor|rotary_(dim|pct)",),
+    "a magnitude": ("attention_factor", "mscale", "mscale_all_dim", "factor"),
+}
 _STATED_IN_CONFIG = (
     Setting.EPSILON,
     Setting.SOFT_CAP,
@@ -79,10 +82,10 @@ def source_of(pair: Pair, config: dict[str, Any], tower: bool) -> Source:
     patterns = [*WORDS[pair.setting].keys]
     if pair.setting is Setting.WINDOW and None in (pair.reference, pair.engine):
         mixed = any(k.endswith("layer_types") and len({*map(str, v or ())}) > 1 for k, v in section.items())
-        if mixed:
-            patterns = ["layer_types"]
+        if mixed or pair.reference is None:
+            patterns.insert(0, "layer_types")
     if pair.setting is Setting.ROTARY:
-        patterns[:0] = [keys for start, keys in _ROTARY_KEYS.items() if pair.shown[0].startswith(start)]
+        patterns[:0] = [key for start, keys in _ROTARY_KEYS.items() if pair.shown[0].startswith(start) for key in keys]
     keys = [key for pattern in patterns for key in section if re.fullmatch(pattern, key.rpartition(".")[2])]
     keys = [key for key in keys if key not in _INERT or _INERT[key] != section[key]]
     if not keys and pair.setting in _OFTEN_LEFT_OUT:
