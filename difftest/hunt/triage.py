@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 
-from difftest.findings import Finding, Stage
+from difftest.findings import Code, Finding, Stage
 from difftest.hunt.trials import Judged, Reply
 from difftest.judge import Evidence
 from difftest.trace.capture import Crash
@@ -87,7 +87,8 @@ def source_of(finding: Finding, judged: Judged, cause: str) -> str:
     """Return the line of the engine's class that holds the fault, or else the model's file."""
     evidence, model_file = judged.evidence, judged.result.model_file or ""
     assert evidence is not None
-    if finding.code == Setting.ROTARY and cause.startswith(f"{_ROTARY}/") and (scaled := _rotary(evidence, finding)):
+    in_rotation = finding.code in (Setting.ROTARY, Code.CACHE_KEY)  # a table that is not read shows in the keys
+    if in_rotation and cause.startswith(f"{_ROTARY}/") and (scaled := _rotary(evidence, finding)):
         return _place(scaled)  # the model passed the simplest scaling on, so it is not at fault
     point = evidence.plan.point_of(finding.location or "")
     classes = [

@@ -57,7 +57,9 @@ def align(model: nn.Module, tensor_owners: TensorOwners, plan: Plan) -> Aligned:
 
 def rotary_classes(modules: Iterable[nn.Module]) -> list[str]:
     """Return the class, file and line of each kind of rotary embedding among `modules`."""
-    return sorted({_describe(type(module), "__init__") for module in modules if hasattr(module, "cos_sin_cache")})
+    tables = ("cos_sin_cache", "long_short_cos_sin_cache")  # the second is LongRoPE's
+    rotary = (module for module in modules if any(hasattr(module, name) for name in tables))
+    return sorted({_describe(type(module), "__init__") for module in rotary})
 
 
 def _by_weights(

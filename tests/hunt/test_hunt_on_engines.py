@@ -71,6 +71,7 @@ def test_a_fault_of_the_default_config_gets_its_trigger_and_a_clean_base(hunt, b
     ("tried", "name", "expected"),
     [
         ({}, "rope scaling/dynamic", "silent"),  # it leaves transformers' output as it is
+        ({}, "rope scaling/longrope/factor", "silent"),  # its table is not read, so it shows in the cached keys
         ({"silent": ["rope scaling"]}, "rope scaling/longrope/factor", None),
     ],
 )
@@ -83,7 +84,8 @@ def test_a_type_of_scaling_is_tried_unless_all_scaling_is_wrong(runner, tried, n
         variations = of_type.variations(pair.sample(UNCHANGED))
         Search(pair, variations).try_out(next(variation for variation in variations if variation.name == name))
     assert row.result_of(name) == expected
-    assert [hit.bug.trigger for hit in pair.outcome.hits] == [name] * (expected is not None)
+    found = [(hit.bug.trigger, hit.bug.source.partition(":")[0]) for hit in pair.outcome.hits]
+    assert found == [(name, "sglang/srt/layers/rotary_embedding/rope_variant.py")] * (expected is not None)
 
 
 def test_pixels_that_the_engine_rounds_to_float16_are_a_reason_and_no_finding(hunt, book):
