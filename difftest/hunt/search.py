@@ -87,7 +87,7 @@ class Search:
 
     def _has_general_hit(self, variation: Variation) -> bool:
         """Return whether the nearest more general variation that was tried had a hit."""
-        general, result = variation.cause, None
+        general, result = variation.name, None  # in a sub-config, only the name has the prefix that results have
         while result is None and (general := general.rpartition("/")[0]):
             result = self._row.result_of(general)
         return result in ("silent", "loud")

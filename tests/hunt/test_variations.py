@@ -1,13 +1,17 @@
 """The variations that follow from real config classes."""
 
+from types import SimpleNamespace
+
 import pytest
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from difftest.checkpoint.files import read_config
 from difftest.checkpoint.tiny import build
-from difftest.hunt.search import with_fewer_keys
+from difftest.hunt.ledger import Architecture
+from difftest.hunt.search import Search, with_fewer_keys
 from difftest.reference.hunt import jobs
 from difftest.reference.test_image import draw_test_image
+from difftest.trace.hunt import Variation
 
 
 @pytest.fixture
@@ -88,3 +92,12 @@ def test_keys_are_dropped_one_at_a_time_and_never_all():
         {"c": 3},
         {"text_config": {"a": 1, "b": 2}},
     ]
+
+
+@pytest.mark.parametrize("prefix", ["", "text_config."])
+def test_a_special_case_is_left_out_after_a_hit_of_the_general_one(prefix):
+    tried = {"loud": [f"{prefix}rope scaling/longrope"]}
+    row = Architecture(type="llava", engine="vllm", verdict="match", tried=tried)
+    special = Variation(name=f"{prefix}rope scaling/longrope/factor", cause="rope scaling/longrope/factor")
+    Search(SimpleNamespace(row=row), [special]).try_out(special)
+    assert row.tried == {"loud": [f"{prefix}rope scaling/longrope"]}
