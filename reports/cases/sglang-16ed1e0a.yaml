@@ -1,0 +1,10 @@
+model:
+  tiny: exaone_moe
+  config: {is_moe_layer: null}
+engines: [sglang]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

@@ -1,0 +1,12 @@
+model:
+  tiny: mimo_v2_flash
+  config: {add_swa_attention_sink_bias: null}
+engines:
+  sglang:
+    args: {trust_remote_code: true}
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

@@ -1,0 +1,10 @@
+model:
+  tiny: longcat_flash
+  config: {mla_scale_kv_lora: null}
+engines: [vllm]
+dtype: float32
+inputs:
+- token_ids: [452, 419]
+decode_steps: 0
+effort: quick
+paths: []

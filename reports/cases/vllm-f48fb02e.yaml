@@ -1,0 +1,13 @@
+model:
+  tiny: lfm3
+  config:
+    rope_parameters:
+      full_attention: {partial_rotary_factor: 0.25, rope_theta: 1000000.0, rope_type: proportional}
+      sliding_attention: {rope_theta: 10000.0, rope_type: default, partial_rotary_factor: 0.5}
+engines: [vllm]
+dtype: float32
+inputs:
+- token_ids: [452, 419, 289, 227]
+decode_steps: 0
+effort: quick
+paths: []
