@@ -93,8 +93,9 @@ def score(series: Series, dtype: str, *, excused: Collection[int] = (), quiet: C
     shares = tokens
     if first and rms(typical[:first]) > 1:
         shares, first = typical, next(index for index, share in enumerate(typical) if share > 1)
-    size = f"off by up to {max(errors[first:]):.2g}"
-    if exact and max(errors[first:]) <= TOKEN_ERROR:
+    worst = max(errors[first:])
+    size = f"off by up to {worst:.2g}"
+    if exact and worst <= TOKEN_ERROR:
         size += f", where float32 rounding averages below {RMS_ERROR:g}"
     elif exact:
         size += f", where float32 rounding stays below {TOKEN_ERROR:g}"

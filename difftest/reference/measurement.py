@@ -11,12 +11,7 @@ import torch
 
 from difftest.findings import Gap, Stage
 from difftest.observe.steps import dtype_name
-from difftest.reference import (
-    agreement,
-    cache_layouts,
-    patch_order,
-    tables,
-)
+from difftest.reference import agreement, cache_layouts, patch_order, tables
 from difftest.reference.agreement import StandalonePass
 from difftest.reference.captured import CapturedInput, Rows
 from difftest.reference.conventions import overall_error

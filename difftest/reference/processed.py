@@ -8,11 +8,7 @@ from typing import Any
 import torch
 
 from difftest.findings import Gap, Stage
-from difftest.reference import (
-    positions,
-    resizing,
-    waveforms,
-)
+from difftest.reference import positions, resizing, waveforms
 from difftest.reference.captured import CapturedInput, Rows
 from difftest.reference.model import ReferenceModel
 from difftest.reference.series import Recorder

@@ -9,9 +9,7 @@ import numpy as np
 import torch
 
 from difftest.observe.steps import dtype_name
-from difftest.reference import (
-    gains,
-)
+from difftest.reference import gains
 from difftest.reference.captured import FROM_PREFIX_CACHE, Rows
 from difftest.reference.conventions import constant_factor, norms, peak_error, ratio
 from difftest.reference.quantised import QuantisedKernels

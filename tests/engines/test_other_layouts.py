@@ -56,18 +56,6 @@ def test_a_cap_that_the_model_applies_after_its_logits_processor_is_measured(run
     assert [found.code for found in result.findings if found.stage == "settings"] == expected
 
 
-@pytest.mark.parametrize(("model_type", "expected"), [("afmoe", "expert matmuls"), ("glm5_next", "clamped SwiGLU")])
-def test_a_kernel_that_a_model_file_calls_itself_is_listed_as_a_substitute(run, model_type, expected):
-    keys = {"modalities": ["text"], "inputs": [{"token_ids": [130, 131]}], "decode_steps": 0}
-    assert expected in run(model_type, "sglang", paths=[], effort="quick", **keys).substitutes
-
-
-def test_a_prompt_with_a_modality_that_vllm_does_not_take_gets_its_own_message(run, tmp_path):
-    inputs = [{"prompt": "<image>Hm?", "images": [str(draw_test_image(tmp_path / "image.png"))]}]
-    result = run("llava_next_video", "vllm", inputs=inputs, paths=[], decode_steps=0, effort="quick")
-    assert (result.verdict, "At most 0 image(s) may be provided" in result.reason) == ("error", True)
-
-
 @pytest.mark.parametrize(("factor", "expected"), [(1, "match"), (1 / 0.707, "diverged")])
 def test_a_value_scale_may_be_folded_into_the_output_projection_but_not_lost(run, factor, expected):
     patch = f"""

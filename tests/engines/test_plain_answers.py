@@ -2,6 +2,10 @@
 
 import shutil
 
+import pytest
+
+from difftest.reference.test_image import draw_test_image
+
 
 def test_a_chat_that_differs_is_a_diff_of_its_text_and_the_args_are_recorded(run, made, tmp_path):
     model = made("qwen3", num_hidden_layers=1)
@@ -24,3 +28,15 @@ def test_a_chat_that_differs_is_a_diff_of_its_text_and_the_args_are_recorded(run
     assert result.first_divergence.code == "chat-ids"
     assert result.first_divergence.message.splitlines()[2:] == ['  "user: Hi\\n"', '- "assistant:"', '+ "model: "']
     assert (result.args, result.source) == (args, None)
+
+
+@pytest.mark.parametrize(("model_type", "expected"), [("afmoe", "expert matmuls"), ("glm5_next", "clamped SwiGLU")])
+def test_a_kernel_that_a_model_file_calls_itself_is_listed_as_a_substitute(run, model_type, expected):
+    keys = {"modalities": ["text"], "inputs": [{"token_ids": [130, 131]}], "decode_steps": 0}
+    assert expected in run(model_type, "sglang", paths=[], effort="quick", **keys).substitutes
+
+
+def test_a_prompt_with_a_modality_that_vllm_does_not_take_gets_its_own_message(run, tmp_path):
+    inputs = [{"prompt": "<image>Hm?", "images": [str(draw_test_image(tmp_path / "image.png"))]}]
+    result = run("llava_next_video", "vllm", inputs=inputs, paths=[], decode_steps=0, effort="quick")
+    assert (result.verdict, "At most 0 image(s) may be provided" in result.reason) == ("error", True)

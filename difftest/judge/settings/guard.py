@@ -103,9 +103,9 @@ def reason_to_doubt(alike: list[CheckedPair]) -> str | None:
     that was misread in all of them.
     """
     confirmed, refuted = sum(bool(item.effects) for item in alike), sum(item.refuted for item in alike)
-    if refuted > confirmed and alike[0].pair.setting is Setting.TIME_STEP:
-        return "The output agrees, so no input reaches that limit, or the engine applies it another way."
     if refuted > confirmed:
+        if alike[0].pair.setting is Setting.TIME_STEP:
+            return "The output agrees, so no input reaches that limit, or the engine applies it another way."
         return "That would have changed the output, which agrees, so the engine applies this setting another way."
     if confirmed or alike[0].pair.setting in _TRUSTED_WITHOUT_OUTPUT or any(item.agreed for item in alike):
         return None

@@ -63,25 +63,26 @@ class KeyEffects:
         self._model, self._plan = model, plan
         self._known: dict[tuple[str, bool], UnreadKey | None] = {}
 
-    def of(self, key: str, *, even_if_idle: bool) -> UnreadKey | None:
+    def of(self, key: str, *, outputs_differ: bool) -> UnreadKey | None:
         """Describe `key`, or return None if leaving it out changes nothing, or something that other checks compare.
 
-        With `even_if_idle`, a key is also described if it has no effect on a short input.
+        `outputs_differ` says that the engine was seen to differ. A key is then also described if it has no effect on a
+        short input.
         """
-        if (key, even_if_idle) not in self._known:
-            self._known[key, even_if_idle] = None
+        if (key, outputs_differ) not in self._known:
+            self._known[key, outputs_differ] = None
             with attempt():
-                self._known[key, even_if_idle] = self._measure(key, even_if_idle)
-        return self._known[key, even_if_idle]
+                self._known[key, outputs_differ] = self._measure(key, outputs_differ)
+        return self._known[key, outputs_differ]
 
-    def _measure(self, key: str, even_if_idle: bool) -> UnreadKey | None:
+    def _measure(self, key: str, outputs_differ: bool) -> UnreadKey | None:
         section = self._model.config.get_text_config()
         value, default = getattr(section, key), getattr(_lacking(section, [key]), key, None)
         if value == default or (other := without(self._model, [key])) is None:
             return None
         pairs = zip(self._outputs, self._run(other), strict=True)
         matters = any((theirs - ours).norm() > _ROUNDING * ours.norm() for ours, theirs in pairs)
-        if not (matters or even_if_idle) or self._changes_a_setting(other, outputs_differ=even_if_idle):
+        if not (matters or outputs_differ) or self._changes_a_setting(other, outputs_differ=outputs_differ):
             return None
         return UnreadKey(key=key, value=_as_text(value), default=_as_text(default), matters=matters)
 

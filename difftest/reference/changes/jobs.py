@@ -58,9 +58,9 @@ def _input_as_output(module: Any, args: Any, kwargs: Any, output: Any) -> Any:
     return (given, *output[1:]) if isinstance(output, tuple) else given
 
 
-def key_effects(folder: str, plan: str, keys: list[str], even_if_idle: bool) -> list[dict[str, Any]]:
+def key_effects(folder: str, plan: str, keys: list[str], outputs_differ: bool) -> list[dict[str, Any]]:
     """Return an `UnreadKey` for each of the config's `keys` that only a replay without it can check."""
-    found = (_key_effects(folder, plan).of(key, even_if_idle=even_if_idle) for key in keys)
+    found = (_key_effects(folder, plan).of(key, outputs_differ=outputs_differ) for key in keys)
     return [asdict(unread) for unread in found if unread]
 
 

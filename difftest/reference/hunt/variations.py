@@ -170,5 +170,11 @@ def _absent(section: Section) -> Iterator[Variation]:
     """Leave out each published key, as a config that transformers wrote from scratch does."""
     for key in sorted(section.published().keys() - section.hints.keys()):
         if key in section.saved:
-            absent = Variation(name=f"no {key}", cause=f"no {key}", config={key: None}, first=False)
-            yield replace(absent, only_for_engines=True, crash_cause="a config without its published keys")
+            yield Variation(
+                name=f"no {key}",
+                cause=f"no {key}",
+                config={key: None},
+                first=False,
+                only_for_engines=True,
+                crash_cause="a config without its published keys",
+            )

@@ -36,7 +36,7 @@ class UnreadKeysRun(ExtraRun):
         differing = [item.series.input for item in activations.scored(evidence) if item.score.first is not None]
         try:
             where = {"folder": reference.scratch, "plan": reference.plan_file}
-            found = reference.call(f"{JOBS}:key_effects", keys=unread, even_if_idle=bool(differing), **where)
+            found = reference.call(f"{JOBS}:key_effects", keys=unread, outputs_differ=bool(differing), **where)
             evidence.unread_keys = records.build(list[UnreadKey], found)
             self._decide(evidence, capture, differing[:1] or [evidence.plan.inputs[0].name])
         except CouldNotTest as error:
